@@ -1,0 +1,22 @@
+"""The errors that callers see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InvalidRequestError(ValueError):
+    """A request that was refused before any work began. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(RuntimeError):
+    """The engine is closed or has failed, or it could not finish a request that it had accepted."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"unknown {kind} {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")

@@ -1,0 +1,60 @@
+"""Reads the text files that users write, however their editor saved them."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+CONFIG_FORMAT_VERSION = 1
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return decode_text(data, str(path))
+
+
+def decode_text(data: bytes, source: str) -> str:
+    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{source} holds NUL characters; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    import yaml  # here, so that a start without a config file does not pay for it
+
+    text = read_text(path)
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        values = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must hold one `name: value` line for each setting")
+    seen = set()
+    for key, node in root.value:
+        if key.value in seen:
+            raise ValueError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice")
+        seen.add(key.value)
+        # YAML would read a revision of 0123 as 83 and a name of 1.10 as 1.1. Settings know their own types.
+        if type(values.get(key.value)) not in (bool, list, dict, type(None)):
+            values[key.value] = node.value
+    if (version := values.pop("version", CONFIG_FORMAT_VERSION)) not in (CONFIG_FORMAT_VERSION, "1"):
+        raise ValueError(f"{path} has format version {version}, and this Continuo reads {CONFIG_FORMAT_VERSION}")
+    return values

@@ -1,0 +1,125 @@
+"""Every setting, once. Flags, keywords and config files are all derived from `Settings`."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+
+from continuo.configs.errors import unknown_name
+from continuo.configs.files import read_config_file
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+
+def _about(text: str, *aliases: str, negated: str | None = None, server: bool = False) -> msgspec.Meta:
+    return msgspec.Meta(description=text, extra={"aliases": aliases, "negated": negated, "server": server})
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[str, _about("A Hugging Face Hub name or a folder.", "model_path")]
+    revision: Annotated[str | None, _about("The Hub branch, tag or commit.")] = None
+    trust_remote_code: Annotated[bool, _about("Let the checkpoint's own Python code build its tokenizer.")] = False
+    chat_template: Annotated[str | None, _about("A Jinja chat template, or a file that holds one.")] = None
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
+        _about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
+    ] = "auto"
+    max_model_len: Annotated[
+        Count | None,
+        _about("The most tokens in a prompt and its output. Default: the model's, if it fits.", "context_length"),
+    ] = None
+    kv_cache_tokens: Annotated[
+        Count | None,
+        _about("The KV pool's size, rounded up to whole blocks. Default: from free memory.", "max_total_tokens"),
+    ] = None
+    max_num_seqs: Annotated[Count, _about("The most sequences that run at once.", "max_running_requests")] = 256
+    max_num_batched_tokens: Annotated[
+        Count, _about("The most tokens in a step; longer prompts are read in chunks.", "chunked_prefill_size")
+    ] = 512
+    enable_prefix_caching: Annotated[
+        bool, _about("Reuse the KV blocks of prefixes seen before.", negated="disable_radix_cache")
+    ] = True
+    threads: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)] | None,
+        _about("Compute threads. Default: the cores that this process may use."),
+    ] = None
+    kernels: Annotated[
+        Literal["auto", "avx512", "avx2", "portable", "reference"],
+        _about("Which kernels run the model; auto takes the fastest that the processor has."),
+    ] = "auto"
+    orchestrator: Annotated[
+        Literal["processes", "inline"], _about("inline runs everything in one process, for debugging.")
+    ] = "processes"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _about("The least level to log.")] = "info"
+    host: Annotated[str, _about("The address to listen on.", server=True)] = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535), _about("The port; 0 picks a free one.", server=True)] = 8000
+    served_model_name: Annotated[str | None, _about("The model's name in the API. Default: MODEL.", server=True)] = None
+
+
+class SettingInfo(msgspec.Struct, frozen=True):
+    name: str
+    type: Any
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+    negated: str | None  # another name for a switch, with the opposite meaning
+    server: bool  # only `continuo serve` uses it
+
+
+def _describe(field: msgspec.structs.FieldInfo) -> SettingInfo:
+    about = get_args(field.type)[-1]
+    return SettingInfo(field.name, field.type, field.default, about.description, **about.extra)
+
+
+SETTINGS = {field.name: _describe(field) for field in msgspec.structs.fields(Settings)}
+_BY_ANY_NAME = {name: info for info in SETTINGS.values() for name in (info.name, *info.aliases, info.negated) if name}
+
+
+def load_settings(values: Mapping[str, Any]) -> Settings:
+    """Builds settings from keywords or flags. They override the file named by `config`, if there is one."""
+    values = dict(values)
+    merged: dict[str, Any] = {}
+    if (path := values.pop("config", None)) is not None:
+        stored = read_config_file(path)
+        try:
+            merged = _checked(stored)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    merged |= _checked(values)
+    if not merged.get("model"):
+        raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
+    return Settings(**merged)
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for spelling, given in values.items():
+        name = str(spelling).replace("-", "_")
+        if (info := _BY_ANY_NAME.get(name)) is None:
+            raise ValueError(unknown_name("setting", spelling, SETTINGS))
+        if given is None:
+            continue
+        value = _convert(spelling, given, info)
+        if name == info.negated:
+            value = not value
+        if checked.setdefault(info.name, value) != value:
+            raise ValueError(f"{info.name} is given twice, as {checked[info.name]!r} and as {value!r}")
+    return checked
+
+
+def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif info.name == "dtype":
+        value = str(value).removeprefix("torch.")
+    try:
+        return msgspec.convert(value, info.type, strict=False)  # not strict: flags arrive as text
+    except msgspec.ValidationError as error:
+        choices = choices_of(info)
+        reason = f"choose from {', '.join(choices)}" if choices else str(error)
+        raise ValueError(f"{spelling} cannot be {value!r}: {reason}") from None
+
+
+def choices_of(info: SettingInfo) -> tuple[str, ...]:
+    return tuple(choice for choice in get_args(get_args(info.type)[0]) if isinstance(choice, str))

@@ -1,0 +1,1 @@
+"""Runs the managers and the model."""

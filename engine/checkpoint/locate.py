@@ -1,0 +1,42 @@
+"""Turns a Hub name or a path into a local folder."""
+
+import os
+import re
+from pathlib import Path
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
+_WEIGHT_FILES = ["*.safetensors"]
+_SKIPPED = ["consolidated*", "onnx/*", "original/*", "runs/*", "checkpoint-*", "trainer_state.json"]
+
+
+def locate_description(model: str, revision: str | None, with_code: bool) -> Path:
+    """The folder with the config and the tokenizer. Weights come later: the model may yet be refused."""
+    folder = _as_folder(model) or _download(model, revision, _DESCRIPTION_FILES + ["*.py"] * with_code)
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{model} has no config.json, so it is not a transformers checkpoint")
+    return folder
+
+
+def locate_weights(model: str, described_in: Path) -> Path:
+    # A snapshot's folder is named after its commit, so the weights match the config even if the branch has moved.
+    return _as_folder(model) or _download(model, described_in.name, _WEIGHT_FILES)
+
+
+def _as_folder(model: str) -> Path | None:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
+    if os.path.isdir(path):  # noqa: PTH112 - pathlib's raises on a name that is too long
+        return path.resolve()
+    if os.path.lexists(path):
+        raise ValueError(f"{model} is a file; name the folder that holds config.json and the safetensors weights")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise ValueError(f"there is no folder {model}, and that is not a Hugging Face Hub name")
+    return None
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
+    except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
+        raise ValueError(f"{model} is not a folder, and could not be fetched from the Hub: {error}") from error

@@ -1,0 +1,126 @@
+"""The engine as the caller's process sees it. The sync and async entrypoints add only the waiting."""
+
+import logging
+import os
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from continuo.configs.errors import EngineError
+from continuo.configs.logs import configure_logging
+from continuo.configs.settings import Settings
+from continuo.engine.orchestrator.base import Orchestrator
+from continuo.engine.routing import Mailbox, Router
+from continuo.managers.messages import Abort, Submit
+from continuo.managers.outputs import Delta, OutputCollector
+from continuo.managers.sampling_params import Params
+
+logger = logging.getLogger(__name__)
+
+
+class EngineClient:
+    def __init__(self, settings: Settings) -> None:
+        configure_logging(settings.log_level)
+        self.settings = settings
+        self.router = Router()
+        self.calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
+        self._pid = os.getpid()
+        self.orchestrator = _new_orchestrator(settings, self.router)
+        try:
+            self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self) -> None:
+        # Imported only now that the children have been started, so that their imports run meanwhile.
+        from continuo.engine.checkpoint.description import describe
+        from continuo.engine.checkpoint.locate import locate_description, locate_weights
+        from continuo.managers.tokenizer import TokenizerManager
+        from continuo.managers.vocabulary import Vocabulary, build_tokenizer
+
+        settings = self.settings
+        folder = locate_description(settings.model, settings.revision, settings.trust_remote_code)
+        model = describe(folder, settings)
+        tokenizer = build_tokenizer(model.tokenizer)
+        self.vocabulary = Vocabulary(tokenizer)
+        folder = locate_weights(settings.model, folder)
+        self.max_model_len = self.orchestrator.start(settings, model, folder, self.vocabulary)
+        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
+        logger.info(
+            "the model's sampling defaults: %s; its EOS ids: %s",
+            model.sampling_defaults or "none",
+            list(model.eos_token_ids),
+        )
+
+    def check_alive(self) -> None:
+        if self.router.failure:
+            raise EngineError(self.router.failure)
+        if os.getpid() != self._pid:
+            raise EngineError("an engine cannot be used after a fork; build another in this process")
+
+    def abort(self, request_id: str | None) -> None:
+        for key in self.calls.copy() if request_id is None else [request_id]:
+            if call := self.calls.get(key):
+                call.abort()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # a fork's exit must not stop its parent's children
+            self.router.fail("the engine is closed")
+            self.orchestrator.close()
+
+
+class Call:
+    """One call's requests, from before they are tokenised until their last piece is read."""
+
+    collector: OutputCollector  # there once `start` has returned
+
+    def __init__(self, client: EngineClient, prompts: Sequence[Any], params: Sequence[Params]) -> None:
+        self.request_id = uuid.uuid4().hex
+        self.mailbox = Mailbox()
+        self._client, self._prompts, self._params = client, prompts, params
+        self._sequence_ids: list[int] = []
+        self._aborted = False
+        client.calls[self.request_id] = self
+
+    def start(self) -> None:
+        """Checks every prompt, then submits them all. It may run on any thread, and race with `abort`."""
+        client = self._client
+        client.check_alive()
+        requests = client.tokenizer.prepare(self._prompts, self._params)
+        self.collector = OutputCollector(self.request_id, requests, client.vocabulary)
+        choices = [choice for request in requests for choice in request.choices]
+        self._sequence_ids = [choice.sequence_id for choice in choices]
+        client.router.routes.update({choice.sequence_id: (choice.epoch, self.mailbox) for choice in choices})
+        client.orchestrator.send(Submit(requests))
+        if self._aborted:
+            self.abort()
+        client.check_alive()  # a failure just now may have missed these routes
+
+    def abort(self) -> None:
+        """Unfinished outputs end with the reason `abort`. A late or repeated abort does nothing."""
+        self._aborted = True
+        if live := [sequence_id for sequence_id in self._sequence_ids if sequence_id in self._client.router.routes]:
+            self._client.orchestrator.send(Abort(live))
+
+    @property
+    def finished(self) -> bool:
+        return not self.collector.num_unfinished
+
+    def poll(self) -> list[Delta]:
+        """What has arrived. If nothing has, `mailbox.wake` will be called when something does."""
+        pieces = self.mailbox.take()
+        if not pieces and not self.finished:
+            self._client.check_alive()
+        return self.collector.add(pieces)
+
+
+def _new_orchestrator(settings: Settings, router: Router) -> Orchestrator:
+    if settings.orchestrator == "inline":
+        from continuo.engine.orchestrator.inline import InlineOrchestrator
+
+        return InlineOrchestrator(router)
+    from continuo.engine.orchestrator.processes import ProcessOrchestrator
+
+    return ProcessOrchestrator(router)

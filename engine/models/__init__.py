@@ -1,0 +1,1 @@
+"""Architectures, written against the ops in continuo.kernels."""

@@ -1,0 +1,1 @@
+"""Every socket, process and loop."""

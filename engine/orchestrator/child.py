@@ -1,0 +1,35 @@
+"""The entry point of a child process: python -m continuo.engine.orchestrator.child ROLE FOLDER
+
+Only the standard library is imported before the parent is being watched, so a child notices its
+parent's death from its first moment, even in the middle of importing torch.
+"""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+
+def _exit_with_parent(folder: Path) -> None:
+    # Standard input is a pipe that closes when the parent ends, unless a fork of the parent still holds it.
+    parent = os.getppid()
+    while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.5)[0]:
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def main(role: str, folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
+    from continuo.engine.orchestrator.loops import run_role
+
+    run_role(role, folder)
+    os._exit(1)  # a loop returns only on failure
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,108 @@
+"""The ZMQ links between the processes, and the control messages that only orchestrators exchange.
+
+    caller --requests--> worker --tokens--> detokenizer --text--> caller
+    worker, detokenizer --control--> caller
+
+The receiving end binds and the sending end connects, with no high-water mark. So a send never blocks
+and never drops, even before its receiver has started.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import zmq
+
+from continuo.configs.model import ModelShape, TokenizerSpec
+from continuo.configs.settings import Settings
+from continuo.managers.messages import Abort, Submit, TextBatch, TokenBatch
+
+
+class LoadModel(msgspec.Struct, tag=True):
+    settings: Settings
+    shape: ModelShape
+    folder: bytes  # a path need not be valid Unicode
+
+
+class LoadTokenizer(msgspec.Struct, tag=True):
+    spec: TokenizerSpec
+
+
+class Ready(msgspec.Struct, tag=True):
+    role: str
+    max_model_len: int = 0
+
+
+class Log(msgspec.Struct, tag=True):
+    """A child's log line. It is written by the caller's process, whose handlers the user controls."""
+
+    logger: str
+    level: int
+    text: str
+
+
+class Failure(msgspec.Struct, tag=True):
+    role: str
+    text: str
+    is_bad_input: bool  # the user's to mend, such as a missing weight
+
+
+Link = Literal["requests", "tokens", "text", "control"]
+_CARRIES: dict[Link, Any] = {
+    "requests": LoadModel | Submit | Abort,
+    "tokens": LoadTokenizer | TokenBatch,
+    "text": TextBatch,
+    "control": Ready | Log | Failure,
+}
+
+
+class Sender:
+    def __init__(self, socket: zmq.Socket[bytes]) -> None:
+        self._socket = socket
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.send_encoded(msgspec.msgpack.encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        self._socket.send(data)
+
+
+class Receiver:
+    def __init__(self, socket: zmq.Socket[bytes], carries: Any) -> None:
+        self.socket = socket
+        self._decoder = msgspec.msgpack.Decoder(carries)
+
+    def receive(self) -> Any:
+        return self._decoder.decode(self.socket.recv())
+
+    def has_message(self) -> bool:
+        return bool(self.socket.getsockopt(zmq.EVENTS) == zmq.POLLIN)
+
+
+class Links:
+    """One process's ends of the links, whose socket files are in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._context = zmq.Context()
+        self._sockets: list[zmq.Socket[bytes]] = []
+
+    def sender(self, link: Link) -> Sender:
+        socket = self._socket(zmq.PUSH)
+        socket.setsockopt(zmq.RECONNECT_IVL, 10)
+        socket.connect(f"ipc://{self._folder}/{link}")
+        return Sender(socket)
+
+    def receiver(self, link: Link) -> Receiver:
+        socket = self._socket(zmq.PULL)
+        socket.bind(f"ipc://{self._folder}/{link}")
+        return Receiver(socket, _CARRIES[link])
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._context.destroy(linger_ms)
+
+    def _socket(self, kind: int) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.set_hwm(0)
+        self._sockets.append(socket)
+        return socket

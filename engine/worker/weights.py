@@ -1,0 +1,55 @@
+"""Reads a checkpoint's safetensors files, whole or sharded."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class SafetensorsWeights(ExitStack):
+    """Use it in a `with` block: the files stay mapped until that ends."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self._folder, self._dtype = folder, dtype
+        self._files: dict[str, Any] = {}
+        for path in _weight_files(folder):
+            try:
+                file = self.enter_context(safe_open(path, framework="pt"))
+            except (OSError, SafetensorError) as error:
+                raise ValueError(f"cannot read the weights in {path}: {error}") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise ValueError(f"the weight {name} is missing from {self._folder}")
+        tensor: Tensor = self._files[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise ValueError(f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        if tensor.dtype not in _FLOATS:
+            raise ValueError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
+        self.unread.discard(name)
+        return tensor.to(self._dtype or tensor.dtype)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        try:
+            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{index} is not a valid index of shards: {error!r}") from None
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise ValueError(f"{folder} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")

@@ -1,0 +1,47 @@
+"""Tells one prompt from many, and pairs each with its parameters. The validator checks the contents."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.managers.conversation import Conversation
+from continuo.managers.sampling_params import Params, given_values
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+
+
+def prompt_list(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):  # arrays and tensors
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    if items and _is_message(items[0]):
+        raise InvalidRequestError("these are chat messages, not prompts: use chat", "prompt")
+    return [items] if items and isinstance(items[0], Number) else items
+
+
+def conversation_list(messages: Any, *options: Any) -> list[Conversation]:
+    several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    return [Conversation(turns, *options) for turns in (messages if several else [messages])]
+
+
+def single_prompt(prompt: Any, *chat_options: Any) -> Any:
+    if isinstance(prompt, list | tuple) and prompt and _is_message(prompt[0]):
+        return Conversation(prompt, *chat_options)
+    return prompt
+
+
+def params_list(params: Params | Sequence[Params], count: int) -> list[Params]:
+    """Copies, so that a caller may change its own object while the call is pending."""
+    if not isinstance(params, list | tuple):
+        return [given_values(params)] * count  # type: ignore[arg-type]
+    if len(params) != count:
+        raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of sampling parameters")
+    return [given_values(own) for own in params]
+
+
+def _is_message(item: Any) -> bool:
+    return "role" in item if isinstance(item, Mapping) else hasattr(item, "role")

@@ -1,0 +1,42 @@
+"""What `Engine` and `AsyncEngine` have in common."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from continuo.configs.settings import load_settings
+from continuo.engine.client import Call, EngineClient
+from continuo.entrypoints.arguments import params_list
+from continuo.managers.outputs import Delta
+from continuo.managers.sampling_params import Params
+
+
+class BaseEngine:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        """Loads a model by Hub name or from a folder. Any server flag is a keyword, as is `config="FILE.yaml"`."""
+        self._client = EngineClient(load_settings({"model": model, **settings}))
+        weakref.finalize(self, self._client.close)  # when the engine is dropped, or the script ends
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._client.max_model_len
+
+
+class BaseStream:
+    def __init__(self, engine: BaseEngine, prompts: Sequence[Any], params: Params | Sequence[Params]) -> None:
+        self._engine = engine  # an engine lives as long as its streams
+        self._call = Call(engine._client, prompts, params_list(params, len(prompts)))
+        self._unread: deque[Delta] = deque()
+        # Leaving a loop over the stream, and so dropping it, stops the work.
+        weakref.finalize(self, self._call.abort).atexit = False
+
+    @property
+    def request_id(self) -> str:
+        return self._call.request_id
+
+    def abort(self) -> None:
+        """Stops the work. The stream then ends, with the finish reason `abort`."""
+        self._call.abort()

@@ -1,0 +1,106 @@
+"""The blocking API. It needs no event loop and no signal handler, so it works from any thread."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from continuo.entrypoints.arguments import Messages, Prompt, conversation_list, prompt_list, single_prompt
+from continuo.entrypoints.base_engine import BaseEngine, BaseStream
+from continuo.entrypoints.progress import Progress
+from continuo.managers.outputs import Delta, Result
+from continuo.managers.sampling_params import Params
+
+
+class Stream(BaseStream):
+    """An iterator of `Delta`s."""
+
+    def __init__(self, engine: BaseEngine, prompts: Sequence[Any], params: Params | Sequence[Params]) -> None:
+        super().__init__(engine, prompts, params)
+        self._arrived = threading.Event()
+        self._call.mailbox.wake = self._arrived.set
+        self._call.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        if not self._unread:
+            self._unread += self._next_deltas()
+        if not self._unread:
+            raise StopIteration
+        return self._unread.popleft()
+
+    def _next_deltas(self) -> list[Delta]:
+        """Empty only at the end."""
+        try:
+            while not (deltas := self._call.poll()) and not self._call.finished:
+                self._arrived.wait()
+                self._arrived.clear()
+        except BaseException:  # Ctrl-C, or the failure of one of the call's sequences
+            self.abort()
+            raise
+        return deltas
+
+    def _results(self, use_tqdm: bool) -> list[Result]:
+        try:
+            with Progress(self._call.collector, use_tqdm) as progress:
+                while self._next_deltas():
+                    progress.update()
+        finally:
+            self.abort()
+        return self._call.collector.results
+
+
+class Engine(BaseEngine):
+    """Serves one model. Calls from several threads are batched together."""
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params | Sequence[Params] = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[Result]:
+        """Completes one prompt or many, as text or token ids. Returns a result for each, in order."""
+        return Stream(self, prompt_list(prompts), sampling_params)._results(use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params | Sequence[Params] = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[Result]:
+        """Answers one conversation or many. Returns a result for each, in order."""
+        conversations = conversation_list(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return Stream(self, conversations, sampling_params)._results(use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        """Yields one prompt's or one conversation's output as it is made."""
+        prompt = single_prompt(prompt, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return Stream(self, [prompt], sampling_params)
+
+    def abort(self, request_id: str | None = None) -> None:
+        """Ends one call's work, or with no id every call's. They return what they have so far."""
+        self._client.abort(request_id)
+
+    def close(self) -> None:
+        """Frees the model and stops the child processes. Calls in progress raise `EngineError`."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

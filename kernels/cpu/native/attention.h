@@ -1,0 +1,187 @@
+// Causal attention over a paged cache, for prompt and output tokens alike.
+//
+// A score's sum stays in one lane (keys are stored transposed) and so does an output's. The softmax
+// runs over fixed spans of keys at absolute positions. A masked key adds exactly zero, so a query's
+// result does not depend on which other queries share its tile.
+#pragma once
+
+#include <vector>
+
+#include "batch.h"
+#include "rows.h"
+#include "simd.h"
+#include "threads.h"
+
+namespace continuo {
+
+constexpr int kKeySpan = 256;
+constexpr int kQueryRows = kRegisters == 32 ? 12 : 6;
+
+// One layer's cache: for each block and head, keys as [dim][token], then values as [token][dim].
+template <class T>
+struct KVCache {
+  T* data;
+  int kv_heads, head_dim;
+
+  int padded_dim() const { return int(round_up(head_dim, 16)); }
+  T* keys(int block, int head) const { return data + (int64_t{block} * kv_heads + head) * 2 * kBlockSize * padded_dim(); }
+  T* values(int block, int head) const { return keys(block, head) + kBlockSize * padded_dim(); }
+};
+
+// Rotates one token's queries and keys in place, and stores its keys and values.
+template <class T>
+void rope_and_cache_row(float* qkv, const float* rope, const KVCache<T>& cache, int heads, const Batch& batch, int token) {
+  int dim = cache.head_dim, position = batch.positions[token];
+  for (int head = 0; head < heads + cache.kv_heads; head++) rotate_head(qkv + head * dim, rope + int64_t{position} * dim, dim);
+  int block = batch.blocks_of(token)[position / kBlockSize], slot = position % kBlockSize;
+  for (int head = 0; head < cache.kv_heads; head++) {
+    const float *key = qkv + (heads + head) * dim, *value = key + cache.kv_heads * dim;
+    T *keys = cache.keys(block, head) + slot, *values = cache.values(block, head) + slot * cache.padded_dim();
+    for (int d = 0; d < dim; d++) {
+      narrow(key[d], keys + d * kBlockSize);
+      narrow(value[d], values + d);
+    }
+  }
+}
+
+// Attends with `Rows` queries of one sequence that share a key head, reading each key once for all.
+template <class T, int Rows>
+class QueryTile {
+ public:
+  QueryTile(const KVCache<T>& cache, int kv_head, const int32_t* blocks, float* scratch)
+      : cache_(cache), kv_head_(kv_head), blocks_(blocks), padded_dim_(cache.padded_dim()), scores_(scratch),
+        outputs_(scores_ + Rows * kKeySpan), queries_(outputs_ + Rows * padded_dim_) {}
+
+  static int64_t scratch_size(const KVCache<T>& cache) { return Rows * (kKeySpan + 2 * cache.padded_dim()); }
+
+  // Row r sees the first lengths[r] keys; lengths do not decrease.
+  void attend(const float* const* queries, const int* lengths, float scale, float* const* outs) {
+    std::fill_n(outputs_, Rows * padded_dim_, 0.0f);
+    for (int r = 0; r < Rows; r++) {
+      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r][d] * scale;
+      maxima_[r] = -INFINITY;
+      totals_[r] = Vec{};
+    }
+    int length = lengths[Rows - 1];
+    for (int start = 0; start < length; start += kKeySpan) {
+      int count = std::min(kKeySpan, length - start);
+      for (int key = 0; key < count; key += kWide * kLanes) score(start + key, length, scores_ + key);
+      for (int r = 0; r < Rows; r++) weigh(r, count, lengths[r] - start);
+      int d = 0;
+      for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(start, count, d);
+      for (; d < padded_dim_; d += kLanes) add_values<1>(start, count, d);
+    }
+    for (int r = 0; r < Rows; r++) {
+      float inverse = 1.0f / sum_of(totals_[r]);
+      for (int d = 0; d < cache_.head_dim; d++) outs[r][d] = outputs_[r * padded_dim_ + d] * inverse;
+    }
+  }
+
+ private:
+  static constexpr int kWide = Rows * 4 + 5 <= kRegisters ? 4 : 2;  // vectors of sums for each row
+
+  INLINE void score(int first_key, int length, float* scores) const {
+    const T* keys[kWide];
+    UNROLL for (int c = 0; c < kWide; c++) {
+      int key = std::min(first_key + c * kLanes, (length - 1) / kLanes * kLanes);  // stay inside the table
+      keys[c] = cache_.keys(blocks_[key / kBlockSize], kv_head_) + key % kBlockSize;
+    }
+    Vec sums[Rows][kWide] = {};
+    const int to_values = kBlockSize * padded_dim_;
+    for (int d = 0; d < cache_.head_dim; d++) {
+      Vec key[kWide];
+      UNROLL for (int c = 0; c < kWide; c++) {
+        key[c] = load(keys[c] + d * kBlockSize);
+        if (c * kLanes % kBlockSize == 0) prefetch(keys[c] + d * kBlockSize + to_values);
+      }
+      UNROLL for (int r = 0; r < Rows; r++) {
+        Vec query = splat(queries_[d * Rows + r]);
+        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = fma(query, key[c], sums[r][c]);
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int c = 0; c < kWide; c++) store(scores + r * kKeySpan + c * kLanes, sums[r][c]);
+  }
+
+  // Turns a row's scores into softmax weights, and notes how its earlier sums must shrink.
+  void weigh(int r, int count, int visible) {
+    float* scores = scores_ + r * kKeySpan;
+    int end = int(round_up(count, kLanes));
+    std::fill(scores + std::clamp(visible, 0, end), scores + end, -INFINITY);
+    Vec largest = splat(maxima_[r]);
+    for (int key = 0; key < end; key += kLanes) largest = max(load(scores + key), largest);
+    float maximum = max_of(largest);
+    Vec shrink = exp(splat(maxima_[r] - maximum)), total = totals_[r] * shrink;
+    for (int key = 0; key < end; key += kLanes) {
+      Vec weights = exp(load(scores + key) - maximum);
+      store(scores + key, weights);
+      total += weights;
+    }
+    maxima_[r] = maximum;
+    totals_[r] = total;
+    shrinks_[r] = shrink[0];
+  }
+
+  template <int Wide>
+  INLINE void add_values(int start, int count, int d) {
+    Vec sums[Rows][Wide];
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = load(outputs_ + r * padded_dim_ + d + c * kLanes) * shrinks_[r];
+    for (int first = 0; first < count; first += kBlockSize) {
+      const T* values = cache_.values(blocks_[(start + first) / kBlockSize], kv_head_) + d;
+      for (int key = first, end = std::min(count, first + kBlockSize); key < end; key++, values += padded_dim_) {
+        Vec value[Wide];
+        UNROLL for (int c = 0; c < Wide; c++) value[c] = load(values + c * kLanes);
+        UNROLL for (int r = 0; r < Rows; r++) {
+          Vec weight = splat(scores_[r * kKeySpan + key]);
+          UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = fma(weight, value[c], sums[r][c]);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int c = 0; c < Wide; c++) store(outputs_ + r * padded_dim_ + d + c * kLanes, sums[r][c]);
+  }
+
+  const KVCache<T>& cache_;
+  const int kv_head_;
+  const int32_t* const blocks_;
+  const int padded_dim_;
+  float *const scores_, *const outputs_, *const queries_;
+  float maxima_[Rows], shrinks_[Rows];
+  Vec totals_[Rows];
+};
+
+template <class T>
+void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int heads, float scale, const Batch& batch,
+               int sequences, float* out) {
+  // For one key head, query i is that of token i / group and of head i % group within the group.
+  struct Queries { int first, count; };
+  int group = heads / cache.kv_heads, dim = cache.head_dim;
+  std::vector<Queries> tiles;
+  for (int s = 0; s < sequences; s++)
+    for (int first = batch.query_starts[s] * group, end = batch.query_starts[s + 1] * group; first < end; first += kQueryRows)
+      tiles.push_back({first, std::min(kQueryRows, end - first)});
+
+  // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
+  pool.for_each(int64_t(tiles.size()) * cache.kv_heads, [&](int chunk) {
+    thread_local Scratch scratch;
+    int kv_head = chunk / int(tiles.size());
+    Queries tile = tiles[chunk % tiles.size()];
+    const float* queries[kQueryRows];
+    float* outs[kQueryRows];
+    int lengths[kQueryRows];
+    for (int r = 0; r < tile.count; r++) {
+      int64_t token = (tile.first + r) / group, head = kv_head * group + (tile.first + r) % group;
+      queries[r] = qkv + (token * (heads + 2 * cache.kv_heads) + head) * dim;
+      outs[r] = out + (token * heads + head) * dim;
+      lengths[r] = batch.positions[token] + 1;
+    }
+    with_constant<kQueryRows>(tile.count, [&](auto rows) {
+      using Attender = QueryTile<T, rows>;
+      Attender(cache, kv_head, batch.blocks_of(tile.first / group), scratch.floats(Attender::scratch_size(cache)))
+          .attend(queries, lengths, scale, outs);
+    });
+  });
+}
+
+}  // namespace continuo

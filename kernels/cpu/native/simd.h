@@ -1,0 +1,160 @@
+// The vector type that every kernel is written over. Compiler flags choose its width.
+//
+// The build turns floating-point contraction off, so a multiply and an add fuse only where `fma`
+// is written. Two paths that spell out the same arithmetic therefore give the same bits.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+// gcc keeps an array of accumulators on the stack unless every loop over it is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace continuo {
+
+#if defined(CONTINUO_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(CONTINUO_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+constexpr int kCacheLine = 64;
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+template <class To, class From>
+INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+INLINE V load_as(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// The first `count` values, for a row's ragged end; other lanes hold `fill`.
+INLINE Vec load_up_to(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float values[kLanes];
+  for (int i = 0; i < kLanes; i++) values[i] = i < count ? from[i] : fill;
+  return load(values);
+}
+
+INLINE void store_up_to(float* to, Vec v, int count) {
+  if (count >= kLanes) return store(to, v);
+  float values[kLanes];
+  store(values, v);
+  std::copy_n(values, count, to);
+}
+
+INLINE Ints lane_indices() {
+  static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(indices);
+}
+
+#if defined(CONTINUO_AVX512)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from)); }
+INLINE unsigned lanes_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+#elif defined(CONTINUO_AVX2)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
+INLINE unsigned lanes_at_least(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a >= b)); }
+#else
+INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE Vec load(const Half* from) {
+  Bits half = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  Bits shifted = (half & 0x7fff) << 13, exponent = half & 0x7c00;
+  Bits normal = shifted + (112u << 23);
+  Bits subnormal = (Bits)((Vec)(normal + (1u << 23)) - 0x1p-14f);
+  Bits magnitude = exponent == 0 ? subnormal : exponent == 0x7c00 ? shifted | 0x7f800000 : normal;
+  return (Vec)(magnitude | (half & 0x8000) << 16);
+}
+INLINE unsigned lanes_at_least(Vec a, Vec b) {
+  Ints set = a >= b;
+  return (set[0] & 1) | (set[1] & 2) | (set[2] & 4) | (set[3] & 8);
+}
+#endif
+
+INLINE float widen(float x) { return x; }
+INLINE float widen(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+INLINE float widen(Half x) {
+  Half lanes[kLanes] = {x};
+  return load(lanes)[0];
+}
+
+INLINE void narrow(float x, float* to) { *to = x; }
+// Saturates: one infinite key would turn a whole softmax into NaN.
+INLINE void narrow(float x, Half* to) {
+  x = std::clamp(x, -65504.0f, 65504.0f);
+#if defined(__F16C__)
+  to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000, bits = bit_cast<uint32_t>(std::fabs(x));
+  if (std::isnan(x)) bits = 0x7e00;
+  else if (std::fabs(x) < 0x1p-14f) bits = uint32_t(std::nearbyint(std::fabs(x) * 0x1p24f));
+  else bits = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  to->bits = uint16_t(sign | bits);
+#endif
+}
+
+template <class Combine>
+INLINE float reduce(Vec v, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, v);
+  UNROLL for (int width = kLanes / 2; width > 0; width /= 2)
+    UNROLL for (int i = 0; i < width; i++) lanes[i] = combine(lanes[i], lanes[i + width]);
+  return lanes[0];
+}
+INLINE float sum_of(Vec v) { return reduce(v, [](float a, float b) { return a + b; }); }
+INLINE float max_of(Vec v) { return reduce(v, [](float a, float b) { return a > b ? a : b; }); }
+
+// e^x for x <= 88; exactly 1 at 0. It is 0 below -64, which keeps slow subnormals out of later sums.
+INLINE Vec exp(Vec x) {
+  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  Vec shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
+  Vec series = splat(1.0f / 5040);
+  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(term));
+  Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -64.0f ? Vec{} : series * power_of_two;
+}
+
+// Calls `body` with `count` as a compile-time constant, for 1 <= count <= Most.
+template <int Most, class Body>
+INLINE void with_constant(int count, Body&& body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace continuo

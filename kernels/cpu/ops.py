@@ -1,0 +1,164 @@
+"""The ops on the C++ kernels. Activations are float32; weights keep the width they come in."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cpu import library as native
+from continuo.kernels.cpu.memory import Arena, map_bytes
+from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
+from continuo.kernels.ops import Batch, Forward, KVCache, query_heads
+from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
+
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+@dataclass(frozen=True, slots=True)
+class PanelMatrix:
+    panels: Tensor
+    bias: Tensor
+    outputs: int
+    inputs: int
+
+
+class CpuOps:
+    """An op runs at once, or inside `record` joins a program that one native call replays."""
+
+    def __init__(self, cache_dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
+        self.device = torch.device("cpu")
+        self.name = instruction_set or native.supported_instruction_sets()[-1]
+        self._library = native.load_library(self.name)
+        self._context = self._library.continuo_new_context(threads)
+        if not self._context:
+            raise ValueError(f"cannot start {threads} threads; lower --threads")
+        weakref.finalize(self, self._library.continuo_free_context, self._context).atexit = False
+        self._cache_dtype = cache_dtype
+        self._arena = Arena()
+        self._recording: Program | None = None
+
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> PanelMatrix:
+        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+        dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
+        columns = _round_up(outputs, self._library.continuo_panel_width())
+        padded_bias = self._arena.zeros(columns, dtype=torch.float32)
+        if bias is not None:
+            padded_bias[:outputs] = bias
+        panels = self._arena.zeros(columns * _round_up(inputs, self._library.continuo_depth_step()), dtype=dtype)
+        matrix, first = PanelMatrix(panels, padded_bias, outputs, inputs), 0
+        for part in parts:
+            source = part.to(dtype).contiguous()
+            self._library.continuo_pack(self._context, _argument(matrix), source.data_ptr(), first, len(source))
+            first += len(source)
+        return matrix
+
+    def pack_vector(self, weight: Tensor) -> Tensor:
+        return self._arena.zeros(len(weight), dtype=torch.float32).copy_(weight)
+
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        block_values = num_kv_heads * 2 * BLOCK_SIZE * _round_up(head_dim, 16)  # as in native/attention.h
+        data = map_bytes(num_blocks * block_values * self._cache_dtype.itemsize)
+        return KVCache(data.view(self._cache_dtype).view(num_blocks, block_values), num_kv_heads, head_dim)
+
+    def embed(self, table: PanelMatrix, batch: Batch) -> Tensor:
+        out = self._output(batch.sizes[0], table.inputs, TOKENS)
+        self._launch("embed", batch.sizes, table, batch, out)
+        return out
+
+    def linear(self, x: Tensor, matrix: PanelMatrix) -> Tensor:
+        return self._rowwise("linear", matrix.outputs, x, matrix)
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        return self._rowwise("rms_norm", len(weight), residual, update, weight, eps, len(weight))
+
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        width = gate_and_up.shape[1] // 2
+        return self._rowwise("gated_silu", width, gate_and_up, width)
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
+        self._launch("rope_and_cache", batch.sizes, qkv, rope, cache, query_heads(qkv, cache), batch)
+
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        heads = query_heads(qkv, cache)
+        out = self._output(len(qkv), heads * cache.head_dim, TOKENS)
+        self._launch("attention", batch.sizes, qkv, cache, heads, scale, batch, out)
+        return out
+
+    def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self._output(batch.sizes[2], x.shape[1], SAMPLES)
+        self._launch("select_sampled", batch.sizes, x, batch, x.shape[1], out)
+        return out
+
+    def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
+        rows, vocab_size = logits.shape
+        out = torch.zeros(rows, SAMPLE_WORDS, dtype=torch.int32)
+        self._library.continuo_sample(self._context, *map(_argument, (logits, rows, vocab_size, tables, batch, out)))
+        return out
+
+    def record(self, forward: Forward, capacity: Batch) -> Forward:
+        program = self._recording = Program(self._library)
+        try:
+            out = forward(capacity)
+        finally:
+            self._recording = None
+        counted_by = 2 if program.extent_of(out) == SAMPLES else 0
+
+        def replay(batch: Batch) -> Tensor:
+            sizes = batch.sizes
+            self._library.continuo_run(self._context, program.handle, *sizes)
+            return out[: sizes[counted_by]]
+
+        return replay
+
+    def _output(self, rows: int, width: int, extent: int) -> Tensor:
+        if self._recording:
+            return self._recording.new_activation(rows, width, extent)
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def _rowwise(self, op: str, out_width: int, x: Tensor, *operands: Any) -> Tensor:
+        extent = self._recording.extent_of(x) if self._recording else TOKENS
+        out = self._output(len(x), out_width, extent)
+        self._launch(op, (len(x), 0, 0), extent, x, *operands, out)
+        return out
+
+    def _launch(self, op: str, sizes: tuple[int, int, int], *operands: Any) -> None:
+        program = self._recording or Program(self._library)
+        for operand in operands:
+            program.keep(operand)
+        getattr(self._library, f"continuo_{op}")(program.handle, *map(_argument, operands))
+        if not self._recording:
+            self._library.continuo_run(self._context, program.handle, *sizes)
+
+
+def _round_up(value: int, step: int) -> int:
+    return value + -value % step
+
+
+def _addresses(*tensors: Tensor) -> tuple[int, ...]:
+    assert all(tensor.is_contiguous() for tensor in tensors)
+    return tuple(tensor.data_ptr() for tensor in tensors)
+
+
+def _argument(operand: Any) -> Any:
+    """An operand in the form that the C interface takes."""
+    match operand:
+        case Tensor():
+            return _addresses(operand)[0]
+        case PanelMatrix(panels, bias, outputs, inputs):
+            return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, _DTYPE_CODES[panels.dtype])
+        case KVCache(data, kv_heads, head_dim):
+            return native.CacheArgs(data.data_ptr(), kv_heads, head_dim, _DTYPE_CODES[data.dtype])
+        case Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables):
+            return native.BatchArgs(
+                _addresses(token_rows, positions, query_starts, sample_indices, token_ids, block_tables),
+                (token_ids.stride(0), block_tables.stride(0)),
+            )
+        case SamplingTables(rows, bias_ids, bias_values, stop_ids):
+            return native.SamplingArgs(
+                _addresses(rows, bias_ids, bias_values, stop_ids), (bias_ids.stride(0), stop_ids.stride(0))
+            )
+    return operand

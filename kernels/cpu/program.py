@@ -1,0 +1,47 @@
+"""A list of native ops, and the activation buffers that they pass to one another."""
+
+import ctypes
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+TOKENS, SAMPLES = 0, 1  # `Extent` in native/library.cpp: which of a step's sizes counts a tensor's rows
+_LINE_FLOATS = 16
+
+
+class Program:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.handle = library.continuo_new_program()
+        weakref.finalize(self, library.continuo_free_program, self.handle).atexit = False
+        self._buffers: list[NDArray[np.float32]] = []
+        self._unused: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._extents: dict[int, int] = {}
+        self._operands: list[Any] = []
+
+    def new_activation(self, rows: int, width: int, extent: int) -> Tensor:
+        """Ops replay in the order they were recorded, so a buffer is free again once Python drops its tensor."""
+        size = rows * width + _LINE_FLOATS
+        unused = self._unused[size]
+        if not unused:
+            self._buffers.append(np.empty(size, np.float32))
+            unused.append(self._buffers[-1])
+        buffer = unused.pop()
+        start = -buffer.ctypes.data // 4 % _LINE_FLOATS
+        view = buffer[start : start + rows * width].reshape(rows, width)
+        weakref.finalize(view, unused.append, buffer).atexit = False
+        tensor = torch.from_numpy(view)
+        self._extents[tensor.data_ptr()] = extent
+        return tensor
+
+    def extent_of(self, x: Tensor) -> int:
+        return self._extents.get(x.data_ptr(), TOKENS)
+
+    def keep(self, operand: Any) -> None:
+        """The native ops hold bare pointers, so what they point at must live as long as they do."""
+        if not (isinstance(operand, Tensor) and operand.data_ptr() in self._extents):
+            self._operands.append(operand)

@@ -1,0 +1,96 @@
+"""The op interface. A model is written once against it, and each back end implements it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from continuo.kernels.sampling import SamplingTables
+
+Matrix = TypeVar("Matrix")
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's inputs, all int32. Each sequence keeps a fixed row of the two tables while it runs."""
+
+    token_rows: Tensor  # [tokens] the row that each token belongs to
+    positions: Tensor  # [tokens] its place in that row
+    query_starts: Tensor  # [sequences + 1] where each sequence's consecutive tokens start
+    sample_indices: Tensor  # [samples] the tokens whose logits are wanted
+    token_ids: Tensor  # [rows, max_model_len]
+    block_tables: Tensor  # [rows, blocks] the KV blocks that hold each row, in order
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.positions.shape[0], self.query_starts.shape[0] - 1, self.sample_indices.shape[0]
+
+    def head(self, tokens: int, sequences: int, samples: int) -> "Batch":
+        """A smaller batch over the same memory."""
+        return Batch(
+            self.token_rows[:tokens],
+            self.positions[:tokens],
+            self.query_starts[: sequences + 1],
+            self.sample_indices[:samples],
+            self.token_ids,
+            self.block_tables,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """One layer's keys and values. The layout inside a block is the back end's own."""
+
+    data: Tensor  # [blocks, ...]
+    num_kv_heads: int
+    head_dim: int
+
+
+Forward = Callable[[Batch], Tensor]
+
+
+class Ops(Protocol[Matrix]):
+    """Activations are contiguous [rows, width] tensors. `Matrix` is a back end's packed weight."""
+
+    device: torch.device
+    name: str
+
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+        """Stacks [outputs, inputs] weights into one matrix, at the width they come in."""
+
+    def pack_vector(self, weight: Tensor) -> Tensor: ...
+
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache: ...
+
+    def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the sum, normalised."""
+
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
+
+    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
+        """Rotates the queries in place, and stores the rotated keys and the values.
+
+        `rope` is float32 [positions, head_dim]: each position's cosines and then its sines.
+        """
+
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache."""
+
+    def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
+        """Keeps the rows in `batch.sample_indices`."""
+
+    def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
+        """Appends a token to each sampled row of `batch.token_ids`; returns `SAMPLE` records as int32."""
+
+    def record(self, forward: Forward, capacity: Batch) -> Forward:
+        """Returns a faster `forward`, for any `capacity.head(...)`. Its result lasts until the next call."""
+
+
+def query_heads(qkv: Tensor, cache: KVCache) -> int:
+    return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads

@@ -1,0 +1,1 @@
+"""Pure computation: each manager takes structs and returns structs."""

@@ -1,0 +1,79 @@
+"""Checks chat messages and brings them to the plain form that templates expect."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.managers.validation import well_formed
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A prompt made of chat messages. Nothing in it has been checked yet."""
+
+    messages: Any
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+
+def plain_data(value: Any, name: str) -> Any:
+    """A copy in JSON's own types: a template is foreign code, and must not reach the caller's objects."""
+    try:
+        return json.loads(well_formed(json.dumps(value, ensure_ascii=False, default=_as_dict)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} must be made of JSON values: {error}", name) from None
+
+
+def _as_dict(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):  # such as a reply from the OpenAI client, sent back as history
+        return value.model_dump()
+    raise TypeError(f"{type(value).__name__} is not one")
+
+
+def plain_messages(messages: Any) -> list[Message]:
+    plain = plain_data(messages, "messages")
+    if not isinstance(plain, list) or not plain:
+        raise InvalidRequestError("messages must be a list with at least one message", "messages")
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(plain)]
+
+
+def _plain_message(given: Any, where: str) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str) or not given["role"]:
+        raise InvalidRequestError(f"{where} must be an object with a role and content", "messages")
+    message = {key: value for key, value in given.items() if value is not None}
+    if "content" not in message and message["role"] != "assistant":
+        raise InvalidRequestError(f"{where} has no content", "messages")
+    message["content"] = _text_of(message.get("content", ""), where)
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # the API sends text, and templates want an object
+            call["function"]["arguments"] = plain_data(json.loads(call["function"]["arguments"]), "messages")
+    return message
+
+
+def _text_of(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequestError(f"{where}.content must be a string or a list of parts", "messages")
+    return "\n".join(_text_of_part(part, f"{where}.content[{index}]") for index, part in enumerate(content))
+
+
+def _text_of_part(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        raise InvalidRequestError(f"{where} is of type {kind!r}, and this model takes only text", "messages")
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{where} has no text", "messages")
+    return text

@@ -1,0 +1,1 @@
+"""Turns sampled token ids into text."""

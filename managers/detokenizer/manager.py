@@ -1,0 +1,39 @@
+"""The detokenizer manager: a step's tokens in, their text out."""
+
+from continuo.managers.detokenizer.text import TextStream
+from continuo.managers.messages import Ending, TextBatch, TextPiece, TokenBatch
+from continuo.managers.vocabulary import Vocabulary
+
+
+class DetokenizerManager:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._streams: dict[int, TextStream] = {}
+
+    def process(self, batch: TokenBatch) -> TextBatch:
+        for choice, options in batch.opened:
+            self._streams[choice.sequence_id] = TextStream(self._vocabulary, choice, options)
+        reply = TextBatch(stats=batch.stats)
+        for sequence_id, token_id in zip(batch.sequence_ids, batch.token_ids, strict=True):
+            if (stream := self._streams.get(sequence_id)) is None:
+                continue  # the scheduler ran ahead of a stop string
+            ending = batch.endings.get(sequence_id)
+            text = stream.push_stop_token(token_id) if ending and ending.reason == "stop" else stream.push(token_id)
+            piece = TextPiece(sequence_id, stream.epoch, text, token_id, batch.logprobs.get(sequence_id))
+            piece.num_cached_tokens = batch.cached_tokens.get(sequence_id, 0)
+            if ending or stream.stop_met is not None:
+                self._close(piece, ending)
+                if not ending:
+                    reply.overrun.append(sequence_id)
+            reply.pieces.append(piece)
+        for sequence_id, ending in batch.endings.items():
+            if stream := self._streams.get(sequence_id):
+                reply.pieces.append(TextPiece(sequence_id, stream.epoch, ""))
+                self._close(reply.pieces[-1], ending)
+        reply.open_sequences = len(self._streams)
+        return reply
+
+    def _close(self, piece: TextPiece, ending: Ending | None) -> None:
+        stream = self._streams.pop(piece.sequence_id)
+        piece.text += stream.flush()
+        piece.ending = ending if stream.stop_met is None else Ending("stop", stream.stop_met)

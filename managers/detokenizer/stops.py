@@ -1,0 +1,64 @@
+"""Finds stop strings in streamed text, and holds back whatever may turn out to begin one."""
+
+
+class StopMatcher:
+    """A stop matches in the text that the caller sees, and also in that text with its hidden tokens put back.
+
+    Only a possible beginning of a stop is kept, so the cost of a token does not grow with the text.
+    """
+
+    def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""  # visible text that has not been released
+        self._tail = ""  # the end of the text, hidden tokens included
+        self._tail_visible = b""  # 1 for each visible character of the tail, else 0
+
+    def feed(self, text: str, hidden: bool, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that is safe to release, and the stop that was met, if any."""
+        visible = "" if hidden else text
+        self._held += visible
+        self._tail += text
+        self._tail_visible += (b"\0" if hidden else b"\1") * len(text)
+        if may_stop and (matches := self._matches(len(visible), len(text))):
+            start, end, stop = min(matches)
+            return self._held[: end if self._include_stop else start], stop
+        start = self._open_start(self._tail)
+        self._tail, self._tail_visible = self._tail[start:], self._tail_visible[start:]
+        safe = self._place_in_held(0)
+        if self._held != self._tail:
+            safe = min(safe, self._open_start(self._held))
+        released, self._held = self._held[:safe], self._held[safe:]
+        return released, None
+
+    def flush(self) -> str:
+        released, self._held = self._held, ""
+        return released
+
+    def _matches(self, new_visible: int, new: int) -> list[tuple[int, int, str]]:
+        """Each stop that ends in the new text, with its start and end in the held text."""
+        matches = []
+        for stop in self._stops:
+            if (at := _find_new(self._held, stop, new_visible)) >= 0:
+                matches.append((at, at + len(stop), stop))
+            if (at := _find_new(self._tail, stop, new)) >= 0:
+                matches.append((self._place_in_held(at), self._place_in_held(at + len(stop)), stop))
+        return matches
+
+    def _place_in_held(self, place_in_tail: int) -> int:
+        return len(self._held) - self._tail_visible.count(1, place_in_tail)
+
+    def _open_start(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop starts."""
+        earliest = len(text)
+        for stop in self._stops:
+            at = text.find(stop[0], max(0, len(text) - len(stop) + 1), earliest)
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1, earliest)
+            if at >= 0:
+                earliest = at
+        return earliest
+
+
+def _find_new(text: str, stop: str, new_chars: int) -> int:
+    return text.find(stop, max(0, len(text) - new_chars - len(stop) + 1))

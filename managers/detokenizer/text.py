@@ -1,0 +1,60 @@
+"""One sequence's text, a token at a time."""
+
+from codecs import utf_8_decode
+
+from continuo.managers.detokenizer.stops import StopMatcher
+from continuo.managers.messages import Choice, TextOptions
+from continuo.managers.vocabulary import Vocabulary
+
+
+class TextStream:
+    __slots__ = (
+        "_after_special", "_num_tokens", "_options", "_partial", "_stops", "_undelivered", "_vocabulary", "epoch",
+        "stop_met",
+    )  # fmt: skip
+
+    def __init__(self, vocabulary: Vocabulary, choice: Choice, options: TextOptions) -> None:
+        self.epoch = choice.epoch
+        self.stop_met: str | None = None
+        self._vocabulary = vocabulary
+        self._options = options
+        self._stops = StopMatcher(options.stop, options.include_stop_str_in_output) if options.stop else None
+        self._partial = b""  # at most three bytes of an unfinished character
+        self._num_tokens = 0
+        self._after_special = False
+        self._undelivered = ""
+        self._undelivered = "".join(map(self.push, choice.output_token_ids))[choice.delivered_chars :]
+
+    def push(self, token_id: int) -> str:
+        """The text that this token releases. Afterwards, `stop_met` says whether it completed a stop string."""
+        self._num_tokens += 1
+        data = self._vocabulary[token_id]
+        special = token_id in self._vocabulary.special_ids
+        if special and self._options.skip_special_tokens:
+            return self._release(data.decode(), hidden=True)
+        if special and self._after_special and self._options.spaces_between_special_tokens:
+            data = b" " + data
+        self._after_special = special
+        data = self._partial + data
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return self._release(text, hidden=False)
+
+    def push_stop_token(self, token_id: int) -> str:
+        return self.push(token_id) if self._options.include_stop_str_in_output else ""
+
+    def flush(self) -> str:
+        """Whatever was held back, now that nothing more will come."""
+        if self.stop_met is not None:
+            return ""
+        text = self._release(self._partial.decode(errors="replace"), hidden=False)
+        return text + self._stops.flush() if self._stops and self.stop_met is None else text
+
+    def _release(self, text: str, hidden: bool) -> str:
+        if self._stops:
+            text, self.stop_met = self._stops.feed(text, hidden, self._num_tokens > self._options.min_tokens)
+        elif hidden:
+            text = ""
+        if self._undelivered:
+            text, self._undelivered = self._undelivered + text, ""
+        return text

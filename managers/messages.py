@@ -1,0 +1,117 @@
+"""What the managers say to one another. Every message is a tagged msgspec struct.
+
+tokenizer --Submit, Abort--> scheduler --TokenBatch--> detokenizer --TextBatch--> caller
+"""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to pick tokens: checked, and with every default filled in."""
+
+    seed: int
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless those are ignored
+    logprobs: int | None = None
+
+
+class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to turn tokens into text."""
+
+    stop: tuple[str, ...] = ()
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
+
+
+class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One of a request's `n` sequences. The last three fields let it resume on any worker."""
+
+    sequence_id: int
+    index: int = 0
+    output_token_ids: tuple[int, ...] = ()
+    delivered_chars: int = 0
+    epoch: int = 0  # rises with each resumption; replies from an earlier one are dropped
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    prompt_token_ids: list[int]
+    choices: list[Choice]
+    sampling: Sampling
+    text: TextOptions = TextOptions()
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class Submit(msgspec.Struct, frozen=True, tag=True):
+    requests: list[Request]
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    sequence_ids: list[int]
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Ending(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    reason: FinishReason
+    stop_reason: int | str | None = None  # the stop token's id, or the stop string
+    error: str | None = None  # set if the sequence failed
+
+
+class Stats(msgspec.Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    blocks_in_use: int = 0
+    preemptions: int = 0
+    generated_tokens: int = 0
+
+
+class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
+    """All that happened in the scheduler since its last report. The fields apply in order."""
+
+    opened: list[tuple[Choice, TextOptions]] = []
+    sequence_ids: list[int] = []
+    token_ids: list[int] = []  # one for each of `sequence_ids`
+    logprobs: dict[int, TokenLogprobs] = {}  # by sequence id, as are the next two
+    cached_tokens: dict[int, int] = {}  # sent with a sequence's first token
+    endings: dict[int, Ending] = {}
+    stats: Stats | None = None
+
+
+class TextPiece(msgspec.Struct, array_like=True, gc=False):
+    """A sequence's next token and the text that it releases. Tokens past a stop string never get one."""
+
+    sequence_id: int
+    epoch: int
+    text: str
+    token_id: int | None = None  # an ending may come without a token
+    logprobs: TokenLogprobs | None = None
+    ending: Ending | None = None
+    num_cached_tokens: int = 0  # on a sequence's first token
+
+
+class TextBatch(msgspec.Struct, tag=True, omit_defaults=True):
+    pieces: list[TextPiece] = []
+    overrun: list[int] = []  # ended by a stop string, so the scheduler must still be told
+    stats: Stats | None = None
+    open_sequences: int = 0

@@ -1,0 +1,40 @@
+"""One choice of one request, as the scheduler sees it."""
+
+from array import array
+
+from continuo.configs.limits import BLOCK_SIZE
+from continuo.managers.messages import Choice, Request
+from continuo.managers.scheduler.blocks import block_hash, root_hash
+
+Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
+
+
+class Sequence:
+    __slots__ = (
+        "_hashes", "_root", "blocks", "choice_index", "id", "max_length", "num_cached_tokens", "prompt_length", "rank",
+        "row", "sampling", "stop_token_ids", "token_ids",
+    )  # fmt: skip
+
+    def __init__(self, request: Request, choice: Choice, arrival: int) -> None:
+        self.id = choice.sequence_id
+        self.choice_index = choice.index
+        self.rank: Rank = (request.priority, arrival)
+        self.sampling = request.sampling
+        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
+        self.token_ids = array("i", request.prompt_token_ids)
+        self.token_ids.extend(choice.output_token_ids)
+        self.prompt_length = len(request.prompt_token_ids)
+        self.max_length = self.prompt_length + request.sampling.max_tokens
+        self.row: int | None = None  # set while it runs
+        self.blocks: list[int] = []
+        self.num_cached_tokens: int | None = None  # the hit on its first admission
+        self._root = root_hash(request.cache_salt)
+        self._hashes: list[bytes] = []
+
+    def block_hash(self, index: int) -> bytes:
+        hashes = self._hashes
+        while len(hashes) <= index:
+            start = len(hashes) * BLOCK_SIZE
+            tokens = self.token_ids[start : start + BLOCK_SIZE]
+            hashes.append(block_hash(hashes[-1] if hashes else self._root, tokens.tobytes()))
+        return hashes[index]

@@ -1,0 +1,40 @@
+"""The records that pass between the scheduler and the model runner."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from continuo.managers.messages import Sampling, TokenLogprobs
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence that moves into a row, with all that the runner must know about it."""
+
+    row: int
+    token_ids: NDArray[np.int32]
+    prompt_length: int
+    choice_index: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One forward pass. The last five fields have an entry for each sequence in it."""
+
+    admissions: tuple[Admission, ...]
+    new_blocks: Ints  # [count, 3]: a row, a place in its block table, and the block
+    rows: Ints
+    tenancies: Ints  # tell whether a row still holds the same sequence when the result comes
+    starts: Ints  # the first position to compute
+    counts: Ints
+    samples: NDArray[np.bool_]  # whether the step reaches the sequence's last token, and so picks another
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    token_ids: list[int]  # for each sequence that sampled; negative if the logits were not numbers
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`

@@ -1,0 +1,189 @@
+"""The one validator. Whatever it accepts is safe to hand to the worker."""
+
+import contextlib
+import re
+import reprlib
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from continuo.configs import limits
+from continuo.configs.errors import InvalidRequestError
+from continuo.configs.model import ModelDescription
+from continuo.managers.messages import Choice, Request, Sampling, TextOptions
+from continuo.managers.sampling_params import Params, given_values
+
+_GREEDY_BELOW = 1e-5
+_INT64 = 2**63
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """Replaces each lone surrogate with U+FFFD. JavaScript clients send them after slicing an emoji."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        shown = "a huge number"
+    return InvalidRequestError(f"{name} must be {wanted}, not {shown}", name)
+
+
+def _as_list(name: str, value: Any, wanted: str, most: int | None = None) -> Sequence[Any]:
+    items = value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+    if isinstance(items, set | frozenset):
+        items = list(items)
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        raise _refuse(name, wanted, value)
+    if most is not None and len(items) > most:
+        raise InvalidRequestError(f"{name} has {len(items)} entries, and the limit is {most}", name)
+    return items
+
+
+def _is_whole(value: object) -> bool:
+    if isinstance(value, float):
+        return value.is_integer()
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+class _Fields:
+    """Reads parameters by type. A comparison with NaN is false, so NaN fails every range."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def integer(self, name: str, default: int, low: int, high: int | None = None) -> int:
+        value = self.values.get(name, default)
+        if not (_is_whole(value) and low <= value and (high is None or value <= high)):
+            raise _refuse(
+                name, f"an integer {f'of at least {low}' if high is None else f'from {low} to {high}'}", value
+            )
+        return int(value)
+
+    def number(self, name: str, default: float, low: float, high: float) -> float:
+        value: Any = self.values.get(name, default)
+        if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
+            raise _refuse(name, f"a number from {low:g} to {high:g}", value)
+        return float(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.values.get(name, default)
+        if not isinstance(value, bool | np.bool_):
+            raise _refuse(name, "true or false", value)
+        return bool(value)
+
+    def text(self, name: str) -> str:
+        value = self.values.get(name, "")
+        if not isinstance(value, str):
+            raise _refuse(name, "a string", value)
+        return well_formed(value)
+
+
+class Validator:
+    def __init__(self, model: ModelDescription, max_model_len: int) -> None:
+        self._vocab_size = model.shape.vocab_size
+        self._eos_token_ids = model.eos_token_ids
+        self._defaults = model.sampling_defaults
+        self._max_model_len = max_model_len
+
+    def request(self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int]) -> Request:
+        """A request's value beats the model's default, which beats the built-in one."""
+        fields = _Fields(self._defaults | given_values(params))
+        prompt = self._prompt(prompt_token_ids, fields)
+        sampling = self._sampling(fields, room=self._max_model_len - len(prompt))
+        return Request(
+            prompt_token_ids=prompt,
+            choices=[Choice(next(sequence_ids), i) for i in range(fields.integer("n", 1, 1, limits.MAX_CHOICES))],
+            sampling=sampling,
+            text=TextOptions(
+                stop=_stop_strings(fields.values.get("stop", ())),
+                min_tokens=sampling.min_tokens,
+                include_stop_str_in_output=fields.flag("include_stop_str_in_output", False),
+                skip_special_tokens=fields.flag("skip_special_tokens", True),
+                spaces_between_special_tokens=fields.flag("spaces_between_special_tokens", False),
+            ),
+            priority=fields.integer("priority", 0, -_INT64, _INT64 - 1),
+            cache_salt=fields.text("cache_salt"),
+        )
+
+    def _prompt(self, given: Any, fields: _Fields) -> list[int]:
+        ids = _as_list("prompt", given, "text or a list of token ids")
+        if "truncate_prompt_tokens" in fields.values:
+            keep = fields.integer("truncate_prompt_tokens", 0, -1)
+            if keep == 0:
+                raise _refuse("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", keep)
+            ids = ids[-min(keep, len(ids)) :] if keep > 0 else ids[-max(self._max_model_len - 1, 1) :]
+        if not ids:
+            raise InvalidRequestError("the prompt is empty: it must have at least one token", "prompt")
+        if len(ids) > self._max_model_len:
+            raise InvalidRequestError(
+                f"the prompt has {len(ids)} tokens, but this model's maximum context length is "
+                f"{self._max_model_len} tokens",
+                "prompt",
+                "context_length_exceeded",
+            )
+        return self._token_ids("prompt", ids)
+
+    def _token_ids(self, name: str, ids: Sequence[Any]) -> list[int]:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
+            return list(ids)
+        for value in ids:
+            if not (_is_whole(value) and 0 <= value < self._vocab_size):
+                raise _refuse(name, f"made of token ids from 0 to {self._vocab_size - 1}", value)
+        return [int(value) for value in ids]
+
+    def _sampling(self, fields: _Fields, room: int) -> Sampling:
+        max_tokens = fields.integer("max_tokens", room, 0)
+        min_tokens = fields.integer("min_tokens", 0, 0)
+        if "max_tokens" in fields.values and min_tokens > max_tokens:
+            raise InvalidRequestError(f"min_tokens is {min_tokens}, above max_tokens of {max_tokens}", "min_tokens")
+        temperature = fields.number("temperature", 1, 0, 1e6)
+        logprobs = fields.integer("logprobs", 0, 0, limits.MAX_LOGPROBS)
+        return Sampling(
+            seed=fields.integer("seed", secrets.randbits(64), -_INT64, 2 * _INT64 - 1),
+            max_tokens=min(max_tokens, room),
+            min_tokens=min(min_tokens, room),
+            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            top_k=min(max(fields.integer("top_k", 0, -1), 0), self._vocab_size),
+            top_p=fields.number("top_p", 1, 0, 1),
+            min_p=fields.number("min_p", 0, 0, 1),
+            repetition_penalty=fields.number("repetition_penalty", 1, 1e-3, 1e3),
+            presence_penalty=fields.number("presence_penalty", 0, -2, 2),
+            frequency_penalty=fields.number("frequency_penalty", 0, -2, 2),
+            logit_bias=self._logit_bias(fields.values.get("logit_bias", {})),
+            stop_token_ids=self._stop_token_ids(fields),
+            logprobs=min(logprobs, self._vocab_size) if "logprobs" in fields.values else None,
+        )
+
+    def _stop_token_ids(self, fields: _Fields) -> tuple[int, ...]:
+        most = limits.MAX_STOP_TOKEN_IDS - len(self._eos_token_ids)
+        given = _as_list("stop_token_ids", fields.values.get("stop_token_ids", ()), "a list of token ids", most)
+        eos = () if fields.flag("ignore_eos", False) else self._eos_token_ids
+        return tuple(sorted({*self._token_ids("stop_token_ids", given), *eos}))
+
+    def _logit_bias(self, given: Any) -> dict[int, float]:
+        if not isinstance(given, Mapping):
+            raise _refuse("logit_bias", "a map from token id to bias", given)
+        keys = list(_as_list("logit_bias", list(given), "a map", limits.MAX_LOGIT_BIASES))
+        for i, key in enumerate(keys):
+            if isinstance(key, str):  # JSON's keys are always strings
+                with contextlib.suppress(ValueError):
+                    keys[i] = int(key)
+        biases = [_Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
+        return dict(zip(self._token_ids("logit_bias", keys), biases, strict=True))
+
+
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    wanted = f"a string or a list of strings, each of at most {limits.MAX_STOP_LENGTH} characters"
+    stops = [given] if isinstance(given, str) else _as_list("stop", given, wanted, limits.MAX_STOP_STRINGS)
+    for stop in stops:
+        if not isinstance(stop, str) or len(stop) > limits.MAX_STOP_LENGTH:
+            raise _refuse("stop", wanted, stop)
+    return tuple(well_formed(stop) for stop in stops if stop)  # clients send "" to mean no stop

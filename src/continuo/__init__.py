@@ -1,0 +1,34 @@
+"""Continuo, an LLM serving engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from continuo.configs.errors import EngineError
+    from continuo.entrypoints.async_engine import AsyncEngine
+    from continuo.entrypoints.sync_engine import Engine
+    from continuo.managers.outputs import Delta, Logprob, Output, Result
+    from continuo.managers.sampling_params import SamplingParams
+
+__all__ = ["AsyncEngine", "Delta", "Engine", "EngineError", "Logprob", "Output", "Result", "SamplingParams"]
+
+# Loaded on first use, because child processes and `--help` import this package too.
+_HOMES = {
+    "AsyncEngine": "entrypoints.async_engine",
+    "Engine": "entrypoints.sync_engine",
+    "EngineError": "configs.errors",
+    "SamplingParams": "managers.sampling_params",
+    **dict.fromkeys(["Delta", "Logprob", "Output", "Result"], "managers.outputs"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("continuo-llm")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'continuo' has no attribute {name!r}")
+    return getattr(import_module(f"continuo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
