@@ -43,7 +43,7 @@ def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         values = yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if values is None:
+    if root is None or values is None:
         return {}
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold one `name: value` line for each setting")

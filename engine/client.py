@@ -48,6 +48,7 @@ class EngineClient:
         folder = locate_weights(settings.model, folder)
         self.max_model_len = self.orchestrator.start(settings, model, folder, self.vocabulary)
         self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
+        self.sampling_defaults = model.sampling_defaults
         logger.info(
             "the model's sampling defaults: %s; its EOS ids: %s",
             model.sampling_defaults or "none",

@@ -1,6 +1,7 @@
 """A progress bar that appears once a batch has turned out to be long."""
 
 import time
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -14,7 +15,7 @@ class Progress:
         self._collector = collector
         self._enabled = enabled and len(collector.results) > 1
         self._began = time.monotonic()
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[NoReturn] | None = None
 
     def __enter__(self) -> "Progress":
         if self._enabled:

@@ -55,18 +55,18 @@ class ReferenceOps:
         return functional.silu(gate) * up
 
     def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
-        heads = qkv.unflatten(1, (-1, cache.head_dim))
+        heads = qkv.view(len(qkv), -1, cache.head_dim)
         cos, sin = rope[batch.positions, None].chunk(2, dim=2)
         rotated = heads[:, : -cache.num_kv_heads]
         a, b = rotated.chunk(2, dim=2)
         rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
         largest = torch.finfo(cache.data.dtype).max
-        keys_and_values = heads[:, query_heads(qkv, cache) :].unflatten(1, (2, -1)).clamp(-largest, largest)
+        keys_and_values = torch.unflatten(heads[:, query_heads(qkv, cache) :], 1, (2, -1)).clamp(-largest, largest)
         blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
         cache.data[blocks, batch.positions % BLOCK_SIZE] = keys_and_values.to(cache.data.dtype)
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        queries = qkv.unflatten(1, (-1, cache.head_dim))[:, : query_heads(qkv, cache)]
+        queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : query_heads(qkv, cache)]
         outputs = []
         for start, end in pairwise(batch.query_starts.tolist()):
             positions = batch.positions[start:end]

@@ -30,7 +30,7 @@ def sample_rows(logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
 
 
 def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, sequence: Array) -> Array:
-    logits = raw.copy()
+    logits: Array = raw.copy()
     biased = params["num_biased"]
     logits[tables.bias_ids[row, :biased].numpy()] += tables.bias_values[row, :biased].numpy()
     seen, penalty = logits[sequence], params["repetition_penalty"]

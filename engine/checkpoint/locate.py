@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
 _WEIGHT_FILES = ["*.safetensors"]
@@ -35,8 +36,19 @@ def _as_folder(model: str) -> Path | None:
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        """No bar for files that are already here."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED))
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=_SKIPPED, tqdm_class=SlowOnly
+            )
+        )
     except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
         raise ValueError(f"{model} is not a folder, and could not be fetched from the Hub: {error}") from error

@@ -64,8 +64,8 @@ class Scheduler:
         # Each sequence gets one token, and the rest of the budget goes by rank.
         wanted = backlog[rows] - 1
         counts = 1 + np.minimum(wanted, np.maximum(self._budget - len(rows) - (wanted.cumsum() - wanted), 0))
-        new_blocks = [(s.row, len(s.blocks) - 1, s.blocks[-1]) for s in grown if s.row is not None]
-        new_blocks += [(s.row, place, block) for s in admitted for place, block in enumerate(s.blocks)]
+        new_blocks = [(s.row, place, block) for s in admitted for place, block in enumerate(s.blocks)]
+        new_blocks += [(s.row, len(s.blocks) - 1, s.blocks[-1]) for s in grown if s.row is not None]
         return Step(
             admissions=tuple(map(_admission, admitted)),
             new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),

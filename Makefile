@@ -1,0 +1,41 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in three sentences why the sky is blue.
+export MODEL PROMPT
+
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: run serve test lint test-slow format clean
+
+run: $(READY)
+	@$(BIN)/continuo generate --chat --temperature 0 --max-tokens 200 "$$MODEL" "$$PROMPT"
+
+serve: $(READY)
+	$(BIN)/continuo serve "$$MODEL"
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf .venv build dist src/*.egg-info kernels/cpu/*.so
+
+# Installing also compiles the C++ kernels, so a change to them brings it about again.
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/native/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing Continuo and compiling its kernels. This takes a few minutes the first time."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

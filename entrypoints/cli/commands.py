@@ -1,0 +1,85 @@
+"""What each command does. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import continuo
+from continuo.configs.errors import InvalidRequestError
+from continuo.configs.files import decode_text
+from continuo.configs.settings import load_settings
+from continuo.entrypoints.cli.flags import given_sampling, given_settings
+
+if TYPE_CHECKING:
+    from continuo.managers.outputs import Delta
+
+
+def serve(args: argparse.Namespace) -> None:
+    from continuo.engine.orchestrator.ports import claim_port
+
+    settings = load_settings(given_settings(args))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit stops the children first
+    with claim_port(settings.host, settings.port) as listener:
+        engine = continuo.AsyncEngine(**given_settings(args))
+        from continuo.entrypoints.http import server
+
+        server.serve(engine, listener)
+
+
+def generate(args: argparse.Namespace) -> None:
+    text = decode_text(sys.stdin.buffer.read(), "standard input") if args.prompt == "-" else args.prompt
+    if args.system and not args.chat:
+        raise ValueError("--system needs --chat")
+    with continuo.Engine(**given_settings(args)) as engine:
+        prompt = [*_system_turn(args), {"role": "user", "content": text}] if args.chat else text
+        _print_answer(engine.stream(prompt, given_sampling(args)))
+
+
+def chat(args: argparse.Namespace) -> None:
+    interactive = sys.stdin.isatty()
+    with continuo.Engine(**given_settings(args)) as engine:
+        if interactive:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 - gives `input` line editing and history
+            print("Type a message. /clear starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+        history = _system_turn(args)
+        for line in _lines(interactive):
+            if line == "/clear":
+                history = _system_turn(args)
+                continue
+            turn = {"role": "user", "content": line}
+            try:
+                answer = _print_answer(engine.stream([*history, turn], given_sampling(args)))
+                history += [turn, {"role": "assistant", "content": answer}]
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+            except InvalidRequestError as error:
+                if not interactive or error.code != "context_length_exceeded":
+                    raise
+                print(f"{error}. /clear starts over.", file=sys.stderr)
+
+
+def _lines(interactive: bool) -> Iterable[str]:
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").lstrip("\ufeff").strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line
+
+
+def _system_turn(args: argparse.Namespace) -> list[dict[str, str]]:
+    return [{"role": "system", "content": args.system}] if args.system else []
+
+
+def _print_answer(deltas: Iterable["Delta"]) -> str:
+    texts = []
+    try:
+        for delta in deltas:
+            print(delta.text, end="", flush=True)
+            texts.append(delta.text)
+    finally:
+        print()
+    return "".join(texts)

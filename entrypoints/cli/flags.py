@@ -1,0 +1,62 @@
+"""Makes command-line flags from the settings and the sampling parameters."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any, get_args
+
+import msgspec
+
+from continuo.configs.settings import SETTINGS, choices_of
+
+_SAMPLING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "max_tokens": (int, "The most tokens in the answer. Default: until it ends or the context is full."),
+    "min_tokens": (int, "The answer cannot end before this many tokens."),
+    "temperature": (float, "0 always takes the likeliest token."),
+    "top_k": (int, "Sample from this many of the likeliest tokens."),
+    "top_p": (float, "Sample from the likeliest tokens that hold this much probability."),
+    "min_p": (float, "Drop tokens less likely than this share of the likeliest."),
+    "repetition_penalty": (float, "Above 1, discourages tokens in the prompt or the answer."),
+    "presence_penalty": (float, "Discourages tokens that are in the answer."),
+    "frequency_penalty": (float, "Discourages tokens by how often they are in the answer."),
+    "logit_bias": (json.loads, "A JSON object from token id to bias."),
+    "seed": (int, "The same seed gives the same answer."),
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
+    group = parser.add_argument_group("settings")
+    group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file; flags override it.")
+    for info in SETTINGS.values():
+        if info.server and not server:
+            continue
+        names = [_flag(name) for name in (info.name, *info.aliases)]
+        text = info.help if info.default in (None, msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
+        if get_args(info.type)[0] is bool:
+            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            choices = choices_of(info)
+            group.add_argument(*names, metavar="{" + ",".join(choices) + "}" if choices else None, help=text)
+        if info.negated:
+            opposite = f"The same as --no-{names[0][2:]}."
+            group.add_argument(_flag(info.negated), dest=info.name, action="store_const", const=False, help=opposite)
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "Where one is not given, the model's own default applies.")
+    for name, (kind, text) in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), type=kind, metavar="JSON" if kind is json.loads else "N", help=text)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="End the answer at this text. Repeatable.")
+    group.add_argument("--ignore-eos", action="store_const", const=True, help="Go on past the end of the turn.")
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in SETTINGS or name == "config"}
+
+
+def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos")}

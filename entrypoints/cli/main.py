@@ -1,0 +1,86 @@
+"""The `continuo` command's arguments and exit codes."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import continuo
+from continuo.configs.errors import EngineError
+from continuo.entrypoints.cli import commands
+from continuo.entrypoints.cli.flags import add_sampling_flags, add_setting_flags
+
+Command = Callable[[argparse.Namespace], None]
+_COMMANDS: dict[str, tuple[Command, str]] = {
+    "serve": (commands.serve, "Serve a model over an OpenAI-compatible API."),
+    "generate": (commands.generate, "Continue one prompt, and print the text as it comes."),
+    "chat": (commands.chat, "Talk with a model in the terminal."),
+}
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="continuo",
+        description="An LLM serving engine.\n\ncommands:\n"
+        + "\n".join(f"  {name:10}{text}" for name, (_, text) in _COMMANDS.items()),
+        epilog="`continuo COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    parser.add_argument("command", nargs="?", choices=_COMMANDS, metavar="COMMAND", help="one of the above")
+    return parser
+
+
+def _command_parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"continuo {name}",
+        usage=f"%(prog)s MODEL {'PROMPT ' * (name == 'generate')}[flags]",
+        description=_COMMANDS[name][1],
+        allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
+    )
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="A Hugging Face Hub name or a folder.")
+    if name == "generate":
+        parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The text; - reads standard input.")
+        parser.add_argument("--chat", action="store_true", help="Send PROMPT as a user's message.")
+    if name != "serve":
+        parser.add_argument("--system", metavar="TEXT", help="A system message to start the chat with.")
+        add_sampling_flags(parser)
+    add_setting_flags(parser, server=name == "serve")
+    return parser
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
+    """Commands have parsers of their own, because argparse's subparsers cannot mix flags with positionals."""
+    top = _top_parser()
+    first = top.parse_args(argv[:1])
+    if first.version:
+        print(continuo.__version__)
+        top.exit()
+    if first.command is None:
+        top.print_help()
+        top.exit(2)
+    parser = _command_parser(first.command)
+    args = parser.parse_intermixed_args(argv[1:])
+    if first.command == "generate" and args.prompt is None:
+        if args.named_model is None or not (args.model or args.config):
+            parser.error("MODEL and PROMPT are required")
+        args.prompt, args.named_model = args.named_model, None
+    if args.model and args.named_model and args.model != args.named_model:
+        parser.error(f"the model is given twice, as {args.named_model!r} and as {args.model!r}")
+    args.model = args.model or args.named_model
+    return _COMMANDS[first.command][0], args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, args = parse_arguments(sys.argv[1:] if argv is None else argv)
+    try:
+        command(args)
+    except (ValueError, EngineError) as error:
+        print(f"continuo: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as when piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

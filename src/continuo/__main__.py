@@ -1,0 +1,5 @@
+"""`python -m continuo` is the `continuo` command."""
+
+from continuo.entrypoints.cli.main import main
+
+raise SystemExit(main())
