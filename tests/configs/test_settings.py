@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from continuo.configs.settings import SETTINGS, load_settings
+from continuo.entrypoints.cli.flags import given_settings
+from continuo.entrypoints.cli.main import parse_arguments
+
+ROOT = Path(__file__).parents[2]
+
+
+def from_flags(*flags):
+    return load_settings(given_settings(parse_arguments(["serve", *flags])[1]))
+
+
+def test_flags_keywords_and_files_agree(tmp_path):
+    (tmp_path / "c.yaml").write_text("model: m\nmax-model-len: 64\nenable_prefix_caching: false\ndtype: float32\n")
+    keywords = load_settings(
+        {"model": Path("m"), "max_model_len": 64, "enable_prefix_caching": False, "dtype": torch.float32}
+    )
+    assert (keywords.max_model_len, keywords.enable_prefix_caching, keywords.dtype) == (64, False, "float32")
+    assert from_flags("--max-model-len", "64", "m", "--no-enable-prefix-caching", "--dtype", "float32") == keywords
+    assert from_flags("--config", str(tmp_path / "c.yaml")) == keywords
+
+
+def test_sglang_names_are_aliases():
+    ours = from_flags(
+        *["--model", "m", "--max-model-len", "1", "--max-num-seqs", "2", "--max-num-batched-tokens", "3"],
+        *["--kv-cache-tokens", "4", "--no-enable-prefix-caching"],
+    )
+    theirs = from_flags(
+        *["--model-path", "m", "--context-length", "1", "--max-running-requests", "2", "--chunked-prefill-size", "3"],
+        *["--max-total-tokens", "4", "--disable-radix-cache"],
+    )
+    keywords = {"model_path": "m", "context_length": 1, "max_running_requests": 2, "chunked_prefill_size": 3}
+    assert ours == theirs == load_settings(keywords | {"max_total_tokens": 4, "disable_radix_cache": True})
+
+
+def test_flags_override_the_file():
+    settings = from_flags("other", "--config", str(ROOT / "configs/serve.yaml"), "--context-length", "99")
+    assert (settings.model, settings.max_model_len, settings.served_model_name) == ("other", 99, "smol")
+
+
+def test_listens_on_loopback_by_default():
+    assert from_flags("m").host == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"max_model_length": 5}, "did you mean 'max_model_len'"),
+        ({"max_num_seqs": 0}, "max_num_seqs cannot be 0"),
+        ({"max_num_seqs": 1.5}, "max_num_seqs cannot be 1.5"),
+        ({"dtype": "int3"}, "choose from auto"),
+        ({"port": 70000}, "port cannot be"),
+        ({"max_model_len": 5, "context_length": 6}, "given twice"),
+        ({"model": None}, "no model"),
+        ({"config": "/no/such.yaml"}, "cannot read /no/such.yaml"),
+    ],
+)
+def test_bad_settings_are_named(values, message):
+    with pytest.raises(ValueError, match=message):
+        load_settings({"model": "m"} | values)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_config_files_read_however_they_were_saved(tmp_path, encoding, newline):
+    lines = ["model: modèle", "", "revision: 0123", "served-model-name: 1.10", "port: '81'", "threads:"]
+    (tmp_path / "c.yaml").write_bytes(newline.join(lines).encode(encoding))
+    settings = load_settings({"config": tmp_path / "c.yaml"})
+    assert (settings.model, settings.revision, settings.served_model_name) == ("modèle", "0123", "1.10")
+    assert (settings.port, settings.threads) == (81, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"model: m\nport: 1\nport: 2", "line 3: port is given twice"),
+        (b"- model", "one `name: value` line"),
+        (b"model: [", "not valid YAML"),
+        (b"model: m\nversion: 2", "format version 2"),
+        (b"model: m\nprot: 1", "c.yaml: unknown setting 'prot'; did you mean 'port'"),
+        (b"port: 1\nmodel: mod\xe8le", "line 2: this is not UTF-8"),
+        (b"model: !!python/name:os.getcwd", "not valid YAML"),
+    ],
+)
+def test_bad_config_files_are_explained(tmp_path, content, message):
+    (tmp_path / "c.yaml").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_settings({"config": tmp_path / "c.yaml"})
+
+
+def test_every_flag_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text()
+    for info in SETTINGS.values():
+        for name in (info.name, *info.aliases):
+            assert f"--{name.replace('_', '-')}`" in page

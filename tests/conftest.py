@@ -1,0 +1,44 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("NO_PROXY")]))
+
+from continuo import Engine
+from support.checkpoints import make_checkpoint
+from support.engines import assert_drained
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["CONTINUO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tiny):
+    with Engine(tiny) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """The tiny model in three processes. Whatever a test did, the engine must be left empty and working."""
+    yield shared_engine
+    assert_drained(shared_engine)
+    assert len(shared_engine.generate("the", {"max_tokens": 2, "ignore_eos": True})[0].token_ids) == 2

@@ -1,0 +1,155 @@
+"""The life and death of real child processes."""
+
+import gc
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from continuo import Engine, EngineError
+from support.checkpoints import edit_json
+from support.engines import children, is_gone, stats, wait_until
+
+ENDLESS = {"ignore_eos": True, "n": 512}
+SCRIPT = """
+import os, sys, time
+from continuo import Engine
+print("top level", flush=True)
+engine = Engine(sys.argv[1])
+print(len(engine.generate("the", {"max_tokens": 3, "ignore_eos": True})[0].token_ids), flush=True)
+"""
+
+
+@pytest.fixture
+def scratch():
+    """A TMPDIR that is short enough for sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+def launch(model, scratch, source=SCRIPT):
+    """Runs a script from standard input. Returns it with its two children, as soon as they exist."""
+    script = psutil.Popen(
+        [sys.executable, "-", model],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(scratch)},
+    )
+    script.stdin.write(source)
+    script.stdin.close()
+    wait_until(lambda: len(script.children()) >= 2)
+    return script, script.children()
+
+
+def assert_nothing_left(processes, scratch):
+    wait_until(lambda: all(map(is_gone, processes)), 10)
+    assert not list(scratch.glob("continuo-*"))
+
+
+@pytest.mark.parametrize("role", ["worker", "detokenizer"])
+def test_a_dead_child_is_an_error_and_never_a_hang(tiny, role):
+    with Engine(tiny) as engine, ThreadPoolExecutor() as pool:
+        processes = children(engine)
+        stream = engine.stream("the", ENDLESS)
+        next(stream)
+        waiting = pool.submit(engine.generate, "the", ENDLESS)
+        wait_until(lambda: stats(engine).waiting > ENDLESS["n"])
+        processes[role].kill()
+        for call in (lambda: waiting.result(10), lambda: list(stream), lambda: engine.generate("the")):
+            with pytest.raises(EngineError, match=f"the {role} process was killed"):
+                call()
+        wait_until(lambda: all(map(is_gone, processes.values())))
+
+
+def test_a_failure_while_loading_gives_the_childs_own_cause(tiny_copy):
+    edit_json(tiny_copy / "config.json", num_hidden_layers=3)
+    before = set(psutil.Process().children())
+    with pytest.raises(ValueError, match=r"model\.layers\.2\.input_layernorm\.weight is missing"):
+        Engine(tiny_copy)
+    assert set(psutil.Process().children()) == before
+
+
+def test_a_child_killed_while_loading_is_an_error(tiny):
+    before = set(psutil.Process().children())
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(Engine, tiny)
+        wait_until(lambda: len(set(psutil.Process().children()) - before) == 2)
+        (set(psutil.Process().children()) - before).pop().kill()
+        with pytest.raises(EngineError, match="was killed"):
+            starting.result(30)
+
+
+def test_close_ends_calls_and_can_be_repeated_even_with_a_long_tmpdir(tiny, tmp_path, monkeypatch):
+    (long := tmp_path / ("d" * 120)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    with ThreadPoolExecutor(1) as pool:  # the thread that built the engine ends before it is used
+        engine = pool.submit(Engine, tiny).result()
+    processes, folder = children(engine), engine._client.orchestrator.children.folder
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    stream = engine.stream("the", ENDLESS)
+    next(stream)
+    engine.close()
+    engine.close()
+    assert all(map(is_gone, processes.values()))
+    assert not folder.exists()
+    for call in (lambda: list(stream), lambda: engine.generate("the")):
+        with pytest.raises(EngineError, match="closed"):
+            call()
+
+
+def test_a_dropped_engine_takes_its_children_along(tiny):
+    engine = Engine(tiny)
+    processes = children(engine)
+    assert engine.generate("the", {"max_tokens": 1})
+    del engine
+    gc.collect()
+    assert all(map(is_gone, processes.values()))
+
+
+def test_only_the_worker_loads_torch(engine):
+    def has_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    assert {role: has_torch(process) for role, process in children(engine).items()} == {
+        "worker": True,
+        "detokenizer": False,
+    }
+
+
+def test_a_script_needs_no_guard_and_no_close(tiny, engine, scratch):
+    fork = "if os.fork() == 0:\n    sys.exit()\nos.wait()\nprint(len(engine.generate(['a', 'b'], {'max_tokens': 1})))\n"
+    (scratch / "inspect_me.py").write_text(SCRIPT + fork + "print('torch' in sys.modules)")
+    (scratch / "safetensors.py").write_text("raise SystemExit('a child imported a file beside the script')")
+    done = subprocess.run(
+        [sys.executable, "inspect_me.py", tiny],
+        cwd=scratch,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["top level", "3", "2", "False"]), done.stderr
+    assert_nothing_left([], scratch)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_parent_stopped_during_start_up_leaves_nothing(tiny, scratch, stop):
+    script, processes = launch(tiny, scratch, "import signal\nsignal.signal(2, signal.default_int_handler)" + SCRIPT)
+    script.send_signal(stop)
+    script.wait(30)
+    assert_nothing_left(processes, scratch)
+
+
+def test_a_parent_killed_under_load_leaves_nothing(tiny, scratch):
+    script, processes = launch(tiny, scratch, SCRIPT + f"engine.generate('the', {ENDLESS})")
+    assert [script.stdout.readline(), script.stdout.readline()] == ["top level\n", "3\n"]
+    script.kill()
+    script.wait()
+    assert_nothing_left(processes, scratch)

@@ -1,0 +1,44 @@
+"""SmolLM2-135M-Instruct, with transformers as the oracle."""
+
+import pytest
+import torch
+
+from continuo import Engine
+from support.checkpoints import SMOL
+from support.engines import answers, inline, largest_logprob_error, load_oracle, stats
+
+PROMPTS = [
+    "Once upon a time",
+    "def fibonacci(n):\n",
+    "A lighthouse keeper logs the weather, the ships that pass and the oil that the lamp burns. " * 16 + "One night,",
+]
+GREEDY = {"temperature": 0, "max_tokens": 24, "logprobs": 5}
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return load_oracle(SMOL)
+
+
+def test_float32_gives_transformers_greedy_tokens(oracle):
+    with inline(SMOL, dtype="float32") as engine:
+        results = engine.generate(PROMPTS, GREEDY)
+        results += engine.chat([{"role": "user", "content": "What is the capital of France?"}], GREEDY)
+    assert ("Paris" in results[-1].text, results[-1].finish_reason) == (True, "stop")
+    for result in results:
+        prompt = torch.tensor([result.prompt_token_ids])
+        expected = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=24)
+        assert result.prompt_token_ids + result.token_ids == expected[0].tolist()
+        assert largest_logprob_error(oracle, result) < 1e-3
+
+
+def test_auto_is_close_to_transformers_and_identical_under_pressure(oracle):
+    params = [GREEDY, GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}, GREEDY]
+    with Engine(SMOL) as engine:
+        alone = [engine.generate(prompt, own)[0] for prompt, own in zip(PROMPTS, params, strict=True)]
+    assert max(largest_logprob_error(oracle, result) for result in alone) < 0.05
+    with inline(
+        SMOL, threads=1, max_num_batched_tokens=100, kv_cache_tokens=len(alone[2].prompt_token_ids) + 48
+    ) as engine:
+        assert answers(engine.generate(PROMPTS, params)) == answers(alone)
+        assert stats(engine).preemptions > 0

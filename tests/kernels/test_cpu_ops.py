@@ -1,0 +1,119 @@
+"""Each native op against the reference, on every instruction set that this processor has."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from continuo.kernels.cpu.library import supported_instruction_sets
+from continuo.kernels.cpu.ops import CpuOps
+from continuo.kernels.reference import ReferenceOps
+from support.batches import make_batch, shuffled_tables
+
+REFERENCE = ReferenceOps(torch.float32)
+WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(params=supported_instruction_sets())
+def isa(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(isa):
+    return CpuOps(torch.float32, 2, isa)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [([1], 1), ([33, 7, 7], 50), ([96], 64), ([70, 130], 1700)])
+def test_linear_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, outputs, inputs):
+    parts = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs]
+    bias, x = torch.randn(sum(outputs)), torch.randn(290, inputs)
+    matrix = ops.pack_matrix(parts, bias)
+    whole = ops.linear(x, matrix)
+    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack_matrix(parts, bias)), atol=2e-5, rtol=1e-5)
+    for other in (ops, CpuOps(torch.float32, 1, isa), CpuOps(torch.float32, 5, isa)):
+        for rows in [*range(1, 14), 16, 25, 61]:
+            assert torch.equal(other.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+def test_embed_reads_the_packed_table_exactly(ops, dtype):
+    table = (torch.randn(77, 21) * torch.logspace(-8, 2, 21)).to(dtype)
+    ids = torch.randperm(77).int().view(7, 11)
+    batch = make_batch([(row, 0, 11) for row in range(7)], shuffled_tables(1, 1), ids)
+    assert torch.equal(ops.embed(ops.pack_matrix([table]), batch), table[ids.flatten()].float())
+
+
+@pytest.mark.parametrize("width", [3, 72, 576])
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm(ops, width, adds):
+    residual, weight = torch.randn(40, width), torch.randn(width)
+    update, expected_residual = torch.randn(40, width) if adds else None, residual.clone()
+    expected = REFERENCE.rms_norm(expected_residual, update, weight, 1e-5)
+    assert_close(ops.rms_norm(residual, update, ops.pack_vector(weight), 1e-5), expected)
+    assert torch.equal(residual, expected_residual)
+
+
+def test_gated_silu_over_a_wide_range(ops):
+    x = torch.randn(30, 202) * torch.logspace(-3, 3, 30)[:, None]
+    assert_close(ops.gated_silu(x), REFERENCE.gated_silu(x), atol=1e-12, rtol=1e-6)
+
+
+def attend(ops, qkv, rope, kv_heads, chunks):
+    """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position."""
+    rows, length, _ = qkv.shape
+    tables = shuffled_tables(rows, length)
+    cache = ops.new_kv_cache(tables.numel(), kv_heads, rope.shape[1])
+    cache.data.fill_(torch.nan)  # what an earlier request left must not matter
+    outputs = {}
+    for spans in chunks:
+        batch = make_batch(spans, tables)
+        x = qkv[batch.token_rows, batch.positions]
+        ops.rope_and_cache(x, rope, cache, batch)
+        places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
+        outputs |= dict(zip(places, ops.attention(x, cache, batch, 0.2), strict=True))
+    return torch.stack([outputs[place] for place in sorted(outputs)])
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (14, 1, 80), (4, 2, 128)])
+def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype, heads, kv_heads, head_dim):
+    qkv = torch.randn(3, 530, (heads + 2 * kv_heads) * head_dim)
+    angles = torch.randn(530, head_dim // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    whole = [[(0, 0, 530), (1, 0, 17), (2, 0, 1)]]
+    chunked = [
+        [(1, 0, 16), (0, 0, 253)],
+        *([(0, p, p + 1)] for p in range(253, 259)),
+        [(2, 0, 1), (0, 259, 530), (1, 16, 17)],
+    ]
+    ours = attend(CpuOps(cache_dtype, 2, isa), qkv, rope, kv_heads, whole)
+    assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, kv_heads, whole), atol=2e-5, rtol=1e-5)
+    assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, isa), qkv, rope, kv_heads, chunked))
+
+
+def test_a_16_bit_cache_rounds_as_torch_does_and_saturates(isa):
+    values = torch.randn(1, 1, 256) * torch.logspace(-9, 7, 256)
+    qkv, rope = torch.cat([torch.zeros(1, 1, 512), values], 2), torch.ones(1, 256)
+    stored = attend(CpuOps(torch.float16, 1, isa), qkv, rope, 1, [[(0, 0, 1)]])
+    assert torch.equal(stored, values[0].clamp(-65504, 65504).half().float())
+
+
+def test_a_recording_replays_any_smaller_batch_with_one_native_call(ops):
+    table, norm = ops.pack_matrix([torch.randn(40, 40)]), ops.pack_vector(torch.randn(40))
+    calls = []
+
+    def forward(batch):
+        calls.append(batch)
+        residual, update = ops.embed(table, batch), None
+        for _ in range(3):
+            update = ops.linear(ops.rms_norm(residual, update, norm, 1e-5), table)
+        return ops.linear(ops.select_sampled(update, batch), table)
+
+    capacity = make_batch([(0, 0, 9), (1, 0, 5), (2, 0, 20)], shuffled_tables(1, 1), torch.randint(40, (3, 20)).int())
+    replay = ops.record(forward, capacity)
+    batches = [capacity.head(*sizes) for sizes in [(34, 3, 3), (9, 1, 1), (14, 2, 0), (14, 2, 2)]]
+    replayed = [replay(batch).clone() for batch in batches]
+    assert len(calls) == 1
+    assert all(torch.equal(result, forward(batch)) for result, batch in zip(replayed, batches, strict=True))

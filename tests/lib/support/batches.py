@@ -1,0 +1,46 @@
+"""Inputs for testing ops on their own."""
+
+import numpy as np
+import torch
+
+from continuo.configs.limits import blocks_for
+from continuo.engine.worker.sampler import Sampler
+from continuo.kernels.ops import Batch
+from continuo.kernels.sampling import SAMPLE
+from continuo.managers.messages import Sampling
+from continuo.managers.scheduler.step import Admission
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def shuffled_tables(rows, length):
+    order = torch.randperm(rows * blocks_for(length), generator=torch.Generator().manual_seed(0))
+    return order.view(rows, -1).int()
+
+
+def make_batch(spans, block_tables, token_ids=None):
+    """`spans` holds (row, first position, end) for each sequence. Each one's last token is sampled."""
+    ends = np.cumsum([end - start for _, start, end in spans])
+    return Batch(
+        token_rows=ints(row for row, start, end in spans for _ in range(start, end)),
+        positions=ints(position for _, start, end in spans for position in range(start, end)),
+        query_starts=ints([0, *ends]),
+        sample_indices=ints(ends - 1),
+        token_ids=torch.zeros(1, 1, dtype=torch.int32) if token_ids is None else token_ids,
+        block_tables=block_tables,
+    )
+
+
+def sample(ops, logits, sequence=(0,), prompt_length=1, seeds=None, **params):
+    """Samples each row of `logits` after the same `sequence`, with its own seed. Returns the records."""
+    rows, length = len(logits), len(sequence)
+    sampler = Sampler(rows, ops.device)
+    samplings = [Sampling(seed=seed, max_tokens=1, **params) for seed in seeds or range(rows)]
+    sampler.admit([Admission(row, np.array(sequence), prompt_length, 0, s) for row, s in enumerate(samplings)])
+    token_ids = ints([*sequence, -5]).repeat(rows, 1)
+    batch = make_batch([(row, length - 1, length) for row in range(rows)], shuffled_tables(1, 1), token_ids)
+    records = ops.sample(logits.clone(), sampler.tables, batch).numpy().view(SAMPLE)[:, 0]
+    assert token_ids[:, -1].tolist() == records["token_id"].clip(0).tolist()
+    return records

@@ -1,0 +1,82 @@
+"""Tiny random checkpoints, with real tokenizers trained on a few lines."""
+
+import functools
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL = ["<unk>", "<s>", "</s>", "<tool>"]
+BOS, EOS, TOOL = 1, 2, 3
+VOCAB_SIZE = 421  # above the tokenizers' sizes, so the model has padding rows
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+CORPUS = [
+    "the quick brown fox jumps over the lazy dog and then rests in the shade of an old tree",
+    "a stream of tokens becomes a stream of text, one piece after another\n\nand it stops here",
+    "naïve café señor 日本語 привет",
+] * 3
+
+
+@functools.cache
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=SPECIAL, initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([*CORPUS, *["\n\n"] * 20], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+@functools.cache
+def sentencepiece_tokenizer():
+    """Llama 2's kind: ▁ for a space, byte fallback, and the first space stripped."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(CORPUS[:2], trainers.BpeTrainer(vocab_size=120))
+    model = json.loads(trained.to_str())["model"]
+    tokens = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    vocab = {token: i for i, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocab, [tuple(pair) for pair in model["merges"]], byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def make_checkpoint(folder, model_type="llama", dtype=torch.float32, template=TEMPLATE, shard_size="1GB", **config):
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,  # large enough that attention and position visibly matter
+        "tie_word_embeddings": False,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | config))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer(), bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in values.items() if name not in drop}))

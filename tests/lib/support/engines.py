@@ -1,0 +1,73 @@
+"""Checks on running engines, and transformers as the oracle."""
+
+import random
+import time
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from continuo import Engine
+
+
+def inline(model, **settings):
+    return Engine(model, orchestrator="inline", **settings)
+
+
+def random_prompt(length, seed=0, vocab_size=400):
+    rng = random.Random(seed)
+    return [rng.randrange(4, vocab_size) for _ in range(length)]
+
+
+def load_oracle(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def oracle_logprobs(oracle, result):
+    """[output tokens, vocabulary]: what transformers makes of each step of `result`."""
+    ids = result.prompt_token_ids + result.token_ids[:-1]
+    return oracle(torch.tensor([ids]), logits_to_keep=len(result.token_ids)).logits[0].log_softmax(-1)
+
+
+def largest_logprob_error(oracle, result):
+    steps = zip(result.logprobs, oracle_logprobs(oracle, result), strict=True)
+    return max(abs(entry.logprob - wanted[token].item()) for step, wanted in steps for token, entry in step.items())
+
+
+def answers(results):
+    """All that must be identical between two runs."""
+    return [result.outputs for result in results]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def stats(engine):
+    return engine._client.router.stats
+
+
+def assert_drained(engine):
+    """Every process's request table empties, and no KV block is held."""
+    router = engine._client.router
+
+    def held():
+        now = router.stats
+        return len(router.routes), router.open_in_detokenizer, now.running, now.waiting, now.blocks_in_use
+
+    wait_until(lambda: not any(held()))
+
+
+def children(engine):
+    return {role: psutil.Process(p.pid) for role, p in engine._client.orchestrator.children.processes.items()}
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

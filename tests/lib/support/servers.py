@@ -1,0 +1,55 @@
+"""Servers for tests, on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from continuo.engine.orchestrator.ports import claim_port
+from continuo.entrypoints.http.server import Server
+from support.engines import wait_until
+
+CONTINUO = str(Path(sys.executable).with_name("continuo"))
+
+
+@contextlib.contextmanager
+def serving(engine, middleware=None):
+    """The real server on a thread, so that a test can look into its engine. Yields the URL."""
+    server = Server(engine)
+    if middleware:
+        server.config.app.middleware("http")(middleware)
+    with claim_port("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class ServerProcess(contextlib.AbstractContextManager):
+    """`continuo serve`, as a user starts it."""
+
+    def __init__(self, *arguments):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen([CONTINUO, "serve", *map(str, arguments)], stderr=self._log)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for_url(self):
+        wait_until(lambda: "serving on" in self.log or self.process.poll() is not None, 120)
+        assert "serving on" in self.log, self.log
+        return re.search(r"serving on (\S+)", self.log)[1]
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
