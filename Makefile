@@ -6,7 +6,7 @@ export MODEL PROMPT
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run serve test lint test-slow format clean
+.PHONY: run serve test lint test-slow gpu-check gpu-wheels format clean
 
 run: $(READY)
 	@$(BIN)/continuo generate --chat --temperature 0 --max-tokens 200 "$$MODEL" "$$PROMPT"
@@ -25,6 +25,18 @@ lint: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+# These two need no set-up. gpu-check runs from the checkout, on whichever Python has torch.
+DEVICE ?= cuda
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
+
+gpu-check:
+	$(GPU_PYTHON) benchmarks/gpu_check/main.py --device $(DEVICE)
+
+gpu-wheels:
+	$(GPU_PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 pyzmq msgspec psutil fastapi uvicorn pydantic
 
 format: $(READY)
 	$(BIN)/ruff check --fix .

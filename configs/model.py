@@ -1,6 +1,6 @@
 """What the engine needs to know about a checkpoint, with no reference to transformers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,6 +20,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     tied_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    head_norm: bool = False  # queries and keys are normalised head by head
+    stored_dtype: Literal["float32", "float16", "bfloat16"] = "bfloat16"  # as the config has it
+
+    @property
+    def num_parameters(self) -> int:
+        """In the matrices, which are all but a trace of them."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
+        return self.hidden_size * (self.num_layers * (attention + 3 * self.intermediate_size) + embeddings)
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,6 +40,6 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
     shape: ModelShape
-    tokenizer: TokenizerSpec
+    tokenizer: TokenizerSpec | None  # None with --skip-tokenizer-init
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}

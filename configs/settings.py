@@ -21,6 +21,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _about("The Hub branch, tag or commit.")] = None
     trust_remote_code: Annotated[bool, _about("Let the checkpoint's own Python code build its tokenizer.")] = False
     chat_template: Annotated[str | None, _about("A Jinja chat template, or a file that holds one.")] = None
+    skip_tokenizer_init: Annotated[bool, _about("Load no tokenizer: prompts and outputs are token ids.")] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _about("dummy makes up random weights, for benchmarks.")
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _about("auto takes the first visible GPU, if any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
         _about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
@@ -35,8 +40,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[Count, _about("The most sequences that run at once.", "max_running_requests")] = 256
     max_num_batched_tokens: Annotated[
-        Count, _about("The most tokens in a step; longer prompts are read in chunks.", "chunked_prefill_size")
-    ] = 512
+        Count | None,
+        _about("The most tokens in a step. Default: 512 on a CPU, 8192 on a GPU.", "chunked_prefill_size"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, msgspec.Meta(gt=0, le=1), _about("The share of the GPU's memory to use.", "mem_fraction_static")
+    ] = 0.9
+    enforce_eager: Annotated[bool, _about("Do not use CUDA graphs.", "disable_cuda_graph")] = False
+    deterministic: Annotated[
+        bool,
+        _about("On a GPU too, give a request the same bits in any batch.", "enable_deterministic_inference"),
+    ] = False
+    async_scheduling: Annotated[
+        bool | None,
+        _about("Schedule each step while the last one runs. Default: on a GPU.", negated="disable_overlap_schedule"),
+    ] = None
     enable_prefix_caching: Annotated[
         bool, _about("Reuse the KV blocks of prefixes seen before.", negated="disable_radix_cache")
     ] = True
@@ -45,8 +63,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _about("Compute threads. Default: the cores that this process may use."),
     ] = None
     kernels: Annotated[
-        Literal["auto", "avx512", "avx2", "portable", "reference"],
-        _about("Which kernels run the model; auto takes the fastest that the processor has."),
+        Literal["auto", "avx512", "avx2", "portable", "triton", "reference"],
+        _about("Which kernels run the model; auto takes the fastest that the device has."),
     ] = "auto"
     orchestrator: Annotated[
         Literal["processes", "inline"], _about("inline runs everything in one process, for debugging.")

@@ -45,7 +45,8 @@ class EngineClient:
         model = describe(folder, settings)
         tokenizer = build_tokenizer(model.tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
-        folder = locate_weights(settings.model, folder)
+        if settings.load_format != "dummy":
+            folder = locate_weights(settings.model, folder)
         self.max_model_len = self.orchestrator.start(settings, model, folder, self.vocabulary)
         self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
         self.sampling_defaults = model.sampling_defaults

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,11 @@ Matrix = TypeVar("Matrix")
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's inputs, all int32. Each sequence keeps a fixed row of the two tables while it runs."""
+    """One step's inputs, all int32. Each sequence keeps a fixed row of the two tables while it runs.
+
+    Past the end of a batch with one token a sequence, the buffers hold more such sequences, with the row -1.
+    A back end may run those as padding, and must write nothing for them.
+    """
 
     token_rows: Tensor  # [tokens] the row that each token belongs to
     positions: Tensor  # [tokens] its place in that row
@@ -48,6 +52,20 @@ class KVCache:
     head_dim: int
 
 
+class PlainMatrix(NamedTuple):
+    """For back ends that multiply weights in the layout they come in."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm of each query head and each key head, before they are rotated."""
+
+    weights: Tensor  # the queries', then the keys'
+    eps: float
+
+
 Forward = Callable[[Batch], Tensor]
 
 
@@ -73,7 +91,9 @@ class Ops(Protocol[Matrix]):
 
     def gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
         """Rotates the queries in place, and stores the rotated keys and the values.
 
         `rope` is float32 [positions, head_dim]: each position's cosines and then its sines.

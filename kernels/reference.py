@@ -5,21 +5,15 @@ torch picks its summation order by shape, so these results are close across batc
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
-from continuo.kernels.ops import Batch, Forward, KVCache, query_heads
+from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
-
-
-class PlainMatrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
 
 
 class ReferenceOps:
@@ -54,10 +48,17 @@ class ReferenceOps:
         gate, up = gate_and_up.chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
         heads = qkv.view(len(qkv), -1, cache.head_dim)
         cos, sin = rope[batch.positions, None].chunk(2, dim=2)
         rotated = heads[:, : -cache.num_kv_heads]
+        if norm:
+            for part, weight in zip(
+                rotated.tensor_split([query_heads(qkv, cache)], 1), norm.weights.chunk(2), strict=True
+            ):
+                part.copy_(functional.rms_norm(part, weight.shape, weight, norm.eps))
         a, b = rotated.chunk(2, dim=2)
         rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
         largest = torch.finfo(cache.data.dtype).max

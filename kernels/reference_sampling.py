@@ -36,7 +36,8 @@ def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, seq
     seen, penalty = logits[sequence], params["repetition_penalty"]
     logits[sequence] = np.where(seen > 0, seen / penalty, seen * penalty)
     counts = np.bincount(sequence[params["prompt_length"] :], minlength=len(logits)).astype(np.float32)
-    logits = logits - params["frequency_penalty"] * counts - params["presence_penalty"] * (counts > 0)
+    logits -= params["frequency_penalty"] * counts
+    logits -= params["presence_penalty"] * (counts > 0)
     if len(sequence) < params["min_length"]:
         logits[tables.stop_ids[row, : params["num_stop_ids"]].numpy()] = -np.inf
     return logits

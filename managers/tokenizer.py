@@ -23,7 +23,8 @@ class TokenizerManager:
         self._validator = Validator(model, max_model_len)
         self._sequence_ids = itertools.count()
         spec = model.tokenizer
-        self._template = ChatTemplate(spec.chat_template, spec.special_tokens) if spec.chat_template else None
+        self._template = ChatTemplate(spec.chat_template, spec.special_tokens) if spec and spec.chat_template else None
+        self._has_text = spec is not None
 
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
         """Each prompt is text, token ids or a `Conversation`. One bad prompt refuses them all."""
@@ -40,6 +41,8 @@ class TokenizerManager:
     def _token_ids(self, prompt: Any) -> Any:
         if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
             (prompt,) = prompt.values()
+        if isinstance(prompt, str | Conversation) and not self._has_text:
+            raise InvalidRequestError("with --skip-tokenizer-init, a prompt must be token ids", "prompt")
         if isinstance(prompt, str):
             return self._encode(prompt, add_special_tokens=True)
         if not isinstance(prompt, Conversation):

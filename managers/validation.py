@@ -92,18 +92,24 @@ class Validator:
         self._eos_token_ids = model.eos_token_ids
         self._defaults = model.sampling_defaults
         self._max_model_len = max_model_len
+        self._has_text = model.tokenizer is not None
 
     def request(self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int]) -> Request:
         """A request's value beats the model's default, which beats the built-in one."""
         fields = _Fields(self._defaults | given_values(params))
         prompt = self._prompt(prompt_token_ids, fields)
         sampling = self._sampling(fields, room=self._max_model_len - len(prompt))
+        stop = _stop_strings(fields.values.get("stop", ()))
+        if stop and not self._has_text:
+            raise InvalidRequestError(
+                "with --skip-tokenizer-init there is no text to stop at; use stop_token_ids", "stop"
+            )
         return Request(
             prompt_token_ids=prompt,
             choices=[Choice(next(sequence_ids), i) for i in range(fields.integer("n", 1, 1, limits.MAX_CHOICES))],
             sampling=sampling,
             text=TextOptions(
-                stop=_stop_strings(fields.values.get("stop", ())),
+                stop=stop,
                 min_tokens=sampling.min_tokens,
                 include_stop_str_in_output=fields.flag("include_stop_str_in_output", False),
                 skip_special_tokens=fields.flag("skip_special_tokens", True),

@@ -4,14 +4,16 @@ import json
 import re
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from continuo.configs.model import TokenizerSpec
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def build_tokenizer(spec: TokenizerSpec) -> Tokenizer:
+def build_tokenizer(spec: TokenizerSpec | None) -> Tokenizer:
+    if spec is None:
+        return Tokenizer(models.BPE())  # it has no tokens, so every id decodes as nothing
     tokenizer = Tokenizer.from_str(spec.serialized)
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -6,14 +6,14 @@ from typing import Any
 
 from continuo.configs.files import read_text
 from continuo.configs.model import ModelDescription, ModelShape, TokenizerSpec
-from continuo.engine.models.families import family_of
+from continuo.engine.models.families import Family, family_of
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # dynamic equals default up to the model's own length, and longer sequences are refused.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
-def resolve(folder: Path, trust_remote_code: bool) -> ModelDescription:
+def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool) -> ModelDescription:
     stored = _read_json(folder / "config.json")
     family = family_of(stored)
     _refuse_unsupported(stored)
@@ -23,14 +23,14 @@ def resolve(folder: Path, trust_remote_code: bool) -> ModelDescription:
         config = AutoConfig.for_model(family.model_type).from_pretrained(folder)
     except Exception as error:  # its validators raise many types
         raise ValueError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
-    tokenizer = _load_tokenizer(folder, trust_remote_code)
+    tokenizer: Any = _load_tokenizer(folder, trust_remote_code) if with_tokenizer else None
     generation_file = folder / "generation_config.json"
     generation = _read_json(generation_file) if generation_file.is_file() else {}
-    eos = [tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id")]
+    eos = [tokenizer.eos_token_id if with_tokenizer else None, config.eos_token_id, generation.get("eos_token_id")]
     eos_ids = {i for ids in eos for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)}
     return ModelDescription(
-        shape=_shape(config),
-        tokenizer=_tokenizer_spec(tokenizer),
+        shape=_shape(config, family),
+        tokenizer=_tokenizer_spec(tokenizer) if with_tokenizer else None,
         eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < config.vocab_size)),
         sampling_defaults=_sampling_defaults(generation),
     )
@@ -56,13 +56,16 @@ def _refuse_unsupported(stored: dict[str, Any]) -> None:
         raise ValueError(f"the RoPE scaling type {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
 
 
-def _shape(config: Any) -> ModelShape:
+def _shape(config: Any, family: Family) -> ModelShape:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, rope_scale = _rope(config, head_dim)
     if 2 * len(frequencies) != head_dim:
         raise ValueError(f"RoPE must rotate all of a head's {head_dim} values, not {2 * len(frequencies)}")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+    if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        raise ValueError(f"layers of type {min(unsupported)!r} are not supported")
+    dtype: Any = str(config.dtype).removeprefix("torch.")
     return ModelShape(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -78,6 +81,8 @@ def _shape(config: Any) -> ModelShape:
         tied_embeddings=bool(config.tie_word_embeddings),
         attention_bias=bool(getattr(config, "attention_bias", False)),
         mlp_bias=bool(getattr(config, "mlp_bias", False)),
+        head_norm=family.head_norm,
+        stored_dtype=dtype if dtype in ("float32", "float16") else "bfloat16",
     )
 
 
@@ -99,7 +104,10 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
     # Given no vocabulary, transformers makes up an empty one rather than failing.
     if not any(next(folder.glob(name), None) for name in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")):
-        raise ValueError(f"{folder} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
+        raise ValueError(
+            f"{folder} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json. "
+            "With --skip-tokenizer-init it takes token ids alone."
+        )
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:

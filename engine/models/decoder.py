@@ -1,4 +1,4 @@
-"""The decoder-only transformer of the Llama family."""
+"""The decoder-only transformer of Llama and its relatives."""
 
 from collections.abc import Sequence
 from typing import Generic
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from continuo.configs.model import ModelShape
 from continuo.engine.models.weights import Weights
-from continuo.kernels.ops import Batch, KVCache, Matrix, Ops
+from continuo.kernels.ops import Batch, HeadNorm, KVCache, Matrix, Ops
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -27,6 +27,10 @@ class Layer(Generic[Matrix]):
         queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
         self.attention_norm = norm("input_layernorm")
         self.qkv = fused("self_attn", hidden, shape.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.head_norm = None
+        if shape.head_norm:
+            both = [weights.read(f"{prefix}.self_attn.{name}.weight", shape.head_dim) for name in ("q_norm", "k_norm")]
+            self.head_norm = HeadNorm(ops.pack_vector(torch.cat(both)), shape.norm_eps)
         self.attention_out = fused("self_attn", queries, shape.attention_bias, o_proj=hidden)
         self.mlp_norm = norm("post_attention_layernorm")
         self.gate_and_up = fused("mlp", hidden, shape.mlp_bias, gate_proj=inner, up_proj=inner)
@@ -35,18 +39,18 @@ class Layer(Generic[Matrix]):
 
 class Decoder(Generic[Matrix]):
     def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights) -> None:
-        self._shape, self._ops = shape, ops
+        self.shape, self.ops = shape, ops
         self._embedding, self._head = _embedding_and_head(shape, ops, weights)
         self._layers = [Layer(shape, ops, weights, f"model.layers.{i}") for i in range(shape.num_layers)]
         self._final_norm = ops.pack_vector(weights.read("model.norm.weight", shape.hidden_size))
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rope: Tensor) -> Tensor:
         """The logits for `batch.sample_indices`."""
-        ops, eps, scale = self._ops, self._shape.norm_eps, self._shape.head_dim**-0.5
+        ops, eps, scale = self.ops, self.shape.norm_eps, self.shape.head_dim**-0.5
         residual, update = ops.embed(self._embedding, batch), None
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.linear(ops.rms_norm(residual, update, layer.attention_norm, eps), layer.qkv)
-            ops.rope_and_cache(qkv, rope, cache, batch)
+            ops.rope_and_cache(qkv, rope, cache, batch, layer.head_norm)
             attended = ops.attention(qkv, cache, batch, scale)
             if layer is self._layers[-1]:  # the cache is written, so the other tokens have no more to give
                 attended, residual = ops.select_sampled(attended, batch), ops.select_sampled(residual, batch)
@@ -62,4 +66,5 @@ def _embedding_and_head(shape: ModelShape, ops: Ops[Matrix], weights: Weights) -
         names = [name for name in names if name in weights] or [_EMBEDDING]
     first, *others = (weights.read(name, shape.vocab_size, shape.hidden_size) for name in names)
     embedding = ops.pack_matrix([first])
-    return embedding, ops.pack_matrix(others) if others and not torch.equal(first, others[0]) else embedding
+    shared = shape.tied_embeddings and all(torch.equal(first, other) for other in others)
+    return embedding, embedding if shared else ops.pack_matrix(others)

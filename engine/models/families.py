@@ -8,9 +8,13 @@ from typing import Any
 class Family:
     architecture: str
     model_type: str
+    head_norm: bool = False
 
 
-FAMILIES = (Family("LlamaForCausalLM", "llama"),)
+FAMILIES = (
+    Family("LlamaForCausalLM", "llama"),
+    Family("Qwen3ForCausalLM", "qwen3", head_norm=True),
+)
 
 
 def family_of(config: dict[str, Any]) -> Family:

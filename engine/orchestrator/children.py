@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+ENTRY_MODULE = "continuo.engine.orchestrator.child"
 ROLES = ("worker", "detokenizer")
 _LONGEST_FOLDER = 80  # a socket's whole path must fit in 104 bytes on macOS, and 108 on Linux
 
@@ -21,7 +22,7 @@ class Children:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())}
         for role in ROLES:
             self.processes[role] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "continuo.engine.orchestrator.child", role, str(self.folder)],
+                [sys.executable, "-P", "-m", ENTRY_MODULE, role, str(self.folder)],
                 stdin=subprocess.PIPE,  # never written: its closing tells the child that we are gone
                 env=environment,
                 process_group=0,  # out of reach of the terminal's Ctrl-C

@@ -25,7 +25,7 @@ class LoadModel(msgspec.Struct, tag=True):
 
 
 class LoadTokenizer(msgspec.Struct, tag=True):
-    spec: TokenizerSpec
+    spec: TokenizerSpec | None
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -1,4 +1,4 @@
-"""Sizes the KV pool and the context length."""
+"""Sizes the KV pool, the context length and the batch."""
 
 import logging
 from dataclasses import dataclass
@@ -8,37 +8,55 @@ from continuo.configs.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_GIB = 1 << 30
-_USUAL_POOL_BYTES = 4 * _GIB
-
 
 @dataclass(frozen=True)
 class Capacity:
     num_blocks: int
     max_model_len: int
+    max_tokens: int  # in a step
+    num_rows: int
 
 
-def plan_capacity(settings: Settings, max_positions: int, block_bytes: int, free_bytes: int) -> Capacity:
+@dataclass(frozen=True)
+class Room:
+    """The memory that the KV pool may have, in bytes."""
+
+    most: int  # if the user asks for it
+    most_by_default: int
+    usual: int  # the default, if a full-length sequence needs no more
+    account: str  # where the memory went, and the flags that would help
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def wanted_capacity(settings: Settings, max_positions: int, default_max_tokens: int) -> Capacity:
+    """What the settings ask for, before memory has had its say. It has one block, which is enough to profile with."""
     length = settings.max_model_len or max_positions
     if length > max_positions:
         raise ValueError(f"--max-model-len is {length}, but the model was built for at most {max_positions} tokens")
+    max_tokens = min(settings.max_num_batched_tokens or default_max_tokens, settings.max_num_seqs * length)
+    return Capacity(1, length, max_tokens, min(settings.max_num_seqs, max_tokens))
+
+
+def fit_capacity(settings: Settings, wanted: Capacity, block_bytes: int, room: Room) -> Capacity:
+    length = wanted.max_model_len
     if settings.kv_cache_tokens:
         num_blocks = blocks_for(settings.kv_cache_tokens)
     else:
-        # The prefix cache fills whatever it is given, and the host's memory is shared with other programs.
-        usual = min(_USUAL_POOL_BYTES // block_bytes, settings.max_num_seqs * blocks_for(max_positions))
-        num_blocks = max(1, min(max(usual, blocks_for(length)), free_bytes // 2 // block_bytes))
-    if num_blocks * block_bytes > free_bytes:
-        raise ValueError(
-            f"a KV pool of {num_blocks * BLOCK_SIZE} tokens needs {num_blocks * block_bytes / _GIB:.2f} GiB, but only "
-            f"{free_bytes / _GIB:.2f} GiB is free after loading the model; lower --kv-cache-tokens"
-        )
+        usual = min(room.usual // block_bytes, settings.max_num_seqs * blocks_for(length))
+        num_blocks = max(1, min(max(usual, blocks_for(length)), room.most_by_default // block_bytes))
     pool_tokens = num_blocks * BLOCK_SIZE
+    if num_blocks * block_bytes > room.most:
+        raise ValueError(
+            f"a KV pool of {pool_tokens} tokens (--kv-cache-tokens) needs {gib(num_blocks * block_bytes)}, but only "
+            f"{gib(max(room.most, 0))} is free for it. {room.account}"
+        )
     if length > pool_tokens:
         if settings.max_model_len:
-            raise ValueError(
-                f"--max-model-len is {length}, but the KV pool holds only {pool_tokens} tokens; "
-                "lower it or raise --kv-cache-tokens"
-            )
+            advice = "Lower it or raise --kv-cache-tokens." + ("" if settings.kv_cache_tokens else f" {room.account}")
+            raise ValueError(f"--max-model-len is {length}, but the KV pool holds only {pool_tokens} tokens. {advice}")
         logger.warning("max_model_len is %d, not the model's %d, to fit the KV pool", pool_tokens, length)
-    return Capacity(num_blocks, min(length, pool_tokens))
+    max_tokens = min(wanted.max_tokens, pool_tokens)
+    return Capacity(num_blocks, min(length, pool_tokens), max_tokens, min(wanted.num_rows, max_tokens, num_blocks))

@@ -4,37 +4,47 @@ import numpy as np
 import torch
 
 from continuo.configs.limits import blocks_for
+from continuo.engine.worker.transfers import copy_to, scatter_rows
 from continuo.kernels.ops import Batch
 from continuo.managers.scheduler.step import Step
 
 
 class InputBuffers:
     def __init__(self, max_tokens: int, num_rows: int, max_model_len: int, device: torch.device) -> None:
-        def zeros(*shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-
-        self.capacity = Batch(
-            token_rows=zeros(max_tokens),
-            positions=zeros(max_tokens),
-            query_starts=zeros(num_rows + 1),
-            sample_indices=zeros(num_rows),
-            token_ids=torch.empty(num_rows, max_model_len, dtype=torch.int32, device=device),
-            block_tables=zeros(num_rows, blocks_for(max_model_len)),
-        )
+        # The four arrays that change with each step lie end to end, 16-byte aligned, and travel as one copy.
+        lengths = [max_tokens, max_tokens, num_rows + 1, num_rows]
+        starts = np.cumsum([0] + [length + -length % 4 for length in lengths]).tolist()
+        spans = [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+        self._staged = np.zeros(starts[-1], np.int32)
+        self._packed = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        self._token_rows, self._positions, self._query_starts, self._sample_indices = (self._staged[s] for s in spans)
+        self._counting = np.arange(max_tokens + 1, dtype=np.int32)
+        token_rows, positions, query_starts, sample_indices = (self._packed[span] for span in spans)
+        token_ids = torch.empty(num_rows, max_model_len, dtype=torch.int32, device=device)
+        block_tables = torch.zeros(num_rows, blocks_for(max_model_len), dtype=torch.int32, device=device)
+        self.capacity = Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables)
 
     def load(self, step: Step) -> Batch:
         """Only new sequences' tokens are copied in. The sampling op appends the rest where they are."""
         for admission in step.admissions:
-            self.capacity.token_ids[admission.row, : len(admission.token_ids)] = torch.from_numpy(admission.token_ids)
+            copy_to(self.capacity.token_ids[admission.row, : len(admission.token_ids)], admission.token_ids)
         if len(step.new_blocks):
-            rows, places, blocks = torch.from_numpy(step.new_blocks).unbind(1)
-            self.capacity.block_tables[rows, places] = blocks.int()
+            rows, places, blocks = step.new_blocks.T
+            tables = self.capacity.block_tables
+            scatter_rows(tables.view(-1), rows * tables.shape[1] + places, blocks.astype(np.int32))
         ends = step.counts.cumsum()
-        sample_indices = ends[step.samples] - 1
-        batch = self.capacity.head(int(ends[-1]), len(ends), len(sample_indices))
-        positions = np.arange(ends[-1]) + (step.starts + step.counts - ends).repeat(step.counts)
-        batch.token_rows.copy_(torch.from_numpy(step.rows.repeat(step.counts)))
-        batch.positions.copy_(torch.from_numpy(positions))
-        batch.query_starts[1:].copy_(torch.from_numpy(ends))
-        batch.sample_indices.copy_(torch.from_numpy(sample_indices))
-        return batch
+        sampled = ends[step.samples] - 1
+        tokens, sequences, samples = int(ends[-1]), len(ends), len(sampled)
+        self._pad()
+        self._token_rows[:tokens] = step.rows.repeat(step.counts)
+        self._positions[:tokens] = self._counting[:tokens] + (step.starts + step.counts - ends).repeat(step.counts)
+        self._query_starts[1 : sequences + 1] = ends
+        self._sample_indices[:samples] = sampled
+        copy_to(self._packed, self._staged)
+        return self.capacity.head(tokens, sequences, samples)
+
+    def _pad(self) -> None:
+        num_rows = len(self._sample_indices)
+        self._token_rows[:num_rows] = -1
+        self._query_starts[:] = self._counting[: num_rows + 1]
+        self._sample_indices[:] = self._counting[:num_rows]

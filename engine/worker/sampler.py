@@ -1,13 +1,14 @@
 """Keeps each row's sampling parameters where the sampling op reads them, and reads its results."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from continuo.configs.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS
+from continuo.engine.worker.transfers import Array, copy_to, scatter_rows, start_download
 from continuo.kernels.sampling import SAMPLE, SAMPLING_ROW, SAMPLING_ROW_WORDS, SamplingTables
 from continuo.managers.messages import TokenLogprobs
 from continuo.managers.scheduler.step import Admission, Ints, StepResult
@@ -24,32 +25,40 @@ class Sampler:
         self._num_logprobs = np.full(num_rows, -1)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
+        if not admissions:
+            return
+        rows = np.array([admission.row for admission in admissions])
+        records = np.array([_sampling_row(admission) for admission in admissions], SAMPLING_ROW)
+        self._num_logprobs[rows] = records["num_logprobs"]
+        scatter_rows(self.tables.rows, rows, records.view(np.int32).reshape(len(rows), -1))
         for admission in admissions:
             row, sampling = admission.row, admission.sampling
-            record = sampling_row(admission)
-            self._num_logprobs[row] = record["num_logprobs"][0]
-            self.tables.rows[row] = torch.from_numpy(record.view(np.int32))
             if biases := sampling.logit_bias:
-                self.tables.bias_ids[row, : len(biases)] = torch.tensor(list(biases))
-                self.tables.bias_values[row, : len(biases)] = torch.tensor(list(biases.values()))
-            if sampling.min_tokens:
-                self.tables.stop_ids[row, : len(sampling.stop_token_ids)] = torch.tensor(sampling.stop_token_ids)
+                copy_to(self.tables.bias_ids[row, : len(biases)], np.array(list(biases), np.int32))
+                copy_to(self.tables.bias_values[row, : len(biases)], np.array(list(biases.values()), np.float32))
+            if sampling.min_tokens and (stops := sampling.stop_token_ids):
+                copy_to(self.tables.stop_ids[row, : len(stops)], np.array(stops, np.int32))
 
-    def read(self, samples: Tensor, rows: Ints) -> StepResult:
-        records = samples.numpy().view(SAMPLE)[:, 0]
-        result, wanted = StepResult(records["token_id"].tolist()), self._num_logprobs[rows]
-        for index in np.flatnonzero(wanted >= 0).tolist():
-            record, count = records[index], wanted[index]
-            result.logprobs[index] = TokenLogprobs(
-                float(record["logprob"]),
-                int(record["rank"]),
-                record["top_ids"][:count].tolist(),
-                record["top_logprobs"][:count].tolist(),
-            )
-        return result
+    def start_reading(self, samples: Tensor, rows: Ints) -> Callable[[], StepResult]:
+        wanted = self._num_logprobs[rows]  # copied now: the next step may give these rows to others
+        wait = start_download(samples)
+        return lambda: _step_result(wait().view(SAMPLE)[:, 0], wanted)
 
 
-def sampling_row(admission: Admission) -> np.ndarray:
+def _step_result(records: Array, num_logprobs: Array) -> StepResult:
+    result = StepResult(records["token_id"].tolist())
+    for index in np.flatnonzero(num_logprobs >= 0).tolist():
+        record, count = records[index], num_logprobs[index]
+        result.logprobs[index] = TokenLogprobs(
+            float(record["logprob"]),
+            int(record["rank"]),
+            record["top_ids"][:count].tolist(),
+            record["top_logprobs"][:count].tolist(),
+        )
+    return result
+
+
+def _sampling_row(admission: Admission) -> tuple[float, ...]:
     sampling = admission.sampling
     key = hashlib.blake2b(f"{sampling.seed},{admission.choice_index}".encode(), digest_size=8).digest()
     derived = {
@@ -61,5 +70,4 @@ def sampling_row(admission: Admission) -> np.ndarray:
         "key_low": int.from_bytes(key[:4], "little"),
         "key_high": int.from_bytes(key[4:], "little"),
     }
-    values = (derived[name] if name in derived else getattr(sampling, name) for name in SAMPLING_ROW.names or ())
-    return np.array([tuple(values)], SAMPLING_ROW)
+    return tuple(derived[name] if name in derived else getattr(sampling, name) for name in SAMPLING_ROW.names or ())

@@ -1,55 +1,67 @@
-"""Builds a worker from settings: picks the kernels, loads the weights and sizes the cache."""
+"""Builds a worker from settings: picks the device, loads the weights and sizes the cache."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.configs.model import ModelShape
 from continuo.configs.settings import Settings
 from continuo.engine.models.decoder import Decoder
-from continuo.engine.worker.capacity import plan_capacity
-from continuo.engine.worker.resources import free_memory, usable_cores
+from continuo.engine.worker.capacity import Capacity, fit_capacity, wanted_capacity
+from continuo.engine.worker.platforms import asked_dtype, choose_platform
 from continuo.engine.worker.runner import ModelRunner
-from continuo.engine.worker.weights import SafetensorsWeights
+from continuo.engine.worker.weights import RandomWeights, SafetensorsWeights
 from continuo.engine.worker.worker import Worker
-from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Ops
-from continuo.kernels.reference import ReferenceOps
+from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.step import Admission, Step
 
 logger = logging.getLogger(__name__)
 
 
 def start_worker(settings: Settings, shape: ModelShape, folder: Path) -> Worker:
-    dtype: torch.dtype | None = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    threads = settings.threads or usable_cores()
-    ops = _choose_ops(settings, torch.float32 if dtype == torch.float32 else torch.float16, threads)
-    with SafetensorsWeights(folder, dtype) as weights:
+    platform = choose_platform(settings, shape)
+    wanted = wanted_capacity(settings, shape.max_positions, platform.default_max_tokens)
+    platform.check_weights_fit(shape.num_parameters)
+    model = _load_model(settings, shape, platform.ops, folder)
+    block_bytes = shape.num_layers * platform.ops.new_kv_cache(1, shape.num_kv_heads, shape.head_dim).data.nbytes
+    room = platform.room_for_cache(lambda: run_largest_step(model, wanted))
+    capacity = fit_capacity(settings, wanted, block_bytes, room)
+    runner = ModelRunner(model, capacity)
+    logger.info(
+        "loaded %s: %s, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
+        *(settings.model, platform.description, capacity.max_model_len, capacity.num_blocks * BLOCK_SIZE),
+        capacity.num_blocks * block_bytes >> 20,
+    )
+    scheduler = Scheduler(capacity.num_blocks, capacity.num_rows, capacity.max_tokens, settings.enable_prefix_caching)
+    overlap = platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
+    return Worker(scheduler, runner, capacity.max_model_len, overlap)
+
+
+def _load_model(settings: Settings, shape: ModelShape, ops: Ops[Any], folder: Path) -> Decoder[Any]:
+    if settings.load_format == "dummy":
+        logger.warning("the weights are random (--load-format dummy), so the output means nothing")
+        return Decoder(shape, ops, RandomWeights(shape, asked_dtype(settings), ops.device))
+    with SafetensorsWeights(folder, asked_dtype(settings)) as weights:
         model = Decoder(shape, ops, weights)
     if weights.unread:
         logger.warning(
             "the model has no use for %d stored tensors, such as %s", len(weights.unread), min(weights.unread)
         )
-
-    block_bytes = shape.num_layers * ops.new_kv_cache(1, shape.num_kv_heads, shape.head_dim).data.nbytes
-    capacity = plan_capacity(settings, shape.max_positions, block_bytes, free_memory())
-    pool_tokens = capacity.num_blocks * BLOCK_SIZE
-    max_tokens = min(settings.max_num_batched_tokens, pool_tokens)
-    num_rows = min(settings.max_num_seqs, max_tokens, capacity.num_blocks)
-    runner = ModelRunner(model, shape, ops, capacity, num_rows, max_tokens)
-    logger.info(
-        "loaded %s: %s kernels, %d threads, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
-        *(settings.model, ops.name, threads, capacity.max_model_len, pool_tokens),
-        capacity.num_blocks * block_bytes >> 20,
-    )
-    scheduler = Scheduler(capacity.num_blocks, num_rows, max_tokens, settings.enable_prefix_caching)
-    return Worker(scheduler, runner, capacity.max_model_len)
+    return model
 
 
-def _choose_ops(settings: Settings, cache_dtype: torch.dtype, threads: int) -> Ops[Any]:
-    if settings.kernels == "reference":
-        return ReferenceOps(cache_dtype)
-    return CpuOps(cache_dtype, threads, None if settings.kernels == "auto" else settings.kernels)
+def run_largest_step(model: Decoder[Any], capacity: Capacity) -> ModelRunner:
+    """Every row and the whole token budget, all on one block. Returns the runner, whose buffers count too."""
+    rows = np.arange(capacity.num_rows)
+    counts = np.minimum((capacity.max_tokens + rows) // len(rows), capacity.max_model_len - 1).clip(1)
+    sampling = Sampling(seed=0, max_tokens=1)
+    admissions = tuple(Admission(row, np.zeros(n, np.int32), n, 0, sampling) for row, n in enumerate(counts.tolist()))
+    step = Step(admissions, np.empty((0, 3), np.int64), rows, rows, rows * 0, counts, counts < capacity.max_model_len)
+    runner = ModelRunner(model, capacity, record=False)
+    runner.sample(step, *runner.forward(step))()
+    return runner

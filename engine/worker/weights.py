@@ -1,6 +1,7 @@
-"""Reads a checkpoint's safetensors files, whole or sharded."""
+"""The sources of weights: a checkpoint's safetensors files, whole or sharded, or a random generator."""
 
 import json
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from continuo.configs.model import ModelShape
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -53,3 +56,22 @@ def _weight_files(folder: Path) -> list[Path]:
     if files := sorted(folder.glob("*.safetensors")):
         return files
     raise ValueError(f"{folder} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
+
+
+class RandomWeights:
+    """The same weights on every start, so that a config alone can be benchmarked."""
+
+    def __init__(self, shape: ModelShape, dtype: torch.dtype | None, device: torch.device) -> None:
+        self._tied = shape.tied_embeddings
+        self._dtype = dtype or getattr(torch, shape.stored_dtype)
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return not (self._tied and name == "lm_head.weight")
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        weight = torch.empty(shape, dtype=self._dtype, device=self._device)
+        if name.endswith("norm.weight"):
+            return weight.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return weight.uniform_(-0.03, 0.03, generator=generator)

@@ -1,19 +1,24 @@
 """The scheduler and the model runner together: messages in, a batch of tokens out for each step."""
 
+from collections.abc import Callable
+
 from continuo.engine.worker.runner import ModelRunner
 from continuo.managers.messages import Abort, Submit, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.step import Step, StepResult
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, runner: ModelRunner, max_model_len: int) -> None:
+    def __init__(self, scheduler: Scheduler, runner: ModelRunner, max_model_len: int, overlap: bool) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self._overlap = overlap
+        self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
         self.max_model_len = max_model_len
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return self._scheduler.has_work or self._in_flight is not None
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
@@ -24,6 +29,17 @@ class Worker:
                 self._scheduler.abort(sequence_id)
 
     def step(self) -> TokenBatch | None:
-        if step := self._scheduler.schedule():
-            self._scheduler.commit(step, self._runner.run(step))
+        """Launches the next forward pass before it waits for the last step, so the device is never idle."""
+        step = self._scheduler.schedule(self._in_flight[0] if self._in_flight else None)
+        launched = self._runner.forward(step) if step else None
+        self._commit()
+        if step and launched:
+            self._in_flight = step, self._runner.sample(step, *launched)
+        if not self._overlap:  # where a forward pass blocks, overlap would only delay each token by a step
+            self._commit()
         return self._scheduler.take_report()
+
+    def _commit(self) -> None:
+        if self._in_flight:
+            (step, wait), self._in_flight = self._in_flight, None
+            self._scheduler.commit(step, wait())

@@ -36,7 +36,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
             continue
         names = [_flag(name) for name in (info.name, *info.aliases)]
         text = info.help if info.default in (None, msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
-        if get_args(info.type)[0] is bool:
+        if get_args(info.type)[0] in (bool, bool | None):
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
         else:
             choices = choices_of(info)

@@ -41,7 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "rms_norm": (None, _P, c_int, _P, _P, _P, c_float, c_int, _P),
     "gated_silu": (None, _P, c_int, _P, c_int, _P),
     "select_sampled": (None, _P, _P, _BATCH, c_int, _P),
-    "rope_and_cache": (None, _P, _P, _P, _CACHE, c_int, _BATCH),
+    "rope_and_cache": (None, _P, _P, _P, _CACHE, c_int, _BATCH, _P, c_float),
     "attention": (None, _P, _P, _CACHE, c_int, c_float, _BATCH, _P),
     "sample": (None, _P, _P, c_int, c_int, POINTER(SamplingArgs), _BATCH, _P),
 }

@@ -12,7 +12,7 @@ from continuo.configs.limits import BLOCK_SIZE
 from continuo.kernels.cpu import library as native
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
-from continuo.kernels.ops import Batch, Forward, KVCache, query_heads
+from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, query_heads
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -79,8 +79,12 @@ class CpuOps:
         width = gate_and_up.shape[1] // 2
         return self._rowwise("gated_silu", width, gate_and_up, width)
 
-    def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch) -> None:
-        self._launch("rope_and_cache", batch.sizes, qkv, rope, cache, query_heads(qkv, cache), batch)
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
+        self._launch(
+            "rope_and_cache", batch.sizes, qkv, rope, cache, query_heads(qkv, cache), batch, *norm or (None, 0)
+        )
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         heads = query_heads(qkv, cache)

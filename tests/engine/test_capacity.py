@@ -3,9 +3,11 @@ import os
 import pytest
 
 from continuo.configs.settings import Settings
-from continuo.engine.worker.capacity import Capacity, plan_capacity
+from continuo.engine.worker import platforms
+from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.resources import free_memory, usable_cores
 from support.engines import inline, random_prompt
+from support.shapes import QWEN3_0_6B
 
 MIB = 1 << 20
 
@@ -30,10 +32,22 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
         inline(tiny, **settings)
 
 
-def test_the_default_pool_leaves_half_of_free_memory():
-    assert plan_capacity(Settings(model="m"), 8192, MIB, 100 * MIB) == Capacity(50, 800)
-    assert plan_capacity(Settings(model="m"), 8192, MIB, 100_000 * MIB) == Capacity(4096, 8192)
-    assert plan_capacity(Settings(model="m"), 131072, MIB, 100_000 * MIB) == Capacity(8192, 131072)
+@pytest.mark.parametrize(
+    ("free", "length", "blocks", "fitted"),
+    [(100, 8192, 50, 800), (100_000, 8192, 4096, 8192), (100_000, 131072, 8192, 131072)],
+)
+def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
+    monkeypatch.setattr(platforms, "free_memory", lambda: free * MIB)
+    settings = Settings(model="m")
+    room = platforms.CpuPlatform(settings, QWEN3_0_6B).room_for_cache(None)
+    capacity = fit_capacity(settings, wanted_capacity(settings, length, 512), MIB, room)
+    assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
+
+
+def test_weights_beyond_free_memory_are_refused_before_loading(tiny, monkeypatch):
+    monkeypatch.setattr(platforms, "free_memory", lambda: 1000)
+    with pytest.raises(ValueError, match=r"the weights need .* --dtype bfloat16"):
+        inline(tiny)
 
 
 @pytest.mark.parametrize(

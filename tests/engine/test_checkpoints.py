@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from continuo import EngineError
+from continuo import Engine, EngineError
 from continuo.kernels.cpu.library import supported_instruction_sets
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt
@@ -55,10 +55,12 @@ def test_every_set_of_kernels(tiny, kernels):
         {"num_key_value_heads": 6},
         {"num_key_value_heads": 1, "head_dim": 32},
         {"attention_bias": True, "mlp_bias": True},
+        {"model_type": "qwen3", "head_dim": 24},
+        {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "attention_bias": True},
     ],
     ids=str,
 )
-def test_forms_of_llama(tmp_path, options):
+def test_families_and_their_forms(tmp_path, options):
     assert_matches_transformers(make_checkpoint(tmp_path, **options))
 
 
@@ -171,3 +173,21 @@ def test_logits_that_are_not_numbers_fail_only_their_request(tiny_copy):
             engine.generate([0] * 15)
         assert "".join(delta.text for delta in neighbour) == before.text
         assert engine.generate([5, 6], GREEDY)[0].outputs == before.outputs
+
+
+def test_sliding_windows_are_refused(tmp_path):
+    make_checkpoint(tmp_path, "qwen3", use_sliding_window=True, sliding_window=16, max_window_layers=1)
+    with pytest.raises(ValueError, match="'sliding_attention' are not supported"):
+        inline(tmp_path)
+
+
+def test_a_config_alone_can_run(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True}
+    with Engine(tmp_path, **settings) as engine:
+        (result,) = engine.generate(random_prompt(5), GREEDY)
+        assert (len(result.token_ids), result.text) == (8, "")
+        for refused in (lambda: engine.generate("text"), lambda: engine.generate([5], {"stop": "x"})):
+            with pytest.raises(ValueError, match="--skip-tokenizer-init"):
+                refused()
+    assert generate(tmp_path, dtype="auto", **settings)[0].outputs == result.outputs

@@ -35,11 +35,11 @@ def baseline(request, tiny):
     return request.param, run_alone(tiny, **request.param)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("threads", "overlap"), [(1, False), (2, False), (2, True), (3, True)])
 @pytest.mark.parametrize("chunk", [7, 512])
-def test_batched_chunked_and_on_any_threads(tiny, baseline, threads, chunk):
+def test_batched_chunked_and_on_any_threads(tiny, baseline, threads, overlap, chunk):
     settings, expected = baseline
-    with inline(tiny, threads=threads, max_num_batched_tokens=chunk, **settings) as engine:
+    with inline(tiny, threads=threads, max_num_batched_tokens=chunk, async_scheduling=overlap, **settings) as engine:
         assert answers(engine.generate(PROMPTS, PARAMS)) == expected
 
 
@@ -53,9 +53,12 @@ def test_with_a_warm_cache(tiny, baseline):
 
 
 @pytest.mark.parametrize("caching", [False, True])
-def test_when_preempted(tiny, baseline, caching):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_when_preempted(tiny, baseline, caching, overlap):
     settings, expected = baseline
-    with inline(tiny, kv_cache_tokens=400, enable_prefix_caching=caching, **settings) as engine:
+    with inline(
+        tiny, kv_cache_tokens=400, enable_prefix_caching=caching, async_scheduling=overlap, **settings
+    ) as engine:
         assert answers(engine.generate(PROMPTS, PARAMS)) == expected
         assert stats(engine).preemptions > 0
         assert_drained(engine)

@@ -25,7 +25,7 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 @pytest.fixture(scope="module")
 def served(tiny):
-    engine = AsyncEngine(tiny, served_model_name=NAME)
+    engine = AsyncEngine(tiny, served_model_name=NAME, async_scheduling=True)
     yield engine
     asyncio.run(engine.close())
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from continuo.kernels.cpu.library import supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.reference import ReferenceOps
-from support.batches import make_batch, shuffled_tables
+from support.batches import attend, make_batch, random_rope, shuffled_tables
 
 REFERENCE = ReferenceOps(torch.float32)
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -60,28 +60,11 @@ def test_gated_silu_over_a_wide_range(ops):
     assert_close(ops.gated_silu(x), REFERENCE.gated_silu(x), atol=1e-12, rtol=1e-6)
 
 
-def attend(ops, qkv, rope, kv_heads, chunks):
-    """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position."""
-    rows, length, _ = qkv.shape
-    tables = shuffled_tables(rows, length)
-    cache = ops.new_kv_cache(tables.numel(), kv_heads, rope.shape[1])
-    cache.data.fill_(torch.nan)  # what an earlier request left must not matter
-    outputs = {}
-    for spans in chunks:
-        batch = make_batch(spans, tables)
-        x = qkv[batch.token_rows, batch.positions]
-        ops.rope_and_cache(x, rope, cache, batch)
-        places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
-        outputs |= dict(zip(places, ops.attention(x, cache, batch, 0.2), strict=True))
-    return torch.stack([outputs[place] for place in sorted(outputs)])
-
-
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (14, 1, 80), (4, 2, 128)])
 def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype, heads, kv_heads, head_dim):
     qkv = torch.randn(3, 530, (heads + 2 * kv_heads) * head_dim)
-    angles = torch.randn(530, head_dim // 2)
-    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    rope = random_rope(530, head_dim)
     whole = [[(0, 0, 530), (1, 0, 17), (2, 0, 1)]]
     chunked = [
         [(1, 0, 16), (0, 0, 253)],

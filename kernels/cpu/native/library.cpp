@@ -122,11 +122,15 @@ EXPORT void continuo_select_sampled(Program* program, const float* x, const Batc
 }
 
 EXPORT void continuo_rope_and_cache(Program* program, float* qkv, const float* rope, const CacheArgs* args, int heads,
-                                    const Batch* inputs) {
+                                    const Batch* inputs, const float* norm_weights, float eps) {
   with_type(*args, [=, batch = *inputs](auto cache) {
     int width = (heads + 2 * cache.kv_heads) * cache.head_dim;
-    append_rowwise(program, kTokens, width,
-                   [=](int64_t token) { rope_and_cache_row(qkv + token * width, rope, cache, heads, batch, token); });
+    append_rowwise(program, kTokens, width, [=](int64_t token) {
+      float* row = qkv + token * width;
+      for (int head = 0, dim = cache.head_dim; norm_weights && head < heads + cache.kv_heads; head++)
+        rms_norm_row(row + head * dim, nullptr, norm_weights + (head < heads ? 0 : dim), eps, row + head * dim, dim);
+      rope_and_cache_row(row, rope, cache, heads, batch, token);
+    });
   });
 }
 

@@ -5,7 +5,7 @@ import torch
 
 from continuo.configs.limits import blocks_for
 from continuo.engine.worker.sampler import Sampler
-from continuo.kernels.ops import Batch
+from continuo.kernels.ops import Batch, HeadNorm
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.step import Admission
@@ -13,6 +13,10 @@ from continuo.managers.scheduler.step import Admission
 
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
+
+
+def moved(batch, device):
+    return Batch(*(getattr(batch, name).to(device) for name in Batch.__slots__))
 
 
 def shuffled_tables(rows, length):
@@ -41,6 +45,29 @@ def sample(ops, logits, sequence=(0,), prompt_length=1, seeds=None, **params):
     sampler.admit([Admission(row, np.array(sequence), prompt_length, 0, s) for row, s in enumerate(samplings)])
     token_ids = ints([*sequence, -5]).repeat(rows, 1)
     batch = make_batch([(row, length - 1, length) for row in range(rows)], shuffled_tables(1, 1), token_ids)
-    records = ops.sample(logits.clone(), sampler.tables, batch).numpy().view(SAMPLE)[:, 0]
-    assert token_ids[:, -1].tolist() == records["token_id"].clip(0).tolist()
+    batch = moved(batch, ops.device)
+    records = ops.sample(logits.to(ops.device, copy=True), sampler.tables, batch).cpu().numpy().view(SAMPLE)[:, 0]
+    assert batch.token_ids[:, -1].tolist() == records["token_id"].clip(0).tolist()
     return records
+
+
+def random_rope(length, head_dim):
+    angles = torch.randn(length, head_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None):
+    """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position."""
+    rows, length, _ = qkv.shape
+    tables = shuffled_tables(rows, length)
+    cache = ops.new_kv_cache(tables.numel(), kv_heads, rope.shape[1])
+    cache.data.fill_(torch.nan)  # what an earlier request left must not matter
+    norm = None if norm_weights is None else HeadNorm(ops.pack_vector(norm_weights), 1e-6)
+    outputs = {}
+    for spans in chunks:
+        batch = make_batch(spans, tables)
+        places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
+        x, batch = qkv[batch.token_rows, batch.positions].to(ops.device), moved(batch, ops.device)
+        ops.rope_and_cache(x, rope.to(ops.device), cache, batch, norm)
+        outputs |= dict(zip(places, ops.attention(x, cache, batch, 0.2).cpu(), strict=True))
+    return torch.stack([outputs[place] for place in sorted(outputs)])

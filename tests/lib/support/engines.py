@@ -27,7 +27,7 @@ def load_oracle(model):
 def oracle_logprobs(oracle, result):
     """[output tokens, vocabulary]: what transformers makes of each step of `result`."""
     ids = result.prompt_token_ids + result.token_ids[:-1]
-    return oracle(torch.tensor([ids]), logits_to_keep=len(result.token_ids)).logits[0].log_softmax(-1)
+    return oracle(torch.tensor([ids]), logits_to_keep=len(result.token_ids)).logits[0].float().log_softmax(-1)
 
 
 def largest_logprob_error(oracle, result):

@@ -1,0 +1,78 @@
+"""Checks and measures the CUDA back end, and ends with one table. `make gpu-check` runs it.
+
+It needs no network, no install and no C++ build: it runs from the checkout, on random weights. Packages
+that the machine lacks are taken from .wheels/, which `make gpu-wheels` fills beforehand. Each part is a
+process of its own with a time limit, so a crash or a hang costs only that part.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+TOTAL_SECONDS = 470
+# The share of the time that each part may take. What one leaves over goes to those after it.
+PARTS = {"kernels": 5, "models": 5, "throughput": 5, "latency": 3, "transformers": 2}
+
+
+def unpack_missing_wheels(target: Path) -> None:
+    for wheel in sorted((ROOT / ".wheels").glob("*.whl")):
+        try:
+            importlib.metadata.version(wheel.name.split("-")[0])
+        except importlib.metadata.PackageNotFoundError:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(target)
+
+
+def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list[str]]:
+    """Its rows: what was run, the result and the verdict. Those written before a failure are kept."""
+    report = scratch / f"{part}.jsonl"
+    report.touch()
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests/lib", scratch / "wheels"])),
+        "CONTINUO_CACHE": str(scratch / "cache"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TRITON_INTERPRET": "1" if device == "cpu" else "0",
+    }
+    try:
+        command = [sys.executable, HERE / "parts.py", part, device, report]
+        code = subprocess.run(command, env=environment, timeout=seconds).returncode
+        failure = code and f"exit code {code}; its output is above"
+    except subprocess.TimeoutExpired:
+        failure = f"stopped after {seconds:.0f} s"
+    rows = [json.loads(line) for line in report.read_text().splitlines()]
+    return [[part, *row] for row in rows + [["the rest", failure, "FAILED"]] * bool(failure)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu walks through at toy size")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    args = parser.parse_args()
+    began, rows = time.monotonic(), []
+    with tempfile.TemporaryDirectory() as folder:
+        unpack_missing_wheels(Path(folder) / "wheels")
+        for index, part in enumerate(args.parts):
+            share = PARTS[part] / sum(PARTS[later] for later in args.parts[index:])
+            print(f"== {part}", flush=True)
+            rows += run_part(part, args.device, Path(folder), share * (TOTAL_SECONDS - (time.monotonic() - began)))
+    table = [["Part", "What", "Result", "Verdict"], *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    print(f"\nFinished in {time.monotonic() - began:.0f} s, on {args.device}.\n")
+    for row in table:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+    return any(row[-1] in ("FAILED", "MISSED") for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

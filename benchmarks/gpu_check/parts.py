@@ -1,0 +1,53 @@
+"""Runs one part of the GPU check: parts.py PART DEVICE REPORT"""
+
+import importlib
+import json
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+MODULES = {"kernels": "correctness", "models": "correctness"}
+
+
+class Run:
+    def __init__(self, device: str, report: Path, scratch: Path) -> None:
+        self.device, self.scratch, self._report = device, scratch, report
+        self.is_toy = device == "cpu"
+        self.dtypes = [torch.float16] if self.is_toy else [torch.bfloat16, torch.float16]
+        self.settings = {"device": device, "kernels": "triton", "async_scheduling": True}
+
+    def report(self, what: str, result: str, verdict: str = "") -> None:
+        print(what, result, verdict, sep=": ", flush=True)
+        with self._report.open("a") as file:
+            print(json.dumps([what, result, verdict]), file=file)
+
+    def report_speed(self, what: str, result: str, met: bool) -> None:
+        """The targets are for an H100."""
+        judged = not self.is_toy and "H100" in torch.cuda.get_device_name()
+        self.report(what, result, ("met" if met else "MISSED") if judged else "no target here")
+
+    def check(self, what: str, check: Callable[..., str | None], *arguments: object) -> None:
+        try:
+            self.report(what, check(*arguments) or "", "ok")
+        except Exception as error:
+            traceback.print_exc()
+            self.report(what, f"{type(error).__name__}: {error}".splitlines()[0][:80], "FAILED")
+
+
+def main(part: str, device: str, report: str) -> None:
+    warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's, about masked lanes
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(device, Path(report), Path(scratch))
+        if device == "cuda" and not torch.cuda.is_available():
+            run.report("a GPU", f"torch {torch.__version__} sees none", "FAILED")
+        else:
+            getattr(importlib.import_module(MODULES.get(part, "speed")), part)(run)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

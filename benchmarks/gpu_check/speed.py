@@ -1,0 +1,101 @@
+"""Speed on random weights in the shapes of real models."""
+
+import json
+import random
+import statistics
+import time
+
+import torch
+
+from continuo import Engine
+from support import shapes
+
+TOY = shapes.shape(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, head_norm=True)
+TEMPERATURE = 0.6
+
+
+def dummy_engine(run, shape, **settings):
+    (run.scratch / "config.json").write_text(json.dumps(shapes.transformers_config(shape)))
+    toy = (
+        {"max_num_seqs": 2, "kv_cache_tokens": 64, "max_model_len": 64, "orchestrator": "inline"} if run.is_toy else {}
+    )
+    return Engine(run.scratch, load_format="dummy", skip_tokenizer_init=True, **run.settings | settings | toy)
+
+
+def batch_jobs(run, seed):
+    """Prompts and output lengths."""
+    rng, (count, least, most, vocab) = random.Random(seed), (2, 2, 4, 256) if run.is_toy else (256, 100, 1024, 10_000)
+    return [(rng.choices(range(vocab), k=rng.randint(least, most)), rng.randint(least, most)) for _ in range(count)]
+
+
+def tokens_per_second(engine, jobs):
+    params = [{"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True} for _, count in jobs]
+    began = time.perf_counter()
+    results = engine.generate([prompt for prompt, _ in jobs], params, use_tqdm=False)
+    seconds = time.perf_counter() - began
+    assert [len(result.token_ids) for result in results] == [count for _, count in jobs]
+    return sum(count for _, count in jobs) / seconds
+
+
+def throughput(run):
+    def measure(deterministic):
+        with dummy_engine(run, TOY if run.is_toy else shapes.QWEN3_0_6B, deterministic=deterministic) as engine:
+            tokens_per_second(
+                engine, [(prompt, 2) for prompt, _ in batch_jobs(run, seed=1)]
+            )  # other prompts, to warm up
+            return tokens_per_second(engine, batch_jobs(run, seed=0))
+
+    name = "toy" if run.is_toy else "Qwen3-0.6B's shape, 256 requests"
+    usual = measure(deterministic=False)
+    run.report_speed(name, f"{usual:,.0f} output tokens/s (target 20,000)", usual >= 20_000)
+    exact = measure(deterministic=True)
+    cost = 1 - exact / usual
+    run.report_speed("the same, --deterministic", f"{exact:,.0f}, {cost:.0%} slower (at most 15%)", cost <= 0.15)
+
+
+def transformers(run):
+    """The first requests of the same work, as one padded batch. With all of them its cache would not fit."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**shapes.transformers_config(TOY if run.is_toy else shapes.QWEN3_0_6B))
+    with torch.device(run.device):
+        model = AutoModelForCausalLM.from_config(config).eval()
+    jobs = batch_jobs(run, seed=0)[:128]
+    width = max(len(prompt) for prompt, _ in jobs)
+    ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in jobs], device=run.device)
+    options = {"attention_mask": ids >= 0, "do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "pad_token_id": 0}
+    model.generate(ids.clamp(0), max_new_tokens=2, **options)
+    began = time.perf_counter()
+    longest = max(count for _, count in jobs)
+    steps = model.generate(ids.clamp(0), max_new_tokens=longest, max_time=15, **options).cpu().shape[1] - width
+    rate = sum(min(count, steps) for _, count in jobs) / (time.perf_counter() - began)
+    run.report(
+        f"generate, {len(jobs)} of those requests", f"{rate:,.0f} output tokens/s, over {steps} of {longest} steps"
+    )
+
+
+def copy_bandwidth(run):
+    """Bytes read and written a second."""
+    source = torch.randint(256, (1 << (20 if run.is_toy else 30),), dtype=torch.uint8, device=run.device)
+    target, rates = torch.empty_like(source), []
+    for _ in range(7):
+        target[0].item()  # waits for the device
+        began = time.perf_counter()
+        for _ in range(20):
+            target.copy_(source)
+        target[0].item()
+        rates.append(20 * 2 * source.nbytes / (time.perf_counter() - began))
+    return statistics.median(rates)
+
+
+def latency(run):
+    shape, count = (TOY, 4) if run.is_toy else (shapes.LLAMA_3_1_8B, 512)
+    bandwidth = copy_bandwidth(run)
+    with dummy_engine(run, shape, max_num_seqs=8) as engine:
+        params = {"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True}
+        times = [time.perf_counter() for _ in engine.stream(list(range(32)), params)]
+    rate = (len(times) - 1) / (times[-1] - times[0])
+    looked_up = 0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size  # a step reads one row of these
+    share = rate * 2 * (shape.num_parameters - looked_up) / bandwidth
+    result = f"{rate:.0f} tokens/s, {share:.0%} of {bandwidth / 1e9:,.0f} GB/s (target 75%)"
+    run.report_speed("toy" if run.is_toy else "Llama-3.1-8B's shape, one request", result, share >= 0.75)

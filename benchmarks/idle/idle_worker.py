@@ -1,0 +1,40 @@
+"""Kernels that compute nothing, so that only the host's work is left. Run as a module, it is a child with them."""
+
+import sys
+from pathlib import Path
+
+TOKEN_IDS = range(1000, 20000)
+
+
+def install():
+    import numpy as np
+    import torch
+
+    from continuo.engine.worker import platforms
+    from continuo.kernels.reference import ReferenceOps
+    from continuo.kernels.sampling import SAMPLE, SAMPLE_WORDS
+
+    class IdleOps(ReferenceOps):
+        name = "idle"
+        rng = np.random.default_rng(0)
+
+        def pack_matrix(self, parts, bias=None):
+            return None
+
+        def record(self, forward, capacity):
+            return lambda batch: batch.sample_indices
+
+        def sample(self, logits, tables, batch):
+            records = np.zeros(len(logits), SAMPLE)
+            records["token_id"] = self.rng.integers(TOKEN_IDS.start, TOKEN_IDS.stop, len(logits))
+            return torch.from_numpy(records.view(np.int32).reshape(-1, SAMPLE_WORDS))
+
+    platforms._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
+
+
+if __name__ == "__main__":
+    from continuo.engine.orchestrator import child
+
+    if sys.argv[1] == "worker":
+        install()
+    child.main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,92 @@
+"""Times the host's own work, with kernels that do none. A GPU would wait on anything slower than the targets.
+
+    python benchmarks/overhead.py
+
+All else is real: the scheduler, input preparation, the three processes, and SmolLM2's tokenizer.
+"""
+
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent / "idle"))
+
+import idle_worker
+
+from continuo import Engine
+from continuo.configs.settings import load_settings
+from continuo.engine.checkpoint.description import describe
+from continuo.engine.checkpoint.locate import locate_description
+from continuo.engine.orchestrator import children
+from continuo.engine.worker.startup import start_worker
+from continuo.managers.messages import Choice, Request, Sampling, Submit
+
+RUNNING = 256
+MOST_STEP_MS, LEAST_TOKENS_PER_SECOND = 1.5, 50_000
+SETTINGS = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "load_format": "dummy",
+    "device": "cpu",
+    "async_scheduling": True,
+    "max_num_seqs": RUNNING,
+    "max_num_batched_tokens": 8192,
+    "kv_cache_tokens": RUNNING * 2048,
+    "log_level": "error",
+}
+
+
+def jobs(count, seed):
+    rng = random.Random(seed)
+    return [
+        (rng.choices(idle_worker.TOKEN_IDS, k=rng.randint(100, 1024)), rng.randint(100, 1024)) for _ in range(count)
+    ]
+
+
+def step_milliseconds():
+    """Of the steps with every row taken. Requests end and others are admitted all along."""
+    idle_worker.install()
+    settings = load_settings(SETTINGS)
+    folder = locate_description(settings.model, None, with_code=False)
+    worker = start_worker(settings, describe(folder, settings).shape, folder)
+    for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
+        sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
+        worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))
+    times, running = [], 0
+    while worker.has_work:
+        began = time.perf_counter()
+        report = worker.step()
+        elapsed = time.perf_counter() - began
+        running = report.stats.running + len(report.endings) if report else running
+        if running == RUNNING:
+            times.append(1000 * elapsed)
+    return times
+
+
+def tokens_per_second():
+    children.ENTRY_MODULE = "idle_worker"
+    with Engine(**SETTINGS) as engine:
+        for seed in range(3):
+            prompts, counts = zip(*jobs(4 * RUNNING, seed), strict=True)
+            began = time.perf_counter()
+            results = engine.generate(prompts, [{"max_tokens": count} for count in counts], use_tqdm=False)
+            seconds = time.perf_counter() - began
+            assert tuple(len(result.token_ids) for result in results) == counts
+            assert all(result.text for result in results)
+            yield sum(counts) / seconds
+
+
+def main():
+    rate = statistics.median(tokens_per_second())
+    times = step_milliseconds()
+    mean, worst = statistics.mean(times), statistics.quantiles(times, n=100)[-1]
+    print(
+        f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MOST_STEP_MS}); 99% within {worst:.2f} ms"
+    )
+    print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {LEAST_TOKENS_PER_SECOND:,})")
+    return mean > MOST_STEP_MS or rate < LEAST_TOKENS_PER_SECOND
+
+
+if __name__ == "__main__":
+    sys.exit(main())

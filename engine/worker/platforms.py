@@ -1,0 +1,101 @@
+"""What differs between devices: the kernels, the defaults, and how memory is counted."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from continuo.configs.model import ModelShape
+from continuo.configs.settings import Settings
+from continuo.engine.worker.capacity import Room, gib
+from continuo.engine.worker.resources import free_memory, usable_cores
+from continuo.kernels.cpu.ops import CpuOps
+from continuo.kernels.ops import Ops
+from continuo.kernels.reference import ReferenceOps
+
+logger = logging.getLogger(__name__)
+
+
+class Platform(Protocol):
+    ops: Ops[Any]
+    description: str
+    default_max_tokens: int
+    overlaps: bool
+
+    def check_weights_fit(self, parameters: int) -> None: ...
+
+    def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
+        """Called once the weights are loaded. `largest_step` runs one, and returns what must stay allocated."""
+
+
+def asked_dtype(settings: Settings) -> torch.dtype | None:
+    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+
+
+class CpuPlatform:
+    default_max_tokens = 512
+    overlaps = False
+
+    def __init__(self, settings: Settings, shape: ModelShape) -> None:
+        threads = settings.threads or usable_cores()
+        self._weight_bytes = (asked_dtype(settings) or getattr(torch, shape.stored_dtype)).itemsize
+        self.ops = _cpu_ops(
+            settings, torch.float32 if asked_dtype(settings) == torch.float32 else torch.float16, threads
+        )
+        self.description = f"{self.ops.name} kernels, {threads} threads"
+
+    def check_weights_fit(self, parameters: int) -> None:
+        if (needed := parameters * self._weight_bytes) > (free := free_memory()):
+            advice = "; --dtype bfloat16 would halve that" if self._weight_bytes > 2 else ""
+            raise ValueError(f"only {gib(free)} of memory is free, and the weights need {gib(needed)}{advice}")
+
+    def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
+        # The prefix cache fills whatever it is given, and the host's memory is shared with other programs.
+        free = free_memory()
+        return Room(free, free // 2, 4 << 30, f"{gib(free)} of memory is free after loading the model.")
+
+
+def _cpu_ops(settings: Settings, narrow: torch.dtype, threads: int) -> Ops[Any]:
+    if settings.kernels == "reference":
+        return ReferenceOps(narrow)
+    if settings.kernels != "triton":
+        return CpuOps(narrow, threads, None if settings.kernels == "auto" else settings.kernels)
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("without a GPU, --kernels triton needs TRITON_INTERPRET=1, and is only for testing")
+    from continuo.kernels.cuda.ops import TritonOps
+
+    # There is no graph to capture, but batches are still padded to their buckets.
+    return TritonOps(torch.device("cpu"), narrow, 2, settings.deterministic, None if settings.enforce_eager else _as_is)
+
+
+def _as_is(work: Callable[[], object]) -> Callable[[], object]:
+    return work
+
+
+def choose_platform(settings: Settings, shape: ModelShape) -> Platform:
+    if settings.kernels not in ("auto", "triton"):
+        if settings.device == "cuda":
+            raise ValueError(f"the {settings.kernels} kernels run on CPUs, not with --device cuda")
+    elif settings.device != "cpu":
+        if (obstacle := _why_not_cuda()) is None:
+            from continuo.engine.worker.cuda_platform import CudaPlatform
+
+            return CudaPlatform(settings, shape)
+        if settings.device == "cuda":
+            raise ValueError(f"--device cuda cannot be used: {obstacle}")
+        if torch.cuda.is_available():
+            logger.warning("running on the CPU, because %s", obstacle)
+    return CpuPlatform(settings, shape)
+
+
+def _why_not_cuda() -> str | None:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return "no GPU is visible"
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        return f"the {torch.cuda.get_device_name(0)} is older than compute capability 8.0"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"

@@ -1,0 +1,184 @@
+"""The CUDA worker's logic: on interpreted kernels, on meta tensors, and with a stand-in for the GPU's memory."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytest.importorskip("triton")
+
+from triton.runtime.interpreter import InterpretedFunction
+
+from continuo.configs.settings import Settings
+from continuo.engine.worker import cuda_platform, platforms, sampler, startup
+from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
+from continuo.kernels.cuda import graphs
+from support.checkpoints import make_checkpoint
+from support.dry_runs import meta_worker, submit
+from support.engines import assert_drained, inline, random_prompt
+from support.shapes import LLAMA_3_1_8B, QWEN3_0_6B
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+GIB = 1 << 30
+PROMPTS = [random_prompt(length, length) for length in (3, 14, 30)]
+PARAMS = [
+    {"temperature": 0, "max_tokens": 5, "ignore_eos": True},
+    {"seed": 1, "top_k": 20, "max_tokens": 7, "repetition_penalty": 1.2, "ignore_eos": True},
+    {"seed": 2, "top_p": 0.8, "max_tokens": 3, "ignore_eos": True},
+]
+
+
+def tokens(model, **settings):
+    with inline(model, dtype="float32", max_num_seqs=4, max_num_batched_tokens=24, **settings) as engine:
+        results = engine.generate(PROMPTS, PARAMS)
+        assert_drained(engine)
+    return [result.token_ids for result in results]
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=16, num_key_value_heads=1)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_model_gives_the_references_tokens_with_padding_and_overlap(qwen3, monkeypatch, caplog, deterministic):
+    replayed, call = [], graphs.BucketedForward.__call__
+    monkeypatch.setattr(graphs.BucketedForward, "__call__", lambda self, b: replayed.append(b.sizes) or call(self, b))
+    ours = tokens(qwen3, kernels="triton", async_scheduling=True, deterministic=deterministic)
+    assert ours == tokens(qwen3, kernels="reference")
+    assert (3, 3, 3) in replayed[1:]  # padded to 4; the first is start-up's own check
+    assert "without CUDA graphs" not in caplog.text
+
+
+def replay_nothing(work):
+    work()
+    return lambda: None
+
+
+def fail_to_capture(work):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(("capture", "cause"), [(replay_nothing, "differs"), (fail_to_capture, "not permitted")])
+def test_bad_graphs_give_a_warning_and_eager_answers(qwen3, monkeypatch, caplog, capture, cause):
+    monkeypatch.setattr(platforms, "_as_is", capture)
+    assert tokens(qwen3, kernels="triton") == tokens(qwen3, kernels="reference")
+    assert "without CUDA graphs" in caplog.text
+    assert cause in caplog.text
+
+
+def test_enforce_eager_captures_nothing(qwen3, monkeypatch, caplog):
+    monkeypatch.setattr(platforms, "_as_is", fail_to_capture)
+    inline(qwen3, kernels="triton", enforce_eager=True).close()
+    assert "without CUDA graphs" not in caplog.text
+
+
+def test_buckets_cover_every_batch_size():
+    assert graphs.bucket_sizes(1) == [1]
+    assert graphs.bucket_sizes(50) == [1, 2, 4, 8, 16, 32, 48, 50]
+    assert graphs.bucket_sizes(4096)[-2:] == [496, 512]
+
+
+class NoBlockingUploads(TorchDispatchMode):
+    """Meta tensors already refuse every read. This also refuses an upload that would wait for the device."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        from_host = any(isinstance(argument, torch.Tensor) and argument.is_cpu for argument in arguments)
+        if from_host and isinstance(result, torch.Tensor) and result.is_meta:
+            assert (options or {}).get("non_blocking") or arguments[2:] == (True,), f"{function} blocks"
+        return result
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("capture", [None, platforms._as_is])
+def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, capture, deterministic):
+    events = []
+
+    def start_download(samples):
+        events.append("copy")
+        return lambda: events.append("wait") or np.zeros(samples.shape, np.int32)
+
+    monkeypatch.setattr(sampler, "start_download", start_download)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: events.append(kernel.fn.__name__))
+    monkeypatch.setattr(graphs.BucketedForward, "agrees_with_eager", lambda *_: True)  # it reads values, at start-up
+    worker = meta_worker(QWEN3_0_6B, deterministic, capture)
+    submit(worker, range(3))
+    worker.step()
+    for step in range(20):  # across the end of a block, and past an admission with every option
+        if step == 10:
+            submit(worker, [3], top_k=5, top_p=0.5, logit_bias={1: 1.0}, min_tokens=2, stop_token_ids=(7,), logprobs=2)
+        events.clear()
+        with NoBlockingUploads():
+            assert len(worker.step().token_ids) == 3 + (step > 10)
+        assert [event for event in events if event in ("embed", "wait", "pick", "copy")] == [
+            "embed",
+            "wait",
+            "pick",
+            "copy",
+        ]
+        assert events[-4:] == ["wait", "adjust", "pick", "copy"]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    memory = SimpleNamespace(free=79 * GIB, total=80 * GIB)
+    properties = SimpleNamespace(name="a GPU", multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (memory.free, memory.total))
+    monkeypatch.setattr(cuda_platform, "cuda_capture", lambda: None)
+    monkeypatch.setattr(platforms, "_why_not_cuda", lambda: None)
+    return memory
+
+
+def size_pool(gpu, working_gib, **values):
+    def largest_step():
+        gpu.free -= (15 + working_gib) * GIB
+
+    settings = Settings(model="m", **values)
+    platform = platforms.choose_platform(settings, LLAMA_3_1_8B)
+    platform.check_weights_fit(LLAMA_3_1_8B.num_parameters)
+    return fit_capacity(settings, wanted_capacity(settings, 8192, 8192), GIB, platform.room_for_cache(largest_step))
+
+
+def test_the_pool_is_what_the_profile_and_the_utilization_leave(gpu):
+    assert size_pool(gpu, 4, gpu_memory_utilization=0.5).num_blocks == 40 - 15 - 4 - 1
+
+
+@pytest.mark.parametrize(
+    ("working_gib", "values", "message"),
+    [
+        (1, {"gpu_memory_utilization": 0.1}, r"does not fit.* 80.00 GiB.* allows 8.00 GiB.* need 14.96 GiB"),
+        (60, {}, r"only 0.00 GiB is free.* working memory 61.04 GiB"),
+        (1, {"max_model_len": 8192}, r"holds only 880 tokens"),
+    ],
+)
+def test_a_model_that_does_not_fit_gets_the_numbers_and_the_flags(gpu, working_gib, values, message):
+    with pytest.raises(ValueError, match=message + ".* Raise --gpu-memory-utilization, lower --max-num-batched-tokens"):
+        size_pool(gpu, working_gib, **values)
+
+
+def test_the_profiling_pass_runs_every_row_and_the_whole_budget(tiny, monkeypatch):
+    sizes, forward, room = [], startup.ModelRunner.forward, platforms.CpuPlatform.room_for_cache
+    monkeypatch.setattr(platforms.CpuPlatform, "room_for_cache", lambda self, step: room(self, step()))
+    monkeypatch.setattr(startup.ModelRunner, "forward", lambda self, s: sizes.append(s.counts) or forward(self, s))
+    inline(tiny, max_num_seqs=7, max_num_batched_tokens=100).close()
+    assert [(len(counts), counts.sum()) for counts in sizes] == [(7, 100)]
+
+
+def test_asking_for_an_absent_gpu_is_explained(tiny):
+    with pytest.raises(ValueError, match=r"--device cuda cannot be used: .*(CUDA|GPU)"):
+        inline(tiny, device="cuda")
+
+
+def test_gpu_check_walks_through_at_toy_size():
+    command = ["make", "gpu-check", "DEVICE=cpu", f"GPU_PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    for part in ("kernels", "models", "throughput", "transformers", "latency"):
+        assert f"| {part} " in done.stdout

@@ -1,0 +1,42 @@
+"""The Triton kernels, as far as they can be checked without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from support.triton_checks import CHECKS
+
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may have
+KERNELS = {"adjust", "attend", "embed", "gated_silu", "linear", "merge_splits", "pick", "rms_norm", "rope_and_cache"}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that the kernels mask
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)  # the interpreter cannot multiply bf16
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
+    CHECKS[name]("cpu", dtype)
+
+
+def test_every_kernel_compiles_in_bf16_at_real_shapes():
+    def compile_for(chip):
+        environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(__file__).parents[1] / "lib")}
+        command = [sys.executable, "-m", "support.compile_kernels", str(chip)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return json.loads(done.stdout)
+
+    with ThreadPoolExecutor() as pool:
+        for limit, binaries in zip(SHARED_MEMORY.values(), pool.map(compile_for, SHARED_MEMORY), strict=True):
+            assert {binary["name"] for binary in binaries} == KERNELS
+            for binary in binaries:
+                assert binary["cubin_bytes"] > 0
+                assert binary["shared_bytes"] <= limit, binary
+                assert binary["tensor_cores"] == (binary["name"] in ("attend", "linear")), binary

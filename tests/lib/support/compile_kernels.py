@@ -1,0 +1,65 @@
+"""python -m support.compile_kernels 90: compiles each launch of a dry run for that chip, and prints them as JSON.
+
+It is a process of its own because Triton chooses between compiling and interpreting when it is imported.
+"""
+
+import json
+import sys
+
+import numpy as np
+import triton
+from msgspec.structs import replace
+from triton.backends.compiler import GPUTarget
+
+from continuo.engine.worker import sampler
+from support import shapes
+from support.dry_runs import meta_worker, submit
+
+
+class AbsentGPU:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGPU())
+    run, compiled = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = run(kernel, *arguments, warmup=True, **options)
+        compiled[binary.hash] = binary
+
+    triton.JITFunction.run = compile_only
+    sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
+    # The sampler is slow to compile, and only the vocabulary changes it.
+    other_heads = [replace(shape, vocab_size=128256) for shape in (shapes.SMOLLM2_135M, shapes.WIDE_HEADS)]
+    for shape in (shapes.QWEN3_0_6B, shapes.LLAMA_3_1_8B, *other_heads):
+        for deterministic in (False, True):
+            worker = meta_worker(shape, deterministic)
+            for sequence_ids in (range(1), range(1, 256)):  # decoding with split keys, and without
+                submit(worker, sequence_ids)
+                worker.step()
+                worker.step()
+    print(
+        json.dumps(
+            [
+                {
+                    "name": binary.name,
+                    "cubin_bytes": len(binary.asm["cubin"]),
+                    "shared_bytes": binary.metadata.shared,
+                    "tensor_cores": any(op in binary.asm["ptx"] for op in ("mma.sync", "wgmma.mma_async")),
+                }
+                for binary in compiled.values()
+            ]
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

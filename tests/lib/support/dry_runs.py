@@ -1,0 +1,36 @@
+"""The CUDA worker on meta tensors, which have shapes and no data, so anything that reads a value fails."""
+
+import msgspec
+import torch
+
+from continuo.engine.models.decoder import Decoder
+from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.runner import ModelRunner
+from continuo.engine.worker.worker import Worker
+from continuo.kernels.cuda.ops import TritonOps
+from continuo.managers.messages import Choice, Request, Sampling, Submit
+from continuo.managers.scheduler.scheduler import Scheduler
+
+META = torch.device("meta")
+
+
+class MetaWeights:
+    def __contains__(self, name):
+        return name != "lm_head.weight"
+
+    def read(self, name, *shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device=META)
+
+
+def meta_worker(shape, deterministic=False, capture=None):
+    ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
+    model = Decoder(msgspec.structs.replace(shape, num_layers=2), ops, MetaWeights())
+    runner = ModelRunner(model, Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256))
+    return Worker(Scheduler(30_000, 256, 8192), runner, 4096, overlap=True)
+
+
+def submit(worker, sequence_ids, **params):
+    sampling = Sampling(seed=0, max_tokens=100, **params)
+    worker.handle(
+        Submit([Request(prompt_token_ids=[i] * 14, choices=[Choice(i)], sampling=sampling) for i in sequence_ids])
+    )

@@ -1,0 +1,158 @@
+"""Each Triton kernel against its reference op. The suite runs these in the interpreter, and gpu-check on a GPU."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cuda.ops import TritonOps
+from continuo.kernels.ops import KVCache
+from continuo.kernels.reference import ReferenceOps
+from continuo.kernels.sampling import NO_TOKEN
+from support.batches import attend, ints, make_batch, moved, random_rope, sample, shuffled_tables
+
+REFERENCE = ReferenceOps(torch.float32)
+
+
+def new_ops(device, dtype, deterministic=False, processors=8):
+    torch.manual_seed(0)
+    return TritonOps(torch.device(device), dtype, processors, deterministic)
+
+
+def assert_near(actual, expected, dtype, roundings=1):
+    """Each row is within so many roundings to `dtype` of the reference, by norm. NaN fails."""
+    error = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert error.max() <= max(roundings * torch.finfo(dtype).eps, 1e-5), f"relative error {error.max():.2e}"
+
+
+def embed_and_select(device, dtype):
+    ops, table = new_ops(device, dtype), torch.randn(77, 200).to(dtype)
+    batch = make_batch([(2, 3, 9), (0, 0, 1), (1, 5, 7)], shuffled_tables(1, 1), torch.randint(77, (3, 11)).int())
+    ours, expected = (
+        ops.embed(ops.pack_matrix([table]), moved(batch, device)),
+        REFERENCE.embed(REFERENCE.pack_matrix([table]), batch),
+    )
+    assert torch.equal(ours.cpu(), expected)
+    assert torch.equal(ops.select_sampled(ours, moved(batch, device)).cpu(), REFERENCE.select_sampled(expected, batch))
+
+
+def rms_norm(device, dtype):
+    ops, weight = new_ops(device, dtype), torch.randn(576)
+    for update in (None, torch.randn(5, 576).to(dtype)):
+        residual = torch.randn(5, 576)
+        ours = residual.to(device, copy=True)
+        normed = ops.rms_norm(ours, None if update is None else update.to(device), ops.pack_vector(weight), 1e-5)
+        assert_near(normed, REFERENCE.rms_norm(residual, update, weight, 1e-5), dtype)
+        assert torch.equal(ours.cpu(), residual)
+
+
+def gated_silu(device, dtype):
+    ops, x = new_ops(device, dtype), (torch.randn(4, 2 * 1100) * torch.tensor([[0.1], [1], [10], [40]])).to(dtype)
+    assert_near(ops.gated_silu(x.to(device)), REFERENCE.gated_silu(x.float()), dtype)
+
+
+def linear(device, dtype):
+    parts, bias = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)], torch.randn(101).to(dtype)
+    x = torch.randn(150, 200).to(dtype)
+    for ops in (new_ops(device, dtype), new_ops(device, dtype, deterministic=True)):
+        for added in (None, bias):
+            matrix = ops.pack_matrix(parts, added)
+            whole = ops.linear(x.to(device), matrix)
+            assert_near(whole, REFERENCE.linear(x.float(), REFERENCE.pack_matrix(parts, added)), dtype)
+    for rows in (1, 17, 65):
+        assert torch.equal(ops.linear(x[3 : 3 + rows].to(device, copy=True), matrix), whole[3 : 3 + rows])
+
+
+MIXED = [[(0, 0, 70), (1, 0, 17), (2, 0, 1)], [(2, 1, 2), (0, 70, 147), (1, 17, 18)]]
+DECODING = [[(0, 147, 148), (2, 2, 3), (1, 18, 19)], [(0, 148, 149)]]
+SHORT = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 3), (0, 5, 6)]]
+
+
+def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING):
+    """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
+    ops = new_ops(device, dtype, processors=kv_heads)
+    qkv, rope = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
+    arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None)
+    # A rounded query or key moves its score by several roundings, and the softmax passes that on.
+    assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
+
+
+def deterministic_attention(device, dtype):
+    ops = new_ops(device, dtype, deterministic=True)
+    qkv, rope = torch.randn(3, 149, 5 * 64).to(dtype), random_rope(149, 64)
+    whole = attend(ops, qkv, rope, 1, [[(0, 0, 149), (1, 0, 19), (2, 0, 3)]])
+    assert torch.equal(attend(ops, qkv, rope, 1, MIXED + DECODING), whole)
+
+
+def padding_writes_nowhere(device, dtype):
+    ops, rope = new_ops(device, dtype), random_rope(32, 64).to(device)
+    cache, qkv = ops.new_kv_cache(4, 1, 64), torch.randn(3, 5 * 64).to(device, dtype)
+    batch = moved(make_batch([(1, 0, 1), (-1, 5, 6), (-1, 20, 21)], shuffled_tables(2, 32)), device)
+    ops.rope_and_cache(qkv, rope, cache, batch)
+    assert cache.data.count_nonzero() == 2 * 64
+    out = ops.attention(qkv, cache, batch, 0.2)
+    assert torch.equal(out[0], qkv[0, -64:].repeat(3))
+    assert not out[1:].any()
+
+
+def offsets_beyond_32_bits(device, dtype):
+    ops, rope = new_ops(device, dtype), random_rope(20, 64).to(device)
+    qkv, outputs = torch.randn(20, 5 * 64).to(device, dtype), []
+    for blocks in (2, 2**31 // (2 * BLOCK_SIZE * 64) + 2):
+        cache = KVCache(torch.empty(blocks, 2, 1, BLOCK_SIZE, 64, dtype=dtype, device=device), 1, 64)
+        batch, x = moved(make_batch([(0, 0, 20)], ints([blocks - 1, blocks - 2])[None]), device), qkv.clone()
+        ops.rope_and_cache(x, rope, cache, batch)
+        assert torch.equal(cache.data[-1, 1, 0], qkv[:BLOCK_SIZE, -64:])
+        outputs.append(ops.attention(x, cache, batch, 0.2))
+    assert torch.equal(*outputs)
+
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1e-4, "top_p": 0.0},
+    {"temperature": 0.6},
+    {"temperature": 50.0, "top_k": 3},
+    {"temperature": 2.0, "top_k": 900, "top_p": 0.31},
+    {"temperature": 3.0, "top_p": 0.6, "min_p": 0.05},
+    {"temperature": 0, "repetition_penalty": 1.3, "presence_penalty": -2.0, "frequency_penalty": -2.0},
+    {"frequency_penalty": 2.0, "logit_bias": {4: 100.0, 3: 95.5, 1: -100.0}},
+    {"logit_bias": {9: 100.0, 4: 90.0, 2: 40.0}, "min_tokens": 6, "stop_token_ids": (4, 9)},
+]
+
+
+def sampling(device, dtype):
+    ops, logits = new_ops(device, dtype), (3 * torch.randn(3, 5000)).to(dtype)
+    logits[1] = logits[1].round()  # ties
+    logits[:, :5] = logits.max() - torch.arange(5)  # so that the penalties decide
+    for index, params in enumerate(SAMPLINGS):
+        arguments = (logits, [1, 2, 3, 3, 4, 4, 4, 1], 3, range(3 * index, 3 * index + 3))
+        ours, expected = (sample(each, *arguments, logprobs=index % 4, **params) for each in (ops, REFERENCE))
+        for field in ("token_id", "rank", "top_ids"):
+            assert ours[field].tolist() == expected[field].tolist(), f"{field} with {params}"
+        for field in ("logprob", "top_logprobs"):
+            np.testing.assert_allclose(ours[field], expected[field], atol=1e-5)
+    logits[0, 4500], logits[1], logits[2, 1:] = torch.nan, -torch.inf, -torch.inf
+    assert sample(ops, logits, top_k=5, top_p=0.9, logprobs=2)["token_id"].tolist() == [NO_TOKEN, NO_TOKEN, 0]
+
+
+CHECKS = {
+    **{
+        check.__name__: check
+        for check in (
+            embed_and_select,
+            rms_norm,
+            gated_silu,
+            linear,
+            deterministic_attention,
+            padding_writes_nowhere,
+            offsets_beyond_32_bits,
+            sampling,
+        )
+    },
+    "attention_64": partial(attention, heads=6, kv_heads=2, head_dim=64),
+    "attention_80": partial(attention, heads=1, kv_heads=1, head_dim=80, normed=True),
+    "attention_128": partial(attention, heads=4, kv_heads=1, head_dim=128, normed=True),
+    "attention_of_a_large_group": partial(attention, heads=20, kv_heads=1, head_dim=16, chunks=SHORT),
+    "attention_256": partial(attention, heads=2, kv_heads=1, head_dim=256),
+}
