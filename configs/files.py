@@ -22,10 +22,13 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return decode_text(data, str(path))
 
 
+def encoding_of(first_bytes: bytes) -> str:
+    return next((name for marks, name in _ENCODINGS if first_bytes.startswith(marks)), "utf-8-sig")
+
+
 def decode_text(data: bytes, source: str) -> str:
-    encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
@@ -37,24 +40,25 @@ def decode_text(data: bytes, source: str) -> str:
 def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     import yaml  # here, so that a start without a config file does not pay for it
 
-    text = read_text(path)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        values = yaml.safe_load(text)
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if root is None or values is None:
-        return {}
-    if not isinstance(values, dict):
+    if root is not None and not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} must hold one `name: value` line for each setting")
-    seen = set()
-    for key, node in root.value:
-        if key.value in seen:
-            raise ValueError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice")
-        seen.add(key.value)
+    values: dict[str, Any] = {}
+    for key, node in root.value if root else ():
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if (name := str(key.value)) in values:
+            raise ValueError(f"{where}: {name} is given twice")
         # YAML would read a revision of 0123 as 83 and a name of 1.10 as 1.1. Settings know their own types.
-        if type(values.get(key.value)) not in (bool, list, dict, type(None)):
-            values[key.value] = node.value
+        if node.tag.rpartition(":")[2] in ("int", "float", "timestamp"):
+            values[name] = node.value
+            continue
+        try:
+            values[name] = yaml.constructor.SafeConstructor().construct_document(node)
+        except (yaml.YAMLError, ValueError) as error:
+            raise ValueError(f"{where} is not valid YAML: {error}") from None
     if (version := values.pop("version", CONFIG_FORMAT_VERSION)) not in (CONFIG_FORMAT_VERSION, "1"):
         raise ValueError(f"{path} has format version {version}, and this Continuo reads {CONFIG_FORMAT_VERSION}")
     return values

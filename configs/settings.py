@@ -84,6 +84,16 @@ class SettingInfo(msgspec.Struct, frozen=True):
     negated: str | None  # another name for a switch, with the opposite meaning
     server: bool  # only `continuo serve` uses it
 
+    @property
+    def plain_types(self) -> tuple[Any, ...]:
+        """The types that it takes, without their constraints."""
+        bare = get_args(self.type)[0]
+        return tuple(get_args(kind)[0] if get_args(kind) else kind for kind in get_args(bare) or [bare])
+
+    @property
+    def is_switch(self) -> bool:
+        return bool in self.plain_types
+
 
 def _describe(field: msgspec.structs.FieldInfo) -> SettingInfo:
     about = get_args(field.type)[-1]
@@ -99,6 +109,8 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
     values = dict(values)
     merged: dict[str, Any] = {}
     if (path := values.pop("config", None)) is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise ValueError(f"config must be a file's path, not {path!r}")
         stored = read_config_file(path)
         try:
             merged = _checked(stored)
@@ -114,12 +126,13 @@ def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for spelling, given in values.items():
         name = str(spelling).replace("-", "_")
-        if (info := _BY_ANY_NAME.get(name)) is None:
+        info = _BY_ANY_NAME.get(name.removeprefix("no_"))
+        if info is None or (name.startswith("no_") and not info.is_switch):
             raise ValueError(unknown_name("setting", spelling, SETTINGS))
         if given is None:
             continue
         value = _convert(spelling, given, info)
-        if name == info.negated:
+        if (name.removeprefix("no_") == info.negated) != name.startswith("no_"):
             value = not value
         if checked.setdefault(info.name, value) != value:
             raise ValueError(f"{info.name} is given twice, as {checked[info.name]!r} and as {value!r}")
@@ -129,6 +142,10 @@ def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
 def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif hasattr(value, "item"):  # a numpy scalar
+        value = value.item()
+    elif isinstance(value, str) and int in info.plain_types:
+        value = value.replace("_", "")
     elif info.name == "dtype":
         value = str(value).removeprefix("torch.")
     try:
@@ -136,6 +153,8 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
     except msgspec.ValidationError as error:
         choices = choices_of(info)
         reason = f"choose from {', '.join(choices)}" if choices else str(error)
+        if "got `" in reason and int in info.plain_types:
+            reason = "it must be a whole number"
         raise ValueError(f"{spelling} cannot be {value!r}: {reason}") from None
 
 

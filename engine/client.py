@@ -92,10 +92,18 @@ class Call:
         client.check_alive()
         requests = client.tokenizer.prepare(self._prompts, self._params)
         self.collector = OutputCollector(self.request_id, requests, client.vocabulary)
+        for result, prompt in zip(self.collector.results, self._prompts, strict=True):
+            result.prompt = prompt if isinstance(prompt, str) else None
         choices = [choice for request in requests for choice in request.choices]
         self._sequence_ids = [choice.sequence_id for choice in choices]
         client.router.routes.update({choice.sequence_id: (choice.epoch, self.mailbox) for choice in choices})
-        client.orchestrator.send(Submit(requests))
+        try:
+            client.orchestrator.send(Submit(requests))
+        except BaseException:  # such as Ctrl-C, which may have come before the send or after it
+            self.abort()
+            for sequence_id in self._sequence_ids:
+                client.router.routes.pop(sequence_id, None)
+            raise
         if self._aborted:
             self.abort()
         client.check_alive()  # a failure just now may have missed these routes

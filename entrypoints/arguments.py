@@ -31,6 +31,10 @@ def conversation_list(messages: Any, *options: Any) -> list[Conversation]:
 def single_prompt(prompt: Any, *chat_options: Any) -> Any:
     if isinstance(prompt, list | tuple) and prompt and _is_message(prompt[0]):
         return Conversation(prompt, *chat_options)
+    if any(chat_options):
+        raise InvalidRequestError("the chat keywords need chat messages, not a plain prompt", "prompt")
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+        raise InvalidRequestError("stream takes one prompt, not a list of them", "prompt")
     return prompt
 
 

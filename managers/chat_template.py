@@ -69,6 +69,9 @@ class ChatTemplate:
         raise refusal
 
     def _variables_for(self, conversation: Conversation) -> dict[str, Any]:
+        for name in ("add_generation_prompt", "continue_final_message"):
+            if not isinstance(getattr(conversation, name), bool | None):
+                raise InvalidRequestError(f"{name} must be True or False", name)
         if conversation.add_generation_prompt and conversation.continue_final_message:
             raise InvalidRequestError(
                 "add_generation_prompt and continue_final_message cannot both be true", "continue_final_message"

@@ -51,6 +51,7 @@ class Result(msgspec.Struct):
     prompt_token_ids: list[int]
     outputs: list[Output]
     num_cached_tokens: int = 0
+    prompt: str | None = None  # if it was given as text
 
     @property
     def text(self) -> str:

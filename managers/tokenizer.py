@@ -39,8 +39,10 @@ class TokenizerManager:
         return requests
 
     def _token_ids(self, prompt: Any) -> Any:
-        if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
-            (prompt,) = prompt.values()
+        if isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
+            return prompt["prompt_token_ids"]
+        if isinstance(prompt, Mapping) and set(prompt) == {"prompt"}:
+            prompt = prompt["prompt"]
         if isinstance(prompt, str | Conversation) and not self._has_text:
             raise InvalidRequestError("with --skip-tokenizer-init, a prompt must be token ids", "prompt")
         if isinstance(prompt, str):

@@ -23,7 +23,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate with U+FFFD. JavaScript clients send them after slicing an emoji."""
-    if text.isascii() or not _SURROGATE.search(text):
+    if type(text) is str and (text.isascii() or not _SURROGATE.search(text)):  # no link carries a subclass
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -125,7 +125,10 @@ class Validator:
             keep = fields.integer("truncate_prompt_tokens", 0, -1)
             if keep == 0:
                 raise _refuse("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", keep)
-            ids = ids[-min(keep, len(ids)) :] if keep > 0 else ids[-max(self._max_model_len - 1, 1) :]
+            if keep < 0:
+                wanted = fields.integer("max_tokens", 1, 0)
+                keep = self._max_model_len - (wanted if wanted < self._max_model_len else 1)
+            ids = ids[-min(keep, len(ids)) :]
         if not ids:
             raise InvalidRequestError("the prompt is empty: it must have at least one token", "prompt")
         if len(ids) > self._max_model_len:

@@ -23,7 +23,8 @@ def _exit_with_parent(folder: Path) -> None:
 
 
 def main(role: str, folder: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, and the parent must drain first
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     from continuo.engine.orchestrator.loops import run_role
 

@@ -2,14 +2,15 @@
 
 import argparse
 import contextlib
+import io
 import signal
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import continuo
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.files import decode_text
+from continuo.configs.files import decode_text, encoding_of
 from continuo.configs.settings import load_settings
 from continuo.entrypoints.cli.flags import given_sampling, given_settings
 
@@ -31,6 +32,8 @@ def serve(args: argparse.Namespace) -> None:
 
 def generate(args: argparse.Namespace) -> None:
     text = decode_text(sys.stdin.buffer.read(), "standard input") if args.prompt == "-" else args.prompt
+    if text == load_settings(given_settings(args)).model:
+        raise ValueError("PROMPT is missing: the only argument is the model's name")
     if args.system and not args.chat:
         raise ValueError("--system needs --chat")
     with continuo.Engine(**given_settings(args)) as engine:
@@ -64,10 +67,17 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def _lines(interactive: bool) -> Iterable[str]:
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if interactive else "").lstrip("\ufeff").strip()) not in ("/exit", "/quit"):
+    if not interactive:
+        piped = cast("io.BufferedReader", sys.stdin.buffer)
+        cast("io.TextIOWrapper", sys.stdin).reconfigure(encoding=encoding_of(piped.peek(4)), newline=None)
+    try:
+        while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
             if line:
                 yield line
+    except EOFError:
+        return
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8 text") from None
 
 
 def _system_turn(args: argparse.Namespace) -> list[dict[str, str]]:

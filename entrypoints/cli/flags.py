@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -31,12 +31,16 @@ def _flag(name: str) -> str:
 def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
     group = parser.add_argument_group("settings")
     group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file; flags override it.")
+    if server:
+        group.add_argument(
+            "--enable-auto-tool-choice", action="store_true", help="Accepted for vLLM's sake; no effect."
+        )
     for info in SETTINGS.values():
         if info.server and not server:
             continue
         names = [_flag(name) for name in (info.name, *info.aliases)]
         text = info.help if info.default in (None, msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
-        if get_args(info.type)[0] in (bool, bool | None):
+        if info.is_switch:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
         else:
             choices = choices_of(info)

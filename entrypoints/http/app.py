@@ -35,6 +35,7 @@ def build_app(engine: AsyncEngine) -> FastAPI:
             raise InvalidRequestError(message, "model", "model_not_found")
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         if client.router.failure:
             raise HTTPException(503, client.router.failure)
@@ -54,7 +55,8 @@ def build_app(engine: AsyncEngine) -> FastAPI:
         body, params = parse_body(await request.body(), CompletionBody)
         check_model(body.model)
         stream = AsyncStream(engine, *translate_completion(body, params, client.sampling_defaults))
-        return Exchange(stream, CompletionDialect(), body, name)
+        dialect = CompletionDialect(client.vocabulary, params.get("skip_special_tokens", True))
+        return Exchange(stream, dialect, body, name)
 
     @app.post("/v1/chat/completions", openapi_extra=openapi_body(ChatBody))
     async def chat(request: Request) -> Response:

@@ -34,6 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+    "web_search_options": (),
 }
 
 
@@ -75,8 +76,9 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> tuple[AnyBody, dict[str, Any
     if not isinstance(parsed, dict):
         raise InvalidRequestError("the body must be a JSON object")
     given = {name: value for name, value in parsed.items() if value is not None}
-    for name in sorted(_UNSUPPORTED.keys() & given.keys()):
-        if given[name] not in _UNSUPPORTED[name]:
+    unsupported = _UNSUPPORTED | {"add_special_tokens": (kind is CompletionBody,)}
+    for name in sorted(unsupported.keys() & given.keys()):
+        if given[name] not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported", name, "unsupported_parameter")
     own = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
     try:

@@ -1,6 +1,7 @@
 """OpenAI's text completions."""
 
-from collections import Counter
+import codecs
+from collections import Counter, defaultdict
 from typing import Any
 
 from continuo.configs.errors import InvalidRequestError
@@ -8,6 +9,7 @@ from continuo.entrypoints.arguments import prompt_list
 from continuo.entrypoints.http.bodies import CompletionBody
 from continuo.entrypoints.http.exchange import Json
 from continuo.managers.outputs import Delta, Output
+from continuo.managers.vocabulary import Vocabulary
 
 _OPENAI_MAX_TOKENS = 16
 
@@ -18,6 +20,8 @@ def translate_completion(body: CompletionBody, params: Json, model_defaults: Jso
     if not {"max_tokens", "max_new_tokens"} & (params.keys() | model_defaults.keys()):
         least = params.get("min_tokens")
         params = params | {"max_tokens": max(_OPENAI_MAX_TOKENS, least if isinstance(least, int) else 0)}
+    if params.get("logprobs") is False:  # chat's spelling
+        params = params | {"logprobs": None}
     return prompt_list(body.prompt), params
 
 
@@ -25,7 +29,12 @@ class CompletionDialect:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary, hides_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._hidden = vocabulary.special_ids if hides_special_tokens else frozenset()
+        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
         self._offsets: Counter[int] = Counter()
 
     def opening(self) -> None:
@@ -36,9 +45,10 @@ class CompletionDialect:
             return {"text": part.text, "logprobs": None}
         chosen = [step[token_id] for token_id, step in zip(part.token_ids, part.logprobs, strict=True)]
         offsets = []
-        for entry in chosen:
+        for token_id in part.token_ids:  # the tokens of one character share its offset
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry.decoded_token)
+            if token_id not in self._hidden:
+                self._offsets[index] += len(self._decoders[index].decode(self._vocabulary[token_id]))
         # Two tokens can read the same. Sorted so, the likelier one's value is what stays.
         least_first = [sorted(step.values(), key=lambda entry: -entry.rank) for step in part.logprobs]
         tops = [{entry.decoded_token: entry.logprob for entry in step} for step in least_first]

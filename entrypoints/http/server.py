@@ -1,5 +1,6 @@
 """Runs the app on uvicorn, until a signal comes or the engine fails."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -16,7 +17,8 @@ from continuo.entrypoints.http.app import build_app
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 120  # longer than clients' pools keep a connection, so that they are the ones to close it
-_GRACE_S = 10
+_GRACE_S = 10.0
+_SHUTTING_DOWN = "the server shut down before this request finished"
 
 
 class Server(uvicorn.Server):
@@ -29,7 +31,7 @@ class Server(uvicorn.Server):
             access_log=level == "debug",
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_GRACE_S,
+            timeout_graceful_shutdown=int(_GRACE_S) + 2,  # only for clients that do not read their error
             lifespan="off",
             ws="none",
         )
@@ -37,6 +39,11 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._router.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.get_running_loop().call_later(_GRACE_S, self._router.fail, _SHUTTING_DOWN)
+        await super().shutdown(sockets)
+        deadline.cancel()
 
 
 def serve(engine: AsyncEngine, listener: socket.socket) -> None:
@@ -48,5 +55,5 @@ def serve(engine: AsyncEngine, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
-    if failure := engine._client.router.failure:
+    if (failure := engine._client.router.failure) not in (None, _SHUTTING_DOWN):
         raise EngineError(failure)

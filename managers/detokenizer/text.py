@@ -41,7 +41,10 @@ class TextStream:
         return self._release(text, hidden=False)
 
     def push_stop_token(self, token_id: int) -> str:
-        return self.push(token_id) if self._options.include_stop_str_in_output else ""
+        if self._options.include_stop_str_in_output:
+            return self.push(token_id)
+        self._num_tokens += 1
+        return self._release(self._vocabulary.text(token_id), hidden=True)
 
     def flush(self) -> str:
         """Whatever was held back, now that nothing more will come."""

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,9 +16,9 @@ def from_flags(*flags):
 
 
 def test_flags_keywords_and_files_agree(tmp_path):
-    (tmp_path / "c.yaml").write_text("model: m\nmax-model-len: 64\nenable_prefix_caching: false\ndtype: float32\n")
+    (tmp_path / "c.yaml").write_text("model: m\nmax-model-len: 6_4\nno-enable_prefix_caching: true\ndtype: float32\n")
     keywords = load_settings(
-        {"model": Path("m"), "max_model_len": 64, "enable_prefix_caching": False, "dtype": torch.float32}
+        {"model": Path("m"), "max_model_len": np.int64(64), "enable_prefix_caching": False, "dtype": torch.float32}
     )
     assert (keywords.max_model_len, keywords.enable_prefix_caching, keywords.dtype) == (64, False, "float32")
     assert from_flags("--max-model-len", "64", "m", "--no-enable-prefix-caching", "--dtype", "float32") == keywords
@@ -52,6 +53,9 @@ def test_listens_on_loopback_by_default():
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
         ({"max_num_seqs": 0}, "max_num_seqs cannot be 0"),
         ({"max_num_seqs": 1.5}, "max_num_seqs cannot be 1.5"),
+        ({"max_model_len": "4k"}, "must be a whole number"),
+        ({"no_port": 1}, "unknown setting"),
+        ({"config": 5}, "a file's path"),
         ({"dtype": "int3"}, "choose from auto"),
         ({"port": 70000}, "port cannot be"),
         ({"max_model_len": 5, "context_length": 6}, "given twice"),

@@ -43,7 +43,8 @@ def test_generate_as_chat_with_the_model_from_a_file(tiny, engine, tmp_path, cap
 
 
 def test_chat_keeps_its_history(tiny, engine, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\n\ntwo\n/clear\none\n/exit\nnever"))
+    typed = "one\r\n\r\ntwo\n/clear\none\n/exit\nnever".encode("utf-16")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed))))
     assert main(["chat", str(tiny), "--system", "Be brief", *FLAGS, *INLINE]) == 0
     start = [{"role": "system", "content": "Be brief"}, user("one")]
     first = engine.chat(start, SEEDED)[0].text
@@ -70,7 +71,11 @@ def test_ports_signals_and_a_dead_worker(tiny):
             for url in urls:
                 assert http.post(f"{url}/v1/completions", json={"prompt": "the"}).status_code == 200
             processes = psutil.Process(first.process.pid).children()
-            first.process.terminate()
+            body = {"prompt": "the", "stream": True, "ignore_eos": True, "max_tokens": 900, "n": 4}
+            with http.stream("POST", f"{urls[0]}/v1/completions", json=body) as draining:
+                for process in (first.process, *processes):  # as systemd does
+                    process.terminate()
+                assert draining.read().count(b'"finish_reason":"length"') == 4
             assert first.process.wait(20) == 0
         assert (len(processes), all(map(is_gone, processes))) == (2, True)
 

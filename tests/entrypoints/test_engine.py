@@ -197,3 +197,19 @@ def test_async_engine(tiny, engine):
             assert stats(ours).generated_tokens - before < ENDLESS_TOKENS / 2
 
     asyncio.run(main())
+
+
+def test_numpy_strings_are_strings_and_a_result_keeps_its_text(engine):
+    (result,) = engine.generate(np.str_("the"), SEEDED | {"stop": list(np.array(["zzz"])), "cache_salt": np.str_("x")})
+    assert (result.prompt, result.finish_reason) == ("the", "length")
+
+
+def test_misplaced_arguments_are_refused(engine):
+    for call, message in [
+        (lambda: engine.stream("the", continue_final_message=True), "need chat messages"),
+        (lambda: engine.stream(["a", "b"]), "one prompt"),
+        (lambda: engine.chat(HI, add_generation_prompt="false"), "True or False"),
+        (lambda: engine.generate({"prompt_token_ids": "12"}), "list of token ids"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

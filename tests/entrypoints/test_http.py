@@ -13,7 +13,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from continuo import AsyncEngine
-from support.checkpoints import VOCAB_SIZE
+from continuo.entrypoints.http import server
+from support.checkpoints import VOCAB_SIZE, byte_level_tokenizer
 from support.engines import assert_drained, random_prompt, stats, wait_until
 from support.servers import serving
 
@@ -139,7 +140,17 @@ def test_logprobs_in_both_shapes(client, engine):
     legacy = reply.choices[0].logprobs
     assert legacy.token_logprobs == wanted
     assert legacy.top_logprobs == [{token: value} for token, value in zip(legacy.tokens, wanted, strict=True)]
-    assert legacy.text_offset == [len("".join(legacy.tokens[:i])) for i in range(len(wanted))]
+
+
+@pytest.mark.parametrize(("text", "offsets"), [(" fox", [0, 4, 8]), ("😀", [0, 0, 0])])
+def test_text_offsets_count_whole_characters(client, text, offsets):
+    ids = byte_level_tokenizer().encode(text, add_special_tokens=False).ids
+    bias = {str(token): 100 - 15 * place for place, token in enumerate(ids)}  # each gives way once it has been used
+    options = {"logit_bias": bias, "max_tokens": 3, "temperature": 0, "extra_body": {"repetition_penalty": 3}}
+    assert (
+        client.completions.create(model=NAME, prompt=[5], logprobs=0, **options).choices[0].logprobs.text_offset
+        == offsets
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,6 +180,7 @@ def test_what_real_clients_send(http, fields, tokens):
         (COMPLETIONS, {"logit_bias": {"\ud83d": 1}}, "logit_bias"),
         (COMPLETIONS, {"temperature": float("nan")}, "temperature"),
         (COMPLETIONS, {"seed": 2**64}, "seed"),
+        (COMPLETIONS, {"add_special_tokens": False}, "add_special_tokens"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"stream_options": 5}, "stream_options"),
         (CHAT, {"messages": []}, "messages"),
@@ -276,3 +288,21 @@ def test_an_idle_connection_outlives_uvicorns_default(url):
                 reply += (received := connection.recv(4096))
                 assert received
             time.sleep(pause)
+
+
+def test_requests_that_outlast_the_grace_period_get_a_proper_error(tiny, monkeypatch):
+    monkeypatch.setattr(server, "_GRACE_S", 0.1)
+    engine, body = (
+        AsyncEngine(tiny, orchestrator="inline"),
+        {"prompt": "the", "ignore_eos": True, "max_tokens": 1000, "n": 300},
+    )
+    with ThreadPoolExecutor() as pool, serving(engine) as url:
+        whole, streamed = (
+            pool.submit(httpx.post, url + COMPLETIONS, json=body | {"stream": stream}, timeout=60)
+            for stream in (False, True)
+        )
+        wait_until(lambda: len(engine._client.router.routes) == 600)
+    asyncio.run(engine.close())
+    assert whole.result().status_code == 500
+    assert whole.result().json() == events(streamed.result())[-1]
+    assert "shut down" in whole.result().json()["error"]["message"]

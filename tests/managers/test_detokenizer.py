@@ -141,6 +141,7 @@ def test_special_tokens_can_be_shown_and_spaced():
 def test_a_stop_tokens_text_is_left_out_unless_asked_for():
     ids, ending = [*encode("hi"), EOS], Ending("stop", EOS)
     assert text_of(run(ids, ending=ending, skip_special_tokens=False)) == "hi"
+    assert text_of(run(ids, ending=ending, stop=("i</s>",))) == "h"
     assert text_of(run(ids, ending=ending, skip_special_tokens=False, include_stop_str_in_output=True)) == "hi</s>"
 
 

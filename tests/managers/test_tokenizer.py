@@ -208,6 +208,7 @@ def test_a_long_prompt_is_cut_only_on_request(front):
         front.request(prompt)
     assert front.request(prompt, truncate_prompt_tokens=2).prompt_token_ids == [5, 6]
     assert front.request(prompt, truncate_prompt_tokens=-1).sampling.max_tokens == 1
+    assert front.request(prompt, truncate_prompt_tokens=-1, max_tokens=10).sampling.max_tokens == 10
 
 
 def test_lone_surrogates_become_replacement_characters(front):
