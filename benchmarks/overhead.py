@@ -1,10 +1,11 @@
 """Times the host's own work, with kernels that do none. A GPU would wait on anything slower than the targets.
 
-    python benchmarks/overhead.py
+    python benchmarks/overhead.py [--report-only]
 
 All else is real: the scheduler, input preparation, the three processes, and SmolLM2's tokenizer.
 """
 
+import gc
 import random
 import statistics
 import sys
@@ -53,6 +54,7 @@ def step_milliseconds():
     for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))
+    gc.freeze()  # as the worker process does
     times, running = [], 0
     while worker.has_work:
         began = time.perf_counter()
@@ -85,7 +87,7 @@ def main():
         f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MOST_STEP_MS}); 99% within {worst:.2f} ms"
     )
     print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {LEAST_TOKENS_PER_SECOND:,})")
-    return mean > MOST_STEP_MS or rate < LEAST_TOKENS_PER_SECOND
+    return (mean > MOST_STEP_MS or rate < LEAST_TOKENS_PER_SECOND) and "--report-only" not in sys.argv
 
 
 if __name__ == "__main__":

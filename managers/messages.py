@@ -90,11 +90,11 @@ class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
     """All that happened in the scheduler since its last report. The fields apply in order."""
 
     opened: list[tuple[Choice, TextOptions]] = []
-    sequence_ids: list[int] = []
+    cached_tokens: dict[int, int] = {}  # by sequence id, when it first runs
+    sequence_ids: list[int] = []  # one may come several times
     token_ids: list[int] = []  # one for each of `sequence_ids`
-    logprobs: dict[int, TokenLogprobs] = {}  # by sequence id, as are the next two
-    cached_tokens: dict[int, int] = {}  # sent with a sequence's first token
-    endings: dict[int, Ending] = {}
+    logprobs: dict[int, TokenLogprobs] = {}  # by index into `token_ids`
+    endings: dict[int, Ending] = {}  # by sequence id
     stats: Stats | None = None
 
 
@@ -107,7 +107,7 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     token_id: int | None = None  # an ending may come without a token
     logprobs: TokenLogprobs | None = None
     ending: Ending | None = None
-    num_cached_tokens: int = 0  # on a sequence's first token
+    num_cached_tokens: int = 0  # the same in each of a sequence's pieces
 
 
 class TextBatch(msgspec.Struct, tag=True, omit_defaults=True):

@@ -1,5 +1,6 @@
 """Kernels that compute nothing, so that only the host's work is left. Run as a module, it is a child with them."""
 
+import random
 import sys
 from pathlib import Path
 
@@ -14,20 +15,22 @@ def install():
     from continuo.kernels.reference import ReferenceOps
     from continuo.kernels.sampling import SAMPLE, SAMPLE_WORDS
 
+    records = np.zeros(8192, SAMPLE)
+    records["token_id"] = random.Random(0).choices(TOKEN_IDS, k=len(records))
+    samples = torch.from_numpy(records.view(np.int32).reshape(-1, SAMPLE_WORDS))
+
     class IdleOps(ReferenceOps):
         name = "idle"
-        rng = np.random.default_rng(0)
 
         def pack_matrix(self, parts, bias=None):
             return None
 
         def record(self, forward, capacity):
-            return lambda batch: batch.sample_indices
+            return lambda batch: None
 
         def sample(self, logits, tables, batch):
-            records = np.zeros(len(logits), SAMPLE)
-            records["token_id"] = self.rng.integers(TOKEN_IDS.start, TOKEN_IDS.stop, len(logits))
-            return torch.from_numpy(records.view(np.int32).reshape(-1, SAMPLE_WORDS))
+            count = batch.sizes[2]
+            return samples.narrow(0, random.randrange(len(records) - count), count)
 
     platforms._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
 

@@ -1,5 +1,7 @@
 """The persistent buffers that a forward pass reads, and how a step fills them."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -23,6 +25,8 @@ class InputBuffers:
         token_ids = torch.empty(num_rows, max_model_len, dtype=torch.int32, device=device)
         block_tables = torch.zeros(num_rows, blocks_for(max_model_len), dtype=torch.int32, device=device)
         self.capacity = Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables)
+        self._block_entries, self._blocks_per_row = block_tables.view(-1), block_tables.shape[1]
+        self._head = functools.lru_cache(1024)(self.capacity.head)  # slicing tensors is slow
 
     def load(self, step: Step) -> Batch:
         """Only new sequences' tokens are copied in. The sampling op appends the rest where they are."""
@@ -30,8 +34,7 @@ class InputBuffers:
             copy_to(self.capacity.token_ids[admission.row, : len(admission.token_ids)], admission.token_ids)
         if len(step.new_blocks):
             rows, places, blocks = step.new_blocks.T
-            tables = self.capacity.block_tables
-            scatter_rows(tables.view(-1), rows * tables.shape[1] + places, blocks.astype(np.int32))
+            scatter_rows(self._block_entries, rows * self._blocks_per_row + places, blocks.astype(np.int32))
         ends = step.counts.cumsum()
         sampled = ends[step.samples] - 1
         tokens, sequences, samples = int(ends[-1]), len(ends), len(sampled)
@@ -41,7 +44,7 @@ class InputBuffers:
         self._query_starts[1 : sequences + 1] = ends
         self._sample_indices[:samples] = sampled
         copy_to(self._packed, self._staged)
-        return self.capacity.head(tokens, sequences, samples)
+        return self._head(tokens, sequences, samples)
 
     def _pad(self) -> None:
         num_rows = len(self._sample_indices)

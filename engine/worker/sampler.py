@@ -46,7 +46,7 @@ class Sampler:
 
 
 def _step_result(records: Array, num_logprobs: Array) -> StepResult:
-    result = StepResult(records["token_id"].tolist())
+    result = StepResult(records["token_id"])
     for index in np.flatnonzero(num_logprobs >= 0).tolist():
         record, count = records[index], num_logprobs[index]
         result.logprobs[index] = TokenLogprobs(

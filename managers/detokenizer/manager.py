@@ -14,13 +14,19 @@ class DetokenizerManager:
         for choice, options in batch.opened:
             self._streams[choice.sequence_id] = TextStream(self._vocabulary, choice, options)
         reply = TextBatch(stats=batch.stats)
-        for sequence_id, token_id in zip(batch.sequence_ids, batch.token_ids, strict=True):
+        for sequence_id, count in batch.cached_tokens.items():
+            if stream := self._streams.get(sequence_id):
+                stream.num_cached_tokens = count
+        last_index = {
+            sequence_id: i for i, sequence_id in enumerate(batch.sequence_ids) if sequence_id in batch.endings
+        }
+        for index, (sequence_id, token_id) in enumerate(zip(batch.sequence_ids, batch.token_ids, strict=True)):
             if (stream := self._streams.get(sequence_id)) is None:
                 continue  # the scheduler ran ahead of a stop string
-            ending = batch.endings.get(sequence_id)
+            ending = batch.endings[sequence_id] if last_index.get(sequence_id) == index else None
             text = stream.push_stop_token(token_id) if ending and ending.reason == "stop" else stream.push(token_id)
-            piece = TextPiece(sequence_id, stream.epoch, text, token_id, batch.logprobs.get(sequence_id))
-            piece.num_cached_tokens = batch.cached_tokens.get(sequence_id, 0)
+            piece = TextPiece(sequence_id, stream.epoch, text, token_id, batch.logprobs.get(index))
+            piece.num_cached_tokens = stream.num_cached_tokens
             if ending or stream.stop_met is not None:
                 self._close(piece, ending)
                 if not ending:

@@ -10,11 +10,12 @@ from continuo.managers.vocabulary import Vocabulary
 class TextStream:
     __slots__ = (
         "_after_special", "_num_tokens", "_options", "_partial", "_stops", "_undelivered", "_vocabulary", "epoch",
-        "stop_met",
+        "num_cached_tokens", "stop_met",
     )  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, choice: Choice, options: TextOptions) -> None:
         self.epoch = choice.epoch
+        self.num_cached_tokens = 0
         self.stop_met: str | None = None
         self._vocabulary = vocabulary
         self._options = options

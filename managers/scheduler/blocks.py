@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 def root_hash(extra_key: str) -> bytes:
     """Starts a sequence's chain of hashes. Sequences with different keys never share a block."""
-    return hashlib.sha256(b"root" + extra_key.encode()).digest()
+    return hashlib.blake2s(b"root" + extra_key.encode()).digest()
 
 
 def block_hash(parent: bytes, token_ids: bytes) -> bytes:
-    """Stands for a block's tokens and all before them. A collision would serve another prompt's KV, so: SHA-256."""
-    return hashlib.sha256(b"next" + parent + token_ids).digest()
+    """Stands for a block's tokens and all before them. It is cryptographic: a collision would leak KV."""
+    return hashlib.blake2s(b"next" + parent + token_ids).digest()
 
 
 class BlockPool:
@@ -46,15 +46,20 @@ class BlockPool:
             return None
         for block in shared:
             self._evictable.pop(block, None)
-        blocks = shared + [self._empty.pop() if self._empty else self._evict() for _ in range(num_new)]
-        for block in blocks:
             self._holders[block] += 1
-        return blocks
+        return shared + [self.take_one() for _ in range(num_new)]
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Offers a computed block for reuse, unless an equal one already is on offer."""
-        if self._block_by_hash.setdefault(digest, block) == block:
-            self._hash_by_block[block] = digest
+    def take_one(self) -> int:
+        """There must be one free."""
+        block = self._empty.pop() if self._empty else self._evict()
+        self._holders[block] = 1
+        return block
+
+    def publish(self, blocks: list[int], hashes: list[bytes]) -> None:
+        """Offers computed blocks for reuse, unless equal ones already are on offer."""
+        for block, digest in zip(blocks, hashes, strict=False):
+            if self._block_by_hash.setdefault(digest, block) == block:
+                self._hash_by_block[block] = digest
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a sequence's end is evicted before its beginning, which it needs

@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+from array import array
+from collections import deque
 from operator import attrgetter
 
 import numpy as np
@@ -15,15 +17,18 @@ _RANK = attrgetter("rank")
 class Rows:
     def __init__(self, capacity: int) -> None:
         self.ranked: list[Sequence] = []
+        self._order = array("q")  # the rows of `ranked`
         self.sequence: dict[int, Sequence] = {}
         self.computed = np.zeros(capacity, np.int64)  # tokens whose keys and values are in the cache
         self.known = np.zeros(capacity, np.int64)
+        self.seated_length = np.zeros(capacity, np.int64)  # what was known on admission
         self.max_length = np.zeros(capacity, np.int64)
         self.num_blocks = np.zeros(capacity, np.int64)
         self.tenancy = np.zeros(capacity, np.int64)  # unique to each admission; 0 for a free row
+        self._ids = np.zeros(capacity, np.int64)
+        self._token_ids = np.empty(capacity, object)
         self._tenancies = itertools.count(1)
         self._free = list(reversed(range(capacity)))
-        self._order: Ints | None = None
 
     @property
     def is_full(self) -> bool:
@@ -31,33 +36,38 @@ class Rows:
 
     @property
     def order(self) -> Ints:
-        """The rows of `ranked`."""
-        if self._order is None:
-            self._order = np.array([sequence.row for sequence in self.ranked], np.int64)
-        return self._order
+        return np.array(self._order, np.int64)
 
     def count_ahead_of(self, rank: Rank) -> int:
         return bisect.bisect_left(self.ranked, rank, key=_RANK)
 
     def seat(self, sequence: Sequence, computed: int) -> int:
         row = sequence.row = self._free.pop()
-        self.ranked.insert(self.count_ahead_of(sequence.rank), sequence)
+        place = self.count_ahead_of(sequence.rank)
+        self.ranked.insert(place, sequence)
+        self._order.insert(place, row)
         self.sequence[row] = sequence
+        self._ids[row], self._token_ids[row] = sequence.id, sequence.token_ids
         self.computed[row] = computed
-        self.known[row] = len(sequence.token_ids)
+        self.known[row] = self.seated_length[row] = len(sequence.token_ids)
         self.max_length[row] = sequence.max_length
         self.num_blocks[row] = len(sequence.blocks)
         self.tenancy[row] = next(self._tenancies)
-        self._order = None
         return row
 
     def vacate(self, row: int) -> None:
         sequence = self.sequence.pop(row)
-        del self.ranked[self.count_ahead_of(sequence.rank)]
-        sequence.row = None
+        place = self.count_ahead_of(sequence.rank)
+        del self.ranked[place], self._order[place]
+        sequence.row = self._token_ids[row] = None
         self.tenancy[row] = 0
         self._free.append(row)
-        self._order = None
+
+    def append(self, rows: Ints, token_ids: list[int]) -> list[int]:
+        """Adds a token to each row's sequence, with no loop in Python. Returns the sequences' ids."""
+        deque(map(array.append, self._token_ids[rows].tolist(), token_ids), maxlen=0)
+        ids: list[int] = self._ids[rows].tolist()
+        return ids
 
     def projected(self, in_flight: Step | None) -> tuple[Ints, Ints]:
         """Each row's next position and its backlog of tokens, as they will be once `in_flight` is committed.

@@ -34,6 +34,7 @@ class Scheduler:
         self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; those that were aborted are skipped
         self._arrivals = itertools.count()
         self._report = TokenBatch()
+        self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
         self._preemptions = 0
         self._generated_tokens = 0
 
@@ -42,6 +43,7 @@ class Scheduler:
         return bool(self._sequences)
 
     def add(self, request: Request) -> None:
+        self._may_end.update(request.sampling.stop_token_ids)
         for choice in request.choices:
             sequence = self._sequences[choice.sequence_id] = Sequence(request, choice, next(self._arrivals))
             self._report.opened.append((choice, request.text))
@@ -55,17 +57,18 @@ class Scheduler:
             self._finish(sequence, Ending("abort"))
 
     def schedule(self, in_flight: Step | None = None) -> Step | None:
-        grown = self._grow(*self._rows.projected(in_flight))
         starts, backlog = self._rows.projected(in_flight)
+        grown = self._grow(starts, backlog)
         admitted = self._admit(starts, backlog)
-        rows = self._rows.order[backlog[self._rows.order] > 0]
+        order = self._rows.order
+        rows = order[backlog[order] > 0]
         if not len(rows):
             return None
         # Each sequence gets one token, and the rest of the budget goes by rank.
         wanted = backlog[rows] - 1
         counts = 1 + np.minimum(wanted, np.maximum(self._budget - len(rows) - (wanted.cumsum() - wanted), 0))
-        new_blocks = [(s.row, place, block) for s in admitted for place, block in enumerate(s.blocks)]
-        new_blocks += [(s.row, len(s.blocks) - 1, s.blocks[-1]) for s in grown if s.row is not None]
+        new_blocks = [n for s in admitted for place, block in enumerate(s.blocks) for n in (s.row, place, block)]
+        new_blocks += [n for s in grown if s.row is not None for n in (s.row, len(s.blocks) - 1, s.blocks[-1])]
         return Step(
             admissions=tuple(map(_admission, admitted)),
             new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),
@@ -77,37 +80,44 @@ class Scheduler:
         )
 
     def commit(self, step: Step, result: StepResult) -> None:
-        live = self._rows.tenancy[step.rows] == step.tenancies
-        rows, starts, ends = step.rows[live], step.starts[live], (step.starts + step.counts)[live]
-        self._rows.computed[rows] = ends
-        self._rows.known[rows] += step.samples[live]
-        if self._prefix_caching:
-            self._publish(rows, starts // BLOCK_SIZE, ends // BLOCK_SIZE)
-        report, seated = self._report, self._rows.sequence
-        sampled = zip(step.rows[step.samples].tolist(), live[step.samples].tolist(), result.token_ids, strict=True)
-        for index, (row, is_live, token_id) in enumerate(sampled):
-            if not is_live:
-                continue
-            sequence = seated[row]
-            if token_id < 0:
-                self._finish(sequence, _NOT_A_NUMBER)
-                continue
-            if sequence.num_cached_tokens and len(sequence.token_ids) == sequence.prompt_length:
-                report.cached_tokens[sequence.id] = sequence.num_cached_tokens
-            sequence.token_ids.append(token_id)
-            report.sequence_ids.append(sequence.id)
-            report.token_ids.append(token_id)
-            if index in result.logprobs:
-                report.logprobs[sequence.id] = result.logprobs[index]
-            if token_id in sequence.stop_token_ids:
-                self._finish(sequence, Ending("stop", token_id))
-            elif len(sequence.token_ids) >= sequence.max_length:
-                self._finish(sequence, Ending("length"))
+        valid = self._rows.tenancy[step.rows] == step.tenancies
+        rows, ends, samples = step.rows[valid], (step.starts + step.counts)[valid], step.samples[valid]
+        np.maximum.at(self._rows.computed, rows, ends)
+        np.maximum.at(self._rows.known, rows, ends + samples)
+        endings = self._append(rows[samples], np.flatnonzero(valid[step.samples]), result)
+        # Others may be waiting for a prompt's blocks. Generated ones are published together, on release.
+        for row in rows[ends <= self._rows.seated_length[rows]].tolist():
+            self._publish(self._rows.sequence[row], row)
+        for row in rows[ends + samples >= self._rows.max_length[rows]].tolist():
+            endings.setdefault(row, Ending("length"))
+        for row, ending in endings.items():
+            self._finish(self._rows.sequence[row], ending)
+
+    def _append(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Ending]:
+        """Gives each row its token from `result`, and returns the endings that they bring about."""
+        token_ids, endings = result.token_ids[indices].tolist(), {}
+        if not self._may_end.isdisjoint(token_ids):
+            kept = np.ones(len(rows), bool)
+            for at, token_id in [pair for pair in enumerate(token_ids) if pair[1] in self._may_end]:
+                row = int(rows[at])
+                if kept[at] and (token_id < 0 or token_id in self._rows.sequence[row].stop_token_ids):
+                    endings[row] = _NOT_A_NUMBER if token_id < 0 else Ending("stop", token_id)
+                    kept[at:] &= rows[at:] != row
+                    kept[at] = token_id >= 0
+            rows, indices = rows[kept], indices[kept]
+            token_ids = result.token_ids[indices].tolist()
+        report = self._report
+        if result.logprobs:
+            places = enumerate(indices.tolist(), start=len(report.token_ids))
+            report.logprobs |= {place: result.logprobs[index] for place, index in places if index in result.logprobs}
+        report.sequence_ids += self._rows.append(rows, token_ids)
+        report.token_ids += token_ids
+        return endings
 
     def take_report(self) -> TokenBatch | None:
-        """What has happened since the last call. Call it after each commit: a report has one token a sequence."""
+        """What has happened since the last call."""
         report, self._report = self._report, TokenBatch()
-        if not (report.opened or report.token_ids or report.endings):
+        if not (report.opened or report.cached_tokens or report.token_ids or report.endings):
             return None
         self._generated_tokens += len(report.token_ids)
         running = len(self._rows.ranked)
@@ -117,16 +127,17 @@ class Scheduler:
 
     def _grow(self, starts: Ints, backlog: Ints) -> list[Sequence]:
         """Gives a block to each sequence that has filled its last, at the cost of the lowest ranked if need be."""
-        rows, grown = self._rows, []
+        rows, order, grown = self._rows, self._rows.order, []
         short = (backlog > 0) & (starts + backlog > rows.num_blocks * BLOCK_SIZE)
-        for sequence in [rows.sequence[row] for row in rows.order[short[rows.order]].tolist()]:
-            while sequence.row is not None:
-                if block := self._pool.take([], 1):
-                    sequence.blocks += block
-                    rows.num_blocks[sequence.row] += 1
-                    grown.append(sequence)
-                    break
+        needy = [rows.sequence[row] for row in order[short[order]].tolist()]
+        is_tight = len(needy) > self._pool.num_free
+        for sequence in needy:
+            while is_tight and sequence.row is not None and not self._pool.num_free:
                 self._preempt(rows.ranked[-1])
+            if sequence.row is not None:
+                sequence.blocks.append(self._pool.take_one())
+                rows.num_blocks[sequence.row] = len(sequence.blocks)
+                grown.append(sequence)
         return grown
 
     def _admit(self, starts: Ints, backlog: Ints) -> list[Sequence]:
@@ -137,17 +148,21 @@ class Scheduler:
             if (sequence := self._sequences.get(self._waiting[0][1])) is None:
                 heapq.heappop(self._waiting)
                 continue
-            ahead = self._rows.order[: self._rows.count_ahead_of(sequence.rank)]
-            if len(ahead) == len(backlog) or backlog[ahead].sum() >= self._budget:
+            if (place := self._rows.count_ahead_of(sequence.rank)) == len(backlog):
                 break
-            hit = self._pool.find_prefix(map(sequence.block_hash, range(self._reusable_blocks(sequence))))
-            if self._is_being_computed(sequence, len(hit), ahead):
+            ahead = self._rows.order[:place]
+            if backlog[ahead].sum() >= self._budget:
+                break
+            reusable = (len(sequence.token_ids) - 1) // BLOCK_SIZE * self._prefix_caching  # the last gives the logits
+            hit = self._pool.find_prefix(sequence.block_hashes(reusable)[:reusable])
+            if len(hit) < reusable and self._is_being_computed(sequence, len(hit), ahead):
                 deferred.append(heapq.heappop(self._waiting))
             elif blocks := self._claim(sequence, hit):
                 heapq.heappop(self._waiting)
-                sequence.blocks, cached = blocks, len(hit) * BLOCK_SIZE
-                if sequence.num_cached_tokens is None:
-                    sequence.num_cached_tokens = cached
+                sequence.blocks, sequence.num_published, cached = blocks, len(hit), len(hit) * BLOCK_SIZE
+                if cached and not sequence.has_run:
+                    self._report.cached_tokens[sequence.id] = min(cached, sequence.prompt_length)
+                sequence.has_run = True
                 row = self._rows.seat(sequence, cached)
                 starts[row], backlog[row] = cached, len(sequence.token_ids) - cached
                 admitted.append(sequence)
@@ -159,17 +174,13 @@ class Scheduler:
             heapq.heappush(self._waiting, entry)
         return admitted
 
-    def _reusable_blocks(self, sequence: Sequence) -> int:
-        """The last token is always computed, for its logits."""
-        return (len(sequence.token_ids) - 1) // BLOCK_SIZE if self._prefix_caching else 0
-
     def _is_being_computed(self, sequence: Sequence, index: int, rows: Ints) -> bool:
         """Whether one of `rows` is at work on this block. Waiting for it computes a new prefix only once."""
-        if index >= self._reusable_blocks(sequence):
-            return False
-        at_block = (self._rows.computed[rows] // BLOCK_SIZE == index) & (self._rows.known[rows] // BLOCK_SIZE > index)
-        digest = sequence.block_hash(index)
-        return any(self._rows.sequence[row].block_hash(index) == digest for row in rows[at_block].tolist())
+        at_block = (self._rows.computed[rows] // BLOCK_SIZE == index) & (
+            self._rows.seated_length[rows] // BLOCK_SIZE > index
+        )
+        digest = sequence.block_hashes(index + 1)[index]
+        return any(self._rows.sequence[row].block_hashes(index + 1)[index] == digest for row in rows[at_block].tolist())
 
     def _claim(self, sequence: Sequence, hit: list[int]) -> list[int] | None:
         """Room for all known tokens and the next, so that it is not preempted before it has gained one."""
@@ -178,11 +189,11 @@ class Scheduler:
         needed = blocks_for(min(len(sequence.token_ids) + 1, sequence.max_length - 1))
         return self._pool.take(hit, needed - len(hit))
 
-    def _publish(self, rows: Ints, first_blocks: Ints, end_blocks: Ints) -> None:
-        for i in np.flatnonzero(end_blocks > first_blocks).tolist():
-            sequence = self._rows.sequence[int(rows[i])]
-            for index in range(first_blocks[i], end_blocks[i]):
-                self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+    def _publish(self, sequence: Sequence, row: int) -> None:
+        first, end = sequence.num_published, int(self._rows.computed[row]) // BLOCK_SIZE
+        if self._prefix_caching and end > first:
+            self._pool.publish(sequence.blocks[first:end], sequence.block_hashes(end)[first:end])
+            sequence.num_published = end
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -195,9 +206,11 @@ class Scheduler:
         self._report.endings[sequence.id] = ending
         if not self._sequences:
             self._waiting.clear()
+            self._may_end = {-1}
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.row is not None:
+            self._publish(sequence, sequence.row)
             self._rows.vacate(sequence.row)
             self._pool.release(sequence.blocks)
             sequence.blocks = []

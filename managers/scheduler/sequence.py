@@ -11,8 +11,19 @@ Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
 
 class Sequence:
     __slots__ = (
-        "_hashes", "_root", "blocks", "choice_index", "id", "max_length", "num_cached_tokens", "prompt_length", "rank",
-        "row", "sampling", "stop_token_ids", "token_ids",
+        "_hashes",
+        "_root",
+        "blocks",
+        "choice_index",
+        "has_run",
+        "id",
+        "max_length", "num_published",
+        "prompt_length",
+        "rank",
+        "row",
+        "sampling",
+        "stop_token_ids",
+        "token_ids",
     )  # fmt: skip
 
     def __init__(self, request: Request, choice: Choice, arrival: int) -> None:
@@ -27,14 +38,18 @@ class Sequence:
         self.max_length = self.prompt_length + request.sampling.max_tokens
         self.row: int | None = None  # set while it runs
         self.blocks: list[int] = []
-        self.num_cached_tokens: int | None = None  # the hit on its first admission
+        self.num_published = 0  # of its blocks
+        self.has_run = False
         self._root = root_hash(request.cache_salt)
         self._hashes: list[bytes] = []
 
-    def block_hash(self, index: int) -> bytes:
+    def block_hashes(self, count: int) -> list[bytes]:
+        """At least the first `count`, as far as there are full blocks. The list is the sequence's own."""
         hashes = self._hashes
-        while len(hashes) <= index:
-            start = len(hashes) * BLOCK_SIZE
-            tokens = self.token_ids[start : start + BLOCK_SIZE]
-            hashes.append(block_hash(hashes[-1] if hashes else self._root, tokens.tobytes()))
-        return hashes[index]
+        digest = hashes[-1] if hashes else self._root
+        for start in range(
+            len(hashes) * BLOCK_SIZE, min(count * BLOCK_SIZE, len(self.token_ids) + 1 - BLOCK_SIZE), BLOCK_SIZE
+        ):
+            digest = block_hash(digest, self.token_ids[start : start + BLOCK_SIZE].tobytes())
+            hashes.append(digest)
+        return hashes

@@ -36,5 +36,5 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    token_ids: list[int]  # for each sequence that sampled; negative if the logits were not numbers
+    token_ids: NDArray[np.int32]  # for each sequence that sampled; -1 if the logits were not numbers
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`

@@ -73,7 +73,7 @@ def test_stray_bytes_and_a_real_replacement_character_do_not_stall():
 @pytest.mark.parametrize("token", [byte_token(0xF0), encode("a")[0], TOOL])
 def test_the_cost_of_a_token_is_flat(token):
     manager = DetokenizerManager(Vocabulary(BYTES))
-    manager.process(TokenBatch([(Choice(0), TextOptions(stop=("aab", "<tool>x")))], [0], encode("a")))
+    manager.process(TokenBatch([(Choice(0), TextOptions(stop=("aab", "<tool>x")))], {}, [0], encode("a")))
     batch, seconds = TokenBatch(sequence_ids=[0], token_ids=[token]), []
     for _ in range(60):
         began = time.process_time()
@@ -147,7 +147,9 @@ def test_a_stop_tokens_text_is_left_out_unless_asked_for():
 
 def test_an_abort_flushes_held_text_and_frees_the_state():
     manager = DetokenizerManager(Vocabulary(BYTES))
-    assert manager.process(TokenBatch([(Choice(4), TextOptions(stop=("ab",)))], [4], encode("a"))).open_sequences == 1
+    assert (
+        manager.process(TokenBatch([(Choice(4), TextOptions(stop=("ab",)))], {}, [4], encode("a"))).open_sequences == 1
+    )
     reply = manager.process(TokenBatch(endings={4: Ending("abort"), 5: Ending("abort")}))
     assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", ending=Ending("abort"))], 0)
 

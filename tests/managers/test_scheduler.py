@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,7 +57,7 @@ class FakeRunner:
                 admission = self.admitted[row]
                 sampled.append(next_token(self.tokens[row], admission.sampling.seed, admission.choice_index))
                 self.tokens[row].append(sampled[-1])
-        return StepResult(sampled)
+        return StepResult(np.array(sampled, np.int32))
 
     def slot(self, row, position):
         return self.tables[row][position // BLOCK_SIZE], position % BLOCK_SIZE
