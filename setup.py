@@ -1,5 +1,6 @@
 """Builds the CPU kernels: one plain C library for each instruction set. Metadata is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -15,7 +16,10 @@ FLAGS += ["-fno-wrapv"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-DCONTINUO_AVX2", "-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-DCONTINUO_AVX512", "-mavx512f", "-mavx512dq", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = ["-DCONTINUO_AVX512", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-DCONTINUO_VNNI", "-mavx512vnni"]
+elif platform.machine() in ("aarch64", "arm64"):
+    INSTRUCTION_SETS["neon"] = ["-DCONTINUO_NEON", "-march=armv8.2-a+dotprod"]
 
 for folder in ("configs", "engine", "entrypoints", "kernels", "managers"):
     if not (PACKAGE / folder).is_dir():
@@ -33,7 +37,13 @@ class BuildLibraries(build_ext):
 
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = None  # all of them compile the same source to the same object file
+        self.parallel = self.parallel or True
+
+    def build_extension(self, ext: Extension) -> None:
+        # All of them compile the same source, so each needs a folder of its own for the object file.
+        builder = copy.copy(self)
+        builder.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(builder, ext)
 
 
 class AnyPythonWheel(bdist_wheel):

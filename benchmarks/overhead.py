@@ -18,8 +18,7 @@ import idle_worker
 
 from continuo import Engine
 from continuo.configs.settings import load_settings
-from continuo.engine.checkpoint.description import describe
-from continuo.engine.checkpoint.locate import locate_description
+from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.orchestrator import children
 from continuo.engine.worker.startup import start_worker
 from continuo.managers.messages import Choice, Request, Sampling, Submit
@@ -49,8 +48,7 @@ def step_milliseconds():
     """Of the steps with every row taken. Requests end and others are admitted all along."""
     idle_worker.install()
     settings = load_settings(SETTINGS)
-    folder = locate_description(settings.model, None, with_code=False)
-    worker = start_worker(settings, describe(folder, settings).shape, folder)
+    worker = start_worker(settings, fetch(settings)[1])
     for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))

@@ -27,8 +27,20 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def num_parameters(self) -> int:
         """In the matrices, which are all but a trace of them."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.num_layers * (attention + 3 * self.intermediate_size) + embeddings)
+        return self.hidden_size * self.num_layers * (attention + 3 * self.intermediate_size) + self.num_table_parameters
+
+    @property
+    def num_table_parameters(self) -> int:
+        """In the embeddings and the output head."""
+        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+
+
+class ModelFiles(msgspec.Struct, frozen=True):
+    """What a worker loads."""
+
+    shape: ModelShape
+    folder: bytes  # a path need not be valid Unicode
+    draft: "ModelFiles | None" = None
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Every setting, once. Flags, keywords and config files are all derived from `Settings`."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
@@ -8,6 +9,7 @@ import msgspec
 
 from continuo.configs.errors import unknown_name
 from continuo.configs.files import read_config_file
+from continuo.configs.speculation import Quantization, SpeculativeConfig
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
@@ -30,6 +32,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
         _about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
     ] = "auto"
+    quantization: Annotated[Quantization | None, _about("Round the weights to 8 or 4 bits as they load.")] = None
+    speculative_config: Annotated[
+        SpeculativeConfig | None,
+        _about('Draft tokens ahead, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}.'),
+    ] = None
     max_model_len: Annotated[
         Count | None,
         _about("The most tokens in a prompt and its output. Default: the model's, if it fits.", "context_length"),
@@ -63,7 +70,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _about("Compute threads. Default: the cores that this process may use."),
     ] = None
     kernels: Annotated[
-        Literal["auto", "avx512", "avx2", "portable", "triton", "reference"],
+        Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable", "triton", "reference"],
         _about("Which kernels run the model; auto takes the fastest that the device has."),
     ] = "auto"
     orchestrator: Annotated[
@@ -149,7 +156,11 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
     elif info.name == "dtype":
         value = str(value).removeprefix("torch.")
     try:
+        if SpeculativeConfig in info.plain_types and not isinstance(value, SpeculativeConfig):
+            value = json.loads(value if isinstance(value, str) else json.dumps(value, default=os.fspath))
         return msgspec.convert(value, info.type, strict=False)  # not strict: flags arrive as text
+    except (json.JSONDecodeError, TypeError) as error:
+        raise ValueError(f"{spelling} cannot be {value!r}: it must be a JSON object ({error})") from None
     except msgspec.ValidationError as error:
         choices = choices_of(info)
         reason = f"choose from {', '.join(choices)}" if choices else str(error)
@@ -159,4 +170,5 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
 
 
 def choices_of(info: SettingInfo) -> tuple[str, ...]:
-    return tuple(choice for choice in get_args(get_args(info.type)[0]) if isinstance(choice, str))
+    bare = get_args(info.type)[0]
+    return tuple(choice for kind in (bare, *get_args(bare)) for choice in get_args(kind) if isinstance(choice, str))

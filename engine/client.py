@@ -35,19 +35,14 @@ class EngineClient:
 
     def _load(self) -> None:
         # Imported only now that the children have been started, so that their imports run meanwhile.
-        from continuo.engine.checkpoint.description import describe
-        from continuo.engine.checkpoint.locate import locate_description, locate_weights
+        from continuo.engine.checkpoint.fetch import fetch
         from continuo.managers.tokenizer import TokenizerManager
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
-        settings = self.settings
-        folder = locate_description(settings.model, settings.revision, settings.trust_remote_code)
-        model = describe(folder, settings)
+        model, files = fetch(self.settings)
         tokenizer = build_tokenizer(model.tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
-        if settings.load_format != "dummy":
-            folder = locate_weights(settings.model, folder)
-        self.max_model_len = self.orchestrator.start(settings, model, folder, self.vocabulary)
+        self.max_model_len = self.orchestrator.start(self.settings, files, model.tokenizer, self.vocabulary)
         self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
         self.sampling_defaults = model.sampling_defaults
         logger.info(

@@ -18,6 +18,7 @@ class Batch:
 
     Past the end of a batch with one token a sequence, the buffers hold more such sequences, with the row -1.
     A back end may run those as padding, and must write nothing for them.
+    Neighbouring sequences may have the same row, and then the second goes on where the first ends.
     """
 
     token_rows: Tensor  # [tokens] the row that each token belongs to
@@ -75,8 +76,8 @@ class Ops(Protocol[Matrix]):
     device: torch.device
     name: str
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        """Stacks [outputs, inputs] weights into one matrix, at the width they come in."""
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
+        """Stacks [outputs, inputs] weights into one matrix, at the width they come in or quantised to `bits`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor: ...
 
@@ -89,7 +90,8 @@ class Ops(Protocol[Matrix]):
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum, normalised."""
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
+    def gated_linear(self, gate_and_up: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` of silu(gate) * up."""
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None

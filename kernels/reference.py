@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
+from continuo.kernels.quantize import quantize
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
 
@@ -23,8 +24,11 @@ class ReferenceOps:
         self.device = torch.device("cpu")
         self._cache_dtype = cache_dtype
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> PlainMatrix:
-        return PlainMatrix(torch.cat(list(parts)).float(), None if bias is None else self.pack_vector(bias))
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
+        weight = torch.cat(list(parts)).float()
+        if bits:
+            weight = quantize(weight, bits).restored(weight.shape[1])
+        return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
@@ -44,9 +48,9 @@ class ReferenceOps:
             residual += update
         return functional.rms_norm(residual, weight.shape, weight, eps)
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+    def gated_linear(self, gate_and_up: Tensor, matrix: PlainMatrix) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return self.linear(functional.silu(gate) * up, matrix)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None

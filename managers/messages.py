@@ -84,6 +84,8 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     blocks_in_use: int = 0
     preemptions: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
 
 
 class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):

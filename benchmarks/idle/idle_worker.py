@@ -22,7 +22,7 @@ def install():
     class IdleOps(ReferenceOps):
         name = "idle"
 
-        def pack_matrix(self, parts, bias=None):
+        def pack_matrix(self, parts, bias=None, bits=None):
             return None
 
         def record(self, forward, capacity):

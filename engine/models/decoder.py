@@ -9,19 +9,29 @@ from torch import Tensor
 from continuo.configs.model import ModelShape
 from continuo.engine.models.weights import Weights
 from continuo.kernels.ops import Batch, HeadNorm, KVCache, Matrix, Ops
+from continuo.kernels.quantize import bytes_per_weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
+
+
+def weight_bytes(shape: ModelShape, dtype: torch.dtype, bits: int | None) -> int:
+    if not bits:
+        return shape.num_parameters * dtype.itemsize
+    tables = shape.num_table_parameters
+    return int(tables * bytes_per_weight(_TABLE_BITS) + (shape.num_parameters - tables) * bytes_per_weight(bits))
 
 
 class Layer(Generic[Matrix]):
-    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights, prefix: str) -> None:
+    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights, prefix: str, bits: int | None) -> None:
         def norm(name: str) -> Tensor:
             return ops.pack_vector(weights.read(f"{prefix}.{name}.weight", shape.hidden_size))
 
         def fused(block: str, inputs: int, has_bias: bool, **outputs: int) -> Matrix:
             parts = {f"{prefix}.{block}.{name}": size for name, size in outputs.items()}
             bias = torch.cat([weights.read(f"{name}.bias", size) for name, size in parts.items()]) if has_bias else None
-            return ops.pack_matrix([weights.read(f"{name}.weight", size, inputs) for name, size in parts.items()], bias)
+            matrices = [weights.read(f"{name}.weight", size, inputs) for name, size in parts.items()]
+            return ops.pack_matrix(matrices, bias, bits)
 
         hidden, inner = shape.hidden_size, shape.intermediate_size
         queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
@@ -38,10 +48,10 @@ class Layer(Generic[Matrix]):
 
 
 class Decoder(Generic[Matrix]):
-    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights) -> None:
+    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights, bits: int | None = None) -> None:
         self.shape, self.ops = shape, ops
-        self._embedding, self._head = _embedding_and_head(shape, ops, weights)
-        self._layers = [Layer(shape, ops, weights, f"model.layers.{i}") for i in range(shape.num_layers)]
+        self._embedding, self._head = _embedding_and_head(shape, ops, weights, bits and _TABLE_BITS)
+        self._layers = [Layer(shape, ops, weights, f"model.layers.{i}", bits) for i in range(shape.num_layers)]
         self._final_norm = ops.pack_vector(weights.read("model.norm.weight", shape.hidden_size))
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rope: Tensor) -> Tensor:
@@ -55,16 +65,18 @@ class Decoder(Generic[Matrix]):
             if layer is self._layers[-1]:  # the cache is written, so the other tokens have no more to give
                 attended, residual = ops.select_sampled(attended, batch), ops.select_sampled(residual, batch)
             normed = ops.rms_norm(residual, ops.linear(attended, layer.attention_out), layer.mlp_norm, eps)
-            update = ops.linear(ops.gated_silu(ops.linear(normed, layer.gate_and_up)), layer.down)
+            update = ops.gated_linear(ops.linear(normed, layer.gate_and_up), layer.down)
         return ops.linear(ops.rms_norm(residual, update, self._final_norm, eps), self._head)
 
 
-def _embedding_and_head(shape: ModelShape, ops: Ops[Matrix], weights: Weights) -> tuple[Matrix, Matrix]:
+def _embedding_and_head(
+    shape: ModelShape, ops: Ops[Matrix], weights: Weights, bits: int | None
+) -> tuple[Matrix, Matrix]:
     """A tied checkpoint may store either matrix, or both. If the two differ, each is used, as in transformers."""
     names = [_EMBEDDING, _HEAD]
     if shape.tied_embeddings:
         names = [name for name in names if name in weights] or [_EMBEDDING]
     first, *others = (weights.read(name, shape.vocab_size, shape.hidden_size) for name in names)
-    embedding = ops.pack_matrix([first])
+    embedding = ops.pack_matrix([first], bits=bits)
     shared = shape.tied_embeddings and all(torch.equal(first, other) for other in others)
-    return embedding, embedding if shared else ops.pack_matrix(others)
+    return embedding, embedding if shared else ops.pack_matrix(others, bits=bits)

@@ -1,9 +1,8 @@
 """What an orchestrator offers to the rest of the caller's process."""
 
-from pathlib import Path
 from typing import Protocol
 
-from continuo.configs.model import ModelDescription
+from continuo.configs.model import ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch
 from continuo.managers.vocabulary import Vocabulary
@@ -19,7 +18,9 @@ class Listener(Protocol):
 
 
 class Orchestrator(Protocol):
-    def start(self, settings: Settings, model: ModelDescription, folder: Path, vocabulary: Vocabulary) -> int:
+    def start(
+        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
+    ) -> int:
         """Returns the context length once the model is loaded, or raises what stopped it."""
 
     def send(self, message: Submit | Abort) -> None:

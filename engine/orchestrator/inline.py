@@ -3,9 +3,10 @@
 import logging
 import queue
 import threading
-from pathlib import Path
 
-from continuo.configs.model import ModelDescription
+import torch
+
+from continuo.configs.model import ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Listener
 from continuo.engine.worker.startup import start_worker
@@ -23,8 +24,10 @@ class InlineOrchestrator:
         self._inbox: queue.SimpleQueue[Submit | Abort | None] = queue.SimpleQueue()  # None stops the thread
         self._thread: threading.Thread | None = None
 
-    def start(self, settings: Settings, model: ModelDescription, folder: Path, vocabulary: Vocabulary) -> int:
-        worker = start_worker(settings, model.shape, folder)
+    def start(
+        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
+    ) -> int:
+        worker = start_worker(settings, files)
         managers = (worker, DetokenizerManager(vocabulary))
         self._thread = threading.Thread(target=self._run, args=managers, name="continuo-inline", daemon=True)
         self._thread.start()
@@ -37,6 +40,7 @@ class InlineOrchestrator:
         self._inbox.put(None)
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
+            torch.cuda.empty_cache()  # or other processes would never get the GPU's memory back
 
     def _run(self, worker: Worker, detokenizer: DetokenizerManager) -> None:
         try:

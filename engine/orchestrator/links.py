@@ -13,15 +13,14 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from continuo.configs.model import ModelShape, TokenizerSpec
+from continuo.configs.model import ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch, TokenBatch
 
 
 class LoadModel(msgspec.Struct, tag=True):
     settings: Settings
-    shape: ModelShape
-    folder: bytes  # a path need not be valid Unicode
+    files: ModelFiles
 
 
 class LoadTokenizer(msgspec.Struct, tag=True):

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import traceback
 from pathlib import Path
 
@@ -50,7 +49,7 @@ def _run_worker(links: Links, control: Sender) -> None:
 
     setup: LoadModel = requests.receive()
     torch.set_num_threads(setup.settings.threads or usable_cores())
-    worker = start_worker(setup.settings, setup.shape, Path(os.fsdecode(setup.folder)))
+    worker = start_worker(setup.settings, setup.files)
     _announce(control, Ready("worker", worker.max_model_len))
     while True:
         if not worker.has_work:

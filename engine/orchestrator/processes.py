@@ -2,18 +2,16 @@
 
 import contextlib
 import logging
-import os
 import queue
 import socket
 import threading
 import time
-from pathlib import Path
 
 import msgspec
 import zmq
 
 from continuo.configs.errors import EngineError
-from continuo.configs.model import ModelDescription
+from continuo.configs.model import ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Listener
 from continuo.engine.orchestrator.children import ROLES, Children
@@ -47,9 +45,11 @@ class ProcessOrchestrator:
             self.close()
             raise
 
-    def start(self, settings: Settings, model: ModelDescription, folder: Path, vocabulary: Vocabulary) -> int:
-        self._requests.send(LoadModel(settings, model.shape, os.fsencode(folder)))
-        self._links.sender("tokens").send(LoadTokenizer(model.tokenizer))
+    def start(
+        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
+    ) -> int:
+        self._requests.send(LoadModel(settings, files))
+        self._links.sender("tokens").send(LoadTokenizer(tokenizer))
         ready: dict[str, Ready] = {}
         while len(ready) < len(ROLES):
             self._control.socket.poll(int(_CHECK_INTERVAL_S * 1000))

@@ -1,7 +1,7 @@
 """Sizes the KV pool, the context length and the batch."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.settings import Settings
@@ -15,6 +15,10 @@ class Capacity:
     max_model_len: int
     max_tokens: int  # in a step
     num_rows: int
+
+    def widened(self, num_samples: int) -> "Capacity":
+        """A runner samples once a row at most, and each draft is a sample too."""
+        return replace(self, num_rows=max(self.num_rows, min(num_samples, self.max_tokens)))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The first visible NVIDIA GPU."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -18,24 +19,28 @@ _GRAPHS_AND_SLACK = 1 << 30  # what the profiling pass does not see: graphs, lat
 
 class CudaPlatform:
     default_max_tokens = 8192
+    speculative_step_tokens = 128
     overlaps = True
 
     def __init__(self, settings: Settings, shape: ModelShape) -> None:
         device = torch.device("cuda", 0)
         properties = torch.cuda.get_device_properties(device)
-        self._dtype = asked_dtype(settings) or (torch.float16 if shape.stored_dtype == "float16" else torch.bfloat16)
+        narrow = torch.float16 if shape.stored_dtype == "float16" else torch.bfloat16
+        self.weight_dtype = asked_dtype(settings) or narrow
         self._utilization = settings.gpu_memory_utilization
+        gc.collect()  # what an earlier engine in this process left in torch's cache is free too
+        torch.cuda.empty_cache()
         self._free_at_start, self._total = torch.cuda.mem_get_info(device)
         self._allowed = min(self._free_at_start, int(self._total * self._utilization))
         self._weight_bytes = 0
         capture = None if settings.enforce_eager else cuda_capture()
         self.ops: Ops[Any] = TritonOps(
-            device, self._dtype, properties.multi_processor_count, settings.deterministic, capture
+            device, self.weight_dtype, properties.multi_processor_count, settings.deterministic, capture
         )
-        self.description = f"{properties.name}, {str(self._dtype).removeprefix('torch.')}"
+        self.description = f"{properties.name}, {str(self.weight_dtype).removeprefix('torch.')}"
 
-    def check_weights_fit(self, parameters: int) -> None:
-        self._weight_bytes = parameters * self._dtype.itemsize
+    def check_weights_fit(self, needed: int) -> None:
+        self._weight_bytes = needed
         if self._weight_bytes + _GRAPHS_AND_SLACK > self._allowed:
             raise ValueError(f"the model does not fit on the GPU. {self._account(gib(_GRAPHS_AND_SLACK))}")
 
@@ -59,5 +64,6 @@ class CudaPlatform:
             f"The GPU has {gib(self._total)}, of which {gib(self._free_at_start)} was free, and "
             f"--gpu-memory-utilization {self._utilization:g} allows {gib(self._allowed)}. The weights need "
             f"{gib(self._weight_bytes)} and working memory {working}. Raise --gpu-memory-utilization, lower "
-            "--max-num-batched-tokens or --max-num-seqs, use a 16-bit --dtype, or run with --device cpu."
+            "--max-num-batched-tokens or --max-num-seqs, use --quantization or a 16-bit --dtype, or run with "
+            "--device cpu."
         )

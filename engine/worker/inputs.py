@@ -29,12 +29,16 @@ class InputBuffers:
         self._head = functools.lru_cache(1024)(self.capacity.head)  # slicing tensors is slow
 
     def load(self, step: Step) -> Batch:
-        """Only new sequences' tokens are copied in. The sampling op appends the rest where they are."""
+        """Only new sequences' tokens, and drafts, are copied in. The sampling op appends the rest where they are."""
         for admission in step.admissions:
             copy_to(self.capacity.token_ids[admission.row, : len(admission.token_ids)], admission.token_ids)
         if len(step.new_blocks):
             rows, places, blocks = step.new_blocks.T
             scatter_rows(self._block_entries, rows * self._blocks_per_row + places, blocks.astype(np.int32))
+        if step.drafts is not None:
+            token_ids, drafted = self.capacity.token_ids, step.drafts >= 0
+            places = step.rows * token_ids.shape[1] + step.starts
+            scatter_rows(token_ids.view(-1), places[drafted], step.drafts[drafted])
         ends = step.counts.cumsum()
         sampled = ends[step.samples] - 1
         tokens, sequences, samples = int(ends[-1]), len(ends), len(sampled)

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -23,9 +24,11 @@ class Platform(Protocol):
     ops: Ops[Any]
     description: str
     default_max_tokens: int
+    speculative_step_tokens: int  # drafts fill a step up to this; beyond it, tokens are no longer cheap
     overlaps: bool
+    weight_dtype: torch.dtype
 
-    def check_weights_fit(self, parameters: int) -> None: ...
+    def check_weights_fit(self, needed: int) -> None: ...
 
     def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
         """Called once the weights are loaded. `largest_step` runs one, and returns what must stay allocated."""
@@ -37,20 +40,23 @@ def asked_dtype(settings: Settings) -> torch.dtype | None:
 
 class CpuPlatform:
     default_max_tokens = 512
+    speculative_step_tokens = 16
     overlaps = False
 
     def __init__(self, settings: Settings, shape: ModelShape) -> None:
         threads = settings.threads or usable_cores()
-        self._weight_bytes = (asked_dtype(settings) or getattr(torch, shape.stored_dtype)).itemsize
+        self.weight_dtype = asked_dtype(settings) or getattr(torch, shape.stored_dtype)
         self.ops = _cpu_ops(
             settings, torch.float32 if asked_dtype(settings) == torch.float32 else torch.float16, threads
         )
         self.description = f"{self.ops.name} kernels, {threads} threads"
 
-    def check_weights_fit(self, parameters: int) -> None:
-        if (needed := parameters * self._weight_bytes) > (free := free_memory()):
-            advice = "; --dtype bfloat16 would halve that" if self._weight_bytes > 2 else ""
-            raise ValueError(f"only {gib(free)} of memory is free, and the weights need {gib(needed)}{advice}")
+    def check_weights_fit(self, needed: int) -> None:
+        if needed > (free := free_memory()):
+            raise ValueError(
+                f"only {gib(free)} of memory is free, and the weights need {gib(needed)}; "
+                "a 16-bit --dtype or --quantization makes them smaller"
+            )
 
     def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
         # The prefix cache fills whatever it is given, and the host's memory is shared with other programs.
@@ -98,4 +104,7 @@ def _why_not_cuda() -> str | None:
         return "no GPU is visible"
     if torch.cuda.get_device_capability(0) < (8, 0):
         return f"the {torch.cuda.get_device_name(0)} is older than compute capability 8.0"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if has_compiler else "Triton needs a C compiler, and there is no gcc, clang or $CC"

@@ -1,16 +1,18 @@
 """Builds a worker from settings: picks the device, loads the weights and sizes the cache."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelFiles
 from continuo.configs.settings import Settings
-from continuo.engine.models.decoder import Decoder
+from continuo.engine.models.decoder import Decoder, weight_bytes
 from continuo.engine.worker.capacity import Capacity, fit_capacity, wanted_capacity
+from continuo.engine.worker.draft_model import DraftModel
 from continuo.engine.worker.platforms import asked_dtype, choose_platform
 from continuo.engine.worker.runner import ModelRunner
 from continuo.engine.worker.weights import RandomWeights, SafetensorsWeights
@@ -19,40 +21,62 @@ from continuo.kernels.ops import Ops
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Admission, Step
+from continuo.managers.speculation.lookup import PromptLookup
+from continuo.managers.speculation.speculator import Proposer, Speculator
 
 logger = logging.getLogger(__name__)
 
+_BITS = {None: None, "int8": 8, "int4": 4}
 
-def start_worker(settings: Settings, shape: ModelShape, folder: Path) -> Worker:
-    platform = choose_platform(settings, shape)
-    wanted = wanted_capacity(settings, shape.max_positions, platform.default_max_tokens)
-    platform.check_weights_fit(shape.num_parameters)
-    model = _load_model(settings, shape, platform.ops, folder)
-    block_bytes = shape.num_layers * platform.ops.new_kv_cache(1, shape.num_kv_heads, shape.head_dim).data.nbytes
-    room = platform.room_for_cache(lambda: run_largest_step(model, wanted))
+
+def start_worker(settings: Settings, files: ModelFiles) -> Worker:
+    platform = choose_platform(settings, files.shape)
+    wanted = wanted_capacity(settings, files.shape.max_positions, platform.default_max_tokens)
+    config = settings.speculative_config
+    sources = [(files, _BITS[settings.quantization])]  # the model, and then any draft model
+    if config and files.draft:
+        sources.append((files.draft, _BITS[config.quantization or settings.quantization]))
+    sizes = [weight_bytes(source.shape, platform.weight_dtype, bits) for source, bits in sources]
+    platform.check_weights_fit(sum(sizes))
+    models = [_load_model(settings, source, platform.ops, bits) for source, bits in sources]
+    block_bytes = sum(map(_block_bytes, models))
+    step_tokens = platform.speculative_step_tokens if config else 0
+    room = platform.room_for_cache(lambda: [run_largest_step(model, wanted.widened(step_tokens)) for model in models])
     capacity = fit_capacity(settings, wanted, block_bytes, room)
-    runner = ModelRunner(model, capacity)
+    runner, *drafting = (ModelRunner(model, capacity.widened(step_tokens)) for model in models)
     logger.info(
-        "loaded %s: %s, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
-        *(settings.model, platform.description, capacity.max_model_len, capacity.num_blocks * BLOCK_SIZE),
-        capacity.num_blocks * block_bytes >> 20,
+        "loaded %s: %s, %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
+        *(settings.model, platform.description, sum(sizes) >> 20, capacity.max_model_len),
+        *(capacity.num_blocks * BLOCK_SIZE, capacity.num_blocks * block_bytes >> 20),
     )
     scheduler = Scheduler(capacity.num_blocks, capacity.num_rows, capacity.max_tokens, settings.enable_prefix_caching)
+    speculator = None
+    if config:
+        proposer: Proposer = PromptLookup(config.lookup_lengths)
+        if drafting:
+            proposer = DraftModel(drafting[0], capacity.max_tokens, token_cost=sizes[1] / sizes[0])
+        step_tokens = min(step_tokens, capacity.max_tokens)
+        speculator = Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens)
     overlap = platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
-    return Worker(scheduler, runner, capacity.max_model_len, overlap)
+    return Worker(scheduler, runner, capacity.max_model_len, overlap, speculator)
 
 
-def _load_model(settings: Settings, shape: ModelShape, ops: Ops[Any], folder: Path) -> Decoder[Any]:
+def _load_model(settings: Settings, files: ModelFiles, ops: Ops[Any], bits: int | None) -> Decoder[Any]:
     if settings.load_format == "dummy":
         logger.warning("the weights are random (--load-format dummy), so the output means nothing")
-        return Decoder(shape, ops, RandomWeights(shape, asked_dtype(settings), ops.device))
-    with SafetensorsWeights(folder, asked_dtype(settings)) as weights:
-        model = Decoder(shape, ops, weights)
+        return Decoder(files.shape, ops, RandomWeights(files.shape, asked_dtype(settings), ops.device), bits)
+    with SafetensorsWeights(Path(os.fsdecode(files.folder)), asked_dtype(settings)) as weights:
+        model = Decoder(files.shape, ops, weights, bits)
     if weights.unread:
         logger.warning(
             "the model has no use for %d stored tensors, such as %s", len(weights.unread), min(weights.unread)
         )
     return model
+
+
+def _block_bytes(model: Decoder[Any]) -> int:
+    shape = model.shape
+    return shape.num_layers * model.ops.new_kv_cache(1, shape.num_kv_heads, shape.head_dim).data.nbytes
 
 
 def run_largest_step(model: Decoder[Any], capacity: Capacity) -> ModelRunner:

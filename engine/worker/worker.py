@@ -6,13 +6,22 @@ from continuo.engine.worker.runner import ModelRunner
 from continuo.managers.messages import Abort, Submit, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Step, StepResult
+from continuo.managers.speculation.speculator import Speculator
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, runner: ModelRunner, max_model_len: int, overlap: bool) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        max_model_len: int,
+        overlap: bool,
+        speculator: Speculator | None = None,
+    ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._overlap = overlap
+        self._speculator = speculator
         self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
         self.max_model_len = max_model_len
 
@@ -30,16 +39,27 @@ class Worker:
 
     def step(self) -> TokenBatch | None:
         """Launches the next forward pass before it waits for the last step, so the device is never idle."""
-        step = self._scheduler.schedule(self._in_flight[0] if self._in_flight else None)
+        step = self._schedule()
         launched = self._runner.forward(step) if step else None
         self._commit()
         if step and launched:
             self._in_flight = step, self._runner.sample(step, *launched)
-        if not self._overlap:  # where a forward pass blocks, overlap would only delay each token by a step
+        # Where a forward pass blocks, overlap would only delay each token. After drafts, no count is known in advance.
+        if not self._overlap or (step and step.drafts is not None):
             self._commit()
         return self._scheduler.take_report()
+
+    def _schedule(self) -> Step | None:
+        if self._in_flight and not (self._speculator and self._speculator.is_keen()):
+            return self._scheduler.schedule(self._in_flight[0])
+        self._commit()
+        step = self._scheduler.schedule()
+        return self._speculator.add_drafts(step) if step and self._speculator else step
 
     def _commit(self) -> None:
         if self._in_flight:
             (step, wait), self._in_flight = self._in_flight, None
-            self._scheduler.commit(step, wait())
+            result = wait()
+            if self._speculator:
+                self._speculator.observe(step, result)
+            self._scheduler.commit(step, result)

@@ -2,11 +2,15 @@
 
 import ctypes
 import functools
+import platform
 from ctypes import POINTER, c_float, c_int, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # indexed by continuo_processor_level
+# Indexed by continuo_processor_level.
+INSTRUCTION_SETS = (
+    ("portable", "avx2", "avx512", "avx512vnni") if platform.machine() == "x86_64" else ("portable", "neon")
+)
 
 
 class MatrixArgs(ctypes.Structure):
@@ -29,17 +33,17 @@ _P, _MATRIX, _CACHE, _BATCH = c_void_p, POINTER(MatrixArgs), POINTER(CacheArgs),
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "processor_level": (c_int,),
     "panel_width": (c_int,),
-    "depth_step": (c_int,),
+    "packed_bytes": (c_int64, _MATRIX),
     "new_context": (_P, c_int),
     "free_context": (None, _P),
     "new_program": (_P,),
     "free_program": (None, _P),
     "run": (None, _P, _P, c_int, c_int, c_int),
-    "pack": (None, _P, _MATRIX, _P, c_int, c_int),
+    "pack": (None, _P, _MATRIX, _P, c_int),
     "embed": (None, _P, _MATRIX, _BATCH, _P),
     "linear": (None, _P, c_int, _P, _MATRIX, _P),
     "rms_norm": (None, _P, c_int, _P, _P, _P, c_float, c_int, _P),
-    "gated_silu": (None, _P, c_int, _P, c_int, _P),
+    "gated_linear": (None, _P, c_int, _P, _MATRIX, _P),
     "select_sampled": (None, _P, _P, _BATCH, c_int, _P),
     "rope_and_cache": (None, _P, _P, _P, _CACHE, c_int, _BATCH, _P, c_float),
     "attention": (None, _P, _P, _CACHE, c_int, c_float, _BATCH, _P),

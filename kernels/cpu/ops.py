@@ -1,4 +1,4 @@
-"""The ops on the C++ kernels. Activations are float32; weights keep the width they come in."""
+"""The ops on the C++ kernels. Activations are float32."""
 
 import weakref
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
 from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, query_heads
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/library.cpp
+_QUANTIZED_CODES = {8: 3, 4: 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class PanelMatrix:
     bias: Tensor
     outputs: int
     inputs: int
+    format: int
 
 
 class CpuOps:
@@ -41,19 +43,18 @@ class CpuOps:
         self._arena = Arena()
         self._recording: Program | None = None
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> PanelMatrix:
-        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
         dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
-        columns = _round_up(outputs, self._library.continuo_panel_width())
-        padded_bias = self._arena.zeros(columns, dtype=torch.float32)
+        parts = [part.to(dtype).contiguous() for part in parts]
+        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+        layout = (outputs, inputs, _QUANTIZED_CODES[bits] if bits else _DTYPE_CODES[dtype])
+        padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
         if bias is not None:
             padded_bias[:outputs] = bias
-        panels = self._arena.zeros(columns * _round_up(inputs, self._library.continuo_depth_step()), dtype=dtype)
-        matrix, first = PanelMatrix(panels, padded_bias, outputs, inputs), 0
-        for part in parts:
-            source = part.to(dtype).contiguous()
-            self._library.continuo_pack(self._context, _argument(matrix), source.data_ptr(), first, len(source))
-            first += len(source)
+        size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, *layout))
+        matrix = PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, *layout)
+        rows = torch.cat([_argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in parts])
+        self._library.continuo_pack(self._context, _argument(matrix), _argument(rows), _DTYPE_CODES[dtype])
         return matrix
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -75,9 +76,8 @@ class CpuOps:
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return self._rowwise("rms_norm", len(weight), residual, update, weight, eps, len(weight))
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        width = gate_and_up.shape[1] // 2
-        return self._rowwise("gated_silu", width, gate_and_up, width)
+    def gated_linear(self, gate_and_up: Tensor, matrix: PanelMatrix) -> Tensor:
+        return self._rowwise("gated_linear", matrix.outputs, gate_and_up, matrix)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
@@ -152,10 +152,10 @@ def _argument(operand: Any) -> Any:
     match operand:
         case Tensor():
             return _addresses(operand)[0]
-        case PanelMatrix(panels, bias, outputs, inputs):
-            return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, _DTYPE_CODES[panels.dtype])
+        case PanelMatrix(panels, bias, outputs, inputs, code):
+            return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, code)
         case KVCache(data, kv_heads, head_dim):
-            return native.CacheArgs(data.data_ptr(), kv_heads, head_dim, _DTYPE_CODES[data.dtype])
+            return native.CacheArgs(*_addresses(data), kv_heads, head_dim, _DTYPE_CODES[data.dtype])
         case Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables):
             return native.BatchArgs(
                 _addresses(token_rows, positions, query_starts, sample_indices, token_ids, block_tables),

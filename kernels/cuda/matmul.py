@@ -4,6 +4,23 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def store_tile(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    num_rows: int,
+    outputs: int,
+    HAS_BIAS: tl.constexpr,
+) -> None:
+    if HAS_BIAS:
+        sums += tl.load(bias + columns, mask=columns < outputs, other=0.0).to(tl.float32)[None, :]
+    inside = (rows[:, None] < num_rows) & (columns[None, :] < outputs)
+    tl.store(out + rows[:, None] * outputs + columns[None, :], sums.to(out.dtype.element_ty), mask=inside)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def linear(
     x: tl.tensor,
@@ -30,7 +47,4 @@ def linear(
         a = tl.load(left + k, mask=depth[None, :] < inputs - k, other=0.0)
         b = tl.load(right + k, mask=depth[:, None] < inputs - k, other=0.0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    if HAS_BIAS:
-        sums += tl.load(bias + columns, mask=columns < outputs, other=0.0).to(tl.float32)[None, :]
-    inside = (rows[:, None] < num_rows) & (columns[None, :] < outputs)
-    tl.store(out + rows[:, None] * outputs + columns[None, :], sums.to(out.dtype.element_ty), mask=inside)
+    store_tile(sums, bias, out, rows, columns, num_rows, outputs, HAS_BIAS)

@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.kernels.cuda import matmul, rows, sampling
+from continuo.kernels.cuda import matmul, quantized, rows, sampling
 from continuo.kernels.cuda.attention import AttentionLauncher
 from continuo.kernels.cuda.graphs import Capture, record_graphs
+from continuo.kernels.cuda.quantized import QuantizedMatrix
 from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
 from continuo.kernels.sampling import SamplingTables
+
+Matrix = PlainMatrix | QuantizedMatrix
 
 
 class TritonOps:
@@ -32,12 +35,15 @@ class TritonOps:
         self._attend = AttentionLauncher(processors, deterministic)
         self._capture = capture
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> PlainMatrix:
+    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self._dtype, copy=True)
+        if bits:
+            return quantized.pack(parts, bias, bits, self.device)
         sizes = [len(part) for part in parts]
         weight = self._empty(sum(sizes), parts[0].shape[1])
         for piece, part in zip(torch.split(weight, sizes), parts, strict=True):
             piece.copy_(part)
-        return PlainMatrix(weight, None if bias is None else bias.to(self.device, self._dtype, copy=True))
+        return PlainMatrix(weight, bias)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, torch.float32, copy=True)
@@ -45,14 +51,19 @@ class TritonOps:
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         return KVCache(self._empty(num_blocks, 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_(), num_kv_heads, head_dim)
 
-    def embed(self, table: PlainMatrix, batch: Batch) -> Tensor:
-        tokens, width = batch.sizes[0], table.weight.shape[1]
+    def embed(self, table: Matrix, batch: Batch) -> Tensor:
+        tokens, width = batch.sizes[0], table.inputs if isinstance(table, QuantizedMatrix) else table.weight.shape[1]
         out = torch.empty(tokens, width, dtype=torch.float32, device=self.device)
         inputs = (batch.token_ids, batch.token_rows, batch.positions)
-        rows.embed[(tokens,)](table.weight, *inputs, out, batch.token_ids.stride(0), **_whole_row(width))
+        if isinstance(table, QuantizedMatrix):
+            quantized.embed(table, inputs, out)
+        else:
+            rows.embed[(tokens,)](table.weight, *inputs, out, batch.token_ids.stride(0), **_whole_row(width))
         return out
 
-    def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x, matrix, self._deterministic)
         if not self._deterministic:
             return functional.linear(x, *matrix)
         outputs, inputs = matrix.weight.shape
@@ -75,11 +86,11 @@ class TritonOps:
         rows.rms_norm[(len(out),)](*operands, ADDS=update is not None, **_whole_row(len(weight)))
         return out
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+    def gated_linear(self, gate_and_up: Tensor, matrix: Matrix) -> Tensor:
         width, block = gate_and_up.shape[1] // 2, 1024
         out = self._empty(len(gate_and_up), width)
         rows.gated_silu[len(out), triton.cdiv(width, block)](gate_and_up, out, WIDTH=width, BLOCK=block)
-        return out
+        return self.linear(out, matrix)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None

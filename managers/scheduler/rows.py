@@ -52,7 +52,7 @@ class Rows:
         self.known[row] = self.seated_length[row] = len(sequence.token_ids)
         self.max_length[row] = sequence.max_length
         self.num_blocks[row] = len(sequence.blocks)
-        self.tenancy[row] = next(self._tenancies)
+        self.tenancy[row] = sequence.tenancy = next(self._tenancies)
         return row
 
     def vacate(self, row: int) -> None:

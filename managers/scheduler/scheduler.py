@@ -17,9 +17,10 @@ import numpy as np
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.managers.messages import Ending, Request, Stats, TokenBatch
 from continuo.managers.scheduler.blocks import BlockPool
+from continuo.managers.scheduler.drafts import confirmed
 from continuo.managers.scheduler.rows import Rows
 from continuo.managers.scheduler.sequence import Rank, Sequence
-from continuo.managers.scheduler.step import Admission, Ints, Step, StepResult
+from continuo.managers.scheduler.step import Ints, Step, StepResult
 
 _NOT_A_NUMBER = Ending("abort", error="no token could be sampled: the model's logits were not finite, or all banned")
 
@@ -35,12 +36,16 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._report = TokenBatch()
         self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
-        self._preemptions = 0
-        self._generated_tokens = 0
+        self._preemptions = self._generated_tokens = self._drafted = self._accepted = 0
 
     @property
     def has_work(self) -> bool:
         return bool(self._sequences)
+
+    @property
+    def running(self) -> dict[int, Sequence]:
+        """By row."""
+        return self._rows.sequence
 
     def add(self, request: Request) -> None:
         self._may_end.update(request.sampling.stop_token_ids)
@@ -70,7 +75,7 @@ class Scheduler:
         new_blocks = [n for s in admitted for place, block in enumerate(s.blocks) for n in (s.row, place, block)]
         new_blocks += [n for s in grown if s.row is not None for n in (s.row, len(s.blocks) - 1, s.blocks[-1])]
         return Step(
-            admissions=tuple(map(_admission, admitted)),
+            admissions=tuple(sequence.admission(sequence.sampling) for sequence in admitted),
             new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),
             rows=rows,
             tenancies=self._rows.tenancy[rows],
@@ -79,8 +84,23 @@ class Scheduler:
             samples=counts > wanted,
         )
 
+    def make_room(self, row: int, count: int) -> tuple[int, list[tuple[int, int, int]]]:
+        """For up to `count` drafts, from blocks that nobody needs. Returns how many fit, and the step's new blocks."""
+        sequence, added = self._rows.sequence[row], []
+        known, blocks = len(sequence.token_ids), sequence.blocks
+        count = min(count, sequence.max_length - 1 - known)
+        while len(blocks) < blocks_for(known + count) and self._pool.num_free > len(self._sequences):
+            blocks.append(self._pool.take_one())
+            added.append((row, len(blocks) - 1, blocks[-1]))
+        self._rows.num_blocks[row] = len(blocks)
+        return min(count, len(blocks) * BLOCK_SIZE - known), added
+
     def commit(self, step: Step, result: StepResult) -> None:
         valid = self._rows.tenancy[step.rows] == step.tenancies
+        if step.drafts is not None:
+            valid &= confirmed(step, result)
+            self._drafted += int((step.drafts >= 0).sum())
+            self._accepted += int((step.drafts[valid] >= 0).sum())
         rows, ends, samples = step.rows[valid], (step.starts + step.counts)[valid], step.samples[valid]
         np.maximum.at(self._rows.computed, rows, ends)
         np.maximum.at(self._rows.known, rows, ends + samples)
@@ -122,7 +142,8 @@ class Scheduler:
         self._generated_tokens += len(report.token_ids)
         running = len(self._rows.ranked)
         waiting = len(self._sequences) - running
-        report.stats = Stats(running, waiting, self._pool.num_in_use, self._preemptions, self._generated_tokens)
+        totals = (self._preemptions, self._generated_tokens, self._drafted, self._accepted)
+        report.stats = Stats(running, waiting, self._pool.num_in_use, *totals)
         return report
 
     def _grow(self, starts: Ints, backlog: Ints) -> list[Sequence]:
@@ -214,9 +235,3 @@ class Scheduler:
             self._rows.vacate(sequence.row)
             self._pool.release(sequence.blocks)
             sequence.blocks = []
-
-
-def _admission(sequence: Sequence) -> Admission:
-    assert sequence.row is not None
-    token_ids = np.array(sequence.token_ids, np.int32)
-    return Admission(sequence.row, token_ids, sequence.prompt_length, sequence.choice_index, sequence.sampling)

@@ -2,28 +2,20 @@
 
 from array import array
 
+import numpy as np
+
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.managers.messages import Choice, Request
+from continuo.managers.messages import Choice, Request, Sampling
 from continuo.managers.scheduler.blocks import block_hash, root_hash
+from continuo.managers.scheduler.step import Admission
 
 Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
 
 
 class Sequence:
     __slots__ = (
-        "_hashes",
-        "_root",
-        "blocks",
-        "choice_index",
-        "has_run",
-        "id",
-        "max_length", "num_published",
-        "prompt_length",
-        "rank",
-        "row",
-        "sampling",
-        "stop_token_ids",
-        "token_ids",
+        "_hashes", "_root", "blocks", "choice_index", "has_run", "id", "max_length", "num_published", "prompt_length",
+        "rank", "row", "sampling", "stop_token_ids", "tenancy", "token_ids",
     )  # fmt: skip
 
     def __init__(self, request: Request, choice: Choice, arrival: int) -> None:
@@ -37,11 +29,16 @@ class Sequence:
         self.prompt_length = len(request.prompt_token_ids)
         self.max_length = self.prompt_length + request.sampling.max_tokens
         self.row: int | None = None  # set while it runs
+        self.tenancy = 0  # of that row
         self.blocks: list[int] = []
         self.num_published = 0  # of its blocks
         self.has_run = False
         self._root = root_hash(request.cache_salt)
         self._hashes: list[bytes] = []
+
+    def admission(self, sampling: Sampling) -> Admission:
+        assert self.row is not None
+        return Admission(self.row, np.array(self.token_ids, np.int32), self.prompt_length, self.choice_index, sampling)
 
     def block_hashes(self, count: int) -> list[bytes]:
         """At least the first `count`, as far as there are full blocks. The list is the sequence's own."""

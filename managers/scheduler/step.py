@@ -23,7 +23,7 @@ class Admission:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One forward pass. The last five fields have an entry for each sequence in it."""
+    """One forward pass. From `rows` on, the fields have an entry for each sequence in it."""
 
     admissions: tuple[Admission, ...]
     new_blocks: Ints  # [count, 3]: a row, a place in its block table, and the block
@@ -32,6 +32,7 @@ class Step:
     starts: Ints  # the first position to compute
     counts: Ints
     samples: NDArray[np.bool_]  # whether the step reaches the sequence's last token, and so picks another
+    drafts: NDArray[np.int32] | None = None  # see drafts.py: each entry's drafted token, or -1
 
 
 @dataclass(frozen=True, slots=True)

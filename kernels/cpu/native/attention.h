@@ -158,9 +158,13 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
   struct Queries { int first, count; };
   int group = heads / cache.kv_heads, dim = cache.head_dim;
   std::vector<Queries> tiles;
-  for (int s = 0; s < sequences; s++)
-    for (int first = batch.query_starts[s] * group, end = batch.query_starts[s + 1] * group; first < end; first += kQueryRows)
+  // Drafts come as further sequences in the same row. They share its keys, and so its tiles.
+  const int32_t* starts = batch.query_starts;
+  for (int s = 0, next = 1; s < sequences; s = next++) {
+    while (next < sequences && batch.token_rows[starts[next]] == batch.token_rows[starts[s]]) next++;
+    for (int first = starts[s] * group, end = starts[next] * group; first < end; first += kQueryRows)
       tiles.push_back({first, std::min(kQueryRows, end - first)});
+  }
 
   // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
   pool.for_each(int64_t(tiles.size()) * cache.kv_heads, [&](int chunk) {

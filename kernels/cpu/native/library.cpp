@@ -5,16 +5,22 @@
 
 #include "attention.h"
 #include "batch.h"
+#include "dense.h"
 #include "matmul.h"
+#include "quantized.h"
 #include "rows.h"
 #include "sampling.h"
 #include "threads.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace continuo;
 
-enum DType { kFloat32, kFloat16, kBFloat16 };
+enum DType { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum Extent { kTokens, kSamples };  // which of a step's sizes counts an op's rows
 
 struct MatrixArgs { void* panels; const float* bias; int32_t outputs, inputs, dtype; };
@@ -34,9 +40,25 @@ int rows_of(const Sizes& sizes, int extent) { return extent == kTokens ? sizes.t
 
 template <class Body>
 void with_type(const MatrixArgs& m, Body body) {
-  if (m.dtype == kBFloat16) body(Matrix<BFloat>{(BFloat*)m.panels, m.bias, m.outputs, m.inputs});
-  else if (m.dtype == kFloat16) body(Matrix<Half>{(Half*)m.panels, m.bias, m.outputs, m.inputs});
-  else body(Matrix<float>{(float*)m.panels, m.bias, m.outputs, m.inputs});
+  auto as = [&](auto format) {
+    using Format = decltype(format);
+    body(Matrix<Format>{(typename Format::Weights*)m.panels, m.bias, m.outputs, m.inputs});
+  };
+  switch (m.dtype) {
+    case kInt4: return as(Int4{});
+    case kInt8: return as(Int8{});
+    case kBFloat16: return as(Dense<BFloat>{});
+    case kFloat16: return as(Dense<Half>{});
+    default: return as(Dense<float>{});
+  }
+}
+
+template <class Format>
+void pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
+  if constexpr (std::is_same_v<Format, Dense<typename Format::Source>>) matrix.pack(pool, (const typename Format::Source* const*)rows);
+  else if (stored == kBFloat16) matrix.pack(pool, (const BFloat* const*)rows);
+  else if (stored == kFloat16) matrix.pack(pool, (const Half* const*)rows);
+  else matrix.pack(pool, (const float* const*)rows);
 }
 
 template <class Body>
@@ -52,20 +74,39 @@ void append_rowwise(Program* program, int extent, int width, Body body) {
   });
 }
 
+template <class Rows>
+void append_product(Program* program, int extent, Rows x, const MatrixArgs& args, float* out) {
+  with_type(args, [=](auto matrix) {
+    program->push_back([=](Context& context, const Sizes& sizes) {
+      if (int rows = rows_of(sizes, extent)) Product(matrix, out, rows, context.scratch).run(context.pool, x);
+    });
+  });
+}
+
 }  // namespace
 
-// 2 for AVX-512, 1 for AVX2, 0 for neither. Ask the portable build: the others may not even load.
+// The best of INSTRUCTION_SETS in library.py that runs here. Ask the portable build: the others may not even load.
 EXPORT int continuo_processor_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+  if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
+#elif defined(__aarch64__) && defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return 1;
 #else
   return 0;
 #endif
 }
 
 EXPORT int continuo_panel_width() { return kPanel; }
-EXPORT int continuo_depth_step() { return kDepthStep; }
+
+EXPORT int64_t continuo_packed_bytes(const MatrixArgs* args) {
+  int64_t bytes = 0;
+  with_type(*args, [&](auto matrix) { bytes = matrix.bytes(); });
+  return bytes;
+}
 
 // Null if the threads cannot be started.
 EXPORT Context* continuo_new_context(int threads) {
@@ -84,24 +125,25 @@ EXPORT void continuo_run(Context* context, const Program* program, int tokens, i
   for (const auto& op : *program) op(*context, Sizes{tokens, sequences, samples});
 }
 
-EXPORT void continuo_pack(Context* context, const MatrixArgs* args, void* source, int first, int count) {
-  with_type(*args, [&](auto matrix) { pack(context->pool, matrix, decltype(matrix.panels)(source), first, count); });
+// `rows` holds the address of each output's weights, whose type is `stored`. Only quantising may change the type.
+EXPORT void continuo_pack(Context* context, const MatrixArgs* args, const void* rows, int stored) {
+  with_type(*args, [&](auto matrix) { pack(context->pool, matrix, rows, stored); });
 }
 
 EXPORT void continuo_embed(Program* program, const MatrixArgs* args, const Batch* inputs, float* out) {
   with_type(*args, [=, batch = *inputs](auto table) {
     append_rowwise(program, kTokens, table.inputs, [=](int64_t token) {
-      embed_row(table, batch.sequence_of(token)[batch.positions[token]], out + token * table.inputs);
+      table.read_row(batch.sequence_of(token)[batch.positions[token]], out + token * table.inputs);
     });
   });
 }
 
 EXPORT void continuo_linear(Program* program, int extent, const float* x, const MatrixArgs* args, float* out) {
-  with_type(*args, [=](auto matrix) {
-    program->push_back([=](Context& context, const Sizes& sizes) {
-      if (int rows = rows_of(sizes, extent)) Product(matrix, out, rows, context.scratch).run(context.pool, x);
-    });
-  });
+  append_product(program, extent, PlainRows{x, args->inputs}, *args, out);
+}
+
+EXPORT void continuo_gated_linear(Program* program, int extent, const float* x, const MatrixArgs* args, float* out) {
+  append_product(program, extent, GatedRows{x, args->inputs}, *args, out);
 }
 
 EXPORT void continuo_rms_norm(Program* program, int extent, float* residual, const float* update, const float* weight,
@@ -109,10 +151,6 @@ EXPORT void continuo_rms_norm(Program* program, int extent, float* residual, con
   append_rowwise(program, extent, width, [=](int64_t row) {
     rms_norm_row(residual + row * width, update ? update + row * width : nullptr, weight, eps, out + row * width, width);
   });
-}
-
-EXPORT void continuo_gated_silu(Program* program, int extent, const float* x, int width, float* out) {
-  append_rowwise(program, extent, 2 * width, [=](int64_t row) { gated_silu_row(x + row * 2 * width, out + row * width, width); });
 }
 
 EXPORT void continuo_select_sampled(Program* program, const float* x, const Batch* inputs, int width, float* out) {
@@ -148,8 +186,11 @@ EXPORT void continuo_sample(Context* context, const float* logits, int rows, int
   context->pool.for_each(rows, [&](int64_t i) {
     thread_local Sampler sampler;
     int token = batch->sample_indices[i], length = batch->positions[token] + 1;
-    int32_t* sequence = batch->sequence_of(token);
-    sampler.sample(logits + i * vocab, vocab, *tables, batch->token_rows[token], sequence, length, out[i]);
-    sequence[length] = std::max(out[i].token_id, 0);
+    sampler.sample(logits + i * vocab, vocab, *tables, batch->token_rows[token], batch->sequence_of(token), length, out[i]);
   });
+  // Only now, because with drafts one sample's place is in the sequence that the next one reads.
+  for (int i = 0; i < rows; i++) {
+    int token = batch->sample_indices[i];
+    batch->sequence_of(token)[batch->positions[token] + 1] = std::max(out[i].token_id, 0);
+  }
 }

@@ -1,119 +1,72 @@
-// Matrix products over packed weights.
-//
-// Weights are stored in panels of kPanel output columns, one input index after another. Each
-// output's sum stays in one vector lane and runs in input order, so a row's result has the same
-// bits however rows are tiled, blocked or shared between threads.
+// Matrix products over packed weights, in any format: blocking, threads and ragged edges.
 #pragma once
 
 #include "simd.h"
 #include "threads.h"
+#include "tile.h"
 
 namespace continuo {
 
-constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 5;
-constexpr int kDepthStep = 16;    // activations are interleaved, and weights padded, in runs this long
-constexpr int kBlockDepth = 768;  // with kBlockTiles, keeps a block of activations in the L2 cache
+constexpr int kBlockRowBytes = 3072;  // with kBlockTiles, keeps a block of activations in the L2 cache
 constexpr int kBlockTiles = 132 / kTileRows;
 constexpr int kPrefetchBytes = 2048;
 
-template <class W>
+template <class Format>
 struct Matrix {
-  W* panels;
+  typename Format::Weights* panels;
   const float* bias;  // padded to whole panels; zeros where the model has none
   int outputs, inputs;
 
-  int depth() const { return int(round_up(inputs, kDepthStep)); }
+  int steps() const { return int(ceil_div(inputs, Format::kStep)); }
   int num_panels() const { return int(ceil_div(outputs, kPanel)); }
-  W* panel(int index) const { return panels + int64_t{index} * depth() * kPanel; }
+  int64_t bytes() const { return int64_t{num_panels()} * steps() * sizeof *panels; }
+  typename Format::Weights* panel(int index) const { return panels + int64_t{index} * steps(); }
 
-  // The weights of one output, kPanel apart. In bf16, the two halves of a panel alternate, so one
-  // shift and one mask widen them.
-  W* column(int output) const {
-    int lane = output % kPanel;
-    if (std::is_same_v<W, BFloat>) lane = lane % kLanes * 2 + lane / kLanes;
-    return panel(output / kPanel) + lane;
+  // Reading rows from the packed layout spares a tied output head a second copy of the embeddings.
+  void read_row(int output, float* out) const {
+    const auto* weights = panel(output / kPanel);
+    for (int k = 0; k < inputs; k++) out[k] = Format::weight(weights[k / Format::kStep], output % kPanel, k % Format::kStep);
+  }
+
+  // `rows` points at each output's weights. Past the matrix's edges, panels hold zeros.
+  template <class Stored>
+  void pack(ThreadPool& pool, const Stored* const* rows) const {
+    using Source = typename Format::Source;
+    pool.for_each(num_panels(), [&](int index) {
+      for (int step = 0, k = 0; k < inputs; step++, k += Format::kStep) {
+        Source source[kPanel][Format::kStep] = {};
+        for (int column = 0; column < std::min(kPanel, outputs - index * kPanel); column++)
+          convert(rows[index * kPanel + column] + k, std::min(Format::kStep, inputs - k), source[column]);
+        Format::pack(source, panel(index)[step]);
+      }
+    });
   }
 };
 
-// Copies `count` row-major outputs into zeroed panels, from output `first` on.
-template <class W>
-void pack(ThreadPool& pool, const Matrix<W>& matrix, const W* source, int first, int count) {
-  int first_panel = first / kPanel;
-  pool.for_each(ceil_div(first + count, kPanel) - first_panel, [&](int chunk) {
-    int begin = std::max(first, (first_panel + chunk) * kPanel);
-    int end = std::min(first + count, (first_panel + chunk + 1) * kPanel);
-    constexpr int kRun = 128;  // what one pass writes stays in the L1 cache
-    for (int start = 0; start < matrix.inputs; start += kRun)
-      for (int output = begin; output < end; output++) {
-        const W* from = source + int64_t{output - first} * matrix.inputs;
-        W* to = matrix.column(output);
-        for (int k = start, stop = std::min(matrix.inputs, start + kRun); k < stop; k++) to[k * kPanel] = from[k];
-      }
-  });
-}
+// Where a product's activations come from: any `Vec at(row, column, count)`, which is zero past `count` lanes.
+struct PlainRows {
+  const float* x;
+  int64_t width;
 
-template <class W>
-INLINE void load_panel_row(const W* from, Vec& low, Vec& high) {
-  if constexpr (std::is_same_v<W, BFloat>) {
-    Bits pairs = load_as<Bits>(from);
-    low = (Vec)(pairs << 16);
-    high = (Vec)(pairs & 0xffff0000u);
-  } else {
-    low = load(from);
-    high = load(from + kLanes);
-  }
-}
-
-struct Tile {
-  const float* x;  // [depth / kDepthStep][rows][kDepthStep]
-  int depth;
-  const float* initial;  // the bias, or the sums over earlier depth blocks
-  int64_t initial_stride;
-  float* out;
-  int64_t out_stride;
-  const char* ahead;  // weights to prefetch, advancing by `ahead_step` bytes with each input
-  int64_t ahead_step;
+  INLINE Vec at(int row, int column, int count) const { return load_up_to(x + row * width + column, count); }
 };
-
-template <class W, int Rows>
-__attribute__((noinline)) void multiply_tile(const Tile& tile, const W* weights) {
-  Vec sums[Rows][2];
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int half = 0; half < 2; half++)
-      sums[r][half] = load(tile.initial + r * tile.initial_stride + half * kLanes);
-  const char* ahead = tile.ahead;
-  const int64_t ahead_step = tile.ahead_step;
-  for (const float *x = tile.x, *end = x + tile.depth * Rows; x < end; x += Rows * kDepthStep) {
-#pragma GCC unroll 4
-    for (int k = 0; k < kDepthStep; k++, weights += kPanel, ahead += ahead_step) {
-      prefetch(ahead);
-      Vec low, high;
-      load_panel_row(weights, low, high);
-      UNROLL for (int r = 0; r < Rows; r++) {
-        Vec value = splat(x[r * kDepthStep + k]);
-        sums[r][0] = fma(value, low, sums[r][0]);
-        sums[r][1] = fma(value, high, sums[r][1]);
-      }
-    }
-  }
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int half = 0; half < 2; half++) store(tile.out + r * tile.out_stride + half * kLanes, sums[r][half]);
-}
 
 // out = x * transpose(matrix) + bias
-template <class W>
+template <class Format>
 class Product {
- public:
-  Product(const Matrix<W>& matrix, float* out, int rows, Scratch& scratch)
-      : matrix_(matrix), out_(out), rows_(rows), tiles_(int(ceil_div(rows, kTileRows))), depth_(matrix.depth()),
-        interleaved_(scratch.floats(int64_t{rows} * depth_)) {}
+  using Inputs = typename Format::Inputs;
 
-  void run(ThreadPool& pool, const float* x) const {
-    pool.for_each(tiles_, [&](int tile) { interleave(x, tile); });
+ public:
+  Product(const Matrix<Format>& matrix, float* out, int rows, Scratch& scratch)
+      : matrix_(matrix), out_(out), rows_(rows), tiles_(int(ceil_div(rows, kTileRows))), steps_(matrix.steps()),
+        inputs_(reinterpret_cast<Inputs*>(scratch.floats(int64_t{rows} * steps_ * sizeof(Inputs) / sizeof(float)))) {}
+
+  template <class Rows>
+  void run(ThreadPool& pool, const Rows& x) const {
+    pool.for_each(tiles_, [&](int tile) { prepare(x, tile); });
     int row_blocks = int(ceil_div(tiles_, kBlockTiles)), panels = matrix_.num_panels();
     // Deep products reload their activations for every chunk, which more panels then pay for.
-    int group = tiles_ > 2 && depth_ > kBlockDepth ? std::clamp(panels * row_blocks / (8 * pool.size()), 1, 8) : 1;
+    int group = tiles_ > 2 && steps_ > kBlockSteps ? std::clamp(panels * row_blocks / (8 * pool.size()), 1, 8) : 1;
     int groups = int(ceil_div(panels, group));
     pool.for_each(row_blocks * groups, [&](int chunk) {
       int block = chunk / groups, first_panel = chunk % groups * group;
@@ -123,45 +76,51 @@ class Product {
   }
 
  private:
+  static constexpr int kBlockSteps = kBlockRowBytes / sizeof(Inputs);
+
   // Tiles are of nearly equal height: 16 rows run as 8 and 8, not as 12 and a slow 4.
   int first_row(int tile) const { return int(int64_t{rows_} * tile / tiles_); }
 
   // Puts a tile's rows side by side, so the inner loop reads one stream at fixed offsets.
-  void interleave(const float* x, int tile) const {
-    int first = first_row(tile), end = first_row(tile + 1), inputs = matrix_.inputs;
-    float* to = interleaved_ + int64_t{first} * depth_;
-    for (int k = 0; k < depth_; k += kDepthStep)
-      for (int row = first; row < end; row++)
-        for (int i = k; i < k + kDepthStep; i += kLanes, to += kLanes)
-          store(to, load_up_to(x + int64_t{row} * inputs + i, inputs - i));
+  template <class Rows>
+  void prepare(const Rows& x, int tile) const {
+    int first = first_row(tile), height = first_row(tile + 1) - first;
+    for (int r = 0; r < height; r++)
+      for (int step = 0, k = 0; step < steps_; step++) {
+        Vec values[Format::kStep / kLanes];
+        UNROLL for (Vec& value : values) {
+          value = x.at(first + r, k, matrix_.inputs - k);
+          k += kLanes;
+        }
+        Format::prepare(values, inputs_[int64_t{first} * steps_ + step * height + r]);
+      }
   }
 
   void multiply_block(int first_tile, int end_tile, int first_panel, int end_panel) const {
     int tiles = end_tile - first_tile;
-    int block_depth = tiles > 2 ? int(round_up(ceil_div(depth_, ceil_div(depth_, kBlockDepth)), kDepthStep)) : depth_;
-    constexpr int kRowBytes = kPanel * sizeof(W);
-    for (int k = 0; k < depth_; k += block_depth) {
-      int depth = std::min(block_depth, depth_ - k);
+    int block_steps = tiles > 2 ? int(ceil_div(steps_, ceil_div(steps_, kBlockSteps))) : steps_;
+    for (int step = 0; step < steps_; step += block_steps) {
+      int steps = std::min(block_steps, steps_ - step);
       for (int panel = first_panel; panel < end_panel; panel++) {
         // A lone tile is bound by memory and looks just ahead. Several share the next block's fetch.
-        const W* next = panel + 1 < end_panel ? matrix_.panel(panel + 1) + k * kPanel
-                        : k + depth < depth_  ? matrix_.panel(first_panel) + (k + depth) * kPanel
-                                              : matrix_.panel(end_panel);
-        const char* ahead = tiles == 1 ? (const char*)(matrix_.panel(panel) + k * kPanel) + kPrefetchBytes
-                                       : (const char*)next;
-        int64_t step = ceil_div(kRowBytes, tiles);
-        for (int tile = first_tile; tile < end_tile; tile++, ahead += step * depth)
-          multiply(tile, panel, k, depth, ahead, step);
+        const auto* next = panel + 1 < end_panel  ? matrix_.panel(panel + 1) + step
+                           : step + steps < steps_ ? matrix_.panel(first_panel) + step + steps
+                                                   : matrix_.panel(end_panel);
+        const char* ahead = tiles == 1 ? (const char*)(matrix_.panel(panel) + step) + kPrefetchBytes : (const char*)next;
+        int64_t share = ceil_div(steps * sizeof *next, tiles);
+        for (int tile = first_tile; tile < end_tile; tile++, ahead += share)
+          multiply(tile, panel, step, steps, {ahead, tiles});
       }
     }
   }
 
-  void multiply(int tile_index, int panel, int k, int depth, const char* ahead, int64_t ahead_step) const {
+  void multiply(int tile_index, int panel, int step, int steps, Lookahead ahead) const {
     int row = first_row(tile_index), rows = first_row(tile_index + 1) - row;
     int64_t stride = matrix_.outputs;
     int columns = std::min(kPanel, matrix_.outputs - panel * kPanel);
     float* out = out_ + row * stride + panel * kPanel;
-    Tile tile{interleaved_ + int64_t{row} * depth_ + k * rows, depth, out, stride, out, stride, ahead, ahead_step};
+    const Inputs* inputs = inputs_ + int64_t{row} * steps_ + step * rows;
+    Tile<Format> tile{matrix_.panel(panel) + step, inputs, steps, out, stride, out, stride, ahead};
 
     float ragged[kTileRows][kPanel];  // the last panel may be wider than what is left of the output
     if (columns < kPanel) {
@@ -170,20 +129,19 @@ class Product {
       tile.initial = tile.out = ragged[0];
       tile.initial_stride = tile.out_stride = kPanel;
     }
-    if (k == 0) {
+    if (step == 0) {
       tile.initial = matrix_.bias + panel * kPanel;
       tile.initial_stride = 0;
     }
-    const W* weights = matrix_.panel(panel) + k * kPanel;
-    with_constant<kTileRows>(rows, [&](auto height) { multiply_tile<W, height>(tile, weights); });
+    with_constant<kTileRows>(rows, [&](auto height) { Format::template multiply<height>(tile); });
     if (columns < kPanel)
       for (int r = 0; r < rows; r++) std::copy_n(ragged[r], columns, out + r * stride);
   }
 
-  const Matrix<W>& matrix_;
+  const Matrix<Format>& matrix_;
   float* out_;
-  int rows_, tiles_, depth_;
-  float* interleaved_;
+  int rows_, tiles_, steps_;
+  Inputs* inputs_;
 };
 
 }  // namespace continuo

@@ -1,17 +1,9 @@
 // Ops that treat each row of activations on its own.
 #pragma once
 
-#include "matmul.h"
 #include "simd.h"
 
 namespace continuo {
-
-// Reads from the packed layout, so a tied output head needs no second copy of the table.
-template <class W>
-void embed_row(const Matrix<W>& table, int token_id, float* out) {
-  const W* column = table.column(token_id);
-  for (int k = 0; k < table.inputs; k++) out[k] = widen(column[k * kPanel]);
-}
 
 // residual += update (if there is one); out = weight * residual / rms(residual)
 inline void rms_norm_row(float* residual, const float* update, const float* weight, float eps, float* out, int width) {
@@ -26,12 +18,17 @@ inline void rms_norm_row(float* residual, const float* update, const float* weig
     store_up_to(out + i, load_up_to(residual + i, width - i) * scale * load_up_to(weight + i, width - i), width - i);
 }
 
-inline void gated_silu_row(const float* gate_and_up, float* out, int width) {
-  for (int i = 0; i < width; i += kLanes) {
-    Vec gate = load_up_to(gate_and_up + i, width - i), up = load_up_to(gate_and_up + width + i, width - i);
-    store_up_to(out + i, gate / (1.0f + exp(-max(splat(-64.0f), gate))) * up, width - i);
+// silu(gate) * up, computed as a matrix product reads it.
+struct GatedRows {
+  const float* gate_and_up;
+  int64_t width;
+
+  INLINE Vec at(int row, int column, int count) const {
+    const float* from = gate_and_up + row * 2 * width + column;
+    Vec gate = load_up_to(from, count), up = load_up_to(from + width, count);
+    return gate / (1.0f + exp(-max(splat(-64.0f), gate))) * up;
   }
-}
+};
 
 // Rotates pairs that lie half a head apart. `angles` holds the cosines and then the sines.
 inline void rotate_head(float* head, const float* angles, int head_dim) {

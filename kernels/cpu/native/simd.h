@@ -9,9 +9,12 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(CONTINUO_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -24,10 +27,13 @@ namespace continuo {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(CONTINUO_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(CONTINUO_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 constexpr int kCacheLine = 64;
+constexpr float kLeastScale = 1e-20f;  // added to a divisor that may be zero
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -58,6 +64,16 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffffu); }
+INLINE Vec clamp(Vec v, float low, float high) { return min(max(v, splat(low)), splat(high)); }
+INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
+INLINE Ints to_ints(Vec v) { return __builtin_convertvector(v, Ints); }
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+INLINE Vec nearest(Vec v) { return v + kRounder - kRounder; }
+INLINE Ints nearest_ints(Vec v) { return (Ints)((Bits)(v + kRounder) - (Bits)splat(kRounder)); }
+
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The first `count` values, for a row's ragged end; other lanes hold `fill`.
@@ -88,6 +104,10 @@ INLINE unsigned lanes_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
 INLINE unsigned lanes_at_least(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a >= b)); }
+#elif defined(CONTINUO_NEON)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec load(const Half* from) { return vcvt_f32_f16(load_as<float16x4_t>(from)); }
+INLINE unsigned lanes_at_least(Vec a, Vec b) { return vaddvq_u32(vcgeq_f32(a, b) & uint32x4_t{1, 2, 4, 8}); }
 #else
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec load(const Half* from) {
@@ -104,11 +124,19 @@ INLINE unsigned lanes_at_least(Vec a, Vec b) {
 }
 #endif
 
+INLINE bool any_nan(Vec v) { return lanes_at_least(v, v) != (1u << kLanes) - 1; }
+
 INLINE float widen(float x) { return x; }
 INLINE float widen(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 INLINE float widen(Half x) {
   Half lanes[kLanes] = {x};
   return load(lanes)[0];
+}
+
+template <class From, class To>
+INLINE void convert(const From* from, int count, To* to) {
+  if constexpr (std::is_same_v<From, To>) std::copy_n(from, count, to);
+  else std::transform(from, from + count, to, [](From x) { return widen(x); });
 }
 
 INLINE void narrow(float x, float* to) { *to = x; }
@@ -117,6 +145,8 @@ INLINE void narrow(float x, Half* to) {
   x = std::clamp(x, -65504.0f, 65504.0f);
 #if defined(__F16C__)
   to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(CONTINUO_NEON)
+  to->bits = bit_cast<uint16_t>(__fp16(x));
 #else
   uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000, bits = bit_cast<uint32_t>(std::fabs(x));
   if (std::isnan(x)) bits = 0x7e00;
@@ -126,21 +156,22 @@ INLINE void narrow(float x, Half* to) {
 #endif
 }
 
-template <class Combine>
+template <int Distance, size_t... Lane>
+INLINE Vec swap_lanes(Vec v, std::index_sequence<Lane...>) { return Vec{v[Lane ^ Distance]...}; }
+
+template <int Distance = kLanes / 2, class Combine>
 INLINE float reduce(Vec v, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-  UNROLL for (int width = kLanes / 2; width > 0; width /= 2)
-    UNROLL for (int i = 0; i < width; i++) lanes[i] = combine(lanes[i], lanes[i + width]);
-  return lanes[0];
+  v = combine(v, swap_lanes<Distance>(v, std::make_index_sequence<kLanes>{}));
+  if constexpr (Distance > 1) return reduce<Distance / 2>(v, combine);
+  else return v[0];
 }
-INLINE float sum_of(Vec v) { return reduce(v, [](float a, float b) { return a + b; }); }
-INLINE float max_of(Vec v) { return reduce(v, [](float a, float b) { return a > b ? a : b; }); }
+INLINE float sum_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
+INLINE float min_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return min(a, b); }); }
 
 // e^x for x <= 88; exactly 1 at 0. It is 0 below -64, which keeps slow subnormals out of later sums.
 INLINE Vec exp(Vec x) {
-  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  Vec shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
   Vec series = splat(1.0f / 5040);
   UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})

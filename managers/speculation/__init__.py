@@ -1,0 +1,1 @@
+"""Guesses at a sequence's next tokens, so that one step can confirm several."""
