@@ -1,120 +1,83 @@
-"""Compares the throughput of two OpenAI-compatible servers on the same requests.
+"""Compares the throughput of two OpenAI-compatible servers on the same requests, with `continuo bench`'s client.
 
-    python benchmarks/compare.py 'continuo serve MODEL --port {port}' 'llama-server -m MODEL.gguf --port {port}'
+    python benchmarks/compare.py --race NAME 'continuo serve MODEL --port {port}' 'llama-server ... --port {port}'
 
 The servers take turns, each with the whole machine, so drift in its speed falls on both.
 docs/performance.md has the method and the figures.
 """
 
 import argparse
-import contextlib
-import http.client
-import json
-import random
-import shlex
-import socket
 import statistics
-import subprocess
-import tempfile
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-Job = tuple[list[int], int]  # a prompt, and the number of tokens to generate
+from servers import checked, launched
 
+from continuo.entrypoints.bench.load import run_load, summarize
+from continuo.entrypoints.bench.workload import TOKEN_IDS, Workload
 
-@dataclass(frozen=True)
-class Workload:
-    concurrency: int
-    requests: int
-    prompt_lengths: tuple[int, int]
-    output_lengths: tuple[int, int]
-    shared_prefix: int = 0
-    counts_prompts: bool = False
-
-    def jobs(self, seed: str) -> tuple[list[Job], list[Job]]:
-        """The untimed jobs that show each slot the shared prefix, and the timed ones."""
-        rng = random.Random(seed)
-        vocabulary = range(1000, 20000)
-        prefix = rng.choices(vocabulary, k=self.shared_prefix)
-        warm_up = [(prefix + rng.choices(vocabulary, k=8), 8) for _ in range(self.concurrency if prefix else 0)]
-        return warm_up, [
-            (prefix + rng.choices(vocabulary, k=rng.randint(*self.prompt_lengths)), rng.randint(*self.output_lengths))
-            for _ in range(self.requests)
-        ]
-
-
-WORKLOADS = {
-    "single": Workload(1, 3, (64, 64), (128, 128)),
-    "batch": Workload(16, 32, (32, 192), (32, 128)),
-    "agents": Workload(16, 32, (16, 48), (32, 64), shared_prefix=768),
-    "prefill": Workload(1, 4, (1024, 1024), (1, 1), counts_prompts=True),
+WORKLOADS = {  # the clients, the requests, and the tokens that count
+    "single": (1, Workload(3, (64, 64), (128, 128)), "output"),
+    "batch": (16, Workload(32, (32, 192), (32, 128)), "output"),
+    "agents": (16, Workload(32, (16, 48), (32, 64), prefix_length=768), "output"),
+    "prefill": (1, Workload(4, (1024, 1024), (1, 1)), "input"),
 }
 
 
-def generate(port: int, job: Job) -> None:
-    prompt, wanted = job
-    sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "ignore_eos": True}
-    body = {"prompt": prompt, "max_tokens": wanted, "stream": True, "stream_options": {"include_usage": True}}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body | sampling), {"Content-Type": "application/json"})
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise ConnectionError(f"status {reply.status}: {reply.read(300)!r}")
-        events = [json.loads(line.removeprefix(b"data:")) for line in reply if line.startswith(b"data: {")]
-    if (got := (events[-1].get("usage") or {}).get("completion_tokens")) != wanted:
-        raise SystemExit(f"a request for {wanted} tokens returned {got}, so the run would not be fair")
+def tokens_per_second(server, name, turn):
+    clients, workload, counted = WORKLOADS[name]
+    seed = turn * len(WORKLOADS) + list(WORKLOADS).index(name)
+    # A running service has seen its system prompt before, in every slot that it has.
+    warm_ups, jobs = workload.jobs(TOKEN_IDS, seed, warm_ups=clients if workload.prefix_length else 0)
+    checked(run_load(server.send, warm_ups, clients))
+    return summarize(checked(run_load(server.send, jobs, clients)))[f"{counted}_throughput"]
 
 
-@contextlib.contextmanager
-def launched(command: str) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as finder:
-        port = finder.getsockname()[1]
-    arguments = [word.replace("{port}", str(port)) for word in shlex.split(command)]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as server:
-        try:
-            deadline = time.monotonic() + 600
-            while server.poll() is None and time.monotonic() < deadline:
-                with contextlib.suppress(OSError):
-                    generate(port, ([1000], 1))
-                    break
-                time.sleep(0.1)
-            else:
-                log.seek(0)
-                raise SystemExit(f"{arguments[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
-            yield port
-        finally:
-            server.terminate()
+def race(commands, workloads, rounds):
+    """For each workload: our median rate, the peer's, and the median of the rounds' ratios."""
+    rates = {name: ([], []) for name in workloads}
+    for turn in range(rounds):
+        for side, command in enumerate(commands):
+            with launched(command) as server:
+                for name in workloads:
+                    rates[name][side].append(tokens_per_second(server, name, turn))
+    return {
+        name: [statistics.median(values) for values in (ours, peer, [a / b for a, b in zip(ours, peer, strict=True)])]
+        for name, (ours, peer) in rates.items()
+    }
 
 
-def throughput(port: int, workload: Workload, seed: str) -> float:
-    warm_up, jobs = workload.jobs(seed)
-    with ThreadPoolExecutor(workload.concurrency) as clients:
-        list(clients.map(generate, [port] * len(warm_up), warm_up))
-        began = time.perf_counter()
-        list(clients.map(generate, [port] * len(jobs), jobs))
-        seconds = time.perf_counter() - began
-    return sum(len(prompt) if workload.counts_prompts else output for prompt, output in jobs) / seconds
+def draw(results, peer_name, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
+    workloads = list(next(iter(results.values())))
+    for axes, name in zip(figure.subplots(1, len(workloads), squeeze=False)[0], workloads, strict=True):
+        ours, peer, ratios = zip(*(figures[name] for figures in results.values()), strict=True)
+        bars = axes.bar([i - 0.2 for i in range(len(ours))], ours, 0.4, color="#1f6feb", label="Continuo")
+        axes.bar([i + 0.2 for i in range(len(peer))], peer, 0.4, color="#adb5bd", label=peer_name)
+        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=2)
+        axes.set(title=name, xticks=range(len(results)), xticklabels=list(results), ymargin=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("tokens a second", fontsize="medium")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, metadata={"Date": None})
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ours", help="the command that starts Continuo; {port} is filled in")
-    parser.add_argument("peer", help="the command that starts the other server")
+    parser.add_argument("--race", nargs=3, action="append", required=True, metavar=("NAME", "OURS", "PEER"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--chart", metavar="FILE.svg")
+    parser.add_argument("--peer-name", default="llama.cpp", help="for the chart")
     args = parser.parse_args()
-    rates: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in args.workloads}
-    for round_number in range(args.rounds):
-        for side, command in enumerate([args.ours, args.peer]):
-            with launched(command) as port:
-                for name in rates:
-                    rates[name][side].append(throughput(port, WORKLOADS[name], f"{name}/{round_number}"))
-    print("| Workload | Ours, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
-    for name, (ours, peer) in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(ours, peer, strict=True))
-        print(f"| {name} | {statistics.median(ours):.0f} | {statistics.median(peer):.0f} | {ratio:.2f} |")
+    results = {}
+    print("| Race | Workload | Ours, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|---|")
+    for label, *commands in args.race:
+        results[label] = race(commands, args.workloads, args.rounds)
+        for name, (ours, peer, ratio) in results[label].items():
+            print(f"| {label} | {name} | {ours:,.0f} | {peer:,.0f} | {ratio:.2f} |", flush=True)
+    if args.chart:
+        draw(results, args.peer_name, args.chart)
 
 
 if __name__ == "__main__":

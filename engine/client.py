@@ -44,7 +44,7 @@ class EngineClient:
         self.vocabulary = Vocabulary(tokenizer)
         self.max_model_len = self.orchestrator.start(self.settings, files, model.tokenizer, self.vocabulary)
         self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
-        self.sampling_defaults = model.sampling_defaults
+        self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
         logger.info(
             "the model's sampling defaults: %s; its EOS ids: %s",
             model.sampling_defaults or "none",

@@ -66,6 +66,18 @@ def chat(args: argparse.Namespace) -> None:
                 print(f"{error}. /clear starts over.", file=sys.stderr)
 
 
+def bench_serve(args: argparse.Namespace) -> None:
+    from continuo.entrypoints.bench import commands
+
+    commands.serve(args)
+
+
+def bench_throughput(args: argparse.Namespace) -> None:
+    from continuo.entrypoints.bench import commands
+
+    commands.throughput(args)
+
+
 def _lines(interactive: bool) -> Iterable[str]:
     if not interactive:
         piped = cast("io.BufferedReader", sys.stdin.buffer)

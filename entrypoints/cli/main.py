@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import continuo
 from continuo.configs.errors import EngineError
 from continuo.entrypoints.cli import commands
+from continuo.entrypoints.cli.bench_flags import add_load_flags, add_workload_flags
 from continuo.entrypoints.cli.flags import add_sampling_flags, add_setting_flags
 
 Command = Callable[[argparse.Namespace], None]
@@ -15,6 +16,8 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "serve": (commands.serve, "Serve a model over an OpenAI-compatible API."),
     "generate": (commands.generate, "Continue one prompt, and print the text as it comes."),
     "chat": (commands.chat, "Talk with a model in the terminal."),
+    "bench serve": (commands.bench_serve, "Measure any OpenAI-compatible server's throughput and latency."),
+    "bench throughput": (commands.bench_throughput, "Measure a model's offline throughput."),
 }
 
 
@@ -22,7 +25,7 @@ def _top_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="continuo",
         description="An LLM serving engine.\n\ncommands:\n"
-        + "\n".join(f"  {name:10}{text}" for name, (_, text) in _COMMANDS.items()),
+        + "\n".join(f"  {name:18}{text}" for name, (_, text) in _COMMANDS.items()),
         epilog="`continuo COMMAND --help` lists a command's flags.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -34,15 +37,21 @@ def _top_parser() -> argparse.ArgumentParser:
 def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"continuo {name}",
-        usage=f"%(prog)s MODEL {'PROMPT ' * (name == 'generate')}[flags]",
+        usage=f"%(prog)s {'MODEL ' * (name != 'bench serve')}{'PROMPT ' * (name == 'generate')}[flags]",
         description=_COMMANDS[name][1],
         allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
     )
+    if name.startswith("bench"):
+        add_workload_flags(parser)
+    if name == "bench serve":
+        add_load_flags(parser)
+        parser.set_defaults(named_model=None)
+        return parser
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="A Hugging Face Hub name or a folder.")
     if name == "generate":
         parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The text; - reads standard input.")
         parser.add_argument("--chat", action="store_true", help="Send PROMPT as a user's message.")
-    if name != "serve":
+    if name in ("generate", "chat"):
         parser.add_argument("--system", metavar="TEXT", help="A system message to start the chat with.")
         add_sampling_flags(parser)
     add_setting_flags(parser, server=name == "serve")
@@ -52,6 +61,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
 def parse_arguments(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
     """Commands have parsers of their own, because argparse's subparsers cannot mix flags with positionals."""
     top = _top_parser()
+    if argv and argv[0] == "bench":  # its commands have two words
+        argv = [f"bench {argv[1]}", *argv[2:]] if argv[1:] and not argv[1].startswith("-") else argv[1:]
     first = top.parse_args(argv[:1])
     if first.version:
         print(continuo.__version__)

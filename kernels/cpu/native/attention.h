@@ -44,13 +44,19 @@ void rope_and_cache_row(float* qkv, const float* rope, const KVCache<T>& cache, 
   }
 }
 
+// The part of a sequence that a tile reads.
+struct Keys {
+  const int32_t* blocks;
+  int length;
+};
+
 // Attends with `Rows` queries of one sequence that share a key head, reading each key once for all.
 template <class T, int Rows>
 class QueryTile {
  public:
-  QueryTile(const KVCache<T>& cache, int kv_head, const int32_t* blocks, float* scratch)
-      : cache_(cache), kv_head_(kv_head), blocks_(blocks), padded_dim_(cache.padded_dim()), scores_(scratch),
-        outputs_(scores_ + Rows * kKeySpan), queries_(outputs_ + Rows * padded_dim_) {}
+  QueryTile(const KVCache<T>& cache, int kv_head, Keys keys, Keys following, float* scratch)
+      : cache_(cache), kv_head_(kv_head), keys_(keys), following_(following), padded_dim_(cache.padded_dim()),
+        scores_(scratch), outputs_(scores_ + Rows * kKeySpan), queries_(outputs_ + Rows * padded_dim_) {}
 
   static int64_t scratch_size(const KVCache<T>& cache) { return Rows * (kKeySpan + 2 * cache.padded_dim()); }
 
@@ -62,14 +68,14 @@ class QueryTile {
       maxima_[r] = -INFINITY;
       totals_[r] = Vec{};
     }
-    int length = lengths[Rows - 1];
-    for (int start = 0; start < length; start += kKeySpan) {
-      int count = std::min(kKeySpan, length - start);
-      for (int key = 0; key < count; key += kWide * kLanes) score(start + key, length, scores_ + key);
+    for (int start = 0; start < keys_.length; start += kKeySpan) {
+      int count = std::min(kKeySpan, keys_.length - start);
+      plan_reads(start, count);
+      for (int key = 0; key < count; key += kWide * kLanes) score(key, count);
       for (int r = 0; r < Rows; r++) weigh(r, count, lengths[r] - start);
       int d = 0;
-      for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(start, count, d);
-      for (; d < padded_dim_; d += kLanes) add_values<1>(start, count, d);
+      for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(count, d);
+      for (; d < padded_dim_; d += kLanes) add_values<1>(count, d);
     }
     for (int r = 0; r < Rows; r++) {
       float inverse = 1.0f / sum_of(totals_[r]);
@@ -79,20 +85,35 @@ class QueryTile {
 
  private:
   static constexpr int kWide = Rows * 4 + 5 <= kRegisters ? 4 : 2;  // vectors of sums for each row
+  static constexpr int kAhead = 4;  // how many reads early a block is prefetched
+  static constexpr bool kPrefetches = Rows < kQueryRows;  // full tiles are a prompt's, whose keys are cached by now
 
-  INLINE void score(int first_key, int length, float* scores) const {
-    const T* keys[kWide];
+  // Lists the span's blocks of keys, then those of its values, then the keys that come after it.
+  void plan_reads(int start, int count) {
+    int blocks = int(ceil_div(count, kBlockSize));
+    for (int i = 0; i < blocks; i++) {
+      reads_[i] = cache_.keys(keys_.blocks[start / kBlockSize + i], kv_head_);
+      reads_[blocks + i] = reads_[i] + kBlockSize * padded_dim_;
+    }
+    bool is_last = start + count == keys_.length;
+    Keys next = is_last ? following_ : keys_;
+    for (int i = 0, key = is_last ? 0 : start + count; i < kAhead; i++, key += kBlockSize)
+      reads_[2 * blocks + i] = cache_.keys(next.blocks[std::min(key, next.length - 1) / kBlockSize], kv_head_);
+  }
+
+  INLINE void score(int first_key, int count) const {
+    const T *keys[kWide], *ahead[kWide];
     UNROLL for (int c = 0; c < kWide; c++) {
-      int key = std::min(first_key + c * kLanes, (length - 1) / kLanes * kLanes);  // stay inside the table
-      keys[c] = cache_.keys(blocks_[key / kBlockSize], kv_head_) + key % kBlockSize;
+      int key = std::min(first_key + c * kLanes, (count - 1) / kLanes * kLanes);  // stay inside the span
+      keys[c] = reads_[key / kBlockSize] + key % kBlockSize;
+      ahead[c] = reads_[key / kBlockSize + kAhead];
     }
     Vec sums[Rows][kWide] = {};
-    const int to_values = kBlockSize * padded_dim_;
     for (int d = 0; d < cache_.head_dim; d++) {
       Vec key[kWide];
       UNROLL for (int c = 0; c < kWide; c++) {
         key[c] = load(keys[c] + d * kBlockSize);
-        if (c * kLanes % kBlockSize == 0) prefetch(keys[c] + d * kBlockSize + to_values);
+        if (kPrefetches && c * kLanes % kBlockSize == 0) prefetch(ahead[c] + d * kBlockSize);
       }
       UNROLL for (int r = 0; r < Rows; r++) {
         Vec query = splat(queries_[d * Rows + r]);
@@ -100,7 +121,7 @@ class QueryTile {
       }
     }
     UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < kWide; c++) store(scores + r * kKeySpan + c * kLanes, sums[r][c]);
+      UNROLL for (int c = 0; c < kWide; c++) store(scores_ + r * kKeySpan + first_key + c * kLanes, sums[r][c]);
   }
 
   // Turns a row's scores into softmax weights, and notes how its earlier sums must shrink.
@@ -123,15 +144,20 @@ class QueryTile {
   }
 
   template <int Wide>
-  INLINE void add_values(int start, int count, int d) {
+  INLINE void add_values(int count, int d) {
     Vec sums[Rows][Wide];
     UNROLL for (int r = 0; r < Rows; r++)
       UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = load(outputs_ + r * padded_dim_ + d + c * kLanes) * shrinks_[r];
-    for (int first = 0; first < count; first += kBlockSize) {
-      const T* values = cache_.values(blocks_[(start + first) / kBlockSize], kv_head_) + d;
-      for (int key = first, end = std::min(count, first + kBlockSize); key < end; key++, values += padded_dim_) {
+    const T* const* read = reads_ + ceil_div(count, kBlockSize);
+    for (int first = 0; first < count; first += kBlockSize, read++) {
+      const T *values = read[0] + d, *ahead = read[kAhead] + d;
+      int end = std::min(count, first + kBlockSize);
+      for (int key = first; key < end; key++, values += padded_dim_, ahead += padded_dim_) {
         Vec value[Wide];
-        UNROLL for (int c = 0; c < Wide; c++) value[c] = load(values + c * kLanes);
+        UNROLL for (int c = 0; c < Wide; c++) {
+          value[c] = load(values + c * kLanes);
+          if (kPrefetches && c * kLanes * sizeof(T) % kCacheLine == 0) prefetch(ahead + c * kLanes);
+        }
         UNROLL for (int r = 0; r < Rows; r++) {
           Vec weight = splat(scores_[r * kKeySpan + key]);
           UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = fma(weight, value[c], sums[r][c]);
@@ -144,9 +170,10 @@ class QueryTile {
 
   const KVCache<T>& cache_;
   const int kv_head_;
-  const int32_t* const blocks_;
+  const Keys keys_, following_;
   const int padded_dim_;
   float *const scores_, *const outputs_, *const queries_;
+  const T* reads_[2 * kKeySpan / kBlockSize + kAhead];
   float maxima_[Rows], shrinks_[Rows];
   Vec totals_[Rows];
 };
@@ -165,12 +192,15 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
     for (int first = starts[s] * group, end = starts[next] * group; first < end; first += kQueryRows)
       tiles.push_back({first, std::min(kQueryRows, end - first)});
   }
+  auto keys_of = [&](Queries tile) {
+    return Keys{batch.blocks_of(tile.first / group), batch.positions[(tile.first + tile.count - 1) / group] + 1};
+  };
 
   // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
   pool.for_each(int64_t(tiles.size()) * cache.kv_heads, [&](int chunk) {
     thread_local Scratch scratch;
     int kv_head = chunk / int(tiles.size());
-    Queries tile = tiles[chunk % tiles.size()];
+    Queries tile = tiles[chunk % tiles.size()], next = tiles[(chunk + 1) % tiles.size()];
     const float* queries[kQueryRows];
     float* outs[kQueryRows];
     int lengths[kQueryRows];
@@ -182,7 +212,7 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
     }
     with_constant<kQueryRows>(tile.count, [&](auto rows) {
       using Attender = QueryTile<T, rows>;
-      Attender(cache, kv_head, batch.blocks_of(tile.first / group), scratch.floats(Attender::scratch_size(cache)))
+      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.floats(Attender::scratch_size(cache)))
           .attend(queries, lengths, scale, outs);
     });
   });

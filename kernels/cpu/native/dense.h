@@ -34,7 +34,7 @@ struct Dense {
     for (const Inputs *x = tile.inputs, *end = x + tile.steps * Rows; x < end; x += Rows) {
 #pragma GCC unroll 4
       for (int k = 0; k < kStep; k++, weights += kPanel) {
-        ahead.fetch<kRowBytes>(stride);
+        ahead.fetch<kRowBytes, Rows>(stride);
         Vec low, high;
         load_row(weights, low, high);
         UNROLL for (int r = 0; r < Rows; r++) {

@@ -9,7 +9,7 @@ namespace continuo {
 
 constexpr int kBlockRowBytes = 3072;  // with kBlockTiles, keeps a block of activations in the L2 cache
 constexpr int kBlockTiles = 132 / kTileRows;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 template <class Format>
 struct Matrix {

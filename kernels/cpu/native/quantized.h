@@ -42,6 +42,12 @@ struct QuantizedLayout {
   static Vec keep_scale(Vec scale, Half* to) { return keep(scale * (1 + 0x1p-10f) + 0x1p-24f, to); }
 };
 
+// Leaves a tall tile's sums in memory, or gcc gives them the registers that the dot products need.
+template <int Rows>
+INLINE void spill(Vec (&sums)[Rows][2]) {
+  if (4 * Rows + 4 > kRegisters) __asm__ volatile("" : "+m"(sums));
+}
+
 template <class Format, int Rows>
 INLINE void multiply_quantized(const Tile<Format>& tile) {
   constexpr int kScaleBytes = 2 * kPanel * sizeof(Half);
@@ -51,10 +57,10 @@ INLINE void multiply_quantized(const Tile<Format>& tile) {
   const int64_t stride = ahead.stride<Format::kQuadBytes>(), scale_stride = ahead.stride<kScaleBytes>();
   const auto* x = tile.inputs;
   for (const auto *weights = tile.weights, *end = weights + tile.steps; weights < end; weights++, x += Rows) {
+    spill(sums);
     Ints dots[Rows][2] = {};
-#pragma GCC unroll 2
-    for (int quad = 0; quad < Format::kQuads; quad++) {
-      ahead.fetch<Format::kQuadBytes>(stride);
+    UNROLL for (int quad = 0; quad < Format::kQuads; quad++) {
+      ahead.fetch<Format::kQuadBytes, Rows>(stride);
       Bits halves[2];
       Format::load_quads(weights->quads[quad], halves);
       UNROLL for (int r = 0; r < Rows; r++) {
@@ -62,7 +68,8 @@ INLINE void multiply_quantized(const Tile<Format>& tile) {
         UNROLL for (int half = 0; half < 2; half++) dots[r][half] = Format::add(dots[r][half], values, halves[half]);
       }
     }
-    ahead.fetch<kScaleBytes>(scale_stride);
+    ahead.fetch<kScaleBytes, Rows>(scale_stride);
+    spill(sums);
     UNROLL for (int half = 0; half < 2; half++) {
       Vec scale = load(weights->scale + half * kLanes), term = load(weights->term + half * kLanes);
       UNROLL for (int r = 0; r < Rows; r++) {

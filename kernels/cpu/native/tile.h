@@ -23,9 +23,11 @@ struct Lookahead {
   int shares;
 
   // Call it for every `Bytes` of weights that are read, with `stride<Bytes>()`.
-  template <int Bytes>
+  template <int Bytes, int Rows>
   INLINE void fetch(int64_t stride) {
-    for (int fetched = 0; fetched < Bytes; fetched += kCacheLine, at += stride) prefetch(at);
+    // A tile this low is alone, and looks only a little ahead. A whole panel would crowd the L1 cache.
+    constexpr int kLocality = 2 * Rows < kTileRows ? 3 : 2;
+    for (int fetched = 0; fetched < Bytes; fetched += kCacheLine, at += stride) __builtin_prefetch(at, 0, kLocality);
   }
 
   template <int Bytes>
@@ -46,8 +48,10 @@ struct Tile {
 
   template <int Rows>
   INLINE void begin(Vec (&sums)[Rows][2]) const {
-    UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int r = 0; r < Rows; r++) {
+      for (int column = 0; column < kPanel; column += kCacheLine / sizeof(float)) prefetch(out + r * out_stride + column);
       UNROLL for (int half = 0; half < 2; half++) sums[r][half] = load(initial + r * initial_stride + half * kLanes);
+    }
   }
 
   template <int Rows>

@@ -1,0 +1,95 @@
+"""Start-up time, memory, and how the engine bears a long queue or a long prompt.
+
+python benchmarks/footprint.py [FLAGS OF continuo serve]
+"""
+
+import random
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+import torch
+from servers import MODEL, checked, continuo_command, launched
+
+from continuo.configs.limits import BLOCK_SIZE, blocks_for
+from continuo.configs.settings import load_settings
+from continuo.engine.checkpoint.fetch import fetch
+from continuo.engine.models.decoder import weight_bytes
+from continuo.entrypoints.bench.load import run_load, summarize
+from continuo.entrypoints.bench.workload import TOKEN_IDS, Job, Workload
+
+FLAGS = sys.argv[1:]
+COMMAND = continuo_command(MODEL, *FLAGS)
+MB = 1e6
+
+
+def start_up():
+    starts, imports = [], []
+    for _ in range(6):
+        with launched(COMMAND) as server:
+            starts.append(server.start_seconds)
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        imports.append(time.perf_counter() - began)
+    start, torch_import = statistics.median(starts[1:]), statistics.median(imports[1:])  # the first fills the caches
+    print(
+        f"Launch to first token: {start:.2f} s, {start / torch_import:.2f} times `import torch` ({torch_import:.2f} s)"
+    )
+
+
+def memory():
+    shape = fetch(load_settings({"model": MODEL}))[1].shape
+    weights = weight_bytes(shape, torch.bfloat16, 8 if "int8" in FLAGS else 4 if "int4" in FLAGS else None)
+    jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]
+    blocks = sum(blocks_for(len(job.prompt) + job.max_tokens) for job in jobs)  # the prefix cache keeps them all
+    cache = blocks * BLOCK_SIZE * shape.num_layers * shape.num_kv_heads * shape.head_dim * 2 * 2
+    with launched(COMMAND) as server:
+        checked(run_load(server.send, jobs, 16))
+        parent = psutil.Process(server.pid)
+        total = sum(process.memory_info().rss for process in (parent, *parent.children()))
+    print(
+        f"Resident, all processes: {total / MB:.0f} MB = weights {weights / MB:.0f} + KV blocks {cache / MB:.0f} "
+        f"+ {(total - weights - cache) / MB:.0f}"
+    )
+
+
+def growth():
+    """Sixteen run at a time in both cases. Ten short queues alternate with one that holds as many requests."""
+
+    def seconds(requests, seed):
+        jobs = Workload(requests, (32, 32), (32, 32)).jobs(TOKEN_IDS, seed, warm_ups=0)[1]
+        return summarize(checked(run_load(server.send, jobs, None)))["duration"]
+
+    with launched(continuo_command(MODEL, *FLAGS, "--max-num-seqs", "16", "--kv-cache-tokens", "2048")) as server:
+        seconds(32, seed=0)
+        seeds, short, long = iter(range(1, 100)), 0.0, 0.0
+        for _ in range(2):
+            short += sum(seconds(32, next(seeds)) for _ in range(5))
+            long += seconds(320, next(seeds))
+            short += sum(seconds(32, next(seeds)) for _ in range(5))
+    tokens = 2 * 320 * 32
+    print(f"A token: {1000 * short / tokens:.2f} ms with 32 requests queued, {1000 * long / tokens:.2f} ms with 320")
+
+
+def long_prompt():
+    rng = random.Random(0)
+    with launched(COMMAND) as server, ThreadPoolExecutor(4) as pool:
+        streams = [pool.submit(server.send, Job(rng.choices(TOKEN_IDS, k=32), 400)) for _ in range(4)]
+        time.sleep(0.5)
+        reading = server.send(Job(rng.choices(TOKEN_IDS, k=4000), 1))
+        *timings, _ = checked([*(stream.result() for stream in streams), reading])
+    assert all(t.began + t.seconds > reading.began + reading.seconds for t in timings), "a stream ended too soon"
+    gaps = [1000 * (later - earlier) for timing in timings for earlier, later in pairwise(timing.chunks)]
+    print(
+        f"While 4,000 tokens are read in {reading.seconds:.1f} s, four streams' worst gap is {max(gaps):.0f} ms; "
+        f"their usual one is {statistics.median(gaps):.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    for measure in (start_up, memory, growth, long_prompt):
+        measure()

@@ -1,0 +1,63 @@
+"""Starts servers for the benchmarks."""
+
+import contextlib
+import functools
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from continuo.entrypoints.bench.client import Server, Timing
+from continuo.entrypoints.bench.workload import Job
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Running:
+    pid: int
+    send: Callable[[Job], Timing]
+    start_seconds: float  # from launch to a first token
+
+
+def continuo_command(model: str, *flags: str) -> str:
+    return shlex.join([sys.executable, "-m", "continuo", "serve", model, *flags]) + " --port {port}"
+
+
+@contextlib.contextmanager
+def launched(command: str) -> Iterator[Running]:
+    """`{port}` in the command is filled in."""
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    arguments = [word.replace("{port}", str(port)) for word in shlex.split(command)]
+    send = functools.partial(Server(f"http://127.0.0.1:{port}").time, "/v1/completions", SAMPLING)
+
+    def send_in_full(job: Job) -> Timing:
+        timing = send(job)
+        if not timing.error and timing.output_tokens != job.max_tokens:
+            timing.error = f"a request for {job.max_tokens} tokens got {timing.output_tokens}"
+        return timing
+
+    began = time.perf_counter()
+    with tempfile.TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as server:
+        try:
+            while send(Job([1000], 1)).error:
+                if server.poll() is not None or time.perf_counter() - began > 600:
+                    log.seek(0)
+                    raise SystemExit(f"{arguments[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+                time.sleep(0.02)
+            yield Running(server.pid, send_in_full, time.perf_counter() - began)
+        finally:
+            server.terminate()
+
+
+def checked(timings: list[Timing]) -> list[Timing]:
+    for timing in timings:
+        if timing.error:
+            raise SystemExit(f"the run does not count: {timing.error}")
+    return timings
