@@ -1,10 +1,11 @@
 """Times the host's own work, with kernels that do none. A GPU would wait on anything slower than the targets.
 
-    python benchmarks/overhead.py [--report-only]
+    python benchmarks/overhead.py [--slack FACTOR]
 
 All else is real: the scheduler, input preparation, the three processes, and SmolLM2's tokenizer.
 """
 
+import argparse
 import gc
 import random
 import statistics
@@ -78,6 +79,9 @@ def tokens_per_second():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--slack", type=float, default=1, help="fail only when a target is missed by this factor")
+    slack = parser.parse_args().slack
     rate = statistics.median(tokens_per_second())
     times = step_milliseconds()
     mean, worst = statistics.mean(times), statistics.quantiles(times, n=100)[-1]
@@ -85,7 +89,7 @@ def main():
         f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MOST_STEP_MS}); 99% within {worst:.2f} ms"
     )
     print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {LEAST_TOKENS_PER_SECOND:,})")
-    return (mean > MOST_STEP_MS or rate < LEAST_TOKENS_PER_SECOND) and "--report-only" not in sys.argv
+    return mean > MOST_STEP_MS * slack or rate < LEAST_TOKENS_PER_SECOND / slack
 
 
 if __name__ == "__main__":

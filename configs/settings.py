@@ -48,7 +48,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: Annotated[Count, _about("The most sequences that run at once.", "max_running_requests")] = 256
     max_num_batched_tokens: Annotated[
         Count | None,
-        _about("The most tokens in a step. Default: 512 on a CPU, 8192 on a GPU.", "chunked_prefill_size"),
+        _about("The most tokens in a step. Default: 256 on a CPU, 8192 on a GPU.", "chunked_prefill_size"),
     ] = None
     gpu_memory_utilization: Annotated[
         float, msgspec.Meta(gt=0, le=1), _about("The share of the GPU's memory to use.", "mem_fraction_static")

@@ -7,6 +7,7 @@ process of its own with a time limit, so a crash or a hang costs only that part.
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TOTAL_SECONDS = 470
 # The share of the time that each part may take. What one leaves over goes to those after it.
-PARTS = {"kernels": 5, "models": 5, "throughput": 5, "latency": 3, "transformers": 2}
+PARTS = {"kernels": 5, "models": 5, "throughput": 5, "latency": 4, "transformers": 2}
 
 
 def unpack_missing_wheels(target: Path) -> None:
@@ -30,14 +31,18 @@ def unpack_missing_wheels(target: Path) -> None:
         except importlib.metadata.PackageNotFoundError:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(target)
+    for name in ("msgspec", "zmq"):
+        if not importlib.util.find_spec(name) and not (target / name).is_dir():
+            raise SystemExit(f"{name} is missing: run `make gpu-wheels` where there is a network, and bring .wheels/")
 
 
 def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list[str]]:
     """Its rows: what was run, the result and the verdict. Those written before a failure are kept."""
     report = scratch / f"{part}.jsonl"
     report.touch()
+    paths = [ROOT / "src", ROOT / "tests/lib", scratch / "wheels", *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests/lib", scratch / "wheels"])),
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "CONTINUO_CACHE": str(scratch / "cache"),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -91,11 +91,16 @@ def copy_bandwidth(run):
 def latency(run):
     shape, count = (TOY, 4) if run.is_toy else (shapes.LLAMA_3_1_8B, 512)
     bandwidth = copy_bandwidth(run)
-    with dummy_engine(run, shape, max_num_seqs=8) as engine:
-        params = {"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True}
-        times = [time.perf_counter() for _ in engine.stream(list(range(32)), params)]
-    rate = (len(times) - 1) / (times[-1] - times[0])
+
+    def measure(quantization):
+        with dummy_engine(run, shape, max_num_seqs=8, quantization=quantization) as engine:
+            params = {"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True}
+            times = [time.perf_counter() for _ in engine.stream(list(range(32)), params)]
+        return (len(times) - 1) / (times[-1] - times[0])
+
+    rate = measure(None)
     looked_up = 0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size  # a step reads one row of these
     share = rate * 2 * (shape.num_parameters - looked_up) / bandwidth
     result = f"{rate:.0f} tokens/s, {share:.0%} of {bandwidth / 1e9:,.0f} GB/s (target 75%)"
     run.report_speed("toy" if run.is_toy else "Llama-3.1-8B's shape, one request", result, share >= 0.75)
+    run.report("the same, --quantization int4", f"{measure('int4'):.0f} tokens/s")

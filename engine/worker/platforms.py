@@ -39,7 +39,7 @@ def asked_dtype(settings: Settings) -> torch.dtype | None:
 
 
 class CpuPlatform:
-    default_max_tokens = 512
+    default_max_tokens = 256
     speculative_step_tokens = 16
     overlaps = False
 

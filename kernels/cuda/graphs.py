@@ -22,7 +22,8 @@ def cuda_capture() -> Capture:
     def capture(work: Replay) -> Replay:
         work()  # Triton compiles, and cuBLAS sets itself up, outside the capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        usual_stream = torch.cuda.stream(torch.cuda.current_stream())  # a failed capture does not restore it
+        with usual_stream, torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
@@ -64,7 +65,7 @@ class BucketedForward:
         _fill_decode_batch(capacity, count)
         replayed = self(capacity.head(count, count, count)).float().clone()
         eager = self._forward(capacity.head(size, size, size))[:count].float()
-        return torch.allclose(replayed, eager, rtol=1e-2, atol=1e-2, equal_nan=True)
+        return torch.allclose(replayed, eager, rtol=1e-2, atol=1e-2)
 
 
 def record_graphs(forward: Forward, capacity: Batch, capture: Capture) -> Forward:
@@ -72,7 +73,7 @@ def record_graphs(forward: Forward, capacity: Batch, capture: Capture) -> Forwar
         graphs = BucketedForward(forward, capacity, capture)
         if graphs.agrees_with_eager(capacity):
             return graphs
-        problem = "a replay differs from an eager pass"
+        problem = "a replay differs from an eager pass, or is not a number"
     except RuntimeError as error:
         problem = f"they could not be captured: {error}"
     logger.warning("running without CUDA graphs, which is slower, because %s", problem)
@@ -83,7 +84,7 @@ def _fill_decode_batch(capacity: Batch, count: int) -> None:
     """`count` sequences, each with a block of its own, and then padding. The cache is still unused."""
     rows = torch.arange(capacity.sizes[1], dtype=torch.int32, device=capacity.positions.device)
     capacity.token_rows[: len(rows)] = torch.where(rows < count, rows, -1)
-    position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2
+    position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2 if count else 0
     capacity.positions[: len(rows)] = position
     capacity.query_starts[1:] = rows + 1
     capacity.sample_indices[:] = rows

@@ -46,7 +46,7 @@ def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
 
 def test_weights_beyond_free_memory_are_refused_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(platforms, "free_memory", lambda: 1000)
-    with pytest.raises(ValueError, match=r"the weights need .* --dtype bfloat16"):
+    with pytest.raises(ValueError, match=r"the weights need .* 16-bit --dtype or --quantization"):
         inline(tiny)
 
 

@@ -20,7 +20,7 @@ from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
 from continuo.kernels.cuda import graphs
 from support.checkpoints import make_checkpoint
 from support.dry_runs import meta_worker, submit
-from support.engines import assert_drained, inline, random_prompt
+from support.engines import assert_drained, inline, random_prompt, stats
 from support.shapes import LLAMA_3_1_8B, QWEN3_0_6B
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -53,6 +53,17 @@ def test_a_model_gives_the_references_tokens_with_padding_and_overlap(qwen3, mon
     assert ours == tokens(qwen3, kernels="reference")
     assert (3, 3, 3) in replayed[1:]  # padded to 4; the first is start-up's own check
     assert "without CUDA graphs" not in caplog.text
+
+
+def test_quantised_weights_and_drafts_give_the_references_tokens_too(qwen3):
+    prompt, params = [5, 6] * 4, {"max_tokens": 8, "seed": 1, "logit_bias": {5: 9, 6: 9}}
+    options = {"dtype": "float32", "quantization": "int4", "max_num_batched_tokens": 4, "max_num_seqs": 1}
+    with inline(qwen3, kernels="reference", **options) as engine:
+        expected = engine.generate(prompt, params)[0].token_ids
+    drafting = {"speculative_config": {"method": "ngram"}, "async_scheduling": True}
+    with inline(qwen3, kernels="triton", **drafting, **options) as engine:
+        assert engine.generate(prompt, params)[0].token_ids == expected
+        assert stats(engine).drafted_tokens > 0
 
 
 def replay_nothing(work):
@@ -142,7 +153,7 @@ def size_pool(gpu, working_gib, **values):
 
     settings = Settings(model="m", **values)
     platform = platforms.choose_platform(settings, LLAMA_3_1_8B)
-    platform.check_weights_fit(LLAMA_3_1_8B.num_parameters)
+    platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
     return fit_capacity(settings, wanted_capacity(settings, 8192, 8192), GIB, platform.room_for_cache(largest_step))
 
 

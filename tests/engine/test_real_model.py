@@ -5,7 +5,7 @@ import torch
 
 from continuo import Engine
 from support.checkpoints import SMOL
-from support.engines import answers, inline, largest_logprob_error, load_oracle, stats
+from support.engines import answers, inline, largest_logprob_error, load_oracle, oracle_logprobs, stats
 
 PROMPTS = [
     "Once upon a time",
@@ -42,3 +42,15 @@ def test_auto_is_close_to_transformers_and_identical_under_pressure(oracle):
     ) as engine:
         assert answers(engine.generate(PROMPTS, params)) == answers(alone)
         assert stats(engine).preemptions > 0
+
+
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.01), ("int4", 0.3)])
+def test_quantised_weights_stay_near_transformers(oracle, quantization, most):
+    """By the divergence, in nats a token, that the model's own samples estimate."""
+    with inline(SMOL, quantization=quantization) as engine:
+        results = engine.generate(PROMPTS[:2], {"max_tokens": 60, "seed": 0, "logprobs": 0, "ignore_eos": True})
+    ours = torch.tensor(
+        [step[token].logprob for r in results for token, step in zip(r.token_ids, r.logprobs, strict=True)]
+    )
+    exact = torch.cat([oracle_logprobs(oracle, r)[range(60), r.token_ids] for r in results])
+    assert 0 < ((exact - ours).expm1() - (exact - ours)).mean() < most

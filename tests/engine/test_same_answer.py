@@ -28,7 +28,12 @@ def run_alone(tiny, **settings):
 
 @pytest.fixture(
     scope="module",
-    params=[{"dtype": "float32"}, *({"dtype": "bfloat16", "kernels": isa} for isa in supported_instruction_sets())],
+    params=[
+        {"dtype": "float32"},
+        {"quantization": "int8"},
+        {"quantization": "int4"},
+        *({"dtype": "bfloat16", "kernels": isa} for isa in supported_instruction_sets()),
+    ],
     ids=str,
 )
 def baseline(request, tiny):

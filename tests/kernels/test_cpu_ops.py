@@ -8,6 +8,7 @@ from continuo.kernels.cpu.library import supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.reference import ReferenceOps
 from support.batches import attend, make_batch, random_rope, shuffled_tables
+from support.cpu_checks import FORMATS, check_linear, unpacked
 
 REFERENCE = ReferenceOps(torch.float32)
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -24,17 +25,39 @@ def ops(isa):
     return CpuOps(torch.float32, 2, isa)
 
 
-@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [([1], 1), ([33, 7, 7], 50), ([96], 64), ([70, 130], 1700)])
-def test_linear_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, outputs, inputs):
-    parts = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs]
-    bias, x = torch.randn(sum(outputs)), torch.randn(290, inputs)
-    matrix = ops.pack_matrix(parts, bias)
-    whole = ops.linear(x, matrix)
-    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack_matrix(parts, bias)), atol=2e-5, rtol=1e-5)
-    for other in (ops, CpuOps(torch.float32, 1, isa), CpuOps(torch.float32, 5, isa)):
-        for rows in [*range(1, 14), 16, 25, 61]:
-            assert torch.equal(other.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+@pytest.mark.parametrize(("dtype", "bits"), FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [([1], 2), ([33, 7, 7], 50), ([96], 64), ([70, 130], 2900)])
+def test_linear_is_right_and_has_the_same_bits_in_any_batch(isa, dtype, bits, outputs, inputs):
+    check_linear(isa, dtype, bits, outputs, inputs, rows=290)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_integer_sums_do_not_saturate(ops, bits):
+    weight = torch.tensor([[1.0], [-1.0]]) * torch.ones(2, 128)
+    weight[:, ::32] *= -1
+    matrix, x = ops.pack_matrix([weight], bits=bits), torch.cat([weight, weight.abs()])
+    assert_close(ops.linear(x, matrix), x @ weight.T, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_products_keep_zeros_small_groups_and_failures(ops, bits):
+    weight, x = torch.randn(9, 192), torch.randn(5, 192)
+    weight[0], weight[1:, :64], x[0], x[:, :64] = 0, 0, 0, 1e4 * x[:, :64] * (torch.arange(5) > 0)[:, None]
+    x[3, 70], x[4, 70] = torch.nan, torch.inf
+    matrix = ops.pack_matrix([weight], bits=bits)
+    out = ops.linear(x, matrix)
+    assert not out[0].any()
+    assert_close(out[:3], x[:3] @ unpacked(ops, matrix).T, atol=0.3, rtol=0)
+    assert not out[3:].isfinite().any()
+
+
+def test_the_native_4_bit_fit_is_as_close_as_the_references_and_beats_plain_rounding(ops):
+    weight = torch.randn(64, 640) ** 3
+    ours = (unpacked(ops, ops.pack_matrix([weight], bits=4)) - weight).norm()
+    assert_close(ours, (REFERENCE.pack_matrix([weight], bits=4).weight - weight).norm(), atol=0, rtol=1e-3)
+    groups = weight.view(-1, 32) - weight.view(-1, 32).amin(1, keepdim=True)
+    step = groups.amax(1, keepdim=True) / 15
+    assert ours < 0.95 * ((groups / step).round() * step - groups).norm()
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -57,7 +80,8 @@ def test_rms_norm(ops, width, adds):
 
 def test_gated_silu_over_a_wide_range(ops):
     x = torch.randn(30, 202) * torch.logspace(-3, 3, 30)[:, None]
-    assert_close(ops.gated_silu(x), REFERENCE.gated_silu(x), atol=1e-12, rtol=1e-6)
+    ours, expected = (each.gated_linear(x, each.pack_matrix([torch.eye(101)])) for each in (ops, REFERENCE))
+    assert_close(ours, expected, atol=1e-12, rtol=1e-6)
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
+from continuo.engine.worker.worker import Worker
 from continuo.managers.messages import Choice, Request, Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import StepResult
+from continuo.managers.speculation.speculator import Speculator
 
 STOP = 0
 
@@ -32,9 +34,18 @@ def expected_output(request, choice):
 class FakeRunner:
     """A slot holds a digest of the whole prefix that it was computed from."""
 
-    def __init__(self):
+    def __init__(self, seats, budget):
+        self.seats, self.budget = seats, budget
         self.admitted, self.tokens, self.tables, self.slots = {}, {}, defaultdict(dict), {}
         self.computed = 0
+
+    def forward(self, step):
+        assert 0 < step.counts.min() <= step.counts.sum() <= self.budget
+        assert len(set(step.rows.tolist())) <= self.seats
+        return (self.run(step),)
+
+    def sample(self, step, result):
+        return lambda: result
 
     def run(self, step):
         for admission in step.admissions:
@@ -43,20 +54,29 @@ class FakeRunner:
         for row, place, block in step.new_blocks.tolist():
             self.tables[row][place] = block
         work = list(zip(step.rows.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
-        for row, start, _ in work:  # reads come first: nothing may rely on this very step's writes
+        drafts = [-1] * len(work) if step.drafts is None else step.drafts.tolist()
+        # Reads come first: only a draft may rely on this very step's writes.
+        for row, start, _ in [entry for entry, draft in zip(work, drafts, strict=True) if draft < 0]:
             assert [self.slots[self.slot(row, p)] for p in range(start)] == self.digests(row, start)
         written = [self.slot(row, p) for row, start, count in work for p in range(start, start + count)]
         assert len(set(written)) == len(written)
         self.computed += len(written)
         sampled = []
-        for (row, start, count), samples in zip(work, step.samples, strict=True):
+        wrong = set()
+        for (row, start, count), samples, draft in zip(work, step.samples, drafts, strict=True):
+            tokens = self.tokens[row]
+            if draft >= 0 and (row in wrong or tokens[start] != draft):
+                wrong.add(row)
+                self.slots[self.slot(row, start)] = "computed from a wrong draft"
+                sampled.append(STOP)
+                continue
             digests = self.digests(row, start + count)
             self.slots |= {self.slot(row, p): digests[p] for p in range(start, start + count)}
-            assert samples == (start + count == len(self.tokens[row]))
+            assert samples == (start + count == len(tokens))
             if samples:
                 admission = self.admitted[row]
-                sampled.append(next_token(self.tokens[row], admission.sampling.seed, admission.choice_index))
-                self.tokens[row].append(sampled[-1])
+                sampled.append(next_token(tokens, admission.sampling.seed, admission.choice_index))
+                tokens.append(sampled[-1])
         return StepResult(np.array(sampled, np.int32))
 
     def slot(self, row, position):
@@ -69,12 +89,39 @@ class FakeRunner:
         return digests[1:]
 
 
+class Guesser:
+    """Drafts the right token, except at every `period`th position."""
+
+    token_cost = 0.0
+
+    def __init__(self, period):
+        self.period = period
+
+    def has_idea(self, sequence):
+        return len(sequence.token_ids) % 7 > 0
+
+    def unread(self, sequence):
+        return 0
+
+    def propose(self, wanted):
+        return [self.guess(sequence, count) for sequence, count in wanted]
+
+    def guess(self, sequence, count):
+        tokens = sequence.token_ids.tolist()
+        for _ in range(count):
+            tokens.append(
+                next_token(tokens, sequence.sampling.seed, sequence.choice_index) + (len(tokens) % self.period == 0)
+            )
+        return tokens[-count:]
+
+
 class Harness:
-    def __init__(self, num_blocks=64, seats=8, budget=256, caching=True, overlap=False):
-        self.scheduler = Scheduler(num_blocks, seats, budget, caching)
-        self.runner, self.seats, self.budget, self.overlap = FakeRunner(), seats, budget, overlap
+    def __init__(self, num_blocks=64, seats=8, budget=256, caching=True, overlap=False, wrong_every=None):
+        self.scheduler, self.runner = Scheduler(num_blocks, seats, budget, caching), FakeRunner(seats, budget)
+        speculator = wrong_every and Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40))
+        self.worker = Worker(self.scheduler, self.runner, 4096, overlap, speculator)
         self.outputs, self.endings, self.cached = defaultdict(list), {}, defaultdict(int)
-        self.in_flight, self.stats, self.next_id = None, None, 0
+        self.stats, self.next_id = None, 0
 
     def add(self, prompt, max_tokens=4, n=1, stop=(), **fields):
         choices = [Choice(self.next_id + i, i) for i in range(n)]
@@ -85,16 +132,7 @@ class Harness:
         return request
 
     def step(self):
-        earlier, self.in_flight = self.in_flight, None
-        if step := self.scheduler.schedule(earlier and earlier[0]):
-            assert 0 < step.counts.min() <= step.counts.sum() <= self.budget
-            assert len(step.rows) <= self.seats
-            self.in_flight = (step, self.runner.run(step))
-        if not self.overlap:
-            earlier, self.in_flight = self.in_flight, None
-        if earlier:
-            self.scheduler.commit(*earlier)
-        if report := self.scheduler.take_report():
+        if report := self.worker.step():
             for sequence_id, token_id in zip(report.sequence_ids, report.token_ids, strict=True):
                 assert sequence_id not in self.endings
                 self.outputs[sequence_id].append(token_id)
@@ -135,7 +173,7 @@ new_requests = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(
     events=st.lists(
         st.tuples(new_requests, st.integers(0, 12), st.none() | st.integers(0, 30)), min_size=1, max_size=10
@@ -145,9 +183,12 @@ new_requests = st.fixed_dictionaries(
     budget=st.sampled_from([1, 5, 16, 33, 256]),
     caching=st.booleans(),
     overlap=st.booleans(),
+    wrong_every=st.sampled_from([None, None, 1, 3, 11, 1000]),
 )
-def test_every_mix_gives_the_same_tokens_and_leaks_nothing(events, spare_blocks, seats, budget, caching, overlap):
-    harness = Harness(blocks_for(LONGEST) + spare_blocks, seats, budget, caching, overlap)
+def test_every_mix_gives_the_same_tokens_and_leaks_nothing(
+    events, spare_blocks, seats, budget, caching, overlap, wrong_every
+):
+    harness = Harness(blocks_for(LONGEST) + spare_blocks, seats, budget, caching, overlap, wrong_every)
     requests, aborted = [], set()
     for fields, steps, victim in events:
         requests.append(harness.add(**fields))

@@ -117,7 +117,7 @@ struct Int8 : QuantizedLayout<64, 8> {
       high = max(values, high);
       poison = fma(values, Vec{}, poison);  // NaN, once a value is not finite: rounding must not hide that
     }
-    float least = min_of(low), scale = (max_of(high) - least) / 255 + kLeastScale, inverse = 1 / scale;
+    float least = min_of(low), scale = (max_of(high) - least) / 255, inverse = 1 / (scale + kLeastScale);
     constexpr int kShift = kFirstIsUnsigned ? 0 : 128;
     UNROLL for (int i = 0; i < kVectors; i++)
       store_bytes(to.values + i * kLanes, nearest_ints((x[i] - least) * inverse) - kShift);
@@ -161,7 +161,7 @@ struct Int4 : QuantizedLayout<32, 4> {
   static INLINE void prepare(const Vec (&x)[kVectors], Inputs& to) {
     Vec largest{}, total{};
     UNROLL for (Vec values : x) largest = max(abs(values), largest);
-    float scale = max_of(largest) / 127 + kLeastScale, inverse = 1 / scale;
+    float scale = max_of(largest) / 127, inverse = 1 / (scale + kLeastScale);
     UNROLL for (int i = 0; i < kVectors; i++) {
       total += nearest(x[i] * inverse);
       store_bytes(to.values + i * kLanes, nearest_ints(x[i] * inverse));

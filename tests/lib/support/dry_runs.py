@@ -22,9 +22,9 @@ class MetaWeights:
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
 
 
-def meta_worker(shape, deterministic=False, capture=None):
+def meta_worker(shape, deterministic=False, capture=None, bits=None):
     ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
-    model = Decoder(msgspec.structs.replace(shape, num_layers=2), ops, MetaWeights())
+    model = Decoder(msgspec.structs.replace(shape, num_layers=2), ops, MetaWeights(), bits)
     runner = ModelRunner(model, Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256))
     return Worker(Scheduler(30_000, 256, 8192), runner, 4096, overlap=True)
 

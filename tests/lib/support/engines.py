@@ -19,8 +19,8 @@ def random_prompt(length, seed=0, vocab_size=400):
     return [rng.randrange(4, vocab_size) for _ in range(length)]
 
 
-def load_oracle(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+def load_oracle(model, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import triton
 
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.kernels.cuda.ops import TritonOps
@@ -13,6 +14,16 @@ from continuo.kernels.sampling import NO_TOKEN
 from support.batches import attend, ints, make_batch, moved, random_rope, sample, shuffled_tables
 
 REFERENCE = ReferenceOps(torch.float32)
+
+if triton.knobs.runtime.interpret:
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot_in_one_order(builder, a, b, sums, *precision):
+        """As on a tensor core. The interpreter's own is BLAS, which on some processors treats a tile's rows unalike."""
+        left, right = (operand.data.astype(sums.data.dtype) for operand in (a, b))
+        return TensorHandle(np.einsum("ik,kj", left, right) + sums.data, sums.dtype.scalar)
+
+    InterpreterBuilder.create_dot = dot_in_one_order
 
 
 def new_ops(device, dtype, deterministic=False, processors=8):
@@ -49,7 +60,9 @@ def rms_norm(device, dtype):
 
 def gated_silu(device, dtype):
     ops, x = new_ops(device, dtype), (torch.randn(4, 2 * 1100) * torch.tensor([[0.1], [1], [10], [40]])).to(dtype)
-    assert_near(ops.gated_silu(x.to(device)), REFERENCE.gated_silu(x.float()), dtype)
+    same = [torch.eye(1100)]
+    expected = REFERENCE.gated_linear(x.float(), REFERENCE.pack_matrix(same))
+    assert_near(ops.gated_linear(x.to(device), ops.pack_matrix(same)), expected, dtype)
 
 
 def linear(device, dtype):
@@ -64,15 +77,38 @@ def linear(device, dtype):
         assert torch.equal(ops.linear(x[3 : 3 + rows].to(device, copy=True), matrix), whole[3 : 3 + rows])
 
 
+def wide_linear(device, dtype):
+    ops, weight, x = new_ops(device, dtype, True), [torch.randn(4100, 70).to(dtype)], torch.randn(3, 70).to(dtype)
+    expected = REFERENCE.linear(x.float(), REFERENCE.pack_matrix(weight))
+    assert_near(ops.linear(x.to(device), ops.pack_matrix(weight)), expected, dtype)
+
+
+def quantized(device, dtype, bits):
+    ops, x = new_ops(device, dtype), torch.randn(70, 200).to(dtype)
+    parts, bias = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)], torch.randn(101).to(dtype)
+    matrix = ops.pack_matrix(parts, bias, bits)
+    batch = make_batch([(0, 0, 101)], shuffled_tables(1, 1), torch.arange(101).int()[None])
+    restored, weight = ops.embed(matrix, moved(batch, device)).cpu(), torch.cat(parts).float()
+    # Another device may break the fit's ties another way, so the errors are compared and not the weights.
+    errors = [(own - weight).norm() for own in (restored, REFERENCE.pack_matrix(parts, bits=bits).weight)]
+    assert abs(errors[0] / errors[1] - 1) < 0.01
+    for rows in (1, 70):
+        assert_near(ops.linear(x[:rows].to(device), matrix), x[:rows].float() @ restored.T + bias.float(), dtype)
+    exact = new_ops(device, dtype, deterministic=True)
+    assert torch.equal(exact.linear(x[5:7].to(device, copy=True), matrix), exact.linear(x.to(device), matrix)[5:7])
+
+
 MIXED = [[(0, 0, 70), (1, 0, 17), (2, 0, 1)], [(2, 1, 2), (0, 70, 147), (1, 17, 18)]]
 DECODING = [[(0, 147, 148), (2, 2, 3), (1, 18, 19)], [(0, 148, 149)]]
 SHORT = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 3), (0, 5, 6)]]
+UNSPLIT = [[(0, 0, 70), *((row, 0, 2) for row in (1, 2, 3))], [(0, 70, 71), *((row, 2, 3) for row in (1, 2, 3))]]
+DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2, 3)]]
 
 
-def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING):
+def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, rows=3):
     """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
     ops = new_ops(device, dtype, processors=kv_heads)
-    qkv, rope = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
+    qkv, rope = torch.randn(rows, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
     arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
     assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
@@ -144,6 +180,7 @@ CHECKS = {
             rms_norm,
             gated_silu,
             linear,
+            wide_linear,
             deterministic_attention,
             padding_writes_nowhere,
             offsets_beyond_32_bits,
@@ -154,5 +191,9 @@ CHECKS = {
     "attention_80": partial(attention, heads=1, kv_heads=1, head_dim=80, normed=True),
     "attention_128": partial(attention, heads=4, kv_heads=1, head_dim=128, normed=True),
     "attention_of_a_large_group": partial(attention, heads=20, kv_heads=1, head_dim=16, chunks=SHORT),
+    "attention_unsplit": partial(attention, heads=2, kv_heads=1, head_dim=128, chunks=UNSPLIT, rows=4),
+    "attention_of_drafts": partial(attention, heads=2, kv_heads=1, head_dim=16, chunks=DRAFTS),
+    "int8": partial(quantized, bits=8),
+    "int4": partial(quantized, bits=4),
     "attention_256": partial(attention, heads=2, kv_heads=1, head_dim=256),
 }
