@@ -21,6 +21,7 @@ from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.models.decoder import weight_bytes
 from continuo.entrypoints.bench.load import run_load, summarize
 from continuo.entrypoints.bench.workload import TOKEN_IDS, Job, Workload
+from continuo.kernels.cpu.library import supported_instruction_sets
 
 FLAGS = sys.argv[1:]
 COMMAND = continuo_command(MODEL, *FLAGS)
@@ -43,7 +44,9 @@ def start_up():
 
 def memory():
     shape = fetch(load_settings({"model": MODEL}))[1].shape
-    weights = weight_bytes(shape, torch.bfloat16, 8 if "int8" in FLAGS else 4 if "int4" in FLAGS else None)
+    bits = 8 if "int8" in FLAGS else 4 if "int4" in FLAGS else None
+    is_compact = not bits and supported_instruction_sets()[-1].startswith("avx512")
+    weights = weight_bytes(shape, torch.bfloat16, bits) * (12.25 / 16 if is_compact else 1)
     jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]
     blocks = sum(blocks_for(len(job.prompt) + job.max_tokens) for job in jobs)  # the prefix cache keeps them all
     cache = blocks * BLOCK_SIZE * shape.num_layers * shape.num_kv_heads * shape.head_dim * 2 * 2

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import http.client
+import json
 import shlex
 import socket
 import subprocess
@@ -21,6 +23,7 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.0, "ignor
 @dataclass(frozen=True)
 class Running:
     pid: int
+    port: int
     send: Callable[[Job], Timing]
     start_seconds: float  # from launch to a first token
 
@@ -46,12 +49,12 @@ def launched(command: str) -> Iterator[Running]:
     began = time.perf_counter()
     with tempfile.TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as server:
         try:
-            while send(Job([1000], 1)).error:
+            while send(Job([100], 1)).error:
                 if server.poll() is not None or time.perf_counter() - began > 600:
                     log.seek(0)
                     raise SystemExit(f"{arguments[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
                 time.sleep(0.02)
-            yield Running(server.pid, send_in_full, time.perf_counter() - began)
+            yield Running(server.pid, port, send_in_full, time.perf_counter() - began)
         finally:
             server.terminate()
 
@@ -61,3 +64,18 @@ def checked(timings: list[Timing]) -> list[Timing]:
         if timing.error:
             raise SystemExit(f"the run does not count: {timing.error}")
     return timings
+
+
+def server_info(port: int) -> dict:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET", "/server_info")
+        return json.load(connection.getresponse())
+
+
+def wait_until_idle(port: int) -> None:
+    """Every table of sequences, in every process, must empty, and every KV block be free."""
+    deadline = time.monotonic() + 30
+    while any((info := server_info(port))["sequences"].values()) or info["kv_blocks_in_use"]:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"the server still holds work: {info}")
+        time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InvalidRequestError(ValueError):
@@ -14,7 +15,14 @@ class InvalidRequestError(ValueError):
 
 
 class EngineError(RuntimeError):
-    """The engine is closed or has failed, or it could not finish a request that it had accepted."""
+    """The engine is closed or has failed, or it could not finish a request that it had accepted.
+
+    In the last case `results` holds the call's results, in which the failed outputs end with `abort`.
+    """
+
+    def __init__(self, message: str, results: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.results = results
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

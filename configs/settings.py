@@ -12,6 +12,7 @@ from continuo.configs.files import read_config_file
 from continuo.configs.speculation import Quantization, SpeculativeConfig
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 def _about(text: str, *aliases: str, negated: str | None = None, server: bool = False) -> msgspec.Meta:
@@ -76,10 +77,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     orchestrator: Annotated[
         Literal["processes", "inline"], _about("inline runs everything in one process, for debugging.")
     ] = "processes"
+    watchdog_timeout: Annotated[
+        Seconds, _about("Seconds without progress after which a child process is replaced; 0 waits for ever.")
+    ] = 20.0
+    max_restarts: Annotated[
+        int, msgspec.Meta(ge=0, le=2**31 - 1), _about("Restarts in a row, with no token between, before giving up.")
+    ] = 8
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _about("The least level to log.")] = "info"
     host: Annotated[str, _about("The address to listen on.", server=True)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), _about("The port; 0 picks a free one.", server=True)] = 8000
     served_model_name: Annotated[str | None, _about("The model's name in the API. Default: MODEL.", server=True)] = None
+    api_key: Annotated[
+        str | None, _about("The key that every route but /health needs. Default: $CONTINUO_API_KEY.", server=True)
+    ] = None
+    ssl_certfile: Annotated[str | None, _about("A PEM certificate chain, which turns TLS on.", server=True)] = None
+    ssl_keyfile: Annotated[str | None, _about("Its private key, if that is in another file.", server=True)] = None
+    allowed_origins: Annotated[
+        str | tuple[str, ...] | None, _about("Origins that browsers may call from, with commas, or *.", server=True)
+    ] = None
+    max_queued_requests: Annotated[
+        int,
+        msgspec.Meta(ge=0, le=2**31 - 1),
+        _about("Outputs that may wait beyond --max-num-seqs; more get a 429.", server=True),
+    ] = 4096
+    max_body_bytes: Annotated[Count, _about("The largest request body.", server=True)] = 32 << 20
+    shutdown_timeout: Annotated[
+        Seconds, _about("Seconds that open requests get to finish, after SIGTERM or Ctrl-C.", server=True)
+    ] = 25.0
 
 
 class SettingInfo(msgspec.Struct, frozen=True):
@@ -166,7 +190,8 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
         reason = f"choose from {', '.join(choices)}" if choices else str(error)
         if "got `" in reason and int in info.plain_types:
             reason = "it must be a whole number"
-        raise ValueError(f"{spelling} cannot be {value!r}: {reason}") from None
+        shown = "that" if info.name == "api_key" else repr(value)
+        raise ValueError(f"{spelling} cannot be {shown}: {reason}") from None
 
 
 def choices_of(info: SettingInfo) -> tuple[str, ...]:

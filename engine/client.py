@@ -5,12 +5,12 @@ import os
 import uuid
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.configs.settings import Settings
-from continuo.engine.orchestrator.base import Orchestrator
+from continuo.engine.orchestrator.base import Orchestrator, Pause
 from continuo.engine.routing import Mailbox, Router
 from continuo.managers.messages import Abort, Submit
 from continuo.managers.outputs import Delta, OutputCollector
@@ -27,11 +27,22 @@ class EngineClient:
         self.calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
         self.orchestrator = _new_orchestrator(settings, self.router)
+        self._is_loaded = False
+
+    @property
+    def status(self) -> Literal["starting", "ok", "recovering", "failed"]:
+        if self.router.failure:
+            return "failed"
+        return "starting" if not self._is_loaded else "recovering" if self.orchestrator.is_recovering else "ok"
+
+    def load(self) -> None:
         try:
             self._load()
-        except BaseException:
+        except BaseException as error:
+            self.router.fail(str(error))
             self.close()
             raise
+        self._is_loaded = True
 
     def _load(self) -> None:
         # Imported only now that the children have been started, so that their imports run meanwhile.
@@ -50,6 +61,13 @@ class EngineClient:
             model.sampling_defaults or "none",
             list(model.eos_token_ids),
         )
+
+    def sequence_counts(self) -> dict[str, int]:
+        """The size of each process's tables."""
+        router = self.router
+        front = {"routed": len(router.routes), "resumable": self.orchestrator.num_sequences}
+        scheduler = {"running": router.stats.running, "waiting": router.stats.waiting}
+        return front | scheduler | {"detokenizing": router.open_in_detokenizer}
 
     def check_alive(self) -> None:
         if self.router.failure:
@@ -89,9 +107,8 @@ class Call:
         self.collector = OutputCollector(self.request_id, requests, client.vocabulary)
         for result, prompt in zip(self.collector.results, self._prompts, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
-        choices = [choice for request in requests for choice in request.choices]
-        self._sequence_ids = [choice.sequence_id for choice in choices]
-        client.router.routes.update({choice.sequence_id: (choice.epoch, self.mailbox) for choice in choices})
+        self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
+        client.router.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
         try:
             client.orchestrator.send(Submit(requests))
         except BaseException:  # such as Ctrl-C, which may have come before the send or after it
@@ -109,6 +126,11 @@ class Call:
         if live := [sequence_id for sequence_id in self._sequence_ids if sequence_id in self._client.router.routes]:
             self._client.orchestrator.send(Abort(live))
 
+    def bound_unread(self, most: int) -> None:
+        """While more pieces than this are unread, the call's sequences leave the worker."""
+        send, sequence_ids = self._client.orchestrator.send, self._sequence_ids
+        self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
+
     @property
     def finished(self) -> bool:
         return not self.collector.num_unfinished
@@ -118,6 +140,8 @@ class Call:
         pieces = self.mailbox.take()
         if not pieces and not self.finished:
             self._client.check_alive()
+        elif not pieces:
+            self.collector.raise_any_failure()  # only now, so that the other outputs are whole
         return self.collector.add(pieces)
 
 

@@ -1,5 +1,7 @@
 """Routes text from the orchestrator's thread to whoever asked for it."""
 
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -7,36 +9,55 @@ from continuo.managers.messages import Stats, TextBatch, TextPiece
 
 
 class Mailbox:
-    """One call's pieces. The orchestrator's thread fills it and one reader empties it, with no lock."""
+    """One call's pieces. The orchestrator's thread fills it and one reader empties it."""
 
     def __init__(self) -> None:
         self.wake: Callable[[], object] = lambda: None
         self.pieces: deque[TextPiece] = deque()
         self._woken = False
+        self._most_unread = sys.maxsize
+        self._set_paused: Callable[[bool], object] = lambda paused: None
+        self._is_paused = False
+        self._pausing = threading.Lock()
+
+    def bound(self, most_unread: int, set_paused: Callable[[bool], object]) -> None:
+        """Pauses the work while the reader is that many pieces behind."""
+        self._most_unread, self._set_paused = most_unread, set_paused
 
     def notify(self) -> None:
+        if len(self.pieces) > self._most_unread:
+            self._pause_if_full()
         if not self._woken:  # a reader that lags is woken once, not once a step
             self._woken = True
             self.wake()
 
     def take(self) -> list[TextPiece]:
         self._woken = False
-        return [self.pieces.popleft() for _ in range(len(self.pieces))]
+        pieces = [self.pieces.popleft() for _ in range(len(self.pieces))]
+        if self._is_paused:
+            self._pause_if_full()
+        return pieces
+
+    def _pause_if_full(self) -> None:
+        with self._pausing:
+            if self._is_paused != (is_full := len(self.pieces) > self._most_unread):
+                self._is_paused = is_full
+                self._set_paused(is_full)
 
 
 class Router:
     def __init__(self) -> None:
-        self.routes: dict[int, tuple[int, Mailbox]] = {}  # by sequence id, with the epoch that counts
+        self.routes: dict[int, Mailbox] = {}  # by sequence id
         self.failure: str | None = None
         self.stats = Stats()
         self.open_in_detokenizer = 0
 
     def deliver(self, batch: TextBatch) -> None:
-        self.stats, self.open_in_detokenizer = batch.stats or self.stats, batch.open_sequences
+        if batch.stats:
+            self.stats, self.open_in_detokenizer = batch.stats, batch.open_sequences
         touched = set()
         for piece in batch.pieces:
-            epoch, mailbox = self.routes.get(piece.sequence_id, (None, None))
-            if mailbox and piece.epoch == epoch:
+            if mailbox := self.routes.get(piece.sequence_id):
                 if piece.ending:
                     self.routes.pop(piece.sequence_id, None)
                 mailbox.pieces.append(piece)
@@ -48,5 +69,5 @@ class Router:
         self.failure = self.failure or reason
         while self.routes:
             routes, self.routes = self.routes, {}
-            for _, mailbox in routes.copy().values():
+            for mailbox in routes.copy().values():
                 mailbox.notify()

@@ -1,12 +1,14 @@
 """What `Engine` and `AsyncEngine` have in common."""
 
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Self
 
-from continuo.configs.settings import load_settings
+from continuo.configs.settings import Settings, load_settings
 from continuo.engine.client import Call, EngineClient
 from continuo.entrypoints.arguments import params_list
 from continuo.managers.outputs import Delta
@@ -16,8 +18,28 @@ from continuo.managers.sampling_params import Params
 class BaseEngine:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         """Loads a model by Hub name or from a folder. Any server flag is a keyword, as is `config="FILE.yaml"`."""
-        self._client = EngineClient(load_settings({"model": model, **settings}))
+        self._launch(load_settings({"model": model, **settings}))
+        self._client.load()
+
+    def _launch(self, settings: Settings) -> None:
+        self._client = EngineClient(settings)
         weakref.finalize(self, self._client.close)  # when the engine is dropped, or the script ends
+
+    @classmethod
+    def _in_background(cls, settings: Settings) -> tuple[Self, Future[None]]:
+        """An engine that is still loading, for a server that must answer meanwhile."""
+        engine, loading = cls.__new__(cls), Future[None]()
+        engine._launch(settings)
+
+        def load() -> None:
+            try:
+                engine._client.load()
+                loading.set_result(None)
+            except Exception as error:
+                loading.set_exception(error)
+
+        threading.Thread(target=load, name="continuo-load", daemon=True).start()
+        return engine, loading
 
     @property
     def max_model_len(self) -> int:

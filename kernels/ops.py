@@ -110,6 +110,9 @@ class Ops(Protocol[Matrix]):
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         """Appends a token to each sampled row of `batch.token_ids`; returns `SAMPLE` records as int32."""
 
+    def progress(self) -> int:
+        """A count that rises while a forward pass runs. Another thread reads it, to tell a long step from a hang."""
+
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         """Returns a faster `forward`, for any `capacity.head(...)`. Its result lasts until the next call."""
 

@@ -23,6 +23,7 @@ class ReferenceOps:
     def __init__(self, cache_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu")
         self._cache_dtype = cache_dtype
+        self._layers_run = 0
 
     def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
         weight = torch.cat(list(parts)).float()
@@ -71,6 +72,7 @@ class ReferenceOps:
         cache.data[blocks, batch.positions % BLOCK_SIZE] = keys_and_values.to(cache.data.dtype)
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        self._layers_run += 1
         queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : query_heads(qkv, cache)]
         outputs = []
         for start, end in pairwise(batch.query_starts.tolist()):
@@ -90,6 +92,9 @@ class ReferenceOps:
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         return sample_rows(logits, tables, batch)
+
+    def progress(self) -> int:
+        return self._layers_run
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         return forward

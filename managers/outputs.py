@@ -90,6 +90,7 @@ class OutputCollector:
                 self._open[choice.sequence_id] = (len(self._open), result, output, [])
         self.num_outputs = len(self._open)
         self.num_tokens = 0
+        self._failures: list[tuple[Result, str]] = []
 
     @property
     def num_unfinished(self) -> int:
@@ -111,14 +112,20 @@ class OutputCollector:
                     delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
                     output.logprobs += delta.logprobs
             if piece.ending:
-                if piece.ending.error:
-                    raise EngineError(piece.ending.error)
                 delta.finish_reason = output.finish_reason = piece.ending.reason
                 delta.stop_reason = output.stop_reason = piece.ending.stop_reason
                 output.text = "".join(texts)
                 del self._open[piece.sequence_id]
+                if piece.ending.error:
+                    self._failures.append((result, piece.ending.error))
             deltas.append(delta)
         return deltas
+
+    def raise_any_failure(self) -> None:
+        if self._failures:
+            result, cause = self._failures[0]
+            place = next(place for place, other in enumerate(self.results) if other is result)
+            raise EngineError(f"prompt {place}: {cause}" if len(self.results) > 1 else cause, self.results)
 
     def _logprobs(self, token_id: int, reported: TokenLogprobs) -> dict[int, Logprob]:
         ranked = enumerate(zip(reported.top_ids, reported.top_logprobs, strict=True), start=1)

@@ -106,7 +106,7 @@ class Validator:
             )
         return Request(
             prompt_token_ids=prompt,
-            choices=[Choice(next(sequence_ids), i) for i in range(fields.integer("n", 1, 1, limits.MAX_CHOICES))],
+            choices=[Choice(next(sequence_ids), i) for i in range(num_choices(fields.values))],
             sampling=sampling,
             text=TextOptions(
                 stop=stop,
@@ -132,12 +132,7 @@ class Validator:
         if not ids:
             raise InvalidRequestError("the prompt is empty: it must have at least one token", "prompt")
         if len(ids) > self._max_model_len:
-            raise InvalidRequestError(
-                f"the prompt has {len(ids)} tokens, but this model's maximum context length is "
-                f"{self._max_model_len} tokens",
-                "prompt",
-                "context_length_exceeded",
-            )
+            raise too_long(f"{len(ids)} tokens", self._max_model_len)
         return self._token_ids("prompt", ids)
 
     def _token_ids(self, name: str, ids: Sequence[Any]) -> list[int]:
@@ -187,6 +182,15 @@ class Validator:
                     keys[i] = int(key)
         biases = [_Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
         return dict(zip(self._token_ids("logit_bias", keys), biases, strict=True))
+
+
+def num_choices(params: Mapping[str, Any]) -> int:
+    return _Fields(params).integer("n", 1, 1, limits.MAX_CHOICES)
+
+
+def too_long(length: str, max_model_len: int) -> InvalidRequestError:
+    message = f"the prompt has {length}, but this model's maximum context length is {max_model_len} tokens"
+    return InvalidRequestError(message, "prompt", "context_length_exceeded")
 
 
 def _stop_strings(given: Any) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import random
 import sys
-from pathlib import Path
 
 TOKEN_IDS = range(1000, 20000)
 
@@ -40,4 +39,4 @@ if __name__ == "__main__":
 
     if sys.argv[1] == "worker":
         install()
-    child.main(sys.argv[1], Path(sys.argv[2]))
+    child.main()

@@ -1,11 +1,21 @@
 """What an orchestrator offers to the rest of the caller's process."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from continuo.configs.model import ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch
 from continuo.managers.vocabulary import Vocabulary
+
+
+class Pause(NamedTuple):
+    """Takes sequences out of the worker until `paused` is false again. They then go on where they stood."""
+
+    sequence_ids: list[int]
+    paused: bool
+
+
+Command = Submit | Abort | Pause
 
 
 class Listener(Protocol):
@@ -18,13 +28,26 @@ class Listener(Protocol):
 
 
 class Orchestrator(Protocol):
+    @property
+    def is_recovering(self) -> bool: ...
+
+    @property
+    def restarts(self) -> int: ...
+
+    @property
+    def num_sequences(self) -> int:
+        """In its ledger."""
+
     def start(
         self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
     ) -> int:
         """Returns the context length once the model is loaded, or raises what stopped it."""
 
-    def send(self, message: Submit | Abort) -> None:
+    def send(self, command: Command) -> None:
         """Never blocks. Safe from any thread, and from a finaliser."""
 
+    def pids(self) -> dict[str, int]:
+        """The child processes, by role."""
+
     def close(self) -> None:
-        """Safe to repeat, and at any stage of start-up."""
+        """Safe to repeat, from any thread, and at any stage of start-up."""

@@ -1,9 +1,10 @@
-"""The entry point of a child process: python -m continuo.engine.orchestrator.child ROLE FOLDER
+"""The entry point of a child process: python -m continuo.engine.orchestrator.child ROLE FOLDER SERIAL
 
 Only the standard library is imported before the parent is being watched, so a child notices its
 parent's death from its first moment, even in the middle of importing torch.
 """
 
+import ctypes
 import os
 import select
 import shutil
@@ -11,6 +12,8 @@ import signal
 import sys
 import threading
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
 
 
 def _exit_with_parent(folder: Path) -> None:
@@ -22,15 +25,18 @@ def _exit_with_parent(folder: Path) -> None:
     os._exit(0)
 
 
-def main(role: str, folder: Path) -> None:
+def main() -> None:
+    role, folder, serial = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+    if role == "worker" and sys.platform == "linux":  # even if native code hangs; the detokenizer then tidies up
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, and the parent must drain first
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     from continuo.engine.orchestrator.loops import run_role
 
-    run_role(role, folder)
+    run_role(role, folder, serial)
     os._exit(1)  # a loop returns only on failure
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main()

@@ -1,52 +1,111 @@
-"""Starts, watches and stops the child processes."""
+"""One child process as its parent sees it: its links, and whether it is dead or hung."""
 
+import contextlib
+import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from continuo.engine.orchestrator.links import Beat, Failure, Links, Log, Ready
 
 ENTRY_MODULE = "continuo.engine.orchestrator.child"
 ROLES = ("worker", "detokenizer")
 _LONGEST_FOLDER = 80  # a socket's whole path must fit in 104 bytes on macOS, and 108 on Linux
 
 
-class Children:
-    def __init__(self) -> None:
-        self.folder = _private_folder()
-        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+class Fault(NamedTuple):
+    cause: str
+    report: str  # the same for the log, with any traceback
+    text: str = ""  # the child's own words, if it had any
+    is_bad_input: bool = False
 
-    def spawn(self) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())}
-        for role in ROLES:
-            self.processes[role] = subprocess.Popen(
-                [sys.executable, "-P", "-m", ENTRY_MODULE, role, str(self.folder)],
-                stdin=subprocess.PIPE,  # never written: its closing tells the child that we are gone
-                env=environment,
-                process_group=0,  # out of reach of the terminal's Ctrl-C
-            )
 
-    def first_death(self) -> str | None:
-        for role, process in self.processes.items():
-            if (code := process.poll()) is not None:
-                how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-                hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
-                return f"the {role} process {how}{hint}"
+class Child:
+    def __init__(self, role: str, serial: int, folder: Path, links: Links) -> None:
+        self.role, self.serial = role, serial
+        self.ready: Ready | None = None
+        self.inbox = links.sender("requests" if role == "worker" else "tokens", serial)
+        self.control = links.receiver("control", serial)
+        self.text = links.receiver("text", serial) if role == "detokenizer" else None
+        self._folder = folder
+        self._failure: Failure | None = None
+        self._silent_s, self._age_s, self._checked_at = 0.0, 0.0, time.monotonic()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", ENTRY_MODULE, role, str(folder), str(serial)],
+            stdin=subprocess.PIPE,  # never written: its closing tells the child that we are gone
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+            process_group=0,  # out of reach of the terminal's Ctrl-C
+        )
+
+    def read_control(self) -> None:
+        while self.control.has_message():
+            match message := self.control.receive():
+                case Beat():
+                    self._silent_s = 0.0
+                case Ready():
+                    self.ready = message
+                case Log():
+                    logging.getLogger(message.logger).log(message.level, "%s", message.text)
+                case Failure():
+                    self._failure = message
+
+    def fault(self, timeout_s: float, longest_load_s: float) -> Fault | None:
+        if (code := self.process.poll()) is not None and code >= 0 and not self._failure:
+            self.control.socket.poll(100)  # its own last words explain more than its exit code
+        self.read_control()
+        subject = f"the {self.role} process"
+        if failure := self._failure:
+            cause = f"{subject} failed: {failure.text}"
+            return Fault(cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input)
+        how = self._hang(timeout_s, longest_load_s) if code is None else _describe_exit(code)
+        return Fault(f"{subject} {how}", f"{subject} {how}") if how else None
+
+    def _hang(self, timeout_s: float, longest_load_s: float) -> str | None:
+        # Time in which this process did not run either, as in a paused container, does not count.
+        now = time.monotonic()
+        elapsed, self._checked_at = min(now - self._checked_at, 1.0), now
+        self._age_s += elapsed
+        # A loading child sends no beats: one import can hold the GIL for as long as a slow disk takes.
+        self._silent_s = self._silent_s + elapsed if self.ready or self._is_stopped() else 0.0
+        if timeout_s and self._silent_s > timeout_s:
+            return f"made no progress for {timeout_s:g} s (--watchdog-timeout)"
+        if timeout_s and not self.ready and self._age_s > longest_load_s:
+            return f"was still loading after {longest_load_s:.0f} s"
         return None
 
+    def _is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return bool(psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+        return False
+
     def stop(self) -> None:
-        for process in self.processes.values():
-            process.kill()  # children hold nothing that needs saving, and this works on a stopped one too
-        for process in self.processes.values():
-            process.wait()
-            if process.stdin:
-                process.stdin.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.process.kill()  # children hold nothing that needs saving, and this works on a stopped one too
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver, it may never go
+            self.process.wait(30)
+        if self.process.stdin:
+            self.process.stdin.close()
+        for end in (self.inbox, self.control, self.text):
+            if end:
+                end.socket.close(linger=0)
+        for path in self._folder.glob(f"*-{self.serial}"):
+            path.unlink(missing_ok=True)
 
 
-def _private_folder() -> Path:
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with {code}"
+    hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def private_folder() -> Path:
     usual = tempfile.gettempdir()
     fits = usual.isascii() and len(usual) + len("/continuo-12345678") <= _LONGEST_FOLDER
     return Path(tempfile.mkdtemp(prefix="continuo-", dir=usual if fits else "/tmp"))

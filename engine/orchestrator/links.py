@@ -4,7 +4,8 @@
     worker, detokenizer --control--> caller
 
 The receiving end binds and the sending end connects, with no high-water mark. So a send never blocks
-and never drops, even before its receiver has started.
+and never drops, even before its receiver has started. A link's name ends in the serial number of the
+child that it belongs to, so a replaced child's messages reach nobody.
 """
 
 from pathlib import Path
@@ -27,8 +28,17 @@ class LoadTokenizer(msgspec.Struct, tag=True):
     spec: TokenizerSpec | None
 
 
+class Connect(msgspec.Struct, tag=True):
+    """Gives the worker a detokenizer. Every sequence that it had before has been aborted."""
+
+    serial: int
+
+
+class Beat(msgspec.Struct, tag=True):
+    pass
+
+
 class Ready(msgspec.Struct, tag=True):
-    role: str
     max_model_len: int = 0
 
 
@@ -41,29 +51,26 @@ class Log(msgspec.Struct, tag=True):
 
 
 class Failure(msgspec.Struct, tag=True):
-    role: str
     text: str
+    traceback: str
     is_bad_input: bool  # the user's to mend, such as a missing weight
 
 
 Link = Literal["requests", "tokens", "text", "control"]
 _CARRIES: dict[Link, Any] = {
-    "requests": LoadModel | Submit | Abort,
+    "requests": LoadModel | Connect | Submit | Abort,
     "tokens": LoadTokenizer | TokenBatch,
     "text": TextBatch,
-    "control": Ready | Log | Failure,
+    "control": Ready | Beat | Log | Failure,
 }
 
 
 class Sender:
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
-        self._socket = socket
+        self.socket = socket
 
     def send(self, message: msgspec.Struct) -> None:
-        self.send_encoded(msgspec.msgpack.encode(message))
-
-    def send_encoded(self, data: bytes) -> None:
-        self._socket.send(data)
+        self.socket.send(msgspec.msgpack.encode(message))
 
 
 class Receiver:
@@ -86,15 +93,15 @@ class Links:
         self._context = zmq.Context()
         self._sockets: list[zmq.Socket[bytes]] = []
 
-    def sender(self, link: Link) -> Sender:
+    def sender(self, link: Link, serial: int) -> Sender:
         socket = self._socket(zmq.PUSH)
         socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        socket.connect(f"ipc://{self._folder}/{link}")
+        socket.connect(f"ipc://{self._folder}/{link}-{serial}")
         return Sender(socket)
 
-    def receiver(self, link: Link) -> Receiver:
+    def receiver(self, link: Link, serial: int) -> Receiver:
         socket = self._socket(zmq.PULL)
-        socket.bind(f"ipc://{self._folder}/{link}")
+        socket.bind(f"ipc://{self._folder}/{link}-{serial}")
         return Receiver(socket, _CARRIES[link])
 
     def close(self, linger_ms: int = 0) -> None:
@@ -103,5 +110,5 @@ class Links:
     def _socket(self, kind: int) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.set_hwm(0)
-        self._sockets.append(socket)
+        self._sockets = [*(other for other in self._sockets if not other.closed), socket]
         return socket

@@ -5,7 +5,8 @@ import logging
 import traceback
 from pathlib import Path
 
-from continuo.engine.orchestrator.links import Failure, Links, LoadModel, LoadTokenizer, Log, Ready, Sender
+from continuo.engine.orchestrator.heartbeat import Heartbeat
+from continuo.engine.orchestrator.links import Connect, Failure, Links, LoadModel, LoadTokenizer, Log, Ready, Sender
 
 
 class _ForwardedLog(logging.Handler):
@@ -17,20 +18,21 @@ class _ForwardedLog(logging.Handler):
         self._control.send(Log(record.name, record.levelno, self.format(record)))
 
 
-def run_role(role: str, folder: Path) -> None:
+def run_role(role: str, folder: Path, serial: int) -> None:
     links = Links(folder)
-    control = links.sender("control")
+    control = links.sender("control", serial)
     logger = logging.getLogger("continuo")
     logger.setLevel(logging.DEBUG)  # the parent filters
     logger.addHandler(_ForwardedLog(control))
     logger.propagate = False
     gc.disable()  # until `_announce`: start-up makes many objects and next to no garbage
     try:
-        {"worker": _run_worker, "detokenizer": _run_detokenizer}[role](links, control)
+        {"worker": _run_worker, "detokenizer": _run_detokenizer}[role](links, serial, control)
     except Exception as error:
         is_bad_input = type(error) is ValueError
-        text = str(error) if is_bad_input else traceback.format_exc()
-        control.send(Failure(role, text.encode(errors="replace").decode(), is_bad_input))
+        texts = (str(error), "") if is_bad_input else (f"{type(error).__name__}: {error}", traceback.format_exc())
+        text, trace = (own.encode(errors="replace").decode() for own in texts)
+        control.send(Failure(text, trace, is_bad_input))
         links.close(linger_ms=1000)
 
 
@@ -40,8 +42,8 @@ def _announce(control: Sender, ready: Ready) -> None:
     control.send(ready)
 
 
-def _run_worker(links: Links, control: Sender) -> None:
-    requests, tokens = links.receiver("requests"), links.sender("tokens")
+def _run_worker(links: Links, serial: int, control: Sender) -> None:
+    requests = links.receiver("requests", serial)
     import torch
 
     from continuo.engine.worker.resources import usable_cores
@@ -50,24 +52,35 @@ def _run_worker(links: Links, control: Sender) -> None:
     setup: LoadModel = requests.receive()
     torch.set_num_threads(setup.settings.threads or usable_cores())
     worker = start_worker(setup.settings, setup.files)
-    _announce(control, Ready("worker", worker.max_model_len))
+    tokens = links.sender("tokens", requests.receive().serial)
+    heartbeat = Heartbeat(links.sender("control", serial), worker.progress)
+    _announce(control, Ready(worker.max_model_len))
     while True:
         if not worker.has_work:
-            worker.handle(requests.receive())
+            heartbeat.wait_for(requests)
         while requests.has_message():
-            worker.handle(requests.receive())
+            heartbeat.turns += 1
+            if isinstance(message := requests.receive(), Connect):
+                worker.step()  # settles any step in flight; its report is about sequences that will start anew
+                tokens.socket.close(linger=0)
+                tokens = links.sender("tokens", message.serial)
+            else:
+                worker.handle(message)
         if batch := worker.step():
             tokens.send(batch)
+        heartbeat.turns += 1
 
 
-def _run_detokenizer(links: Links, control: Sender) -> None:
-    tokens, text = links.receiver("tokens"), links.sender("text")
+def _run_detokenizer(links: Links, serial: int, control: Sender) -> None:
+    tokens, text = links.receiver("tokens", serial), links.sender("text", serial)
     from continuo.managers.detokenizer.manager import DetokenizerManager
     from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
     setup: LoadTokenizer = tokens.receive()
     detokenizer = DetokenizerManager(Vocabulary(build_tokenizer(setup.spec)))
     del setup
-    _announce(control, Ready("detokenizer"))
+    heartbeat = Heartbeat(links.sender("control", serial))
+    _announce(control, Ready())
     while True:
+        heartbeat.wait_for(tokens)
         text.send(detokenizer.process(tokens.receive()))

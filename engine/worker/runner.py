@@ -30,6 +30,9 @@ class ModelRunner:
 
         self._forward = ops.record(forward, self._inputs.capacity) if record else forward
 
+    def progress(self) -> int:
+        return self._ops.progress()
+
     def forward(self, step: Step) -> tuple[Batch, Tensor]:
         self._sampler.admit(step.admissions)
         batch = self._inputs.load(step)

@@ -45,7 +45,7 @@ def start_worker(settings: Settings, files: ModelFiles) -> Worker:
     capacity = fit_capacity(settings, wanted, block_bytes, room)
     runner, *drafting = (ModelRunner(model, capacity.widened(step_tokens)) for model in models)
     logger.info(
-        "loaded %s: %s, %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
+        "loaded %s: %s, up to %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
         *(settings.model, platform.description, sum(sizes) >> 20, capacity.max_model_len),
         *(capacity.num_blocks * BLOCK_SIZE, capacity.num_blocks * block_bytes >> 20),
     )

@@ -29,6 +29,10 @@ class Worker:
     def has_work(self) -> bool:
         return self._scheduler.has_work or self._in_flight is not None
 
+    def progress(self) -> int:
+        """See `Ops.progress`."""
+        return self._runner.progress()
+
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Iterable
@@ -24,10 +25,13 @@ def serve(args: argparse.Namespace) -> None:
     settings = load_settings(given_settings(args))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit stops the children first
     with claim_port(settings.host, settings.port) as listener:
-        engine = continuo.AsyncEngine(**given_settings(args))
+        engine, loading = continuo.AsyncEngine._in_background(settings)
         from continuo.entrypoints.http import server
 
-        server.serve(engine, listener)
+        server.serve(engine, listener, loading)
+        if not loading.done():  # Python would wait for a download's threads
+            engine._client.close()
+            os._exit(0)
 
 
 def generate(args: argparse.Namespace) -> None:

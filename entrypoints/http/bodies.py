@@ -1,6 +1,5 @@
 """Reads request bodies. Sampling fields pass through untouched, to the validator that every entrypoint shares."""
 
-import json
 import re
 from typing import Any, TypeVar
 
@@ -67,14 +66,8 @@ class ChatBody(Body, kw_only=True):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_body(data: bytes, kind: type[AnyBody]) -> tuple[AnyBody, dict[str, Any]]:
+def parse_body(parsed: dict[str, Any], kind: type[AnyBody]) -> tuple[AnyBody, dict[str, Any]]:
     """The protocol's own fields, and the sampling parameters. Null means unset, and unknown fields are ignored."""
-    try:
-        parsed = json.loads(data)  # msgspec's parser refuses lone surrogates, which real clients send
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise InvalidRequestError("the body must be a JSON object")
     given = {name: value for name, value in parsed.items() if value is not None}
     unsupported = _UNSUPPORTED | {"add_special_tokens": (kind is CompletionBody,)}
     for name in sorted(unsupported.keys() & given.keys()):

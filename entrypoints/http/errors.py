@@ -35,13 +35,20 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     else:
         status, message = 500, "internal error; the server's log has the cause"
     kind = "server_error" if status >= 500 else "invalid_request_error"
+    code = code or {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
     return status, {"error": {"message": well_formed(message), "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    if isinstance(error, EngineError) and error.results:  # tied to this request; OpenAI's clients heed the header
+        return json_response(body, status, {"x-should-retry": "false"})
+    return json_response(body, status, error.headers if isinstance(error, HTTPException) else None)
 
 
 def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        status, body = describe_error(error)
-        return json_response(body, status, error.headers if isinstance(error, HTTPException) else None)
+        return error_response(error)
 
     for kind in (InvalidRequestError, EngineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle)

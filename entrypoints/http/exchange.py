@@ -10,12 +10,15 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from continuo.configs.errors import EngineError
-from continuo.entrypoints.async_engine import AsyncStream
+from continuo.entrypoints.async_engine import AsyncEngine, AsyncStream
 from continuo.entrypoints.http.bodies import Body
 from continuo.entrypoints.http.errors import describe_error, json_response
+from continuo.entrypoints.http.gate import Gate
 from continuo.managers.outputs import Delta, Output
+from continuo.managers.validation import num_choices
 
 Json = dict[str, Any]
+_MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,23 +39,39 @@ class Dialect(Protocol):
 
 
 class Exchange(Response):
-    def __init__(self, stream: AsyncStream, dialect: Dialect, body: Body, model_name: str) -> None:
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        gate: Gate,
+        prompts: list[Any],
+        params: Json,
+        dialect: Dialect,
+        body: Body,
+        model_name: str,
+    ) -> None:
         super().__init__()
-        self._stream, self._dialect, self._body = stream, dialect, body
+        self._sequences = len(prompts) * num_choices(params)
+        self._admission = gate.admit(self._sequences)
+        self._stream, self._dialect, self._body = AsyncStream(engine, prompts, params), dialect, body
         self._head = {
-            "id": f"{dialect.id_prefix}-{stream.request_id}",
+            "id": f"{dialect.id_prefix}-{self._stream.request_id}",
             "object": dialect.chunk_object if body.stream else dialect.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._admission:
+            await self._answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
             await self._stream._start()  # a refusal is raised here, before any header has gone out
             self._collector = self._stream._call.collector
             self._prompt_tokens = sum(len(result.prompt_token_ids) for result in self._collector.results)
             if self._body.stream:
+                self._stream._call.bound_unread(_MOST_UNREAD + 16 * self._sequences)
                 await self._send_events(send)
             else:
                 await json_response(await self._whole())(scope, receive, send)

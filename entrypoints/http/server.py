@@ -1,59 +1,79 @@
-"""Runs the app on uvicorn, until a signal comes or the engine fails."""
+"""Runs the app on uvicorn: while the model loads, and until a signal has drained it or the engine has failed."""
 
-import asyncio
 import contextlib
 import gc
 import logging
 import resource
 import socket
+import time
+from concurrent.futures import Future
+from types import FrameType
 
 import uvicorn
 
 from continuo.configs.errors import EngineError
 from continuo.engine.orchestrator.ports import BACKLOG
 from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.http import access
 from continuo.entrypoints.http.app import build_app
+from continuo.entrypoints.http.gate import Gate
 
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 120  # longer than clients' pools keep a connection, so that they are the ones to close it
-_GRACE_S = 10.0
 _SHUTTING_DOWN = "the server shut down before this request finished"
 
 
 class Server(uvicorn.Server):
+    """It listens on while it drains, so that /health can say so."""
+
     def __init__(self, engine: AsyncEngine) -> None:
-        self._router = engine._client.router
-        level = engine._client.settings.log_level
+        self._router, settings = engine._client.router, engine._client.settings
+        self._gate, self._grace_s = Gate(engine._client), settings.shutdown_timeout
+        self._deadline = float("inf")
+        access.check_tls(settings)
         config = uvicorn.Config(
-            build_app(engine),
-            log_level="warning" if level == "info" else level,
-            access_log=level == "debug",
+            build_app(engine, self._gate),
+            log_level="warning" if settings.log_level == "info" else settings.log_level,
+            access_log=settings.log_level == "debug",
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=int(_GRACE_S) + 2,  # only for clients that do not read their error
+            timeout_graceful_shutdown=2,  # for clients to read their last bytes
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
             lifespan="off",
             ws="none",
         )
         super().__init__(config)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._gate.is_draining:
+            self._deadline, self.config.timeout_graceful_shutdown = 0, 0.2  # type: ignore[assignment]
+        else:
+            self._gate.is_draining, self._deadline = True, time.monotonic() + self._grace_s
+            logger.info("draining for up to %g s; a second signal stops at once", self._grace_s)
+
     async def on_tick(self, counter: int) -> bool:
+        if self._gate.is_draining and (not self._gate.open_sequences or time.monotonic() >= self._deadline):
+            self._router.fail(_SHUTTING_DOWN)
         return await super().on_tick(counter) or self._router.failure is not None
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = asyncio.get_running_loop().call_later(_GRACE_S, self._router.fail, _SHUTTING_DOWN)
-        await super().shutdown(sockets)
-        deadline.cancel()
 
-
-def serve(engine: AsyncEngine, listener: socket.socket) -> None:
+def serve(engine: AsyncEngine, listener: socket.socket, loading: Future[None]) -> None:
     with contextlib.suppress(ValueError, OSError):  # the usual soft limit of 1,024 files is too few connections
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    server = Server(engine)
-    gc.freeze()
+    server, settings = Server(engine), engine._client.settings
     host, port = listener.getsockname()[:2]
-    logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    access.warn_if_open(settings, host)
+
+    def announce(loaded: Future[None]) -> None:
+        if not loaded.exception():
+            gc.freeze()
+            scheme = "https" if settings.ssl_certfile else "http"
+            logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+
+    loading.add_done_callback(announce)
     server.run([listener])
     if (failure := engine._client.router.failure) not in (None, _SHUTTING_DOWN):
         raise EngineError(failure)

@@ -17,6 +17,7 @@ from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/library.cpp
 _QUANTIZED_CODES = {8: 3, 4: 4}
+_COMPACT = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +48,20 @@ class CpuOps:
         dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
         parts = [part.to(dtype).contiguous() for part in parts]
         outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-        layout = (outputs, inputs, _QUANTIZED_CODES[bits] if bits else _DTYPE_CODES[dtype])
+        formats = [_QUANTIZED_CODES[bits] if bits else _DTYPE_CODES[dtype]]
+        # With narrower vectors, unpacking would cost more than the memory that it saves.
+        if not bits and dtype == torch.bfloat16 and self.name.startswith("avx512"):
+            formats.insert(0, _COMPACT)
         padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
         if bias is not None:
             padded_bias[:outputs] = bias
-        size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, *layout))
-        matrix = PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, *layout)
         rows = torch.cat([_argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in parts])
-        self._library.continuo_pack(self._context, _argument(matrix), _argument(rows), _DTYPE_CODES[dtype])
+        for code in formats:
+            size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, outputs, inputs, code))
+            matrix = PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, outputs, inputs, code)
+            if self._library.continuo_pack(self._context, _argument(matrix), _argument(rows), _DTYPE_CODES[dtype]):
+                break
+            self._arena.take_back_last()
         return matrix
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -102,6 +109,9 @@ class CpuOps:
         out = torch.zeros(rows, SAMPLE_WORDS, dtype=torch.int32)
         self._library.continuo_sample(self._context, *map(_argument, (logits, rows, vocab_size, tables, batch, out)))
         return out
+
+    def progress(self) -> int:
+        return int(self._library.continuo_progress(self._context))
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         program = self._recording = Program(self._library)

@@ -34,6 +34,7 @@ class TritonOps:
         self._deterministic = deterministic
         self._attend = AttentionLauncher(processors, deterministic)
         self._capture = capture
+        self._layers_run = 0
 
     def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self._dtype, copy=True)
@@ -109,6 +110,7 @@ class TritonOps:
         )
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        self._layers_run += 1
         return self._attend(qkv, cache, batch, scale)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
@@ -116,6 +118,9 @@ class TritonOps:
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         return sampling.sample(logits, tables, batch)
+
+    def progress(self) -> int:
+        return self._layers_run
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         return record_graphs(forward, capacity, self._capture) if self._capture else forward

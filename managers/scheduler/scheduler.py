@@ -32,7 +32,7 @@ class Scheduler:
         self._pool = BlockPool(num_blocks)
         self._rows = Rows(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; those that were aborted are skipped
+        self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
         self._arrivals = itertools.count()
         self._report = TokenBatch()
         self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
@@ -166,7 +166,8 @@ class Scheduler:
         admitted: list[Sequence] = []
         deferred: list[tuple[Rank, int]] = []
         while self._waiting and len(deferred) < len(backlog):
-            if (sequence := self._sequences.get(self._waiting[0][1])) is None:
+            rank, sequence_id = self._waiting[0]
+            if (sequence := self._sequences.get(sequence_id)) is None or sequence.rank != rank:
                 heapq.heappop(self._waiting)
                 continue
             if (place := self._rows.count_ahead_of(sequence.rank)) == len(backlog):

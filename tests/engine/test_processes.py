@@ -55,8 +55,8 @@ def assert_nothing_left(processes, scratch):
 
 
 @pytest.mark.parametrize("role", ["worker", "detokenizer"])
-def test_a_dead_child_is_an_error_and_never_a_hang(tiny, role):
-    with Engine(tiny) as engine, ThreadPoolExecutor() as pool:
+def test_without_restarts_a_dead_child_is_an_error_and_never_a_hang(tiny, role):
+    with Engine(tiny, max_restarts=0) as engine, ThreadPoolExecutor() as pool:
         processes = children(engine)
         stream = engine.stream("the", ENDLESS)
         next(stream)
@@ -92,7 +92,7 @@ def test_close_ends_calls_and_can_be_repeated_even_with_a_long_tmpdir(tiny, tmp_
     monkeypatch.setattr(tempfile, "tempdir", str(long))
     with ThreadPoolExecutor(1) as pool:  # the thread that built the engine ends before it is used
         engine = pool.submit(Engine, tiny).result()
-    processes, folder = children(engine), engine._client.orchestrator.children.folder
+    processes, folder = children(engine), engine._client.orchestrator.folder
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     stream = engine.stream("the", ENDLESS)
     next(stream)
@@ -112,6 +112,13 @@ def test_a_dropped_engine_takes_its_children_along(tiny):
     del engine
     gc.collect()
     assert all(map(is_gone, processes.values()))
+
+
+def test_two_engines_at_once_and_another_after_them(tiny, engine):
+    params = {"max_tokens": 5, "seed": 1}
+    for _ in range(2):
+        with Engine(tiny) as other:
+            assert other.generate("the", params)[0].outputs == engine.generate("the", params)[0].outputs
 
 
 def test_only_the_worker_loads_torch(engine):
@@ -150,6 +157,9 @@ def test_a_parent_stopped_during_start_up_leaves_nothing(tiny, scratch, stop):
 def test_a_parent_killed_under_load_leaves_nothing(tiny, scratch):
     script, processes = launch(tiny, scratch, SCRIPT + f"engine.generate('the', {ENDLESS})")
     assert [script.stdout.readline(), script.stdout.readline()] == ["top level\n", "3\n"]
+    for process in processes:
+        if "worker" in process.cmdline():
+            process.suspend()  # so that it cannot notice
     script.kill()
     script.wait()
     assert_nothing_left(processes, scratch)

@@ -19,7 +19,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["generate"], ["chat"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["generate"], ["chat"], ["bench"], ["bench", "serve"]])
 def test_help_imports_nothing_heavy(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", CONTINUO, *command, "--help"], capture_output=True, text=True
@@ -62,7 +62,7 @@ def test_bad_input_is_one_line_and_a_failing_exit(tiny, capsys, flags, message):
 
 
 def test_ports_signals_and_a_dead_worker(tiny):
-    with ServerProcess(tiny, "--port", 0) as first, ServerProcess(tiny, "--port", 0) as second:
+    with ServerProcess(tiny, "--port", 0) as first, ServerProcess(tiny, "--port", 0, "--max-restarts", 0) as second:
         urls = [first.wait_for_url(), second.wait_for_url()]
         port = httpx.URL(urls[0]).port
         clash = subprocess.run([CONTINUO, "serve", "/no/model", "--port", str(port)], capture_output=True, text=True)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,10 +14,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from continuo import AsyncEngine
-from continuo.entrypoints.http import server
 from support.checkpoints import VOCAB_SIZE, byte_level_tokenizer
 from support.engines import assert_drained, random_prompt, stats, wait_until
-from support.servers import serving
+from support.servers import address, raw_request, serving
 
 NAME = "org/tiny"
 HI = [{"role": "user", "content": "Hi"}]
@@ -55,15 +55,6 @@ def events(response):
     *chunks, done = (event.removeprefix("data: ") for event in response.text.strip().split("\n\n"))
     assert (response.headers["content-type"].split(";")[0], done) == ("text/event-stream", "[DONE]")
     return [json.loads(chunk) for chunk in chunks]
-
-
-def raw_request(body):
-    data = json.dumps(body).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-
-
-def address(url):
-    return "127.0.0.1", httpx.URL(url).port
 
 
 def test_models_health_and_the_openapi_document(client, http):
@@ -268,15 +259,16 @@ def test_a_burst_beside_a_client_that_stops_reading(url, http):
     assert {reply["usage"]["completion_tokens"] for reply in replies} == {8}
 
 
-def test_health_answers_while_a_huge_prompt_is_tokenised(url, http):
+def test_health_answers_while_a_prompt_is_tokenised(served, url, http, monkeypatch):
+    manager, entered, released = served._client.tokenizer, threading.Event(), threading.Event()
+    encode = manager._encode
+    monkeypatch.setattr(manager, "_encode", lambda *given: (entered.set(), released.wait(30)) and encode(*given))
     with ThreadPoolExecutor() as pool:
         huge = pool.submit(httpx.post, url + COMPLETIONS, json={"prompt": "the lazy dog " * 400_000}, timeout=120)
-        began, waits = time.monotonic(), []
-        while not huge.done():
-            waits.append(http.get("/health").raise_for_status().elapsed.total_seconds())
-            time.sleep(0.02)
-    assert huge.result().status_code == 400
-    assert max(waits) < (time.monotonic() - began) / 2
+        assert entered.wait(30)
+        assert http.get("/health", timeout=10).status_code == 200
+        released.set()
+    assert huge.result().json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_an_idle_connection_outlives_uvicorns_default(url):
@@ -290,13 +282,12 @@ def test_an_idle_connection_outlives_uvicorns_default(url):
             time.sleep(pause)
 
 
-def test_requests_that_outlast_the_grace_period_get_a_proper_error(tiny, monkeypatch):
-    monkeypatch.setattr(server, "_GRACE_S", 0.1)
+def test_requests_that_outlast_the_grace_period_get_a_proper_error(tiny):
     engine, body = (
-        AsyncEngine(tiny, orchestrator="inline"),
+        AsyncEngine(tiny, orchestrator="inline", shutdown_timeout=0.1),
         {"prompt": "the", "ignore_eos": True, "max_tokens": 1000, "n": 300},
     )
-    with ThreadPoolExecutor() as pool, serving(engine) as url:
+    with ThreadPoolExecutor() as pool, serving(engine, drains=True) as url:
         whole, streamed = (
             pool.submit(httpx.post, url + COMPLETIONS, json=body | {"stream": stream}, timeout=60)
             for stream in (False, True)

@@ -31,6 +31,19 @@ def test_linear_is_right_and_has_the_same_bits_in_any_batch(isa, dtype, bits, ou
     check_linear(isa, dtype, bits, outputs, inputs, rows=290)
 
 
+@pytest.mark.parametrize("zeros", [0, 0.001, 0.5])
+def test_compact_bf16_loses_no_bit_and_gives_way_where_it_cannot_hold(ops, isa, zeros):
+    weight = torch.randn(96, 1024) * torch.logspace(-30, 30, 16).repeat_interleave(64)
+    weight[torch.rand_like(weight) < zeros] = 0
+    weight[0, :4], weight[-1, -1] = torch.tensor([-0.0, 1e-39, -1e-38, 0]), -1e-3
+    weight, x = weight.bfloat16(), torch.randn(40, 1024)
+    matrix, wide = ops.pack_matrix([weight]), ops.pack_matrix([weight.float()])
+    assert (matrix.panels.nbytes < 0.77 * weight.nbytes) == (isa.startswith("avx512") and zeros < 0.5)
+    assert torch.equal(unpacked(ops, matrix).view(torch.int32), weight.float().view(torch.int32))
+    for rows in (1, 7, 16, 40):
+        assert torch.equal(ops.linear(x[:rows], matrix), ops.linear(x[:rows], wide))
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_largest_integer_sums_do_not_saturate(ops, bits):
     weight = torch.tensor([[1.0], [-1.0]]) * torch.ones(2, 128)

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from continuo.engine.routing import Mailbox, Router
 from continuo.managers.detokenizer.manager import DetokenizerManager
-from continuo.managers.messages import Choice, Ending, TextBatch, TextOptions, TextPiece, TokenBatch
+from continuo.managers.messages import Choice, Ending, TextOptions, TextPiece, TokenBatch
 from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import BOS, EOS, TOOL, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -163,10 +162,3 @@ def test_a_resumed_sequence_repeats_and_skips_nothing(cut, delivered_steps):
     rest = run(ids[cut:], choice=Choice(0, 0, tuple(ids[:cut]), len(before), epoch=1), **options)
     assert before + text_of(rest) == text_of(whole)
     assert {piece.epoch for piece in rest} == {1}
-
-
-def test_pieces_from_an_earlier_epoch_are_dropped():
-    router, mailbox = Router(), Mailbox()
-    router.routes[0] = (1, mailbox)
-    router.deliver(TextBatch([TextPiece(0, 0, "stale", ending=LENGTH), TextPiece(0, 1, "fresh")]))
-    assert [piece.text for piece in mailbox.take()] == ["fresh"]

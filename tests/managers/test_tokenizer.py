@@ -1,5 +1,6 @@
 """Prompts, templates, defaults and the validator."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.settings import Settings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description
+from continuo.managers.chat_template import ChatTemplate
 from continuo.managers.conversation import Conversation
 from continuo.managers.tokenizer import TokenizerManager
 from continuo.managers.vocabulary import build_tokenizer
@@ -222,3 +224,32 @@ def test_sampling_params_take_sglangs_spelling_and_refuse_unknown_ones():
     assert SamplingParams(max_new_tokens=3) == SamplingParams(max_tokens=3)
     with pytest.raises(ValueError, match="did you mean 'top_p'"):
         SamplingParams(topp=1)
+
+
+def test_a_huge_text_is_refused_or_cut_without_being_tokenised(front, monkeypatch):
+    text, lengths, encode = "the quick brown fox " * 500_000, [], front.manager._encode
+    monkeypatch.setattr(
+        front.manager, "_encode", lambda text, special: lengths.append(len(text)) or encode(text, special)
+    )
+    with pytest.raises(ValueError, match="10000000 characters, which is over"):
+        front.request(text)
+    request = front.request(text, truncate_prompt_tokens=50)
+    assert request.prompt_token_ids == encode(text[-2000:], True)[-50:]
+    assert sum(lengths) < 200_000
+
+
+@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{{ messages.clear() }}"])
+def test_a_template_is_sandboxed(source):
+    with pytest.raises(ValueError, match="unsafe"):
+        ChatTemplate(source, {}).render(Conversation([{"role": "user", "content": "Hi"}]))
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_checkpoints_code_runs_only_when_trusted(tiny_copy, tmp_path, monkeypatch, trusted):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    code = f"import pathlib\nimport transformers\npathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+    (tiny_copy / "own.py").write_text(code + "class Own(transformers.PreTrainedTokenizerFast): pass")
+    edit_json(tiny_copy / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    with contextlib.suppress(ValueError):
+        describe(tiny_copy, Settings(model="", trust_remote_code=trusted))
+    assert (tmp_path / "ran").exists() == trusted

@@ -212,7 +212,7 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
     }
     with_constant<kQueryRows>(tile.count, [&](auto rows) {
       using Attender = QueryTile<T, rows>;
-      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.floats(Attender::scratch_size(cache)))
+      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.of<float>(Attender::scratch_size(cache)))
           .attend(queries, lengths, scale, outs);
     });
   });

@@ -6,26 +6,29 @@
 
 namespace continuo {
 
-template <class W>
+template <class W, int Step = 16>
 struct Dense {
+  using Plain = Dense;
   using Source = W;
-  static constexpr int kStep = 16;
+  static constexpr int kStep = Step, kRowBytes = kPanel * sizeof(W);
 
-  struct Weights { W values[kStep][kPanel]; };
+  struct alignas(kCacheLine) Weights { W values[kStep][kPanel]; };
   struct Inputs { float values[kStep]; };
 
-  static void pack(const W (&source)[kPanel][kStep], Weights& to) {
+  static bool pack(const W (&source)[kPanel][kStep], Weights& to) {
     for (int column = 0; column < kPanel; column++)
       for (int k = 0; k < kStep; k++) to.values[k][place(column)] = source[column][k];
+    return true;
   }
 
-  static float weight(const Weights& from, int column, int k) { return widen(from.values[k][place(column)]); }
+  static void read(const Weights& from, int column, int count, float* to) {
+    for (int k = 0; k < count; k++) to[k] = widen(from.values[k][place(column)]);
+  }
 
   static INLINE void prepare(const Vec (&x)[kStep / kLanes], Inputs& to) { std::memcpy(to.values, x, sizeof x); }
 
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Tile<Dense>& tile) {
-    constexpr int kRowBytes = kPanel * sizeof(W);
     Vec sums[Rows][2];
     tile.begin(sums);
     Lookahead ahead = tile.ahead;
@@ -37,14 +40,19 @@ struct Dense {
         ahead.fetch<kRowBytes, Rows>(stride);
         Vec low, high;
         load_row(weights, low, high);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          Vec value = splat(x[r].values[k]);
-          sums[r][0] = fma(value, low, sums[r][0]);
-          sums[r][1] = fma(value, high, sums[r][1]);
-        }
+        add_row(sums, low, high, x, k);
       }
     }
     tile.end(sums);
+  }
+
+  template <int Rows>
+  static INLINE void add_row(Vec (&sums)[Rows][2], Vec low, Vec high, const Inputs* x, int k) {
+    UNROLL for (int r = 0; r < Rows; r++) {
+      Vec value = splat(x[r].values[k]);
+      sums[r][0] = fma(value, low, sums[r][0]);
+      sums[r][1] = fma(value, high, sums[r][1]);
+    }
   }
 
  private:

@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "batch.h"
+#include "compact.h"
 #include "dense.h"
 #include "matmul.h"
 #include "quantized.h"
@@ -20,7 +21,7 @@
 
 using namespace continuo;
 
-enum DType { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum DType { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kCompact };
 enum Extent { kTokens, kSamples };  // which of a step's sizes counts an op's rows
 
 struct MatrixArgs { void* panels; const float* bias; int32_t outputs, inputs, dtype; };
@@ -30,6 +31,7 @@ struct Context {
   explicit Context(int threads) : pool(threads) {}
   ThreadPool pool;
   Scratch scratch;
+  std::atomic<int64_t> ops_run{0};
 };
 
 using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
@@ -45,6 +47,9 @@ void with_type(const MatrixArgs& m, Body body) {
     body(Matrix<Format>{(typename Format::Weights*)m.panels, m.bias, m.outputs, m.inputs});
   };
   switch (m.dtype) {
+#if defined(CONTINUO_AVX512)
+    case kCompact: return as(Compact{});
+#endif
     case kInt4: return as(Int4{});
     case kInt8: return as(Int8{});
     case kBFloat16: return as(Dense<BFloat>{});
@@ -54,11 +59,11 @@ void with_type(const MatrixArgs& m, Body body) {
 }
 
 template <class Format>
-void pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
-  if constexpr (std::is_same_v<Format, Dense<typename Format::Source>>) matrix.pack(pool, (const typename Format::Source* const*)rows);
-  else if (stored == kBFloat16) matrix.pack(pool, (const BFloat* const*)rows);
-  else if (stored == kFloat16) matrix.pack(pool, (const Half* const*)rows);
-  else matrix.pack(pool, (const float* const*)rows);
+bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
+  if constexpr (!std::is_same_v<typename Format::Source, float>) return matrix.pack(pool, (const typename Format::Source* const*)rows);
+  else if (stored == kBFloat16) return matrix.pack(pool, (const BFloat* const*)rows);
+  else if (stored == kFloat16) return matrix.pack(pool, (const Half* const*)rows);
+  else return matrix.pack(pool, (const float* const*)rows);
 }
 
 template <class Body>
@@ -122,12 +127,19 @@ EXPORT Program* continuo_new_program() { return new Program; }
 EXPORT void continuo_free_program(Program* program) { delete program; }
 
 EXPORT void continuo_run(Context* context, const Program* program, int tokens, int sequences, int samples) {
-  for (const auto& op : *program) op(*context, Sizes{tokens, sequences, samples});
+  for (const auto& op : *program) {
+    op(*context, Sizes{tokens, sequences, samples});
+    context->ops_run.store(context->ops_run + 1, std::memory_order_relaxed);
+  }
 }
 
+EXPORT int64_t continuo_progress(const Context* context) { return context->ops_run; }
+
 // `rows` holds the address of each output's weights, whose type is `stored`. Only quantising may change the type.
-EXPORT void continuo_pack(Context* context, const MatrixArgs* args, const void* rows, int stored) {
-  with_type(*args, [&](auto matrix) { pack(context->pool, matrix, rows, stored); });
+EXPORT int continuo_pack(Context* context, const MatrixArgs* args, const void* rows, int stored) {
+  bool fits = false;
+  with_type(*args, [&](auto matrix) { fits = pack(context->pool, matrix, rows, stored); });
+  return fits;
 }
 
 EXPORT void continuo_embed(Program* program, const MatrixArgs* args, const Batch* inputs, float* out) {

@@ -25,21 +25,24 @@ struct Matrix {
   // Reading rows from the packed layout spares a tied output head a second copy of the embeddings.
   void read_row(int output, float* out) const {
     const auto* weights = panel(output / kPanel);
-    for (int k = 0; k < inputs; k++) out[k] = Format::weight(weights[k / Format::kStep], output % kPanel, k % Format::kStep);
+    for (int k = 0; k < inputs; k += Format::kStep)
+      Format::read(*weights++, output % kPanel, std::min(Format::kStep, inputs - k), out + k);
   }
 
-  // `rows` points at each output's weights. Past the matrix's edges, panels hold zeros.
+  // `rows` points at each output's weights. Past the matrix's edges, panels hold zeros. False if they do not fit.
   template <class Stored>
-  void pack(ThreadPool& pool, const Stored* const* rows) const {
+  bool pack(ThreadPool& pool, const Stored* const* rows) const {
     using Source = typename Format::Source;
+    std::atomic<bool> fits{true};
     pool.for_each(num_panels(), [&](int index) {
-      for (int step = 0, k = 0; k < inputs; step++, k += Format::kStep) {
+      for (int step = 0, k = 0; k < inputs && fits; step++, k += Format::kStep) {
         Source source[kPanel][Format::kStep] = {};
         for (int column = 0; column < std::min(kPanel, outputs - index * kPanel); column++)
           convert(rows[index * kPanel + column] + k, std::min(Format::kStep, inputs - k), source[column]);
-        Format::pack(source, panel(index)[step]);
+        if (!Format::pack(source, panel(index)[step])) fits = false;
       }
     });
+    return fits;
   }
 };
 
@@ -55,11 +58,12 @@ struct PlainRows {
 template <class Format>
 class Product {
   using Inputs = typename Format::Inputs;
+  using Plain = typename Format::Plain;
 
  public:
   Product(const Matrix<Format>& matrix, float* out, int rows, Scratch& scratch)
       : matrix_(matrix), out_(out), rows_(rows), tiles_(int(ceil_div(rows, kTileRows))), steps_(matrix.steps()),
-        inputs_(reinterpret_cast<Inputs*>(scratch.floats(int64_t{rows} * steps_ * sizeof(Inputs) / sizeof(float)))) {}
+        inputs_(scratch.of<Inputs>(int64_t{rows} * steps_)) {}
 
   template <class Rows>
   void run(ThreadPool& pool, const Rows& x) const {
@@ -108,19 +112,34 @@ class Product {
                                                    : matrix_.panel(end_panel);
         const char* ahead = tiles == 1 ? (const char*)(matrix_.panel(panel) + step) + kPrefetchBytes : (const char*)next;
         int64_t share = ceil_div(steps * sizeof *next, tiles);
+        const auto* weights = matrix_.panel(panel) + step;
+        const auto* plain = tiles > 2 ? unpacked(weights, steps) : nullptr;  // once, where enough tiles share it
         for (int tile = first_tile; tile < end_tile; tile++, ahead += share)
-          multiply(tile, panel, step, steps, {ahead, tiles});
+          if (plain) multiply<Plain>(plain, tile, panel, step, steps, {ahead, tiles});
+          else multiply<Format>(weights, tile, panel, step, steps, {ahead, tiles});
       }
     }
   }
 
-  void multiply(int tile_index, int panel, int step, int steps, Lookahead ahead) const {
+  static const typename Plain::Weights* unpacked(const typename Format::Weights* weights, int steps) {
+    if constexpr (std::is_same_v<Format, Plain>) {
+      return weights;
+    } else {
+      thread_local Scratch scratch;
+      auto* plain = scratch.of<typename Plain::Weights>(steps);
+      for (int step = 0; step < steps; step++) Format::unpack(weights[step], plain[step]);
+      return plain;
+    }
+  }
+
+  template <class F>
+  void multiply(const typename F::Weights* weights, int tile_index, int panel, int step, int steps, Lookahead ahead) const {
     int row = first_row(tile_index), rows = first_row(tile_index + 1) - row;
     int64_t stride = matrix_.outputs;
     int columns = std::min(kPanel, matrix_.outputs - panel * kPanel);
     float* out = out_ + row * stride + panel * kPanel;
     const Inputs* inputs = inputs_ + int64_t{row} * steps_ + step * rows;
-    Tile<Format> tile{matrix_.panel(panel) + step, inputs, steps, out, stride, out, stride, ahead};
+    Tile<F> tile{weights, inputs, steps, out, stride, out, stride, ahead};
 
     float ragged[kTileRows][kPanel];  // the last panel may be wider than what is left of the output
     if (columns < kPanel) {
@@ -133,7 +152,7 @@ class Product {
       tile.initial = matrix_.bias + panel * kPanel;
       tile.initial_stride = 0;
     }
-    with_constant<kTileRows>(rows, [&](auto height) { Format::template multiply<height>(tile); });
+    with_constant<kTileRows>(rows, [&](auto height) { F::template multiply<height>(tile); });
     if (columns < kPanel)
       for (int r = 0; r < rows; r++) std::copy_n(ragged[r], columns, out + r * stride);
   }

@@ -83,7 +83,9 @@ INLINE void multiply_quantized(const Tile<Format>& tile) {
 
 // weight = scale * (-127 to 127). Activations span their group's range with 0 to 255.
 struct Int8 : QuantizedLayout<64, 8> {
-  static void pack(const float (&source)[kPanel][kStep], Weights& to) {
+  using Plain = Int8;
+
+  static bool pack(const float (&source)[kPanel][kStep], Weights& to) {
     for (int half = 0; half < 2; half++) {
       Vec w[kStep], largest{}, total{};
       transpose(source, half, w);
@@ -104,10 +106,11 @@ struct Int8 : QuantizedLayout<64, 8> {
       }
       keep(total * scale, to.term + half * kLanes);
     }
+    return true;
   }
 
-  static float weight(const Weights& from, int column, int k) {
-    return widen(from.scale[column]) * int8_t(from.quads[k / 4][4 * column + k % 4]);
+  static void read(const Weights& from, int column, int count, float* to) {
+    for (int k = 0; k < count; k++) to[k] = widen(from.scale[column]) * int8_t(from.quads[k / 4][4 * column + k % 4]);
   }
 
   static INLINE void prepare(const Vec (&x)[kVectors], Inputs& to) {
@@ -140,7 +143,9 @@ struct Int8 : QuantizedLayout<64, 8> {
 // weight = term + scale * (0 to 15); a byte's two nibbles belong to the two halves of the panel.
 // Activations are scaled to -127 to 127.
 struct Int4 : QuantizedLayout<32, 4> {
-  static void pack(const float (&source)[kPanel][kStep], Weights& to) {
+  using Plain = Int4;
+
+  static bool pack(const float (&source)[kPanel][kStep], Weights& to) {
     Bits bytes[kQuads] = {};
     for (int half = 0; half < 2; half++) {
       Vec w[kStep];
@@ -151,11 +156,14 @@ struct Int4 : QuantizedLayout<32, 4> {
       for (int k = 0; k < kStep; k++) bytes[k / 4] |= (Bits)to_ints(level(w[k], kept.least, inverse)) << (k % 4 * 8 + half * 4);
     }
     std::memcpy(to.quads, bytes, sizeof bytes);
+    return true;
   }
 
-  static float weight(const Weights& from, int column, int k) {
-    int nibble = from.quads[k / 4][4 * (column % kLanes) + k % 4] >> column / kLanes * 4 & 15;
-    return widen(from.term[column]) + widen(from.scale[column]) * nibble;
+  static void read(const Weights& from, int column, int count, float* to) {
+    for (int k = 0; k < count; k++) {
+      int nibble = from.quads[k / 4][4 * (column % kLanes) + k % 4] >> column / kLanes * 4 & 15;
+      to[k] = widen(from.term[column]) + widen(from.scale[column]) * nibble;
+    }
   }
 
   static INLINE void prepare(const Vec (&x)[kVectors], Inputs& to) {

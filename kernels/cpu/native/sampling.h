@@ -105,7 +105,7 @@ class Sampler {
     bool penalised = params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
     int banned = length < params.min_length ? params.num_stop_ids : 0;
     if (!penalised && !banned && !params.num_biased) return logits;
-    float* adjusted = adjusted_.floats(vocab_);
+    float* adjusted = adjusted_.of<float>(vocab_);
     std::copy_n(logits, vocab_, adjusted);
     for (int i = 0; i < params.num_biased; i++)
       adjusted[tables.bias_ids[row * tables.bias_stride + i]] += tables.bias_values[row * tables.bias_stride + i];

@@ -57,6 +57,9 @@ INLINE V load_as(const void* from) {
   return value;
 }
 
+template <class V>
+INLINE void store_as(void* to, V value) { std::memcpy(to, &value, sizeof value); }
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -154,10 +154,11 @@ class ThreadPool {
 // Working memory that grows to its largest use and starts on a cache line.
 class Scratch {
  public:
-  float* floats(int64_t count) {
-    size_t needed = ceil_div(count * sizeof(float), kCacheLine);
+  template <class T>
+  T* of(int64_t count) {
+    size_t needed = ceil_div(count * sizeof(T), kCacheLine);
     if (lines_.size() < needed) lines_.resize(needed);
-    return reinterpret_cast<float*>(lines_.data());
+    return reinterpret_cast<T*>(lines_.data());
   }
 
  private:

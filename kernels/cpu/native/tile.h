@@ -1,9 +1,10 @@
-// What a matrix product's driver (matmul.h) and its weight formats (dense.h, quantized.h) agree on.
+// What a matrix product's driver (matmul.h) and its weight formats (dense.h, compact.h, quantized.h) agree on.
 //
 // Weights are stored in panels of kPanel outputs, and a panel in steps of a few inputs. A format has:
 //   kStep                    the inputs in a step
 //   Weights, Inputs          one step of a panel, and of a row of activations
-//   pack, weight             to fill `Weights` from floats, and to read one back
+//   pack, read               to fill `Weights`, if the format can hold them, and to read a column back
+//   Plain                    itself, or the format that its `unpack` gives
 //   prepare                  to fill `Inputs`
 //   multiply<Rows>           a tile
 // Each output's sum stays in one vector lane and runs in input order, so a row's result has the same

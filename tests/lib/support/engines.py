@@ -53,17 +53,11 @@ def stats(engine):
 
 def assert_drained(engine):
     """Every process's request table empties, and no KV block is held."""
-    router = engine._client.router
-
-    def held():
-        now = router.stats
-        return len(router.routes), router.open_in_detokenizer, now.running, now.waiting, now.blocks_in_use
-
-    wait_until(lambda: not any(held()))
+    wait_until(lambda: not any(engine._client.sequence_counts().values()) and not stats(engine).blocks_in_use)
 
 
 def children(engine):
-    return {role: psutil.Process(p.pid) for role, p in engine._client.orchestrator.children.processes.items()}
+    return {role: psutil.Process(pid) for role, pid in engine._client.orchestrator.pids().items()}
 
 
 def is_gone(process):

@@ -1,12 +1,16 @@
 """Servers for tests, on loopback."""
 
 import contextlib
+import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+
+import httpx
 
 from continuo.engine.orchestrator.ports import claim_port
 from continuo.entrypoints.http.server import Server
@@ -16,7 +20,7 @@ CONTINUO = str(Path(sys.executable).with_name("continuo"))
 
 
 @contextlib.contextmanager
-def serving(engine, middleware=None):
+def serving(engine, middleware=None, drains=False):
     """The real server on a thread, so that a test can look into its engine. Yields the URL."""
     server = Server(engine)
     if middleware:
@@ -29,8 +33,19 @@ def serving(engine, middleware=None):
             wait_until(lambda: server.started)
             yield url
         finally:
-            server.should_exit = True
+            if drains:
+                server.handle_exit(signal.SIGTERM, None)
+            server.should_exit = not drains
             thread.join()
+
+
+def raw_request(body):
+    data = json.dumps(body).encode()
+    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+
+
+def address(url):
+    return "127.0.0.1", httpx.URL(url).port
 
 
 class ServerProcess(contextlib.AbstractContextManager):
@@ -38,7 +53,7 @@ class ServerProcess(contextlib.AbstractContextManager):
 
     def __init__(self, *arguments):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen([CONTINUO, "serve", *map(str, arguments)], stderr=self._log)
+        self.process = subprocess.Popen([CONTINUO, "serve", *map(str, arguments)], stdout=self._log, stderr=self._log)
 
     @property
     def log(self):

@@ -1,0 +1,107 @@
+"""Kills and freezes a server's children under load, and checks that no client can tell but by a pause.
+
+Every request runs once undisturbed, and then again amid the faults, while a tenth of the clients hang up.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import random
+import signal
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+from servers import MODEL, continuo_command, launched, server_info, wait_until_idle
+
+from continuo.entrypoints.bench.workload import WORDS
+
+FEATURES = [
+    {"temperature": 0},
+    {"n": 3, "top_p": 0.9},
+    {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.3},
+    {"stop": [" the s", "e, ", "and and"], "min_tokens": 4},
+    {"logprobs": 2},
+    {"temperature": 2.5},  # stray bytes
+    {"priority": -1, "top_k": 20},
+]
+
+
+def make_request(seed, longest):
+    rng = random.Random(seed)
+    text = " ".join(WORDS[: rng.choice([0, 40])] + rng.choices(WORDS, k=rng.randint(1, 30)))
+    body = {"seed": seed, "max_tokens": rng.randint(4, longest), "stream": rng.random() < 0.7, "return_token_ids": True}
+    body |= rng.choice(FEATURES) | rng.choice(FEATURES)
+    if rng.random() < 0.5:
+        return "/v1/completions", body | {"prompt": text}
+    logprobs = {"logprobs": True, "top_logprobs": 2} if "logprobs" in body else {}
+    return "/v1/chat/completions", body | logprobs | {"messages": [{"role": "user", "content": text}]}
+
+
+def ask(port, path, body, hangs_up=False):
+    """Every choice that came, by index and in order, and the longest wait between two events."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        connection.request("POST", path, json.dumps(body))
+        if hangs_up:
+            time.sleep(random.Random(body["seed"]).random() / 4)
+            return None, 0
+        reply = connection.getresponse()
+        lines = (line[6:] for line in reply if line.startswith(b"data: {")) if body["stream"] else [reply.read()]
+        times, events = zip(*((time.perf_counter(), json.loads(line)) for line in lines), strict=True)
+    choices = [choice for event in events for choice in event.get("choices", [event | {"index": -1}])]
+    return sorted(choices, key=lambda choice: choice["index"]), max((b - a for a, b in pairwise(times)), default=0)
+
+
+def disturb(port, calls, faults, rng):
+    """Spreads the faults over the requests' progress. Returns how long the server took to get over each kind."""
+    pauses = {}
+    for count in range(faults):
+        while sum(call.done() for call in calls) < (count + 0.5) * len(calls) / (faults + 2):
+            time.sleep(0.005)
+        info, blow = server_info(port), signal.SIGSTOP if count % 4 == 3 else signal.SIGKILL
+        victim, began = rng.choice(info["processes"]), time.perf_counter()
+        psutil.Process(victim["pid"]).send_signal(blow)
+        assert info["sequences"]["open"], "the work ran out before the faults did"
+        while (now := server_info(port))["restarts"] == info["restarts"] or now["status"] != "ok":
+            time.sleep(0.01)
+        kind = f"{victim['role']} {'frozen' if blow == signal.SIGSTOP else 'killed'}"
+        pauses.setdefault(kind, []).append(time.perf_counter() - began)
+    return pauses
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--watchdog-timeout", default="2", help="a freeze lasts this many seconds, and a restart")
+    parser.add_argument("--seed", type=int, default=0)
+    args, flags = parser.parse_known_args()
+    rng = random.Random(args.seed)
+    requests = [make_request(rng.getrandbits(32), args.max_tokens) for _ in range(args.requests)]
+    leavers = set(rng.sample(range(args.requests), args.requests // 10))
+    command = continuo_command(args.model, "--watchdog-timeout", args.watchdog_timeout, *flags)
+    with launched(command) as server, ThreadPoolExecutor(24) as pool:
+        expected = [choices for choices, _ in pool.map(lambda request: ask(server.port, *request), requests)]
+        assert all(choices[0]["index"] == 0 for choices in expected), "a request failed with no fault"
+        calls = [pool.submit(ask, server.port, *request, i in leavers) for i, request in enumerate(requests)]
+        pauses = disturb(server.port, calls, args.faults, rng)
+        outcomes = [call.result() for call in calls]
+        wait_until_idle(server.port)
+    wrong = [i for i, (choices, _) in enumerate(outcomes) if i not in leavers and choices != expected[i]]
+    print(f"{args.requests - len(leavers) - len(wrong)} requests unchanged, {len(leavers)} hung up, {len(wrong)} wrong")
+    for kind, seconds in sorted(pauses.items()):
+        print(f"{kind}, {len(seconds)} times: back in {statistics.median(seconds):.1f} s, at worst {max(seconds):.1f}")
+    print(f"The longest pause inside a stream: {max(gap for _, gap in outcomes):.1f} s")
+    for i in wrong[:3]:
+        print(requests[i], outcomes[i][0], expected[i], sep="\n")
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

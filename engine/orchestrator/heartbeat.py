@@ -1,0 +1,30 @@
+"""A child's sign of life. It is sent only when work has moved, so a stuck main thread falls silent too."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from continuo.engine.orchestrator.links import Beat, Receiver, Sender
+
+_INTERVAL_S = 0.2
+
+
+class Heartbeat:
+    def __init__(self, own_link: Sender, progress: Callable[[], int] = lambda: 0) -> None:
+        """`progress` is a count that rises inside a long step."""
+        self.turns = 0  # of the child's loop
+        threading.Thread(target=self._run, args=(own_link, progress), daemon=True).start()
+
+    def wait_for(self, receiver: Receiver) -> None:
+        """Waiting for work is no hang."""
+        self.turns += 1
+        while not receiver.socket.poll(int(_INTERVAL_S * 1000)):
+            self.turns += 1
+
+    def _run(self, link: Sender, progress: Callable[[], int]) -> None:
+        seen = None
+        while True:
+            if (now := (self.turns, progress())) != seen:
+                link.send(Beat())
+            seen = now
+            time.sleep(_INTERVAL_S)

@@ -1,0 +1,150 @@
+"""Keeps a worker and a detokenizer running, and keeps every accepted request on its way through them.
+
+A child that dies or hangs is replaced, on new links, so nothing that it sent can arrive late. A new worker gets a
+new detokenizer too. A worker outlives its detokenizer, and keeps its weights and its prefix cache.
+"""
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+from msgspec.structs import replace
+
+from continuo.configs.errors import EngineError
+from continuo.engine.orchestrator.base import Command, Listener
+from continuo.engine.orchestrator.children import ROLES, Child, Fault
+from continuo.engine.orchestrator.ledger import Ledger
+from continuo.engine.orchestrator.links import Connect, Links, LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.suspects import Suspects
+from continuo.managers.messages import Abort, Stats, TextBatch
+from continuo.managers.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
+_SOUND_AFTER_S = 60.0  # without a failure, even if there was no work to prove it
+_FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlikely to pass
+
+
+class Supervisor:
+    def __init__(self, folder: Path, listener: Listener) -> None:
+        self._folder, self._listener = folder, listener
+        self._links = Links(folder)
+        self._serials = itertools.count()
+        self.children: dict[str, Child] = {}
+        self.max_model_len = 0  # known once the first worker has loaded
+        self.is_recovering = False
+        self.restarts = 0
+        self._failures = 0  # since the engine last gave a token
+        self._failed_at = self._respawn_at = self._serving_since = 0.0
+        self._longest_load_s = float("inf")
+
+    def spawn(self) -> list[Child]:
+        missing = [role for role in ROLES if role not in self.children]
+        for role in missing:
+            # A new dict each time, because other threads read it.
+            self.children = self.children | {role: Child(role, next(self._serials), self._folder, self._links)}
+        return [self.children[role] for role in missing]
+
+    def load(self, model: LoadModel, tokenizer: LoadTokenizer, vocabulary: Vocabulary) -> None:
+        self._setups: dict[str, LoadModel | LoadTokenizer] = {"worker": model, "detokenizer": tokenizer}
+        self._settings, self._began = model.settings, time.monotonic()
+        self.ledger = Ledger(vocabulary)
+        self._suspects = Suspects(self.ledger, model.settings.max_num_seqs)
+        self._set_up(list(self.children.values()))
+
+    def sockets(self) -> Iterator[zmq.Socket[bytes]]:
+        for child in self.children.values():
+            yield from (receiver.socket for receiver in (child.control, child.text) if receiver)
+
+    def apply(self, command: Command) -> None:
+        self.ledger.apply(command)
+
+    def read(self, socket: zmq.Socket[bytes]) -> None:
+        for child in self.children.values():
+            if socket is child.control.socket:
+                child.read_control()
+            elif child.text and socket is child.text.socket:
+                self._deliver(child.text.receive())
+
+    def check(self) -> None:
+        """Call it several times a second. It raises once there is no way on."""
+        for child in self.children.values():
+            if fault := child.fault(self._settings.watchdog_timeout, self._longest_load_s):
+                return self._recover(child, fault)
+        now = time.monotonic()
+        if len(self.children) < len(ROLES) and now >= self._respawn_at:
+            self.restarts += 1
+            self._set_up(self.spawn())
+        elif self._serving_since and now - self._serving_since > _SOUND_AFTER_S and not self.ledger.placed:
+            self._failures = 0
+
+    def dispatch(self) -> None:
+        if endings := self.ledger.take_endings():
+            self._listener.deliver(TextBatch(endings))
+        if len(self.children) < len(ROLES) or not all(child.ready for child in self.children.values()):
+            return
+        if not self._serving_since:
+            self._begin_serving()
+        for message in self.ledger.take_messages(self._suspects.may_run()):
+            self.children["worker"].inbox.send(message)
+        self.is_recovering = bool(self._suspects.on_trial)
+
+    def stop(self) -> None:
+        self._retire(*self.children)
+        self._links.close()
+
+    def _set_up(self, new: list[Child]) -> None:
+        for child in new:
+            child.inbox.send(self._setups[child.role])
+        self.children["worker"].inbox.send(Connect(self.children["detokenizer"].serial))
+
+    def _begin_serving(self) -> None:
+        self._serving_since = time.monotonic()
+        if self.max_model_len:
+            logger.warning("recovered in %.1f s", self._serving_since - self._failed_at)
+            return
+        ready, setup = self.children["worker"].ready, self._setups["worker"]
+        assert ready is not None
+        assert isinstance(setup, LoadModel)
+        self.max_model_len = ready.max_model_len
+        # Requests were accepted for this length, so a later worker must not settle for less.
+        setup.settings = replace(setup.settings, max_model_len=self.max_model_len)
+        self._longest_load_s = 10 * max(self._serving_since - self._began, self._settings.watchdog_timeout)
+
+    def _deliver(self, batch: TextBatch) -> None:
+        batch = self.ledger.record(batch)
+        if self._failures and any(piece.token_id is not None for piece in batch.pieces):
+            self._failures = 0
+        self._listener.deliver(batch)
+
+    def _recover(self, child: Child, fault: Fault) -> None:
+        if not self.max_model_len:
+            raise ValueError(fault.text) if fault.is_bad_input else EngineError(fault.report)
+        if self._failures >= self._settings.max_restarts:
+            spent = "; restarts have not helped (--max-restarts)" if self._failures else ""
+            raise EngineError(f"{fault.cause}{spent}")
+        self.is_recovering = True
+        logger.warning("%s; restarting it (sequences to resume: %d)", fault.report, len(self.ledger.entries))
+        if self._serving_since:
+            self._serving_since, self._failed_at = 0.0, time.monotonic()
+        culprit, held = self._suspects.strike(), self.ledger.unplace_all()
+        if culprit:
+            logger.error("dropping a request that keeps bringing the %s down", child.role)
+            self._suspects.convict(culprit, fault.cause)
+        self._retire(child.role, "detokenizer")
+        if worker := self.children.get("worker"):
+            worker.inbox.send(Abort(held))
+        self._listener.deliver(TextBatch(stats=Stats()))
+        delay = min(_FIRST_DELAY_S * 2 ** min(self._failures - 1, 16), _LONGEST_DELAY_S) if self._failures else 0
+        self._respawn_at = time.monotonic() + delay
+        self._failures += _FAILED_LOAD_WEIGHT if fault.text and not child.ready else 1
+
+    def _retire(self, *roles: str) -> None:
+        retired = [child for role, child in self.children.items() if role in roles]
+        self.children = {role: child for role, child in self.children.items() if role not in roles}
+        for child in retired:
+            child.stop()

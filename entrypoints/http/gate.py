@@ -1,0 +1,49 @@
+"""Admits requests: not while draining, not beyond the queue's depth, and only once the model is loaded."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from starlette.exceptions import HTTPException
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.engine.client import EngineClient
+
+_RETRY_SOON = {"Retry-After": "1"}
+
+
+class Gate:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._capacity = client.settings.max_num_seqs + client.settings.max_queued_requests
+        self.open_sequences = 0
+        self.is_draining = False
+
+    @property
+    def status(self) -> str:
+        return "draining" if self.is_draining else self._client.status
+
+    async def wait_until_loaded(self) -> None:
+        while self.status == "starting":
+            await asyncio.sleep(0.01)
+        self._refuse_if_draining()
+        self._client.check_alive()
+
+    @contextlib.contextmanager
+    def admit(self, sequences: int) -> Iterator[None]:
+        """The room is taken before tokenising, so that a burst cannot slip past the limit."""
+        self._refuse_if_draining()
+        if sequences > self._capacity:
+            message = f"this request asks for {sequences} outputs, and the server holds at most {self._capacity}"
+            raise InvalidRequestError(f"{message} (--max-queued-requests)", "n")
+        if self.open_sequences + sequences > self._capacity:
+            raise HTTPException(429, "the queue is full (--max-queued-requests); try again soon", _RETRY_SOON)
+        self.open_sequences += sequences
+        try:
+            yield
+        finally:
+            self.open_sequences -= sequences
+
+    def _refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise HTTPException(503, "the server is shutting down", _RETRY_SOON | {"Connection": "close"})

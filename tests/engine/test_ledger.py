@@ -1,0 +1,99 @@
+"""The ledger around the real scheduler and detokenizer, with messages that lag and children that are lost."""
+
+from collections import defaultdict, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from continuo.engine.orchestrator.base import Pause
+from continuo.engine.orchestrator.ledger import Ledger
+from continuo.engine.orchestrator.suspects import Suspects
+from continuo.engine.worker.worker import Worker
+from continuo.managers.detokenizer.manager import DetokenizerManager
+from continuo.managers.messages import Abort, Choice, Request, Sampling, Submit, TextBatch, TextOptions, TextPiece
+from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.vocabulary import Vocabulary
+from support.checkpoints import byte_level_tokenizer
+from support.fake_runner import FakeRunner
+
+VOCABULARY = Vocabulary(byte_level_tokenizer())
+VOCABULARY.update({token: [b"a", b"b", b"ab", b"\xc3", b"\xa9"][token % 5] for token in range(4, 40)})
+REQUESTS = [
+    Request(
+        prompt_token_ids=[i] * (1 + 9 * i),
+        choices=[Choice(2 * i), Choice(2 * i + 1, 1)],
+        sampling=Sampling(seed=i, max_tokens=25, stop_token_ids=(0,)),
+        text=TextOptions(stop=("abab", "éb")),
+    )
+    for i in range(3)
+]
+
+
+class Pipeline:
+    def __init__(self):
+        self.ledger, self.pieces = Ledger(VOCABULARY), defaultdict(list)
+        self.suspects = Suspects(self.ledger, 4)
+        self.restart()
+        self.ledger.apply(Submit(REQUESTS))
+
+    def restart(self):
+        self.worker = Worker(Scheduler(20, 4, 32), FakeRunner(4, 32), 100, overlap=True)
+        self.detokenizer, self.in_transit = DetokenizerManager(VOCABULARY), deque()
+
+    def turn(self, lag):
+        for message in self.ledger.take_messages(self.suspects.may_run()):
+            self.worker.handle(message)
+        if tokens := self.worker.step():
+            self.in_transit.append(self.detokenizer.process(tokens))
+        pieces = self.ledger.take_endings()
+        while len(self.in_transit) > lag:
+            pieces += self.ledger.record(self.in_transit.popleft()).pieces
+        for piece in pieces:
+            self.pieces[piece.sequence_id].append(piece)
+
+    def finish(self):
+        self.ledger.apply(Pause(list(range(6)), False))
+        for _ in range(250):
+            self.turn(0)
+        assert not any([self.ledger.entries, self.ledger.placed, self.ledger.waiting, self.worker.has_work])
+        for pieces in self.pieces.values():
+            assert [bool(piece.ending) for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+        return {
+            i: ([p.token_id for p in own if p.token_id is not None], "".join(p.text for p in own), own[-1].ending)
+            for i, own in self.pieces.items()
+        }
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.tuples(st.sampled_from(["crash", "pause", "resume", "abort"]), st.integers(0, 5), st.integers(0, 6)))
+)
+def test_every_sequence_ends_once_with_its_undisturbed_output(events):
+    pipeline, aborted = Pipeline(), set()
+    for event, sequence_id, turns in events:
+        if event == "crash":
+            pipeline.suspects.strike()
+            pipeline.ledger.unplace_all()
+            pipeline.restart()
+        elif event == "abort":
+            aborted.add(sequence_id)
+            pipeline.ledger.apply(Abort([sequence_id]))
+        else:
+            pipeline.ledger.apply(Pause([sequence_id], event == "pause"))
+        for _ in range(turns):
+            pipeline.turn(lag=sequence_id % 3)
+    outputs = pipeline.finish()
+    for sequence_id, (token_ids, text, ending) in Pipeline().finish().items():
+        if sequence_id in aborted and outputs[sequence_id][2].reason == "abort":
+            assert outputs[sequence_id][0] == token_ids[: len(outputs[sequence_id][0])]
+        else:
+            assert outputs[sequence_id] == (token_ids, text, ending)
+
+
+def test_pieces_from_an_earlier_epoch_are_dropped():
+    ledger = Pipeline().ledger
+    for _ in range(2):
+        ledger.unplace_all()
+        ledger.take_messages(ledger.waiting.values())
+    pieces = [TextPiece(0, 0, "stale", 5), TextPiece(0, 1, "fresh", 5), TextPiece(99, 1, "unknown", 5)]
+    assert [piece.text for piece in ledger.record(TextBatch(pieces)).pieces] == ["fresh"]

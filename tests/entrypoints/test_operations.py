@@ -1,0 +1,244 @@
+"""The server's health, limits and access."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import ssl
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+import trustme
+
+from continuo import AsyncEngine
+from continuo.configs.settings import Settings
+from continuo.entrypoints.http import access
+from support.engines import assert_drained, is_gone, stats, wait_until
+from support.servers import CONTINUO, ServerProcess, address, raw_request, serving
+
+COMPLETIONS = "/v1/completions"
+SHORT = {"prompt": "the", "max_tokens": 2}
+LONG = {"prompt": "the", "stream": True, "ignore_eos": True, "max_tokens": 1000}
+
+
+@contextlib.contextmanager
+def served(model, **settings):
+    engine = AsyncEngine(model, **{"orchestrator": "inline"} | settings)
+    with serving(engine) as url, httpx.Client(base_url=url, timeout=60) as http:
+        yield engine, http
+    asyncio.run(engine.close())
+
+
+def health(url):
+    reply = httpx.get(f"{url}/health")
+    assert (reply.status_code == 200) == (reply.json()["status"] == "ok")
+    return reply.json()["status"]
+
+
+def processes(url):
+    return {p["role"]: psutil.Process(p["pid"]) for p in httpx.get(f"{url}/server_info").json()["processes"]}
+
+
+def texts(lines):
+    choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+    return {i: "".join(c["text"] for c in choices if c["index"] == i) for i in {c["index"] for c in choices}}
+
+
+def test_health_through_a_whole_life(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    url, body = f"http://127.0.0.1:{port}", LONG | {"n": 24, "seed": 1}
+    with ServerProcess(tiny, "--port", port, "--max-num-seqs", 4) as server, ThreadPoolExecutor() as pool:
+        wait_until(lambda: len(psutil.Process(server.process.pid).children()) == 2)
+        (worker,) = (
+            child for child in psutil.Process(server.process.pid).children() if wait_for_role(child) == "worker"
+        )
+        worker.suspend()
+        early = pool.submit(httpx.post, url + COMPLETIONS, json=body, timeout=60)
+        assert health(url) == "starting"
+        worker.resume()
+        expected = texts(early.result().text.splitlines())
+        assert (health(url), set(processes(url))) == ("ok", {"worker", "detokenizer"})
+
+        with httpx.stream("POST", url + COMPLETIONS, json=body, timeout=60) as reply:
+            lines = reply.iter_lines()
+            first = next(lines)
+            worker.kill()
+            wait_until(lambda: health(url) == "recovering")
+            wait_until(lambda: health(url) == "ok")
+            last_children = processes(url)
+            last_children["worker"].suspend()  # so that the request is still open below
+            server.process.terminate()
+            wait_until(lambda: health(url) == "draining")
+            refusal = httpx.post(url + COMPLETIONS, json=SHORT)
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            last_children["worker"].resume()
+            assert texts([first, *lines]) == expected
+        assert server.process.wait(20) == 0
+        assert all(map(is_gone, last_children.values()))
+
+
+def wait_for_role(child):
+    wait_until(lambda: "-m" in child.cmdline())
+    return child.cmdline()[4]
+
+
+def test_a_second_signal_stops_at_once_and_no_prompt_is_logged(tiny):
+    with ServerProcess(tiny, "--port", 0, "--shutdown-timeout", 1000, "--log-level", "debug") as server:
+        url = server.wait_for_url()
+        assert httpx.post(url + COMPLETIONS, json={"prompt": "my secret plan", "top_p": 7}).status_code == 400
+        children = processes(url)
+        children["worker"].suspend()
+        with httpx.stream("POST", url + COMPLETIONS, json=LONG | {"prompt": "my secret plan"}) as reply:
+            server.process.terminate()
+            wait_until(lambda: health(url) == "draining")
+            server.process.terminate()
+            assert b"the server shut down" in reply.read()
+        server.process.wait(10)
+        assert all(map(is_gone, children.values()))
+        assert (COMPLETIONS in server.log, "secret" in server.log) == (True, False)
+
+
+def test_a_model_that_cannot_load_ends_the_server_with_the_cause(tiny_copy):
+    (tiny_copy / "model.safetensors").unlink()
+    done = subprocess.run([CONTINUO, "serve", tiny_copy, "--port", "0"], capture_output=True, text=True)
+    assert (done.returncode, "has no .safetensors" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_bodies_are_limited_in_size_depth_and_items(tiny):
+    def nested(depth):
+        return b'{"prompt": "the", "max_tokens": 1, "x": %b}' % (b"[" * depth + b"]" * depth)
+
+    with served(tiny, max_body_bytes=10_000_000) as (_, http):
+        for content, status, words in [
+            (b" " * 10_000_001, 413, "--max-body-bytes"),
+            (iter([b" " * 1_000_000] * 11), 413, "--max-body-bytes"),
+            (b"[%b]" % (b"1," * 4_000_001), 413, "commas"),
+            (nested(64), 400, "64 levels"),
+            (nested(100_000), 400, "64 levels"),
+            (nested(63), 200, "choices"),
+        ]:
+            reply = http.post(COMPLETIONS, content=content)
+            assert (reply.status_code, words in reply.text) == (status, True)
+        with socket.create_connection(address(http.base_url)) as connection:  # refused before any of it is sent
+            connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999999999\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_full_queue_gets_429_until_there_is_room(tiny):
+    with served(tiny, max_num_seqs=2, max_queued_requests=300) as (engine, http):
+        assert http.post(COMPLETIONS, json=SHORT | {"n": 303}).status_code == 400
+        with http.stream("POST", COMPLETIONS, json=LONG | {"n": 301}):
+            refusal = http.post(COMPLETIONS, json=SHORT | {"prompt": ["a", "b"]})
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert http.get("/health").status_code == 200
+        assert_drained(engine)
+        assert http.post(COMPLETIONS, json=SHORT | {"n": 300}).status_code == 200
+
+
+@pytest.mark.parametrize("orchestrator", ["inline", "processes"])
+def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny, orchestrator):
+    body = LONG | {"n": 32, "logprobs": 20, "seed": 1}
+    with served(tiny, orchestrator=orchestrator) as (engine, http):
+        with http.stream("POST", COMPLETIONS, json=body) as stalled:
+            wait_until(lambda: stats(engine).generated_tokens and not stats(engine).blocks_in_use, 60)
+            (mailbox,) = set(engine._client.router.routes.values())
+            assert len(mailbox.pieces) < 10_000
+            assert http.post(COMPLETIONS, json=SHORT).status_code == 200
+            resumed = texts(stalled.iter_lines())
+        whole = http.post(COMPLETIONS, json=body | {"stream": False, "logprobs": None}).json()["choices"]
+        assert resumed == {choice["index"]: choice["text"] for choice in whole}
+        with socket.create_connection(address(http.base_url)) as leaving:
+            before = stats(engine).generated_tokens
+            leaving.sendall(raw_request(body))
+            wait_until(lambda: stats(engine).generated_tokens > before and not stats(engine).blocks_in_use, 60)
+        assert_drained(engine)
+
+
+@pytest.mark.parametrize("from_environment", [False, True])
+def test_the_key_guards_every_route_but_health(tiny, monkeypatch, from_environment):
+    monkeypatch.setenv("CONTINUO_API_KEY", "sesame" if from_environment else "overridden")
+    with served(tiny, api_key=None if from_environment else "sesame") as (_, http):
+        paths = http.get("/openapi.json", headers={"X-Api-Key": "sesame"}).json()["paths"]
+        for path in {*paths, "/openapi.json", "/nowhere", "/health/", "//v1/models"} - {"/health"}:
+            for value in (b"", b"Bearer sesam", b"Bearer overridden", b"sesame", b"Bearer \xff"):
+                for method in ("GET", "POST", "OPTIONS"):
+                    reply = http.request(
+                        method, f"{str(http.base_url).rstrip('/')}{path}", headers={"Authorization": value}
+                    )
+                    assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+        assert http.get("/health").status_code == 200
+        with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="sesame") as client:
+            assert client.completions.create(model=str(tiny), **SHORT).choices
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--api-key", ""], "not empty"),
+        (["--ssl-keyfile", "key.pem"], "needs --ssl-certfile"),
+        (["--ssl-certfile", "absent.pem"], "PEM files"),
+        (["--allowed-origins", "example.com"], "like https://example.com"),
+    ],
+)
+def test_bad_access_settings_stop_the_server(tiny, flags, message):
+    done = subprocess.run([CONTINUO, "serve", tiny, "--port", "0", *flags], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_an_open_door_is_warned_of(caplog):
+    access.warn_if_open(Settings(model="m"), "127.0.0.1")
+    access.warn_if_open(Settings(model="m", api_key="k"), "0.0.0.0")
+    assert not caplog.text
+    access.warn_if_open(Settings(model="m"), "0.0.0.0")
+    assert "no API key" in caplog.text
+
+
+@pytest.mark.parametrize("origins", [None, "https://a.example,https://b.example/", '["https://b.example"]'])
+def test_cors_is_off_unless_asked_for(tiny, origins):
+    with served(tiny, allowed_origins=origins, api_key="k") as (_, http):
+
+        def allowed(origin):
+            asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+            return http.options(COMPLETIONS, headers={"Origin": origin} | asking).headers.get(
+                "access-control-allow-origin"
+            )
+
+        assert (allowed("https://b.example"), allowed("https://c.example")) == (origins and "https://b.example", None)
+
+
+def test_tls(tiny, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    authority.configure_trust(context)
+    with served(tiny, ssl_certfile=tmp_path / "server.pem") as (_, http):
+        url = http.base_url.copy_with(scheme="https", path=COMPLETIONS)
+        assert httpx.post(url, json=SHORT, verify=context).status_code == 200
+
+
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    with served(tiny, max_model_len=32, served_model_name="") as (engine, http):
+        options = ["--checks", "not_a_server_error", "--seed", "0", "--max-examples", "60", "--workers", "1"]
+        command = [Path(sys.executable).with_name("schemathesis"), "run", str(http.base_url.join("/openapi.json"))]
+        done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-4000:]
+        assert stats(engine).generated_tokens > 0
+        assert_drained(engine)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["chaos.py", "--requests", "120", "--faults", "4"], ["soak.py", "--requests", "4000", "--concurrency", "400"]],
+    ids=lambda arguments: arguments[0],
+)
+def test_the_short_form_of(tiny, arguments):
+    script, *flags = arguments
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / script, "--model", tiny, *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
