@@ -21,6 +21,8 @@ from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.models.decoder import weight_bytes
 from continuo.entrypoints.bench.load import run_load, summarize
 from continuo.entrypoints.bench.workload import TOKEN_IDS, Job, Workload
+from continuo.entrypoints.cli.flags import given_settings
+from continuo.entrypoints.cli.main import parse_arguments
 from continuo.kernels.cpu.library import supported_instruction_sets
 
 FLAGS = sys.argv[1:]
@@ -43,8 +45,8 @@ def start_up():
 
 
 def memory():
-    shape = fetch(load_settings({"model": MODEL}))[1].shape
-    bits = 8 if "int8" in FLAGS else 4 if "int4" in FLAGS else None
+    settings = load_settings(given_settings(parse_arguments(["serve", MODEL, *FLAGS])[1]))
+    shape, bits = fetch(settings)[1].shape, settings.quantization and int(settings.quantization.removeprefix("int"))
     is_compact = not bits and supported_instruction_sets()[-1].startswith("avx512")
     weights = weight_bytes(shape, torch.bfloat16, bits) * (12.25 / 16 if is_compact else 1)
     jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]

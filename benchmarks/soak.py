@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import random
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +13,8 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/lib"))
 
 from servers import continuo_command, launched, server_info, wait_until_idle
+
+from continuo.engine.orchestrator.ports import allow_many_connections
 
 ROUNDS = 10
 MOST_GROWTH = 0.03  # of all resident memory, over the second half
@@ -56,7 +57,7 @@ def main():
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--concurrency", type=int, default=2000)
     args = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_connections()
     with tempfile.TemporaryDirectory() as folder:
         if not args.model:
             from support.checkpoints import make_checkpoint

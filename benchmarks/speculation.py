@@ -16,7 +16,7 @@ from continuo import Engine
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NGRAM, DRAFT = {"method": "ngram"}, {"model": MODEL}
-ROUNDS = 3
+ROUNDS = 2
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists.",
@@ -41,10 +41,10 @@ def questions(temperature):
     return [(chat(text), {"temperature": temperature, "max_tokens": 128, "seed": 0}) for text in QUESTIONS]
 
 
-def noise(turns):
+def noise(turns, temperature=8.0):
     """A flat draw from 30 tokens: pairs recur, so drafts are on offer all along, and next to none is right."""
     bias = dict.fromkeys(range(1000, 1030), 100)
-    params = {"temperature": 8.0, "top_k": 30, "logit_bias": bias, "max_tokens": 128, "ignore_eos": True}
+    params = {"temperature": temperature, "top_k": 30, "logit_bias": bias, "max_tokens": 128, "ignore_eos": True}
     return [(random.Random(turn).choices(list(bias), k=200), params | {"seed": turn}) for turn in range(turns)]
 
 
@@ -89,6 +89,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL)).save_pretrained(folder)
         compare("135M of random weights for 360M", LARGER, {"model": folder}, questions(0))
+        compare("the same, with prompts of 200 tokens", LARGER, {"model": folder}, noise(4, temperature=0))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ _Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    method: Literal["ngram", "draft_model"] | None = None  # a model implies draft_model
+    method: str | None = None  # a model implies draft_model
     num_speculative_tokens: _Length = 7  # the most in one draft
     model: str | None = None
     revision: str | None = None
@@ -18,6 +18,8 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
     prompt_lookup_min: _Length | None = None
 
     def __post_init__(self) -> None:
+        if self.method not in (None, "ngram", "draft_model"):
+            raise ValueError("the method must be ngram or draft_model")
         if self.method == "ngram":
             if self.model or self.revision or self.quantization:
                 raise ValueError("the method ngram takes no model, revision or quantization")

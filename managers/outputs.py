@@ -89,7 +89,8 @@ class OutputCollector:
                 result.outputs.append(output)
                 self._open[choice.sequence_id] = (len(self._open), result, output, [])
         self.num_outputs = len(self._open)
-        self.num_tokens = 0
+        self.num_tokens = self.num_logprobs = 0
+        self.keeps_logprobs = True  # in the results, as well as in the deltas
         self._failures: list[tuple[Result, str]] = []
 
     @property
@@ -110,7 +111,9 @@ class OutputCollector:
                 output.token_ids.append(piece.token_id)
                 if piece.logprobs and output.logprobs is not None:
                     delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
-                    output.logprobs += delta.logprobs
+                    if self.keeps_logprobs:
+                        output.logprobs += delta.logprobs
+                        self.num_logprobs += len(delta.logprobs[0])
             if piece.ending:
                 delta.finish_reason = output.finish_reason = piece.ending.reason
                 delta.stop_reason = output.stop_reason = piece.ending.stop_reason

@@ -79,10 +79,10 @@ class _Fields:
             raise _refuse(name, "true or false", value)
         return bool(value)
 
-    def text(self, name: str) -> str:
+    def text(self, name: str, most: int) -> str:
         value = self.values.get(name, "")
-        if not isinstance(value, str):
-            raise _refuse(name, "a string", value)
+        if not isinstance(value, str) or len(value) > most:
+            raise _refuse(name, f"a string of at most {most} characters", value)
         return well_formed(value)
 
 
@@ -116,7 +116,7 @@ class Validator:
                 spaces_between_special_tokens=fields.flag("spaces_between_special_tokens", False),
             ),
             priority=fields.integer("priority", 0, -_INT64, _INT64 - 1),
-            cache_salt=fields.text("cache_salt"),
+            cache_salt=fields.text("cache_salt", limits.MAX_SALT_CHARS),
         )
 
     def _prompt(self, given: Any, fields: _Fields) -> list[int]:
@@ -194,9 +194,8 @@ def too_long(length: str, max_model_len: int) -> InvalidRequestError:
 
 
 def _stop_strings(given: Any) -> tuple[str, ...]:
-    wanted = f"a string or a list of strings, each of at most {limits.MAX_STOP_LENGTH} characters"
+    wanted = f"a string or a list of strings, of at most {limits.MAX_STOP_CHARS} characters in all"
     stops = [given] if isinstance(given, str) else _as_list("stop", given, wanted, limits.MAX_STOP_STRINGS)
-    for stop in stops:
-        if not isinstance(stop, str) or len(stop) > limits.MAX_STOP_LENGTH:
-            raise _refuse("stop", wanted, stop)
+    if not all(isinstance(stop, str) for stop in stops) or sum(map(len, stops)) > limits.MAX_STOP_CHARS:
+        raise _refuse("stop", wanted, given)
     return tuple(well_formed(stop) for stop in stops if stop)  # clients send "" to mean no stop

@@ -29,7 +29,7 @@ def main() -> None:
     role, folder, serial = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     if role == "worker" and sys.platform == "linux":  # even if native code hangs; the detokenizer then tidies up
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, and the parent must drain first
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # they are the parent's to act on
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     from continuo.engine.orchestrator.loops import run_role

@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     report: str  # the same for the log, with any traceback
     text: str = ""  # the child's own words, if it had any
     is_bad_input: bool = False
+    may_be_a_requests: bool = True
 
 
 class Child:
@@ -65,7 +66,9 @@ class Child:
             cause = f"{subject} failed: {failure.text}"
             return Fault(cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input)
         how = self._hang(timeout_s, longest_load_s) if code is None else _describe_exit(code)
-        return Fault(f"{subject} {how}", f"{subject} {how}") if how else None
+        # A request can run a worker out of memory, but nothing that a detokenizer is sent gets it killed.
+        is_stray = self.role == "detokenizer" and code == -signal.SIGKILL
+        return Fault(f"{subject} {how}", f"{subject} {how}", may_be_a_requests=not is_stray) if how else None
 
     def _hang(self, timeout_s: float, longest_load_s: float) -> str | None:
         # Time in which this process did not run either, as in a paused container, does not count.
@@ -109,6 +112,13 @@ def private_folder() -> Path:
     usual = tempfile.gettempdir()
     fits = usual.isascii() and len(usual) + len("/continuo-12345678") <= _LONGEST_FOLDER
     return Path(tempfile.mkdtemp(prefix="continuo-", dir=usual if fits else "/tmp"))
+
+
+def restore_folder(folder: Path) -> None:
+    """A cleaner of temporary files may have removed it."""
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} now belongs to another user")
 
 
 def _import_path() -> list[str]:

@@ -3,9 +3,10 @@
     caller --requests--> worker --tokens--> detokenizer --text--> caller
     worker, detokenizer --control--> caller
 
-The receiving end binds and the sending end connects, with no high-water mark. So a send never blocks
-and never drops, even before its receiver has started. A link's name ends in the serial number of the
-child that it belongs to, so a replaced child's messages reach nobody.
+The receiving end binds and the sending end connects. A send never blocks and never drops, even before its
+receiver has started: only the tokens link has a high-water mark, and the worker makes no step until there is
+room on it. A link's name ends in the serial number of the child that it belongs to, so a replaced child's
+messages reach nobody.
 """
 
 from pathlib import Path
@@ -63,6 +64,7 @@ _CARRIES: dict[Link, Any] = {
     "text": TextBatch,
     "control": Ready | Beat | Log | Failure,
 }
+_STEPS_AHEAD = 32  # of the detokenizer, at each end and beyond the socket's own buffer
 
 
 class Sender:
@@ -71,6 +73,9 @@ class Sender:
 
     def send(self, message: msgspec.Struct) -> None:
         self.socket.send(msgspec.msgpack.encode(message))
+
+    def has_room(self) -> bool:
+        return bool(self.socket.getsockopt(zmq.EVENTS) == zmq.POLLOUT)
 
 
 class Receiver:
@@ -94,21 +99,21 @@ class Links:
         self._sockets: list[zmq.Socket[bytes]] = []
 
     def sender(self, link: Link, serial: int) -> Sender:
-        socket = self._socket(zmq.PUSH)
+        socket = self._socket(zmq.PUSH, link)
         socket.setsockopt(zmq.RECONNECT_IVL, 10)
         socket.connect(f"ipc://{self._folder}/{link}-{serial}")
         return Sender(socket)
 
     def receiver(self, link: Link, serial: int) -> Receiver:
-        socket = self._socket(zmq.PULL)
+        socket = self._socket(zmq.PULL, link)
         socket.bind(f"ipc://{self._folder}/{link}-{serial}")
         return Receiver(socket, _CARRIES[link])
 
     def close(self, linger_ms: int = 0) -> None:
         self._context.destroy(linger_ms)
 
-    def _socket(self, kind: int) -> zmq.Socket[bytes]:
+    def _socket(self, kind: int, link: Link) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.set_hwm(0)
+        socket.set_hwm(_STEPS_AHEAD if link == "tokens" else 0)
         self._sockets = [*(other for other in self._sockets if not other.closed), socket]
         return socket

@@ -5,8 +5,12 @@ import logging
 import traceback
 from pathlib import Path
 
+import zmq
+
 from continuo.engine.orchestrator.heartbeat import Heartbeat
 from continuo.engine.orchestrator.links import Connect, Failure, Links, LoadModel, LoadTokenizer, Log, Ready, Sender
+
+_ROOM_WAIT_MS = 20  # then the worker looks for requests again, and for a new detokenizer
 
 
 class _ForwardedLog(logging.Handler):
@@ -66,7 +70,9 @@ def _run_worker(links: Links, serial: int, control: Sender) -> None:
                 tokens = links.sender("tokens", message.serial)
             else:
                 worker.handle(message)
-        if batch := worker.step():
+        if not tokens.has_room():
+            tokens.socket.poll(_ROOM_WAIT_MS, zmq.POLLOUT)
+        elif batch := worker.step():
             tokens.send(batch)
         heartbeat.turns += 1
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from continuo.configs.errors import EngineError
 from continuo.engine.orchestrator.base import Command, Listener
-from continuo.engine.orchestrator.children import ROLES, Child, Fault
+from continuo.engine.orchestrator.children import ROLES, Child, Fault, restore_folder
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orchestrator.links import Connect, Links, LoadModel, LoadTokenizer
 from continuo.engine.orchestrator.suspects import Suspects
@@ -42,19 +42,22 @@ class Supervisor:
         self._failed_at = self._respawn_at = self._serving_since = 0.0
         self._longest_load_s = float("inf")
 
-    def spawn(self) -> list[Child]:
-        missing = [role for role in ROLES if role not in self.children]
-        for role in missing:
-            # A new dict each time, because other threads read it.
-            self.children = self.children | {role: Child(role, next(self._serials), self._folder, self._links)}
-        return [self.children[role] for role in missing]
+    def spawn(self) -> None:
+        restore_folder(self._folder)
+        for role in ROLES:
+            if role not in self.children:
+                child = Child(role, next(self._serials), self._folder, self._links)
+                self.children = self.children | {role: child}  # a new dict, because other threads read it
+                if self.max_model_len:
+                    self._set_up(child)
 
     def load(self, model: LoadModel, tokenizer: LoadTokenizer, vocabulary: Vocabulary) -> None:
         self._setups: dict[str, LoadModel | LoadTokenizer] = {"worker": model, "detokenizer": tokenizer}
         self._settings, self._began = model.settings, time.monotonic()
         self.ledger = Ledger(vocabulary)
         self._suspects = Suspects(self.ledger, model.settings.max_num_seqs)
-        self._set_up(list(self.children.values()))
+        for child in self.children.values():
+            self._set_up(child)
 
     def sockets(self) -> Iterator[zmq.Socket[bytes]]:
         for child in self.children.values():
@@ -74,11 +77,15 @@ class Supervisor:
         """Call it several times a second. It raises once there is no way on."""
         for child in self.children.values():
             if fault := child.fault(self._settings.watchdog_timeout, self._longest_load_s):
-                return self._recover(child, fault)
+                return self._recover(child.role, fault, is_failed_load=bool(fault.text and not child.ready))
         now = time.monotonic()
         if len(self.children) < len(ROLES) and now >= self._respawn_at:
             self.restarts += 1
-            self._set_up(self.spawn())
+            try:
+                self.spawn()
+            except (OSError, zmq.ZMQError) as error:  # such as no memory to fork with
+                cause = f"a child process could not be started: {error}"
+                self._recover("detokenizer", Fault(cause, cause), is_failed_load=False)
         elif self._serving_since and now - self._serving_since > _SOUND_AFTER_S and not self.ledger.placed:
             self._failures = 0
 
@@ -97,10 +104,11 @@ class Supervisor:
         self._retire(*self.children)
         self._links.close()
 
-    def _set_up(self, new: list[Child]) -> None:
-        for child in new:
-            child.inbox.send(self._setups[child.role])
-        self.children["worker"].inbox.send(Connect(self.children["detokenizer"].serial))
+    def _set_up(self, child: Child) -> None:
+        """The worker comes first."""
+        child.inbox.send(self._setups[child.role])
+        if child.role == "detokenizer":
+            self.children["worker"].inbox.send(Connect(child.serial))
 
     def _begin_serving(self) -> None:
         self._serving_since = time.monotonic()
@@ -121,7 +129,7 @@ class Supervisor:
             self._failures = 0
         self._listener.deliver(batch)
 
-    def _recover(self, child: Child, fault: Fault) -> None:
+    def _recover(self, role: str, fault: Fault, is_failed_load: bool) -> None:
         if not self.max_model_len:
             raise ValueError(fault.text) if fault.is_bad_input else EngineError(fault.report)
         if self._failures >= self._settings.max_restarts:
@@ -131,17 +139,18 @@ class Supervisor:
         logger.warning("%s; restarting it (sequences to resume: %d)", fault.report, len(self.ledger.entries))
         if self._serving_since:
             self._serving_since, self._failed_at = 0.0, time.monotonic()
-        culprit, held = self._suspects.strike(), self.ledger.unplace_all()
+        culprit = self._suspects.strike() if fault.may_be_a_requests else None
+        held = self.ledger.unplace_all()
         if culprit:
-            logger.error("dropping a request that keeps bringing the %s down", child.role)
+            logger.error("dropping a request that keeps bringing the %s down", role)
             self._suspects.convict(culprit, fault.cause)
-        self._retire(child.role, "detokenizer")
+        self._retire(role, "detokenizer")
         if worker := self.children.get("worker"):
             worker.inbox.send(Abort(held))
         self._listener.deliver(TextBatch(stats=Stats()))
         delay = min(_FIRST_DELAY_S * 2 ** min(self._failures - 1, 16), _LONGEST_DELAY_S) if self._failures else 0
         self._respawn_at = time.monotonic() + delay
-        self._failures += _FAILED_LOAD_WEIGHT if fault.text and not child.ready else 1
+        self._failures += _FAILED_LOAD_WEIGHT if is_failed_load else 1
 
     def _retire(self, *roles: str) -> None:
         retired = [child for role, child in self.children.items() if role in roles]

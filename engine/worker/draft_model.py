@@ -12,7 +12,7 @@ import numpy as np
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.engine.worker.runner import ModelRunner
 from continuo.managers.scheduler.sequence import Sequence
-from continuo.managers.scheduler.step import Admission, Ints, Step
+from continuo.managers.scheduler.step import Admission, Step
 
 _NO_BLOCKS = np.empty((0, 3), np.int64)
 
@@ -38,26 +38,32 @@ class DraftModel:
     def unread(self, sequence: Sequence) -> int:
         return len(sequence.token_ids) - 1 - self._computed(sequence)
 
+    def read(self, sequence: Sequence, count: int) -> None:
+        self._run([sequence], [self._computed(sequence) + count])
+
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[list[int]]:
-        sequences = [sequence for sequence, _ in wanted]
+        return self._run([sequence for sequence, _ in wanted], [len(s.token_ids) + count - 1 for s, count in wanted])
+
+    def _run(self, sequences: list[Sequence], ends: list[int]) -> list[list[int]]:
+        """Computes each sequence up to its end, and returns the tokens that were sampled on the way."""
         admissions = tuple(map(_admission, sequences))
         blocks = np.array([(s.row, *entry) for s in sequences for entry in enumerate(s.blocks)])
         rows = np.array([admission.row for admission in admissions])
         known = np.array([len(sequence.token_ids) for sequence in sequences])
         first = starts = np.array([self._computed(sequence) for sequence in sequences])
-        ends = known + [count - 1 for _, count in wanted]
         waits = []
         while (live := starts < ends).any():  # sampled tokens stay on the device, so nothing here waits for it
-            counts = np.minimum(np.maximum(known - starts, 1), self._max_tokens // len(rows)) * live
+            counts = np.minimum(np.maximum(np.minimum(known, ends) - starts, 1), self._max_tokens // len(rows)) * live
             samples = live & (starts + counts >= known)
             step = Step(admissions, blocks, rows[live], rows[live], starts[live], counts[live], samples[live])
             waits.append((samples, self._runner.sample(step, *self._runner.forward(step))))
             admissions, blocks, starts = (), _NO_BLOCKS, starts + counts
-        drafts: list[list[int]] = [[] for _ in wanted]
+        drafts: list[list[int]] = [[] for _ in sequences]
         for samples, wait in waits:
             for index, token_id in zip(np.flatnonzero(samples).tolist(), wait().token_ids.tolist(), strict=True):
                 drafts[index].append(max(token_id, 0))
-        self._remember(sequences, first, drafts)
+        for sequence, start, end, own in zip(sequences, first.tolist(), ends, drafts, strict=True):
+            self._remember(sequence, start // BLOCK_SIZE, min(end, len(sequence.token_ids)), own[:-1])
         return drafts
 
     def _computed(self, sequence: Sequence) -> int:
@@ -74,13 +80,12 @@ class DraftModel:
         held = zip(sequence.blocks[:full], sequence.block_hashes(full), strict=False)
         return BLOCK_SIZE * next((at for at, (block, own) in enumerate(held) if self._hashes.get(block) != own), full)
 
-    def _remember(self, sequences: list[Sequence], starts: Ints, drafts: list[list[int]]) -> None:
-        for sequence, start, own in zip(sequences, (starts // BLOCK_SIZE).tolist(), drafts, strict=True):
-            self._readings[sequence.row] = _Reading(sequence.tenancy, len(sequence.token_ids), own[:-1])
-            for block in sequence.blocks[start:]:
-                self._hashes.pop(block, None)
-            full, start = len(sequence.token_ids) // BLOCK_SIZE, max(start - 1, 0)  # drafts may have filled one
-            self._hashes.update(zip(sequence.blocks[start:full], sequence.block_hashes(full)[start:], strict=False))
+    def _remember(self, sequence: Sequence, first_block: int, length: int, drafts: list[int]) -> None:
+        self._readings[sequence.row] = _Reading(sequence.tenancy, length, drafts)
+        for block in sequence.blocks[first_block:]:
+            self._hashes.pop(block, None)
+        start, full = max(first_block - 1, 0), length // BLOCK_SIZE  # drafts may have filled the one before
+        self._hashes.update(zip(sequence.blocks[start:full], sequence.block_hashes(full)[start:], strict=False))
 
 
 def _admission(sequence: Sequence) -> Admission:

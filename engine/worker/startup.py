@@ -56,7 +56,7 @@ def start_worker(settings: Settings, files: ModelFiles) -> Worker:
         if drafting:
             proposer = DraftModel(drafting[0], capacity.max_tokens, token_cost=sizes[1] / sizes[0])
         step_tokens = min(step_tokens, capacity.max_tokens)
-        speculator = Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens)
+        speculator = Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens, capacity.max_tokens)
     overlap = platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
     return Worker(scheduler, runner, capacity.max_model_len, overlap, speculator)
 

@@ -24,6 +24,7 @@ class Timing:
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    has_usage: bool = True
 
 
 class Server:
@@ -33,7 +34,9 @@ class Server:
         if self._parts.scheme not in ("http", "https") or not self._parts.hostname or "@" in self._parts.netloc:
             raise ValueError("--base-url must look like http://HOST:PORT or https://HOST/PATH, with no password")
         self._headers = {"Content-Type": "application/json"}
-        if api_key:
+        if api_key := (api_key or "").strip():
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise ValueError("the API key must be printable ASCII")
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def first_model(self) -> str:
@@ -55,6 +58,7 @@ class Server:
         try:
             with self._request(endpoint, data) as reply:
                 usage = _read_events(reply, timing)
+            timing.has_usage = "completion_tokens" in usage
             timing.input_tokens = int(usage.get("prompt_tokens", len(job.prompt)))
             timing.output_tokens = int(usage.get("completion_tokens", len(timing.chunks)))
         except (OSError, http.client.HTTPException, ValueError, TypeError, AttributeError) as error:

@@ -10,9 +10,10 @@ import time
 from typing import Any
 
 import continuo
+from continuo.engine.orchestrator.ports import allow_many_connections
 from continuo.entrypoints.bench import report
 from continuo.entrypoints.bench.client import Server
-from continuo.entrypoints.bench.load import run_load, summarize, throughputs
+from continuo.entrypoints.bench.load import caveats, run_load, summarize, throughputs
 from continuo.entrypoints.bench.workload import TOKEN_IDS, WORDS, Workload
 from continuo.entrypoints.cli.flags import given_settings
 
@@ -27,6 +28,11 @@ def serve(args: argparse.Namespace) -> None:
     report.check_outputs(args.output_json, args.plot)
     if args.token_ids and args.endpoint.endswith("chat/completions"):
         raise ValueError("chat takes no --token-ids; use --endpoint /v1/completions")
+    if not args.endpoint.startswith("/"):
+        raise ValueError("--endpoint must begin with /, as /v1/completions does")
+    if args.extra_body.get("n", 1) != 1:
+        raise ValueError("n must be 1, or several outputs' tokens would be timed as one stream")
+    allow_many_connections()
     workload, seed, fields = _plan(args)
     server = Server(args.base_url, args.api_key or os.environ.get("CONTINUO_API_KEY"))
     fields = {"model": args.model or server.first_model()} | fields | args.extra_body
@@ -37,7 +43,7 @@ def serve(args: argparse.Namespace) -> None:
         if timing.error:
             raise ValueError(f"a first request to {server.url}{args.endpoint} failed: {timing.error}")
     timings = run_load(send, jobs, args.max_concurrency, args.request_rate)
-    summary = summarize(timings)
+    summary = summarize(timings) | {"caveats": caveats(timings, jobs)}
     report.print_summary(summary)
     if args.output_json:
         rate = args.request_rate if math.isfinite(args.request_rate) else None

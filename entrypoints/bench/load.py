@@ -63,10 +63,11 @@ def throughputs(seconds: float, requests: int, input_tokens: int, output_tokens:
 
 def latencies_ms(timings: Sequence[Timing]) -> dict[str, list[float]]:
     done = [timing for timing in timings if not timing.error]
+    streamed = [t for t in done if len(t.chunks) > 1 or t.output_tokens <= 1]  # or its first token came with its last
     seconds = {
-        "ttft": [t.chunks[0] for t in done],
+        "ttft": [t.chunks[0] for t in streamed],
         "itl": [later - earlier for t in done for earlier, later in pairwise(t.chunks)],
-        "tpot": [(t.seconds - t.chunks[0]) / (t.output_tokens - 1) for t in done if t.output_tokens > 1],
+        "tpot": [(t.seconds - t.chunks[0]) / (t.output_tokens - 1) for t in streamed if t.output_tokens > 1],
         "e2el": [t.seconds for t in done],
     }
     return {name: [1000 * value for value in values] for name, values in seconds.items() if values}
@@ -81,3 +82,17 @@ def summarize(timings: Sequence[Timing]) -> dict[str, Any]:
         percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 95, 99)}
         summary[f"{name}_ms"] = {"mean": float(np.mean(values)), **percentiles, "max": max(values)}
     return summary
+
+
+def caveats(timings: Sequence[Timing], jobs: Sequence[Job[Any]]) -> list[str]:
+    """What makes the figures hard to compare with another server's."""
+    done = [timing for timing in timings if not timing.error]
+    got, asked = sum(t.output_tokens for t in done), sum(job.max_tokens for job in jobs)
+    found = {
+        f"{asked:,} output tokens were asked for, and {got:,} came": len(done) == len(jobs) and got != asked,
+        "the server sent no usage, so chunks are counted as tokens": not all(t.has_usage for t in done),
+        "some replies came as one chunk, so they have no token latencies": any(
+            len(t.chunks) == 1 < t.output_tokens for t in done
+        ),
+    }
+    return [caveat for caveat, holds in found.items() if holds]

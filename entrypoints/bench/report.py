@@ -18,7 +18,7 @@ REPORT_FORMAT_VERSION = 1
 def check_outputs(json_path: Path | None, plot_path: Path | None = None) -> None:
     """Before the run, so that its results cannot be lost to a typing mistake."""
     for path in filter(None, (json_path, plot_path)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must be a file in a writable folder that exists")
     if plot_path and plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, not be {plot_path}")
@@ -35,9 +35,11 @@ def print_summary(summary: dict[str, Any]) -> None:
     print(f"Duration       {summary['duration']:10,.2f} s")
     rows = {title: summary[f"{name}_ms"] for name, title in LATENCIES.items() if f"{name}_ms" in summary}
     if rows:
-        print(f"\n{'Milliseconds':22}", *(f"{column:>9}" for column in summary["ttft_ms"]))
+        print(f"\n{'Milliseconds':22}", *(f"{column:>9}" for column in summary["e2el_ms"]))
     for title, figures in rows.items():
         print(f"{title:22}", *(f"{value:9,.1f}" for value in figures.values()))
+    for caveat in summary.get("caveats", ()):
+        print(f"Warning: {caveat}.")
 
 
 def write_json(path: Path, report: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from continuo.configs.errors import EngineError
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.limits import MAX_WHOLE_LOGPROBS
 from continuo.entrypoints.async_engine import AsyncEngine, AsyncStream
 from continuo.entrypoints.http.bodies import Body
 from continuo.entrypoints.http.errors import describe_error, json_response
@@ -19,6 +20,7 @@ from continuo.managers.validation import num_choices
 
 Json = dict[str, Any]
 _MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
+_QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -71,10 +73,11 @@ class Exchange(Response):
             self._collector = self._stream._call.collector
             self._prompt_tokens = sum(len(result.prompt_token_ids) for result in self._collector.results)
             if self._body.stream:
+                self._collector.keeps_logprobs = False
                 self._stream._call.bound_unread(_MOST_UNREAD + 16 * self._sequences)
                 await self._send_events(send)
             else:
-                await json_response(await self._whole())(scope, receive, send)
+                await (await self._whole())(scope, receive, send)
         finally:
             watcher.cancel()
             self._stream.abort()
@@ -84,10 +87,21 @@ class Exchange(Response):
             pass
         self._stream.abort()
 
-    async def _whole(self) -> Json:
-        await self._stream._results(use_tqdm=False)
-        choices = [self._choice(index, output) | prompt for index, output, prompt in self._outputs()]
-        return self._head | {"choices": choices, "usage": self._usage(self._collector.num_tokens)}
+    async def _whole(self) -> Response:
+        while await self._stream._next_deltas():
+            if self._collector.num_logprobs > MAX_WHOLE_LOGPROBS:
+                message = f"this reply would hold more than {MAX_WHOLE_LOGPROBS} logprobs; stream it, or ask for less"
+                raise InvalidRequestError(message, "logprobs")
+        is_quick = self._collector.num_logprobs + self._sequences < _QUICK_ENTRIES
+        return self._reply() if is_quick else await asyncio.to_thread(self._reply)
+
+    def _reply(self) -> Response:
+        # Choice by choice, because the encoder holds the GIL and the unencoded form is large.
+        choices = [
+            msgspec.Raw(msgspec.json.encode(self._choice(index, output) | prompt))
+            for index, output, prompt in self._outputs()
+        ]
+        return json_response(self._head | {"choices": choices, "usage": self._usage(self._collector.num_tokens)})
 
     async def _send_events(self, send: Send) -> None:
         async def write(events: list[Json], end: bytes = b"") -> None:

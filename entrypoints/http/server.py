@@ -1,9 +1,7 @@
 """Runs the app on uvicorn: while the model loads, and until a signal has drained it or the engine has failed."""
 
-import contextlib
 import gc
 import logging
-import resource
 import socket
 import time
 from concurrent.futures import Future
@@ -12,7 +10,7 @@ from types import FrameType
 import uvicorn
 
 from continuo.configs.errors import EngineError
-from continuo.engine.orchestrator.ports import BACKLOG
+from continuo.engine.orchestrator.ports import BACKLOG, allow_many_connections
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http import access
 from continuo.entrypoints.http.app import build_app
@@ -53,16 +51,18 @@ class Server(uvicorn.Server):
             self._gate.is_draining, self._deadline = True, time.monotonic() + self._grace_s
             logger.info("draining for up to %g s; a second signal stops at once", self._grace_s)
 
+    def _has_work(self) -> bool:
+        unsent = (connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
+        return self._gate.open_sequences > 0 or any(unsent)
+
     async def on_tick(self, counter: int) -> bool:
-        if self._gate.is_draining and (not self._gate.open_sequences or time.monotonic() >= self._deadline):
+        if self._gate.is_draining and (not self._has_work() or time.monotonic() >= self._deadline):
             self._router.fail(_SHUTTING_DOWN)
         return await super().on_tick(counter) or self._router.failure is not None
 
 
 def serve(engine: AsyncEngine, listener: socket.socket, loading: Future[None]) -> None:
-    with contextlib.suppress(ValueError, OSError):  # the usual soft limit of 1,024 files is too few connections
-        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allow_many_connections()
     server, settings = Server(engine), engine._client.settings
     host, port = listener.getsockname()[:2]
     access.warn_if_open(settings, host)

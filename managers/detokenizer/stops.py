@@ -13,6 +13,8 @@ class StopMatcher:
         self._held = ""  # visible text that has not been released
         self._tail = ""  # the end of the text, hidden tokens included
         self._tail_visible = b""  # 1 for each visible character of the tail, else 0
+        # How much of each stop the two texts end with. It grows no faster than they do, so no text is searched twice.
+        self._begun_in_tail = self._begun_in_held = [0] * len(stops)
 
     def feed(self, text: str, hidden: bool, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is safe to release, and the stop that was met, if any."""
@@ -23,11 +25,14 @@ class StopMatcher:
         if may_stop and (matches := self._matches(len(visible), len(text))):
             start, end, stop = min(matches)
             return self._held[: end if self._include_stop else start], stop
-        start = self._open_start(self._tail)
+        self._begun_in_tail = self._begun(self._tail, self._begun_in_tail, len(text))
+        is_same = self._held == self._tail
+        self._begun_in_held = (
+            self._begun_in_tail if is_same else self._begun(self._held, self._begun_in_held, len(visible))
+        )
+        start = len(self._tail) - max(self._begun_in_tail)
         self._tail, self._tail_visible = self._tail[start:], self._tail_visible[start:]
-        safe = self._place_in_held(0)
-        if self._held != self._tail:
-            safe = min(safe, self._open_start(self._held))
+        safe = min(self._place_in_held(0), len(self._held) - max(self._begun_in_held))
         released, self._held = self._held[:safe], self._held[safe:]
         return released, None
 
@@ -48,16 +53,15 @@ class StopMatcher:
     def _place_in_held(self, place_in_tail: int) -> int:
         return len(self._held) - self._tail_visible.count(1, place_in_tail)
 
-    def _open_start(self, text: str) -> int:
-        """Where the longest ending of `text` that begins a stop starts."""
-        earliest = len(text)
-        for stop in self._stops:
-            at = text.find(stop[0], max(0, len(text) - len(stop) + 1), earliest)
+    def _begun(self, text: str, before: list[int], new_chars: int) -> list[int]:
+        """For each stop, the length of the longest ending of `text` that begins it."""
+        lengths = []
+        for stop, length in zip(self._stops, before, strict=True):
+            at = text.find(stop[0], max(0, len(text) - min(length + new_chars, len(stop) - 1)))
             while at >= 0 and not stop.startswith(text[at:]):
-                at = text.find(stop[0], at + 1, earliest)
-            if at >= 0:
-                earliest = at
-        return earliest
+                at = text.find(stop[0], at + 1)
+            lengths.append(len(text) - at if at >= 0 else 0)
+        return lengths
 
 
 def _find_new(text: str, stop: str, new_chars: int) -> int:

@@ -15,6 +15,9 @@ class PromptLookup:
     def unread(self, sequence: Sequence) -> int:
         return 0
 
+    def read(self, sequence: Sequence, count: int) -> None:
+        pass
+
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[list[int]]:
         drafts = []
         for sequence, count in wanted:

@@ -1,6 +1,8 @@
 """Real child processes die, freeze and misbehave, and callers see only a pause."""
 
 import logging
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,6 +139,32 @@ def test_a_child_that_freezes_while_it_loads_again_is_replaced(tiny):
         children(engine)["worker"].suspend()
         assert engine.generate("the", {"max_tokens": 1})[0].token_ids
         assert (restarts(engine), stats(engine).running) == (2, 0)
+
+
+def test_a_lost_folder_and_a_failed_fork_are_got_over(engine, monkeypatch):
+    popen, errors = subprocess.Popen, [OSError("no memory")]
+
+    def flaky(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        return popen(*arguments, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", flaky)
+    shutil.rmtree(engine._client.orchestrator.folder)
+    children(engine)["detokenizer"].kill()
+    assert engine.generate("the", {"max_tokens": 1})[0].token_ids
+    assert not errors
+
+
+def test_the_worker_waits_for_a_detokenizer_that_lags(engine):
+    processes = children(engine)
+    processes["detokenizer"].suspend()
+    before, stream = stats(engine).generated_tokens, engine.stream("the", {"ignore_eos": True, "n": 1000})
+    wait_until(lambda: processes["worker"].cpu_percent(0.3) < 20, 15)
+    stream.abort()
+    processes["detokenizer"].resume()
+    assert [delta.finish_reason for delta in stream if delta.finish_reason] == ["abort"] * 1000
+    assert stats(engine).generated_tokens - before < 200_000
 
 
 def test_logits_that_are_not_numbers_fail_only_their_request(tiny_copy):

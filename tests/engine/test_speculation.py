@@ -3,8 +3,9 @@
 import pytest
 
 from continuo import Engine
+from continuo.engine.worker.draft_model import DraftModel
 from continuo.engine.worker.platforms import CpuPlatform
-from support.checkpoints import make_checkpoint
+from support.checkpoints import EOS, make_checkpoint
 from support.engines import answers, assert_drained, inline, random_prompt, stats
 
 FEW = dict.fromkeys(range(10, 13), 7.0)  # so few likely tokens that lookups are often right, and often wrong
@@ -33,6 +34,13 @@ def config(request, tiny, stranger):
     return configs.get(request.param, {"method": "ngram", "prompt_lookup_min": 1})
 
 
+@pytest.fixture
+def free_drafts(monkeypatch):
+    monkeypatch.setattr("continuo.managers.speculation.speculator._ALLOWANCE", 100)
+    monkeypatch.setattr(CpuPlatform, "speculative_step_tokens", 64)
+
+
+@pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -54,12 +62,6 @@ def test_tokens_and_logprobs_are_the_same_bits(tiny, config, settings):
         assert 0 < stats(engine).accepted_drafts < stats(engine).drafted_tokens
 
 
-@pytest.fixture
-def free_drafts(monkeypatch):
-    monkeypatch.setattr("continuo.managers.speculation.speculator._ALLOWANCE", 100)
-    monkeypatch.setattr(CpuPlatform, "speculative_step_tokens", 64)
-
-
 @pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 240}, {"max_num_batched_tokens": 9}], ids=str)
 def test_a_model_that_drafts_for_itself_is_never_wrong(tiny, settings):
@@ -74,6 +76,24 @@ def test_refused_drafts_become_rare(tiny, stranger):
     with inline(tiny, speculative_config={"model": stranger}) as engine:
         engine.generate("the", {"max_tokens": 1000, "ignore_eos": True, "temperature": 0})
         assert 0 < stats(engine).drafted_tokens < 30
+
+
+def test_a_draft_model_reads_a_long_prompt_bit_by_bit_and_only_if_that_can_pay(tiny, monkeypatch):
+    read, run = [], DraftModel._run
+    monkeypatch.setattr(
+        DraftModel,
+        "_run",
+        lambda self, own, ends: read.append(ends[0] - self._computed(own[0])) or run(self, own, ends),
+    )
+    config, params = {"model": tiny, "quantization": "int4"}, {"logit_bias": {9: 100}}
+    with inline(tiny, speculative_config=config, max_num_batched_tokens=64) as engine:
+        engine.generate(random_prompt(900), params | {"max_tokens": 8})
+        assert not read
+        engine.generate(random_prompt(900), {"logit_bias": {9: 50, EOS: 100}, "min_tokens": 25})
+        assert max(read) <= 64 + 7 < 900 < sum(read)
+        before = stats(engine).accepted_drafts
+        engine.generate("the", params | {"max_tokens": 40})  # the long prompt's debt does not stop this one
+        assert stats(engine).accepted_drafts > before + 20
 
 
 def test_a_full_batch_gets_no_drafts(tiny):

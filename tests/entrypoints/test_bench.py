@@ -82,7 +82,9 @@ def test_another_servers_plain_stream_with_no_usage_is_counted_by_chunks(tmp_pat
         flags = ["--base-url", f"http://127.0.0.1:{server.server_port}", "--model", "m", "--api-key", "k"]
         assert main(["bench", "serve", *flags, *SMALL, "--output-json", str(tmp_path / "r.json")]) == 0
         server.shutdown()
-    assert json.loads((tmp_path / "r.json").read_text())["total_output_tokens"] == 18
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["total_output_tokens"] == 18
+    assert ["were asked for" in report["caveats"][0], "no usage" in report["caveats"][1]] == [True, True]
 
 
 def test_concurrency_is_reached_and_not_passed():

@@ -105,6 +105,31 @@ def test_a_second_signal_stops_at_once_and_no_prompt_is_logged(tiny):
         assert (COMPLETIONS in server.log, "secret" in server.log) == (True, False)
 
 
+def test_draining_waits_for_a_slow_reader_of_a_finished_reply(tiny):
+    body = LONG | {"stream": False, "n": 40, "logprobs": 20, "max_tokens": 600}
+    with ServerProcess(tiny, "--port", 0) as server:
+        with httpx.stream("POST", server.wait_for_url() + COMPLETIONS, json=body, timeout=60) as reply:
+            server.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(3)
+            assert len(json.loads(reply.read())["choices"]) == 40
+        assert server.process.wait(10) == 0
+
+
+def test_what_would_be_multiplied_is_limited(tiny, monkeypatch):
+    monkeypatch.setattr("continuo.entrypoints.http.exchange.MAX_WHOLE_LOGPROBS", 100)
+    with served(tiny) as (engine, http):
+        for name, value in [
+            ("cache_salt", "x" * 1025),
+            ("stop", ["x" * 100] * 41),
+            ("stop", ["x"] * 65),
+            ("logprobs", 5),
+        ]:
+            reply = http.post(COMPLETIONS, json=LONG | {"stream": False, name: value})
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+        assert_drained(engine)
+
+
 def test_a_model_that_cannot_load_ends_the_server_with_the_cause(tiny_copy):
     (tiny_copy / "model.safetensors").unlink()
     done = subprocess.run([CONTINUO, "serve", tiny_copy, "--port", "0"], capture_output=True, text=True)

@@ -121,6 +121,19 @@ def test_stops_match_a_search_of_the_whole_text(token_ids, stops, include):
     assert [piece.token_id for piece in pieces if piece.token_id is not None] == token_ids[:count]
 
 
+def test_a_long_held_text_is_not_searched_again_for_each_stop():
+    tries = []
+
+    class Stop(str):
+        def startswith(self, text):
+            tries.append(text)
+            return super().startswith(text)
+
+    stops = (*(Stop(f"a{i:02}" + "Q" * 40) for i in range(63)), Stop("a" * 1000 + "Z"))
+    assert text_of(run(encode("a") * 2000, stop=stops)) == "a" * 2000
+    assert len(tries) <= 2 * 64 * 2000
+
+
 def test_only_a_possible_stop_is_held_back():
     pieces = run([byte_token(byte) for byte in b"xaab-a"], stop=("abc",))
     assert [piece.text for piece in pieces] == ["x", "", "a", "", "ab-", "a"]

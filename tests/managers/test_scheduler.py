@@ -53,7 +53,7 @@ class Guesser:
 class Harness:
     def __init__(self, num_blocks=64, seats=8, budget=256, caching=True, overlap=False, wrong_every=None):
         self.scheduler, self.runner = Scheduler(num_blocks, seats, budget, caching), FakeRunner(seats, budget)
-        speculator = wrong_every and Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40))
+        speculator = wrong_every and Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40), budget)
         self.worker = Worker(self.scheduler, self.runner, 4096, overlap, speculator)
         self.outputs, self.endings, self.cached = defaultdict(list), {}, defaultdict(int)
         self.stats, self.next_id = None, 0
