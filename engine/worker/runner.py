@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from continuo.configs.limits import blocks_for
 from continuo.engine.models.decoder import Decoder
 from continuo.engine.models.rope import rope_table
 from continuo.engine.worker.capacity import Capacity
@@ -12,6 +13,9 @@ from continuo.engine.worker.inputs import InputBuffers
 from continuo.engine.worker.sampler import Sampler
 from continuo.kernels.ops import Batch
 from continuo.managers.scheduler.step import Step, StepResult
+
+# The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
+_WARM_TOKENS, _WARM_BYTES = 8192, 128 << 20
 
 
 class ModelRunner:
@@ -23,6 +27,9 @@ class ModelRunner:
         caches = [
             ops.new_kv_cache(capacity.num_blocks, shape.num_kv_heads, shape.head_dim) for _ in range(shape.num_layers)
         ]
+        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in caches))
+        for cache in caches:
+            cache.data[:warm_blocks].zero_()
         rope = rope_table(shape, capacity.max_model_len).to(ops.device)
 
         def forward(batch: Batch) -> Tensor:
