@@ -33,7 +33,8 @@ def window_loss(runner, ids):
 
 
 def perplexity(text, windows, **values):
-    settings = load_settings(values | {"max_num_seqs": WINDOW, "kv_cache_tokens": 16 * WINDOW, "max_model_len": WINDOW})
+    sizes = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "max_model_len"], WINDOW)
+    settings = load_settings(values | sizes | {"kv_cache_tokens": 16 * WINDOW})
     model, files = fetch(settings)
     ids = build_tokenizer(model.tokenizer).encode(text).ids
     if len(ids) < windows * WINDOW:
