@@ -59,8 +59,9 @@ def _run_worker(links: Links, serial: int, control: Sender) -> None:
     tokens = links.sender("tokens", requests.receive().serial)
     heartbeat = Heartbeat(links.sender("control", serial), worker.progress)
     _announce(control, Ready(worker.max_model_len))
+    is_held = False  # then it may still have endings to report, though it has no work
     while True:
-        if not worker.has_work:
+        if not (worker.has_work or is_held):
             heartbeat.wait_for(requests)
         while requests.has_message():
             heartbeat.turns += 1
@@ -70,7 +71,7 @@ def _run_worker(links: Links, serial: int, control: Sender) -> None:
                 tokens = links.sender("tokens", message.serial)
             else:
                 worker.handle(message)
-        if not tokens.has_room():
+        if is_held := not tokens.has_room():
             tokens.socket.poll(_ROOM_WAIT_MS, zmq.POLLOUT)
         elif batch := worker.step():
             tokens.send(batch)

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,6 +163,7 @@ def test_the_worker_waits_for_a_detokenizer_that_lags(engine):
     before, stream = stats(engine).generated_tokens, engine.stream("the", {"ignore_eos": True, "n": 1000})
     wait_until(lambda: processes["worker"].cpu_percent(0.3) < 20, 15)
     stream.abort()
+    time.sleep(0.5)  # so that the worker takes the abort while it has no room to report it
     processes["detokenizer"].resume()
     assert [delta.finish_reason for delta in stream if delta.finish_reason] == ["abort"] * 1000
     assert stats(engine).generated_tokens - before < 200_000
