@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from continuo.kernels.cuda.matmul import store_tile
+from continuo.kernels.cuda.rows import token_id_of
 from continuo.kernels.quantize import GROUP_SIZES, quantize
 
 _WEIGHTS_AT_ONCE = 1 << 24  # bounds the float32 copies that quantising makes
@@ -109,8 +110,7 @@ def quantized_embed(
     BLOCK_K: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row = tl.load(token_rows + token).to(tl.int64)
-    token_id = tl.load(token_ids + row * token_ids_stride + tl.load(positions + token), mask=row >= 0, other=0)
+    token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride)
     values = _widen(levels, scales, offsets, token_id + tl.zeros((1,), tl.int64), 0, GROUPS, BITS, GROUP, 1, BLOCK_K)
     columns = tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + token * INPUTS + columns, values, mask=columns < INPUTS)

@@ -8,6 +8,14 @@ import triton.language as tl
 
 
 @triton.jit
+def token_id_of(
+    token: tl.tensor, token_ids: tl.tensor, token_rows: tl.tensor, positions: tl.tensor, token_ids_stride: int
+) -> tl.tensor:
+    row = tl.load(token_rows + token).to(tl.int64)
+    return tl.load(token_ids + row * token_ids_stride + tl.load(positions + token), mask=row >= 0, other=0)
+
+
+@triton.jit
 def embed(
     table: tl.tensor,
     token_ids: tl.tensor,
@@ -19,8 +27,7 @@ def embed(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row = tl.load(token_rows + token).to(tl.int64)
-    token_id = tl.load(token_ids + row * token_ids_stride + tl.load(positions + token), mask=row >= 0, other=0)
+    token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride)
     columns = tl.arange(0, BLOCK)
     values = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
     tl.store(out + token * WIDTH + columns, values.to(tl.float32), mask=columns < WIDTH)
