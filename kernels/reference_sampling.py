@@ -15,21 +15,26 @@ Array = NDArray[Any]
 
 def sample_rows(logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
     samples = np.zeros(len(logits), SAMPLE)
-    for sample, raw, token in zip(samples, logits.float().numpy(), batch.sample_indices.tolist(), strict=True):
+    places = zip(batch.sample_indices.tolist(), tables.mask_indices.tolist(), strict=False)
+    for sample, raw, (token, mask) in zip(samples, logits.float().numpy(), places, strict=True):
         row, length = int(batch.token_rows[token]), int(batch.positions[token]) + 1
         params = tables.rows[row].numpy().view(SAMPLING_ROW)[0]
-        adjusted = _adjusted(raw, params, tables, row, batch.token_ids[row, :length].numpy())
+        scores = length < params["prompt_length"]
+        adjusted = raw if scores else _adjusted(raw, params, tables, row, mask, batch.token_ids[row, :length].numpy())
         if not np.isfinite(adjusted.max()):
             sample["token_id"] = NO_TOKEN
         else:
-            sample["token_id"] = _draw(adjusted, params, length) if params["temperature"] else adjusted.argmax()
+            if scores:
+                sample["token_id"] = int(batch.token_ids[row, length])
+            else:
+                sample["token_id"] = _draw(adjusted, params, length) if params["temperature"] else adjusted.argmax()
             if params["num_logprobs"] >= 0:
                 _report_logprobs(raw, params["num_logprobs"], sample)
         batch.token_ids[row, length] = max(int(sample["token_id"]), 0)
     return torch.from_numpy(samples.view(np.int32).reshape(-1, SAMPLE_WORDS))
 
 
-def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, sequence: Array) -> Array:
+def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, mask: int, sequence: Array) -> Array:
     logits: Array = raw.copy()
     biased = params["num_biased"]
     logits[tables.bias_ids[row, :biased].numpy()] += tables.bias_values[row, :biased].numpy()
@@ -38,7 +43,10 @@ def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, seq
     counts = np.bincount(sequence[params["prompt_length"] :], minlength=len(logits)).astype(np.float32)
     logits -= params["frequency_penalty"] * counts
     logits -= params["presence_penalty"] * (counts > 0)
-    if len(sequence) < params["min_length"]:
+    if mask >= 0:
+        allowed = np.unpackbits(tables.masks[mask].numpy().view(np.uint8), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -np.inf
+    elif len(sequence) < params["min_length"]:
         logits[tables.stop_ids[row, : params["num_stop_ids"]].numpy()] = -np.inf
     return logits
 

@@ -1,9 +1,11 @@
 """The sampling op's rules and record layouts, which every back end shares.
 
-In order: logit_bias, the penalties, the ban on stop tokens before min_tokens, temperature, top_k,
-top_p, min_p. Each filter keeps every logit at or above a floor, so ties stay together. The draw is
-Gumbel-max, with noise that depends only on the row's key, the position and the token.
+In order: logit_bias, the penalties, the sample's mask or else the ban on stop tokens before min_tokens,
+temperature, top_k, top_p, min_p. Each filter keeps every logit at or above a floor, so ties stay together.
+The draw is Gumbel-max, with noise that depends only on the row's key, the position and the token.
 Logprobs come from the logits as the model gave them.
+
+A sample inside the prompt draws nothing: its token is the prompt's next, which it thereby scores.
 """
 
 from dataclasses import dataclass
@@ -49,9 +51,11 @@ SAMPLE_WORDS = SAMPLE.itemsize // 4
 
 @dataclass(frozen=True, slots=True)
 class SamplingTables:
-    """Each running sequence's parameters, by its row."""
+    """Each running sequence's parameters, by its row, and the step's masks."""
 
     rows: Tensor  # int32 [rows, SAMPLING_ROW_WORDS]
     bias_ids: Tensor  # int32 [rows, most biases]
     bias_values: Tensor  # float32, likewise
     stop_ids: Tensor  # int32 [rows, most stop ids]
+    mask_indices: Tensor  # int32 [at least the samples]: each one's place in `masks`, or -1
+    masks: Tensor  # int32 [masks, ceil(vocabulary / 32)]: bit t % 32 of word t // 32 allows token t

@@ -23,7 +23,7 @@ class ModelRunner:
         shape, ops = model.shape, model.ops
         self._ops = ops
         self._inputs = InputBuffers(capacity.max_tokens, capacity.num_rows, capacity.max_model_len, ops.device)
-        self._sampler = Sampler(capacity.num_rows, ops.device)
+        self._sampler = Sampler(capacity.num_rows, capacity.num_rows, ops.device)
         caches = [
             ops.new_kv_cache(capacity.num_blocks, shape.num_kv_heads, shape.head_dim) for _ in range(shape.num_layers)
         ]

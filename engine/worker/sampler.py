@@ -1,5 +1,6 @@
 """Keeps each row's sampling parameters where the sampling op reads them, and reads its results."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 
@@ -8,19 +9,21 @@ import torch
 from torch import Tensor
 
 from continuo.configs.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKEN_IDS
-from continuo.engine.worker.transfers import Array, copy_to, scatter_rows, start_download
+from continuo.engine.worker.transfers import Array, copy_to, scatter_rows, start_download, upload
 from continuo.kernels.sampling import SAMPLE, SAMPLING_ROW, SAMPLING_ROW_WORDS, SamplingTables
 from continuo.managers.messages import TokenLogprobs
-from continuo.managers.scheduler.step import Admission, Ints, StepResult
+from continuo.managers.scheduler.step import Admission, Ints, StepResult, TokenMasks
 
 
 class Sampler:
-    def __init__(self, num_rows: int, device: torch.device) -> None:
+    def __init__(self, num_rows: int, max_samples: int, device: torch.device) -> None:
         self.tables = SamplingTables(
             rows=torch.zeros(num_rows, SAMPLING_ROW_WORDS, dtype=torch.int32, device=device),
             bias_ids=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32, device=device),
             bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.float32, device=device),
             stop_ids=torch.zeros(num_rows, MAX_STOP_TOKEN_IDS, dtype=torch.int32, device=device),
+            mask_indices=torch.full((max_samples,), -1, dtype=torch.int32, device=device),
+            masks=torch.zeros(1, 1, dtype=torch.int32, device=device),
         )
         self._num_logprobs = np.full(num_rows, -1)
 
@@ -38,6 +41,12 @@ class Sampler:
                 copy_to(self.tables.bias_values[row, : len(biases)], np.array(list(biases.values()), np.float32))
             if sampling.min_tokens and (stops := sampling.stop_token_ids):
                 copy_to(self.tables.stop_ids[row, : len(stops)], np.array(stops, np.int32))
+
+    def tables_with(self, masks: TokenMasks | None) -> SamplingTables:
+        if masks is None:
+            return self.tables
+        indices, bits = (upload(array, self.tables.rows.device) for array in (masks.indices, masks.bits))
+        return dataclasses.replace(self.tables, mask_indices=indices, masks=bits)
 
     def start_reading(self, samples: Tensor, rows: Ints) -> Callable[[], StepResult]:
         wanted = self._num_logprobs[rows]  # copied now: the next step may give these rows to others

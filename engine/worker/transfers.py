@@ -15,9 +15,13 @@ def copy_to(target: Tensor, values: Array) -> None:
     target.copy_(_staged(values, target.device), non_blocking=True)
 
 
+def upload(values: Array, device: torch.device) -> Tensor:
+    """On a CPU the result shares `values`' memory."""
+    return _staged(values, device).to(device, non_blocking=True)
+
+
 def scatter_rows(target: Tensor, rows: Array, values: Array) -> None:
-    indices, source = (_staged(array, target.device).to(target.device, non_blocking=True) for array in (rows, values))
-    target.index_copy_(0, indices, source)
+    target.index_copy_(0, upload(rows, target.device), upload(values, target.device))
 
 
 def start_download(source: Tensor) -> Callable[[], Array]:

@@ -26,7 +26,7 @@ class BatchArgs(ctypes.Structure):
 
 
 class SamplingArgs(ctypes.Structure):
-    _fields_ = (("tensors", c_void_p * 4), ("strides", c_int64 * 2))
+    _fields_ = (("tensors", c_void_p * 6), ("strides", c_int64 * 3))
 
 
 _P, _MATRIX, _CACHE, _BATCH = c_void_p, POINTER(MatrixArgs), POINTER(CacheArgs), POINTER(BatchArgs)

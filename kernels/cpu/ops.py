@@ -171,8 +171,9 @@ def _argument(operand: Any) -> Any:
                 _addresses(token_rows, positions, query_starts, sample_indices, token_ids, block_tables),
                 (token_ids.stride(0), block_tables.stride(0)),
             )
-        case SamplingTables(rows, bias_ids, bias_values, stop_ids):
+        case SamplingTables(rows, bias_ids, bias_values, stop_ids, mask_indices, masks):
             return native.SamplingArgs(
-                _addresses(rows, bias_ids, bias_values, stop_ids), (bias_ids.stride(0), stop_ids.stride(0))
+                _addresses(rows, bias_ids, bias_values, stop_ids, mask_indices, masks),
+                (bias_ids.stride(0), stop_ids.stride(0), masks.stride(0)),
             )
     return operand

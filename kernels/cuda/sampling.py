@@ -39,8 +39,10 @@ def _is_penalised(params: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_adjusted(params: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return _is_penalised(params) | (tl.load(params + NUM_BIASED) > 0) | (length < tl.load(params + MIN_LENGTH))
+def _is_adjusted(params: tl.tensor, length: tl.tensor, mask_index: tl.tensor) -> tl.tensor:
+    has_bans = (mask_index >= 0) | (length < tl.load(params + MIN_LENGTH))
+    asks = _is_penalised(params) | (tl.load(params + NUM_BIASED) > 0) | has_bans
+    return asks & (length >= tl.load(params + PROMPT_LENGTH))
 
 
 @triton.jit
@@ -52,6 +54,8 @@ def adjust(
     bias_ids: tl.tensor,
     bias_values: tl.tensor,
     stop_ids: tl.tensor,
+    masks: tl.tensor,
+    mask_indices: tl.tensor,
     sample_indices: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
@@ -64,12 +68,15 @@ def adjust(
     index = tl.program_id(0).to(tl.int64)
     token = tl.load(sample_indices + index)
     row, length = tl.load(token_rows + token).to(tl.int64), tl.load(positions + token) + 1
-    params = rows + row * ROW_WORDS
-    if _is_adjusted(params, length):
+    params, mask_index = rows + row * ROW_WORDS, tl.load(mask_indices + index).to(tl.int64)
+    if _is_adjusted(params, length, mask_index):
         logits, adjusted, counts = logits + index * VOCAB, adjusted + index * VOCAB, counts + index * VOCAB
         for start in range(0, VOCAB, BLOCK):
             ids = start + tl.arange(0, BLOCK)
-            tl.store(adjusted + ids, tl.load(logits + ids, mask=ids < VOCAB).to(tl.float32), mask=ids < VOCAB)
+            words = masks + mask_index * ((VOCAB + 31) // 32) + ids // 32
+            allowed = (tl.load(words, mask=ids < tl.where(mask_index < 0, 0, VOCAB), other=-1) >> (ids % 32)) & 1
+            values = tl.load(logits + ids, mask=ids < VOCAB).to(tl.float32)
+            tl.store(adjusted + ids, tl.where(allowed == 1, values, -INFINITY), mask=ids < VOCAB)
             tl.store(counts + ids, 0, mask=ids < VOCAB)
         tl.debug_barrier()
         entries = tl.arange(0, BIASES)
@@ -81,7 +88,8 @@ def adjust(
             _penalise(adjusted, counts, params, token_ids + row * token_ids_stride, length, VOCAB, BLOCK)
         tl.debug_barrier()
         stops = tl.arange(0, STOPS)
-        banned = stops < tl.where(length < tl.load(params + MIN_LENGTH), tl.load(params + NUM_STOP_IDS), 0)
+        is_early = (mask_index < 0) & (length < tl.load(params + MIN_LENGTH))
+        banned = stops < tl.where(is_early, tl.load(params + NUM_STOP_IDS), 0)
         tl.store(adjusted + tl.load(stop_ids + row * STOPS + stops, mask=banned, other=0), -INFINITY, mask=banned)
 
 
@@ -280,6 +288,7 @@ def pick(
     adjusted: tl.tensor,
     rows: tl.tensor,
     out: tl.tensor,
+    mask_indices: tl.tensor,
     sample_indices: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
@@ -292,11 +301,13 @@ def pick(
     token = tl.load(sample_indices + index)
     row, length = tl.load(token_rows + token).to(tl.int64), tl.load(positions + token) + 1
     params = rows + row * ROW_WORDS
-    num_adjusted = tl.where(_is_adjusted(params, length), VOCAB, 0)
+    num_adjusted = tl.where(_is_adjusted(params, length, tl.load(mask_indices + index)), VOCAB, 0)
     raw, adjusted, out = logits + index * VOCAB, adjusted + index * VOCAB, out + index * OUT_WORDS
     best, token_id = _next_in_order(raw, adjusted, num_adjusted, INFINITY, -1, VOCAB, BLOCK)
     is_finite = tl.abs(best) < INFINITY
-    if is_finite & (_real(params + TEMPERATURE) > 0):
+    if length < tl.load(params + PROMPT_LENGTH):
+        token_id = tl.load(token_ids + row * token_ids_stride + length)
+    elif is_finite & (_real(params + TEMPERATURE) > 0):
         token_id = _draw(raw, adjusted, num_adjusted, best, params, length, VOCAB, BLOCK)
     if is_finite & (tl.load(params + NUM_LOGPROBS) >= 0):
         _report_logprobs(raw, token_id, tl.load(params + NUM_LOGPROBS), out, VOCAB, BLOCK)
@@ -312,7 +323,7 @@ def sample(logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         adjusted, counts = (torch.empty_like(logits, dtype=dtype) for dtype in (torch.float32, torch.int32))
         places = (batch.sample_indices, batch.token_rows, batch.positions, batch.token_ids, batch.token_ids.stride(0))
         sizes = {"VOCAB": vocab_size, "BLOCK": min(4096, triton.next_power_of_2(vocab_size)), "num_warps": 16}
-        lists = (tables.bias_ids, tables.bias_values, tables.stop_ids)
+        lists = (tables.bias_ids, tables.bias_values, tables.stop_ids, tables.masks, tables.mask_indices)
         adjust[(count,)](logits, adjusted, counts, tables.rows, *lists, *places, **sizes)
-        pick[(count,)](logits, adjusted, tables.rows, out, *places, **sizes)
+        pick[(count,)](logits, adjusted, tables.rows, out, tables.mask_indices, *places, **sizes)
     return out

@@ -36,6 +36,14 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenMasks:
+    """The tokens that some of a step's samples may take. kernels/sampling.py has the layout."""
+
+    indices: NDArray[np.int32]  # for each sample, its row of `bits`, or -1
+    bits: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
 class StepResult:
     token_ids: NDArray[np.int32]  # for each sequence that sampled; -1 if the logits were not numbers
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`

@@ -9,7 +9,7 @@ from continuo.kernels.cpu.library import supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.reference import ReferenceOps
 from continuo.kernels.sampling import NO_TOKEN
-from support.batches import sample
+from support.batches import check_masks_and_scores, sample
 
 REFERENCE = ReferenceOps(torch.float32)
 NATIVE = [CpuOps(torch.float32, 2, isa) for isa in supported_instruction_sets()]
@@ -110,3 +110,9 @@ def test_a_row_of_bad_logits_is_flagged_alone(ops, temperature):
     logits[0, 37], logits[1, 99], logits[2], logits[3, 1:] = torch.nan, torch.inf, -torch.inf, -torch.inf
     records = sample(ops, logits, temperature=temperature, top_k=5, top_p=0.9, logprobs=2)
     assert records["token_id"].tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 0]
+
+
+@pytest.mark.parametrize("ops", NATIVE, ids=lambda ops: ops.name)
+@pytest.mark.parametrize("vocab_size", [64, 1001])
+def test_masks_bound_the_draw_and_prompt_tokens_are_scored(ops, vocab_size):
+    check_masks_and_scores(ops, REFERENCE, random_logits(3, vocab_size))

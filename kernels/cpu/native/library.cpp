@@ -198,7 +198,9 @@ EXPORT void continuo_sample(Context* context, const float* logits, int rows, int
   context->pool.for_each(rows, [&](int64_t i) {
     thread_local Sampler sampler;
     int token = batch->sample_indices[i], length = batch->positions[token] + 1;
-    sampler.sample(logits + i * vocab, vocab, *tables, batch->token_rows[token], batch->sequence_of(token), length, out[i]);
+    int row = batch->token_rows[token], mask_index = tables->mask_indices[i];
+    const uint32_t* mask = mask_index < 0 ? nullptr : tables->masks + mask_index * tables->mask_stride;
+    sampler.sample(logits + i * vocab, vocab, *tables, row, mask, batch->sequence_of(token), length, out[i]);
   });
   // Only now, because with drafts one sample's place is in the sequence that the next one reads.
   for (int i = 0; i < rows; i++) {

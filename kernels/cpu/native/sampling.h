@@ -23,7 +23,9 @@ struct SamplingTables {
   const int32_t* bias_ids;
   const float* bias_values;
   const int32_t* stop_ids;
-  int64_t bias_stride, stop_stride;
+  const int32_t* mask_indices;
+  const uint32_t* masks;
+  int64_t bias_stride, stop_stride, mask_stride;
 };
 
 struct Sample {
@@ -42,18 +44,20 @@ INLINE U scramble(U x) {
 
 class Sampler {
  public:
-  // `sequence` holds the `length` tokens that come before the one to pick.
-  void sample(const float* logits, int vocab, const SamplingTables& tables, int row, const int32_t* sequence, int length,
-              Sample& out) {
+  // `sequence` holds the `length` tokens that come before the one to pick. `mask` may be null.
+  void sample(const float* logits, int vocab, const SamplingTables& tables, int row, const uint32_t* mask,
+              const int32_t* sequence, int length, Sample& out) {
     const SamplingRow& params = tables.rows[row];
     vocab_ = vocab;
-    const float* adjusted = adjust(logits, tables, row, sequence, length);
+    bool scores = length < params.prompt_length;
+    const float* adjusted = scores ? logits : adjust(logits, tables, row, mask, sequence, length);
     float best = maximum(adjusted);
     if (!std::isfinite(best)) {
       out.token_id = -1;
       return;
     }
-    out.token_id = params.temperature == 0 ? first_at_least(adjusted, best) : draw(adjusted, best, params, length);
+    if (scores) out.token_id = sequence[length];
+    else out.token_id = params.temperature == 0 ? first_at_least(adjusted, best) : draw(adjusted, best, params, length);
     if (params.num_logprobs >= 0) report_logprobs(logits, params.num_logprobs, out);
   }
 
@@ -100,18 +104,31 @@ class Sampler {
     return total;
   }
 
-  const float* adjust(const float* logits, const SamplingTables& tables, int row, const int32_t* sequence, int length) {
+  const float* adjust(const float* logits, const SamplingTables& tables, int row, const uint32_t* mask,
+                      const int32_t* sequence, int length) {
     const SamplingRow& params = tables.rows[row];
     bool penalised = params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
-    int banned = length < params.min_length ? params.num_stop_ids : 0;
-    if (!penalised && !banned && !params.num_biased) return logits;
+    int banned = !mask && length < params.min_length ? params.num_stop_ids : 0;
+    if (!penalised && !banned && !mask && !params.num_biased) return logits;
     float* adjusted = adjusted_.of<float>(vocab_);
     std::copy_n(logits, vocab_, adjusted);
     for (int i = 0; i < params.num_biased; i++)
       adjusted[tables.bias_ids[row * tables.bias_stride + i]] += tables.bias_values[row * tables.bias_stride + i];
     if (penalised) penalise(adjusted, params, sequence, length);
     for (int i = 0; i < banned; i++) adjusted[tables.stop_ids[row * tables.stop_stride + i]] = -INFINITY;
+    if (mask) apply_mask(adjusted, mask);
     return adjusted;
+  }
+
+  // Most words of a grammar's mask allow nothing, or nearly everything.
+  void apply_mask(float* logits, const uint32_t* mask) const {
+    for (int first = 0; first < vocab_; first += 32) {
+      uint32_t word = mask[first / 32];
+      if (!word && first + 32 <= vocab_) std::fill_n(logits + first, 32, -INFINITY);
+      else
+        for (uint32_t banned = ~word; banned; banned &= banned - 1)
+          if (int id = first + __builtin_ctz(banned); id < vocab_) logits[id] = -INFINITY;
+    }
   }
 
   // Counts come from the sequence itself, so preemption has no sampler state to rebuild.

@@ -8,7 +8,7 @@ from continuo.engine.worker.sampler import Sampler
 from continuo.kernels.ops import Batch, HeadNorm
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
-from continuo.managers.scheduler.step import Admission
+from continuo.managers.scheduler.step import Admission, TokenMasks
 
 
 def ints(values):
@@ -37,18 +37,44 @@ def make_batch(spans, block_tables, token_ids=None):
     )
 
 
-def sample(ops, logits, sequence=(0,), prompt_length=1, seeds=None, **params):
-    """Samples each row of `logits` after the same `sequence`, with its own seed. Returns the records."""
+def sample(ops, logits, sequence=(0,), prompt_length=1, seeds=None, allowed=None, following=-5, **params):
+    """Samples each row of `logits` after the same `sequence`, with its own seed. Returns the records.
+
+    `allowed` has, for each row, a list of tokens or None. `following` is what the row holds after `sequence`.
+    """
     rows, length = len(logits), len(sequence)
-    sampler = Sampler(rows, ops.device)
+    sampler = Sampler(rows, rows, ops.device)
     samplings = [Sampling(seed=seed, max_tokens=1, **params) for seed in seeds or range(rows)]
     sampler.admit([Admission(row, np.array(sequence), prompt_length, 0, s) for row, s in enumerate(samplings)])
-    token_ids = ints([*sequence, -5]).repeat(rows, 1)
+    token_ids = ints([*sequence, following]).repeat(rows, 1)
     batch = make_batch([(row, length - 1, length) for row in range(rows)], shuffled_tables(1, 1), token_ids)
     batch = moved(batch, ops.device)
-    records = ops.sample(logits.to(ops.device, copy=True), sampler.tables, batch).cpu().numpy().view(SAMPLE)[:, 0]
+    tables = sampler.tables_with(allowed and token_masks(allowed, logits.shape[1]))
+    records = ops.sample(logits.to(ops.device, copy=True), tables, batch).cpu().numpy().view(SAMPLE)[:, 0]
     assert batch.token_ids[:, -1].tolist() == records["token_id"].clip(0).tolist()
     return records
+
+
+def token_masks(allowed, vocab_size):
+    flags = np.array([np.isin(np.arange(vocab_size + -vocab_size % 32), ids or []) for ids in reversed(allowed)])
+    indices = [-1 if ids is None else len(allowed) - 1 - row for row, ids in enumerate(allowed)]
+    return TokenMasks(np.array(indices, np.int32), np.packbits(flags, axis=1, bitorder="little").view(np.int32))
+
+
+def check_masks_and_scores(ops, reference, logits):
+    """`logits` has three rows."""
+    last = logits.shape[1] - 1
+    allowed = [[0, 31, 32, last], None, [token for token in range(last) if token != logits[2].argmax()]]
+    bans = {"min_tokens": 5, "stop_token_ids": (0, 31, 32, last), "logit_bias": {7: 100.0}, "repetition_penalty": 1.5}
+    cases = [{"allowed": allowed, "temperature": 0}, {"allowed": allowed, "top_k": 9, **bans}]
+    for case in (*cases, {"prompt_length": 2, "following": 31, **bans}):
+        ours, expected = (sample(each, logits, logprobs=2, **case) for each in (ops, reference))
+        for field in ("token_id", "rank", "top_ids"):
+            assert ours[field].tolist() == expected[field].tolist(), f"{field} with {case}"
+        assert ours["token_id"][0] in allowed[0]
+        wanted = logits.float().log_softmax(1)[range(3), ours["token_id"].tolist()]
+        np.testing.assert_allclose(ours["logprob"], wanted, atol=1e-4)
+    assert ours["token_id"].tolist() == [31] * 3
 
 
 def random_rope(length, head_dim):

@@ -11,7 +11,16 @@ from continuo.kernels.cuda.ops import TritonOps
 from continuo.kernels.ops import KVCache
 from continuo.kernels.reference import ReferenceOps
 from continuo.kernels.sampling import NO_TOKEN
-from support.batches import attend, ints, make_batch, moved, random_rope, sample, shuffled_tables
+from support.batches import (
+    attend,
+    check_masks_and_scores,
+    ints,
+    make_batch,
+    moved,
+    random_rope,
+    sample,
+    shuffled_tables,
+)
 
 REFERENCE = ReferenceOps(torch.float32)
 
@@ -168,6 +177,7 @@ def sampling(device, dtype):
             assert ours[field].tolist() == expected[field].tolist(), f"{field} with {params}"
         for field in ("logprob", "top_logprobs"):
             np.testing.assert_allclose(ours[field], expected[field], atol=1e-5)
+    check_masks_and_scores(ops, REFERENCE, logits)
     logits[0, 4500], logits[1], logits[2, 1:] = torch.nan, -torch.inf, -torch.inf
     assert sample(ops, logits, top_k=5, top_p=0.9, logprobs=2)["token_id"].tolist() == [NO_TOKEN, NO_TOKEN, 0]
 
