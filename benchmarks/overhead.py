@@ -49,7 +49,7 @@ def step_milliseconds():
     """Of the steps with every row taken. Requests end and others are admitted all along."""
     idle_worker.install()
     settings = load_settings(SETTINGS)
-    worker = start_worker(settings, fetch(settings)[1])
+    worker = start_worker(settings, *fetch(settings))
     for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))

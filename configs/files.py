@@ -12,6 +12,8 @@ _ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+# Without a mark, UTF-16 shows by the zero bytes of its first two characters.
+_UNMARKED: dict[tuple[bool, ...], str] = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -23,7 +25,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def encoding_of(first_bytes: bytes) -> str:
-    return next((name for marks, name in _ENCODINGS if first_bytes.startswith(marks)), "utf-8-sig")
+    zeros = tuple(byte == 0 for byte in first_bytes[:4])
+    marked = (name for marks, name in _ENCODINGS if first_bytes.startswith(marks))
+    return next(marked, _UNMARKED.get(zeros, "utf-8-sig"))
 
 
 def decode_text(data: bytes, source: str) -> str:

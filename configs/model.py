@@ -45,8 +45,10 @@ class ModelFiles(msgspec.Struct, frozen=True):
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     serialized: str  # a `tokenizers.Tokenizer`, as JSON
+    size: int = 0  # one more than its highest id
     split_special_tokens: bool = False
     chat_template: str | None = None
+    tool_template: str | None = None  # if the model has another for conversations with tools
     special_tokens: dict[str, str] = {}  # bos_token and its like, for the template
 
 
@@ -55,3 +57,8 @@ class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerSpec | None  # None with --skip-tokenizer-init
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}
+
+    @property
+    def num_token_ids(self) -> int:
+        """The model may have padding rows, and the tokenizer may have tokens that the model lacks."""
+        return max(self.shape.vocab_size, self.tokenizer.size if self.tokenizer else 0)

@@ -24,6 +24,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _about("The Hub branch, tag or commit.")] = None
     trust_remote_code: Annotated[bool, _about("Let the checkpoint's own Python code build its tokenizer.")] = False
     chat_template: Annotated[str | None, _about("A Jinja chat template, or a file that holds one.")] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral", "granite"],
+        _about("How the model writes tool calls; auto goes by its template."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek-r1", "mistral"],
+        _about("How the model marks its reasoning; auto goes by its template."),
+    ] = "auto"
     skip_tokenizer_init: Annotated[bool, _about("Load no tokenizer: prompts and outputs are token ids.")] = False
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], _about("dummy makes up random weights, for benchmarks.")
@@ -84,6 +92,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         int, msgspec.Meta(ge=0, le=2**31 - 1), _about("Restarts in a row, with no token between, before giving up.")
     ] = 8
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _about("The least level to log.")] = "info"
+    log_stats_interval: Annotated[
+        Seconds, _about("Seconds between status lines in a busy server's log; 0 writes none.", server=True)
+    ] = 10.0
+    metrics_prefix: Annotated[
+        str,
+        msgspec.Meta(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*\Z"),
+        _about("What metrics' names begin with; vllm suits dashboards made for vLLM.", server=True),
+    ] = "continuo"
+    response_store_bytes: Annotated[
+        int,
+        msgspec.Meta(ge=0, le=2**62),
+        _about("Memory for the stored replies of /v1/responses; 0 stores none.", server=True),
+    ] = 256 << 20
     host: Annotated[str, _about("The address to listen on.", server=True)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), _about("The port; 0 picks a free one.", server=True)] = 8000
     served_model_name: Annotated[str | None, _about("The model's name in the API. Default: MODEL.", server=True)] = None

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import time
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from continuo.configs.errors import EngineError
@@ -12,8 +13,9 @@ from continuo.configs.logs import configure_logging
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Orchestrator, Pause
 from continuo.engine.routing import Mailbox, Router
+from continuo.managers.collector import OutputCollector
 from continuo.managers.messages import Abort, Submit
-from continuo.managers.outputs import Delta, OutputCollector
+from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import Params
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class EngineClient:
         self._pid = os.getpid()
         self.orchestrator = _new_orchestrator(settings, self.router)
         self._is_loaded = False
+        self._close_checker: Callable[[], None] = lambda: None
 
     @property
     def status(self) -> Literal["starting", "ok", "recovering", "failed"]:
@@ -47,14 +50,18 @@ class EngineClient:
     def _load(self) -> None:
         # Imported only now that the children have been started, so that their imports run meanwhile.
         from continuo.engine.checkpoint.fetch import fetch
+        from continuo.engine.orchestrator.grammar_check import GrammarChecker
         from continuo.managers.tokenizer import TokenizerManager
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
         model, files = fetch(self.settings)
         tokenizer = build_tokenizer(model.tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
-        self.max_model_len = self.orchestrator.start(self.settings, files, model.tokenizer, self.vocabulary)
-        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len)
+        self.max_model_len = self.orchestrator.start(self.settings, model, files, self.vocabulary)
+        checker = GrammarChecker(model)
+        self._close_checker = checker.close
+        parsers = (self.settings.tool_call_parser, self.settings.reasoning_parser)
+        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, checker.check, *parsers)
         self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
         logger.info(
             "the model's sampling defaults: %s; its EOS ids: %s",
@@ -84,6 +91,7 @@ class EngineClient:
         if os.getpid() == self._pid:  # a fork's exit must not stop its parent's children
             self.router.fail("the engine is closed")
             self.orchestrator.close()
+            self._close_checker()
 
 
 class Call:
@@ -94,6 +102,7 @@ class Call:
     def __init__(self, client: EngineClient, prompts: Sequence[Any], params: Sequence[Params]) -> None:
         self.request_id = uuid.uuid4().hex
         self.mailbox = Mailbox()
+        self._began = time.monotonic()
         self._client, self._prompts, self._params = client, prompts, params
         self._sequence_ids: list[int] = []
         self._aborted = False
@@ -108,6 +117,7 @@ class Call:
         for result, prompt in zip(self.collector.results, self._prompts, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
+        client.router.meter.open(requests, self._began)
         client.router.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
         try:
             client.orchestrator.send(Submit(requests))
@@ -115,6 +125,7 @@ class Call:
             self.abort()
             for sequence_id in self._sequence_ids:
                 client.router.routes.pop(sequence_id, None)
+                client.router.meter.forget(sequence_id)
             raise
         if self._aborted:
             self.abort()

@@ -2,10 +2,12 @@
 
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from continuo.managers.messages import Stats, TextBatch, TextPiece
+from continuo.managers.meter import Meter
 
 
 class Mailbox:
@@ -50,11 +52,13 @@ class Router:
         self.routes: dict[int, Mailbox] = {}  # by sequence id
         self.failure: str | None = None
         self.stats = Stats()
+        self.meter = Meter()
         self.open_in_detokenizer = 0
 
     def deliver(self, batch: TextBatch) -> None:
         if batch.stats:
             self.stats, self.open_in_detokenizer = batch.stats, batch.open_sequences
+        self.meter.observe(batch, time.monotonic())
         touched = set()
         for piece in batch.pieces:
             if mailbox := self.routes.get(piece.sequence_id):

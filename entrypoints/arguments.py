@@ -2,14 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, TypedDict
 
-from continuo.configs.errors import InvalidRequestError
-from continuo.managers.conversation import Conversation
+from continuo.configs.errors import InvalidRequestError, unknown_name
+from continuo.managers.chat.conversation import Conversation
 from continuo.managers.sampling_params import Params, given_values
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
+
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords that go with chat messages. They mean what OpenAI's and vLLM's fields of those names do."""
+
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 def prompt_list(prompts: Any) -> list[Any]:
@@ -23,18 +34,18 @@ def prompt_list(prompts: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Number) else items
 
 
-def conversation_list(messages: Any, *options: Any) -> list[Conversation]:
+def conversation_list(messages: Any, options: ChatOptions) -> list[Conversation]:
     several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return [Conversation(turns, *options) for turns in (messages if several else [messages])]
+    return [Conversation(turns, **_known(options)) for turns in (messages if several else [messages])]
 
 
-def single_prompt(prompt: Any, *chat_options: Any) -> Any:
+def single_prompt(prompt: Any, options: ChatOptions) -> Any:
     if isinstance(prompt, list | tuple) and prompt and _is_message(prompt[0]):
-        return Conversation(prompt, *chat_options)
-    if any(chat_options):
+        return Conversation(prompt, **_known(options))
+    if any(_known(options).values()):
         raise InvalidRequestError("the chat keywords need chat messages, not a plain prompt", "prompt")
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
-        raise InvalidRequestError("stream takes one prompt, not a list of them", "prompt")
+        raise InvalidRequestError("this takes one prompt, not a list of them", "prompt")
     return prompt
 
 
@@ -45,6 +56,12 @@ def params_list(params: Params | Sequence[Params], count: int) -> list[Params]:
     if len(params) != count:
         raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of sampling parameters")
     return [given_values(own) for own in params]
+
+
+def _known(options: ChatOptions) -> ChatOptions:
+    for name in options.keys() - ChatOptions.__optional_keys__:
+        raise InvalidRequestError(unknown_name("keyword", name, ChatOptions.__optional_keys__), name)
+    return options
 
 
 def _is_message(item: Any) -> bool:

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self, Unpack
 
-from continuo.entrypoints.arguments import Messages, Prompt, conversation_list, prompt_list, single_prompt
+from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, conversation_list, prompt_list, single_prompt
 from continuo.entrypoints.base_engine import BaseEngine, BaseStream
 from continuo.entrypoints.progress import Progress
 from continuo.managers.outputs import Delta, Result
 from continuo.managers.sampling_params import Params
+
+_QUICK_LOGPROBS = 2000
 
 
 class AsyncStream(BaseStream):
@@ -48,13 +50,18 @@ class AsyncStream(BaseStream):
         """Empty only at the end."""
         arrived = await self._start()
         try:
-            while not (deltas := self._call.poll()) and not self._call.finished:
+            while not (deltas := await self._poll()) and not self._call.finished:
                 await arrived.wait()
                 arrived.clear()
         except BaseException:  # cancellation, or the failure of one of the call's sequences
             self.abort()
             raise
         return deltas
+
+    async def _poll(self) -> list[Delta]:
+        if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:
+            return self._call.poll()
+        return await asyncio.to_thread(self._call.poll)  # a long prompt's come at once, and would stall the loop
 
     async def _results(self, use_tqdm: bool) -> list[Result]:
         await self._start()
@@ -82,27 +89,30 @@ class AsyncEngine(BaseEngine):
         messages: Messages | Sequence[Messages],
         sampling_params: Params | Sequence[Params] = None,
         *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """See `Engine.chat`."""
-        conversations = conversation_list(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        conversations = conversation_list(messages, options)
         return await AsyncStream(self, conversations, sampling_params)._results(use_tqdm)
 
     def stream(
         self,
         prompt: Prompt | Messages,
         sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncStream:
         """See `Engine.stream`; read it with `async for`."""
-        prompt = single_prompt(prompt, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        prompt = single_prompt(prompt, options)
         return AsyncStream(self, [prompt], sampling_params)
+
+    async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        """See `Engine.tokenize`."""
+        return await asyncio.to_thread(self._client.tokenizer.tokenize, single_prompt(prompt, options))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """See `Engine.detokenize`."""
+        return await asyncio.to_thread(self._client.tokenizer.detokenize, token_ids)
 
     async def abort(self, request_id: str | None = None) -> None:
         """See `Engine.abort`."""

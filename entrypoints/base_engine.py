@@ -46,6 +46,10 @@ class BaseEngine:
         """The most tokens that a prompt and its output can have together."""
         return self._client.max_model_len
 
+    def metrics(self) -> dict[str, float]:
+        """The server's metrics, without their prefix. A histogram gives its `_sum` and its `_count`."""
+        return self._client.router.meter.values()
+
 
 class BaseStream:
     def __init__(self, engine: BaseEngine, prompts: Sequence[Any], params: Params | Sequence[Params]) -> None:

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from continuo.managers.outputs import OutputCollector
+from continuo.managers.collector import OutputCollector
 
 _APPEARS_AFTER_S = 2.0
 

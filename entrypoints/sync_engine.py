@@ -1,10 +1,10 @@
 """The blocking API. It needs no event loop and no signal handler, so it works from any thread."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
 
-from continuo.entrypoints.arguments import Messages, Prompt, conversation_list, prompt_list, single_prompt
+from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, conversation_list, prompt_list, single_prompt
 from continuo.entrypoints.base_engine import BaseEngine, BaseStream
 from continuo.entrypoints.progress import Progress
 from continuo.managers.outputs import Delta, Result
@@ -69,27 +69,30 @@ class Engine(BaseEngine):
         messages: Messages | Sequence[Messages],
         sampling_params: Params | Sequence[Params] = None,
         *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Answers one conversation or many. Returns a result for each, in order."""
-        conversations = conversation_list(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        conversations = conversation_list(messages, options)
         return Stream(self, conversations, sampling_params)._results(use_tqdm)
 
     def stream(
         self,
         prompt: Prompt | Messages,
         sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Stream:
         """Yields one prompt's or one conversation's output as it is made."""
-        prompt = single_prompt(prompt, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        prompt = single_prompt(prompt, options)
         return Stream(self, [prompt], sampling_params)
+
+    def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        """The token ids that a text or a conversation would have as a prompt."""
+        return self._client.tokenizer.tokenize(single_prompt(prompt, options))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Their text, with special tokens."""
+        return self._client.tokenizer.detokenize(token_ids)
 
     def abort(self, request_id: str | None = None) -> None:
         """Ends one call's work, or with no id every call's. They return what they have so far."""

@@ -26,6 +26,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless those are ignored
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    allowed_token_ids: tuple[int, ...] = ()
+    grammar: str | None = None  # in llguidance's JSON form
+    prolongs_grammar: bool = False  # ignore_eos with a grammar: it ends only where it cannot go on
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,6 +40,18 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
+    markers: tuple[int, ...] = ()  # special tokens that the reply's parser must see
+
+
+class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a chat reply's text divides into reasoning, an answer and tool calls."""
+
+    reasoning_tags: tuple[str, str] | None = None  # unless the prompt has ruled reasoning out
+    begins_reasoning: bool = False  # the prompt has opened it
+    tool_format: str | None = None  # unless no call may come
+    tool_names: tuple[str, ...] = ()
+    parallel_calls: bool = True
+    hidden: tuple[str, ...] = ()  # the text of `TextOptions.markers`
 
 
 class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +69,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     choices: list[Choice]
     sampling: Sampling
     text: TextOptions = TextOptions()
+    reply: ReplyFormat | None = None
     priority: int = 0
     cache_salt: str = ""
 
@@ -86,10 +103,11 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+    num_blocks: int = 0
 
 
 class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
-    """All that happened in the scheduler since its last report. The fields apply in order."""
+    """All that happened in the scheduler since its last report. Tokens apply after `opened`, and `endings` last."""
 
     opened: list[tuple[Choice, TextOptions]] = []
     cached_tokens: dict[int, int] = {}  # by sequence id, when it first runs
@@ -97,6 +115,8 @@ class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
     token_ids: list[int] = []  # one for each of `sequence_ids`
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `token_ids`
     endings: dict[int, Ending] = {}  # by sequence id
+    queue_seconds: dict[int, float] = {}  # by sequence id, when it first runs
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by sequence id, from the second token on
     stats: Stats | None = None
 
 
@@ -110,10 +130,12 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     logprobs: TokenLogprobs | None = None
     ending: Ending | None = None
     num_cached_tokens: int = 0  # the same in each of a sequence's pieces
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first piece of a request's first choice
 
 
 class TextBatch(msgspec.Struct, tag=True, omit_defaults=True):
     pieces: list[TextPiece] = []
     overrun: list[int] = []  # ended by a stop string, so the scheduler must still be told
+    queue_seconds: dict[int, float] = {}
     stats: Stats | None = None
     open_sequences: int = 0

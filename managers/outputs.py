@@ -1,20 +1,28 @@
 """What callers get back. A whole reply is the sum of the deltas that a stream would give."""
 
-from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import msgspec
 
-from continuo.configs.errors import EngineError
-from continuo.managers.messages import FinishReason, Request, TextPiece, TokenLogprobs
-from continuo.managers.vocabulary import Vocabulary
-
-LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
     logprob: float
     rank: int  # 1 is the likeliest token
     decoded_token: str
+
+
+PromptLogprobs = list[dict[int, Logprob] | None]  # the first token has none
+
+
+class ToolCall(msgspec.Struct):
+    """In a `Delta` it is a piece: the first has `id` and `name`, and the pieces' `arguments` add up."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # JSON text
 
 
 class Delta(msgspec.Struct):
@@ -27,6 +35,9 @@ class Delta(msgspec.Struct):
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: PromptLogprobs | None = None  # in an output's first delta
 
 
 class Output(msgspec.Struct):
@@ -38,6 +49,21 @@ class Output(msgspec.Struct):
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself first, then the likeliest ones
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat reply as the assistant's message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -52,6 +78,7 @@ class Result(msgspec.Struct):
     outputs: list[Output]
     num_cached_tokens: int = 0
     prompt: str | None = None  # if it was given as text
+    prompt_logprobs: PromptLogprobs | None = None
 
     @property
     def text(self) -> str:
@@ -69,70 +96,14 @@ class Result(msgspec.Struct):
     def finish_reason(self) -> FinishReason | None:
         return self.outputs[0].finish_reason
 
-
-class OutputCollector:
-    """Turns the pieces for one call's requests into deltas, and adds those up into results.
-
-    A delta's index counts outputs across the whole call, as OpenAI's choices do.
-    """
-
-    def __init__(self, request_id: str, requests: Sequence[Request], vocabulary: Vocabulary) -> None:
-        self._request_id = request_id
-        self._vocabulary = vocabulary
-        self.results: list[Result] = []
-        self._open: dict[int, tuple[int, Result, Output, list[str]]] = {}
-        for request in requests:
-            result = Result(request_id, request.prompt_token_ids, [])
-            self.results.append(result)
-            for choice in request.choices:
-                output = Output(choice.index, "", [], None if request.sampling.logprobs is None else [])
-                result.outputs.append(output)
-                self._open[choice.sequence_id] = (len(self._open), result, output, [])
-        self.num_outputs = len(self._open)
-        self.num_tokens = self.num_logprobs = 0
-        self.keeps_logprobs = True  # in the results, as well as in the deltas
-        self._failures: list[tuple[Result, str]] = []
+    @property
+    def reasoning(self) -> str:
+        return self.outputs[0].reasoning
 
     @property
-    def num_unfinished(self) -> int:
-        return len(self._open)
+    def tool_calls(self) -> list[ToolCall]:
+        return self.outputs[0].tool_calls
 
-    def add(self, pieces: Iterable[TextPiece]) -> list[Delta]:
-        deltas = []
-        for piece in pieces:
-            index, result, output, texts = self._open[piece.sequence_id]
-            delta = Delta(self._request_id, index, piece.text, [])
-            texts.append(piece.text)
-            if piece.num_cached_tokens and output.index == 0:
-                result.num_cached_tokens = piece.num_cached_tokens
-            if piece.token_id is not None:
-                self.num_tokens += 1
-                delta.token_ids.append(piece.token_id)
-                output.token_ids.append(piece.token_id)
-                if piece.logprobs and output.logprobs is not None:
-                    delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
-                    if self.keeps_logprobs:
-                        output.logprobs += delta.logprobs
-                        self.num_logprobs += len(delta.logprobs[0])
-            if piece.ending:
-                delta.finish_reason = output.finish_reason = piece.ending.reason
-                delta.stop_reason = output.stop_reason = piece.ending.stop_reason
-                output.text = "".join(texts)
-                del self._open[piece.sequence_id]
-                if piece.ending.error:
-                    self._failures.append((result, piece.ending.error))
-            deltas.append(delta)
-        return deltas
-
-    def raise_any_failure(self) -> None:
-        if self._failures:
-            result, cause = self._failures[0]
-            place = next(place for place, other in enumerate(self.results) if other is result)
-            raise EngineError(f"prompt {place}: {cause}" if len(self.results) > 1 else cause, self.results)
-
-    def _logprobs(self, token_id: int, reported: TokenLogprobs) -> dict[int, Logprob]:
-        ranked = enumerate(zip(reported.top_ids, reported.top_logprobs, strict=True), start=1)
-        return {
-            candidate: Logprob(max(logprob, LOWEST_LOGPROB), rank, self._vocabulary.text(candidate))
-            for rank, (candidate, logprob) in [(reported.rank, (token_id, reported.logprob)), *ranked]
-        }
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.outputs[0].message

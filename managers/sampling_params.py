@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
+from continuo.managers.structured.constraints import SPELLINGS, respell
 
 
 @dataclass(kw_only=True, slots=True, init=False, repr=False)
@@ -33,6 +34,9 @@ class SamplingParams:
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    structured_outputs: Any = None
     truncate_prompt_tokens: int | None = None
     priority: int | None = None
     cache_salt: str | None = None
@@ -47,6 +51,7 @@ class SamplingParams:
 
 
 PARAM_NAMES = tuple(field.name for field in fields(SamplingParams))
+ALIASES = ("max_new_tokens", *SPELLINGS)
 Params = SamplingParams | Mapping[str, Any] | None
 
 
@@ -61,6 +66,7 @@ def given_values(params: Params) -> dict[str, Any]:
         if values.get("max_tokens") not in (None, limit):
             raise InvalidRequestError("max_tokens and max_new_tokens disagree; give one of them", "max_tokens")
         values["max_tokens"] = limit
+    respell(values)
     for name in values:
         if name not in PARAM_NAMES:
             raise InvalidRequestError(unknown_name("sampling parameter", name, PARAM_NAMES), str(name))

@@ -1,18 +1,22 @@
 """The tokenizer manager: prompts and parameters in, checked requests out."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from continuo.configs.errors import InvalidRequestError
+from continuo.configs.limits import MAX_COUNTED_TOKENS, MAX_GRAMMAR_CHARS
 from continuo.configs.model import ModelDescription
-from continuo.managers.chat_template import ChatTemplate
-from continuo.managers.conversation import Conversation
+from continuo.managers.chat.conversation import Conversation
+from continuo.managers.chat.prompter import ChatPrompt, Prompter
+from continuo.managers.chat.reply_grammar import serialized
 from continuo.managers.messages import Request
 from continuo.managers.sampling_params import Params, given_values
-from continuo.managers.validation import Validator, too_long, well_formed
+from continuo.managers.structured.constraints import Grammar, answer_grammar
+from continuo.managers.validation import Validator, as_list, too_long, well_formed
 
 _CHARS_PER_TOKEN = 8  # more than ordinary text has
 _ALWAYS_WHOLE = 1 << 16  # characters
@@ -22,51 +26,109 @@ _CUT_SLACK = 64  # a cut changes how the text beside it is tokenised
 class TokenizerManager:
     """Safe to call from several threads."""
 
-    def __init__(self, model: ModelDescription, tokenizer: Tokenizer, max_model_len: int) -> None:
-        self._tokenizer, self._max_model_len = tokenizer, max_model_len
+    def __init__(
+        self,
+        model: ModelDescription,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        check_grammar: Callable[[str], None],
+        tool_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
+        """`check_grammar` raises a `ValueError` for one that does not compile."""
+        self._tokenizer, self._max_model_len, self._check_grammar = tokenizer, max_model_len, check_grammar
         self._validator = Validator(model, max_model_len)
         self._sequence_ids = itertools.count()
         spec = model.tokenizer
-        self._template = ChatTemplate(spec.chat_template, spec.special_tokens) if spec and spec.chat_template else None
+        self.prompter = (
+            Prompter(spec, tokenizer, tool_parser, reasoning_parser) if spec and spec.chat_template else None
+        )
         self._has_text = spec is not None
+        self._can_end = bool(spec and any(token_id < spec.size for token_id in model.eos_token_ids))
 
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
         """Each prompt is text, token ids or a `Conversation`. One bad prompt refuses them all."""
         requests = []
         for index, (prompt, own_params) in enumerate(zip(prompts, params, strict=True)):
             try:
-                token_ids = self._token_ids(prompt, "truncate_prompt_tokens" in given_values(own_params))
-                requests.append(self._validator.request(token_ids, own_params, self._sequence_ids))
+                requests.append(self._request(prompt, given_values(own_params)))
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if len(prompts) > 1 else ""
                 param = "messages" if error.param == "prompt" and isinstance(prompt, Conversation) else error.param
                 raise InvalidRequestError(well_formed(f"{where}{error}"), param, error.code) from None
         return requests
 
-    def _token_ids(self, prompt: Any, truncates: bool) -> Any:
-        if isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
-            return prompt["prompt_token_ids"]
-        if isinstance(prompt, Mapping) and set(prompt) == {"prompt"}:
-            prompt = prompt["prompt"]
-        if isinstance(prompt, str | Conversation) and not self._has_text:
-            raise InvalidRequestError("with --skip-tokenizer-init, a prompt must be token ids", "prompt")
-        if isinstance(prompt, str):
-            return self._encode_bounded(prompt, truncates, add_special_tokens=True)
+    def tokenize(self, prompt: Any, add_special_tokens: bool | None = None) -> list[int]:
+        """The ids that a request would have. They may be too many for the context: callers count to find that out."""
+        if not isinstance(prompt, str | Conversation):
+            raise InvalidRequestError("only text or chat messages can be tokenised", "prompt")
+        text = self._chat(prompt).text if isinstance(prompt, Conversation) else prompt
+        adds = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+        ids: list[int] = self._encode_bounded(text, False, adds, max(self._max_model_len, MAX_COUNTED_TOKENS))
+        return ids
+
+    def detokenize(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        self._require_text()
+        ids = self._validator.token_ids("tokens", as_list("tokens", token_ids, "a list of token ids"))
+        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
+
+    def _request(self, prompt: Any, params: dict[str, Any]) -> Request:
+        truncates, most = "truncate_prompt_tokens" in params, self._max_model_len
+        param, answer = answer_grammar(params.get("structured_outputs"))
         if not isinstance(prompt, Conversation):
-            return prompt
-        if self._template is None:
+            if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
+                (prompt,) = prompt.values()
+            ids = self._encode_bounded(prompt, truncates, True, most) if isinstance(prompt, str) else prompt
+            return self._validator.request(
+                ids, params, self._sequence_ids, self._checked([answer] if answer else [], param)
+            )
+        text, reply, tools = self._chat(prompt)
+        assert self.prompter is not None
+        ids = self._encode_bounded(text, truncates, False, most)  # the template writes any BOS
+        if tools and answer:
+            self._checked([answer], param)  # alone first, so that an error names the field at fault
+        grammar = self._checked(self.prompter.grammar.build(reply, tools, answer), "tools" if tools else param)
+        request = self._validator.request(ids, params, self._sequence_ids, grammar)
+        if not (reply.reasoning_tags or reply.tool_format):
+            return request
+        markers = tuple(self.prompter.special_ids[marker] for marker in reply.hidden)
+        return replace(request, reply=reply, text=replace(request.text, markers=markers))
+
+    def _chat(self, conversation: Conversation) -> ChatPrompt:
+        self._require_text()
+        if self.prompter is None:
             raise InvalidRequestError(
                 "this model has no chat template: send a plain prompt, or start it with --chat-template", "messages"
             )
-        # The template writes any BOS.
-        return self._encode_bounded(self._template.render(prompt), truncates, add_special_tokens=False)
+        return self.prompter.prompt(conversation)
 
-    def _encode_bounded(self, text: str, truncates: bool, add_special_tokens: bool) -> Any:
-        """Tries ever longer ends of a huge text first, so the cost follows the context's length and not the text's."""
-        window = max(_CHARS_PER_TOKEN * self._max_model_len, _ALWAYS_WHOLE)
+    def _checked(self, grammars: list[Grammar], param: str) -> str | None:
+        if not grammars:
+            return None
+        grammar = well_formed(serialized(grammars))
+        try:
+            if not self._can_end:
+                raise ValueError("it needs a tokenizer and an EOS token")
+            if len(grammar) > MAX_GRAMMAR_CHARS:
+                raise ValueError(f"its grammar has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+            self._check_grammar(grammar)
+        except ValueError as error:
+            raise InvalidRequestError(f"{param} cannot be enforced: {error}", param) from None
+        return grammar
+
+    def _require_text(self) -> None:
+        if not self._has_text:
+            raise InvalidRequestError(
+                "with --skip-tokenizer-init there is no text: a prompt must be token ids", "prompt"
+            )
+
+    def _encode_bounded(self, text: str, truncates: bool, add_special_tokens: bool, most: int) -> Any:
+        """Tries ever longer ends of a huge text first, so the cost follows `most` tokens and not the text's length."""
+        self._require_text()
+        window = max(_CHARS_PER_TOKEN * most, _ALWAYS_WHOLE)
         while window < len(text):
             ids = self._encode(text[-window:], add_special_tokens)
-            if len(ids) > self._max_model_len + _CUT_SLACK:
+            if len(ids) > most + _CUT_SLACK:
                 if truncates:
                     return ids
                 raise too_long(

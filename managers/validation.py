@@ -36,7 +36,7 @@ def _refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
     return InvalidRequestError(f"{name} must be {wanted}, not {shown}", name)
 
 
-def _as_list(name: str, value: Any, wanted: str, most: int | None = None) -> Sequence[Any]:
+def as_list(name: str, value: Any, wanted: str, most: int | None = None) -> Sequence[Any]:
     items = value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
     if isinstance(items, set | frozenset):
         items = list(items)
@@ -94,11 +94,13 @@ class Validator:
         self._max_model_len = max_model_len
         self._has_text = model.tokenizer is not None
 
-    def request(self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int]) -> Request:
+    def request(
+        self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int], grammar: str | None = None
+    ) -> Request:
         """A request's value beats the model's default, which beats the built-in one."""
         fields = _Fields(self._defaults | given_values(params))
         prompt = self._prompt(prompt_token_ids, fields)
-        sampling = self._sampling(fields, room=self._max_model_len - len(prompt))
+        sampling = self._sampling(fields, grammar, room=self._max_model_len - len(prompt))
         stop = _stop_strings(fields.values.get("stop", ()))
         if stop and not self._has_text:
             raise InvalidRequestError(
@@ -120,7 +122,7 @@ class Validator:
         )
 
     def _prompt(self, given: Any, fields: _Fields) -> list[int]:
-        ids = _as_list("prompt", given, "text or a list of token ids")
+        ids = as_list("prompt", given, "text or a list of token ids")
         if "truncate_prompt_tokens" in fields.values:
             keep = fields.integer("truncate_prompt_tokens", 0, -1)
             if keep == 0:
@@ -133,9 +135,9 @@ class Validator:
             raise InvalidRequestError("the prompt is empty: it must have at least one token", "prompt")
         if len(ids) > self._max_model_len:
             raise too_long(f"{len(ids)} tokens", self._max_model_len)
-        return self._token_ids("prompt", ids)
+        return self.token_ids("prompt", ids)
 
-    def _token_ids(self, name: str, ids: Sequence[Any]) -> list[int]:
+    def token_ids(self, name: str, ids: Sequence[Any]) -> list[int]:
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
             return list(ids)
         for value in ids:
@@ -143,13 +145,13 @@ class Validator:
                 raise _refuse(name, f"made of token ids from 0 to {self._vocab_size - 1}", value)
         return [int(value) for value in ids]
 
-    def _sampling(self, fields: _Fields, room: int) -> Sampling:
+    def _sampling(self, fields: _Fields, grammar: str | None, room: int) -> Sampling:
         max_tokens = fields.integer("max_tokens", room, 0)
         min_tokens = fields.integer("min_tokens", 0, 0)
         if "max_tokens" in fields.values and min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {min_tokens}, above max_tokens of {max_tokens}", "min_tokens")
         temperature = fields.number("temperature", 1, 0, 1e6)
-        logprobs = fields.integer("logprobs", 0, 0, limits.MAX_LOGPROBS)
+        ignores_eos = fields.flag("ignore_eos", False)
         return Sampling(
             seed=fields.integer("seed", secrets.randbits(64), -_INT64, 2 * _INT64 - 1),
             max_tokens=min(max_tokens, room),
@@ -162,26 +164,41 @@ class Validator:
             presence_penalty=fields.number("presence_penalty", 0, -2, 2),
             frequency_penalty=fields.number("frequency_penalty", 0, -2, 2),
             logit_bias=self._logit_bias(fields.values.get("logit_bias", {})),
-            stop_token_ids=self._stop_token_ids(fields),
-            logprobs=min(logprobs, self._vocab_size) if "logprobs" in fields.values else None,
+            stop_token_ids=self._stop_token_ids(fields, ignores_eos and not grammar),
+            logprobs=self._num_logprobs(fields, "logprobs"),
+            prompt_logprobs=self._num_logprobs(fields, "prompt_logprobs"),
+            allowed_token_ids=self._allowed_token_ids(fields),
+            grammar=grammar,
+            prolongs_grammar=ignores_eos and bool(grammar),
         )
 
-    def _stop_token_ids(self, fields: _Fields) -> tuple[int, ...]:
+    def _num_logprobs(self, fields: _Fields, name: str) -> int | None:
+        return min(fields.integer(name, 0, 0, limits.MAX_LOGPROBS), self._vocab_size) if name in fields.values else None
+
+    def _allowed_token_ids(self, fields: _Fields) -> tuple[int, ...]:
+        name, wanted = "allowed_token_ids", "a list of at least one token id"
+        if name not in fields.values:
+            return ()
+        if not (given := as_list(name, fields.values[name], wanted, self._vocab_size)):
+            raise _refuse(name, wanted, given)
+        return tuple(self.token_ids(name, given))
+
+    def _stop_token_ids(self, fields: _Fields, ignores_eos: bool) -> tuple[int, ...]:
         most = limits.MAX_STOP_TOKEN_IDS - len(self._eos_token_ids)
-        given = _as_list("stop_token_ids", fields.values.get("stop_token_ids", ()), "a list of token ids", most)
-        eos = () if fields.flag("ignore_eos", False) else self._eos_token_ids
-        return tuple(sorted({*self._token_ids("stop_token_ids", given), *eos}))
+        given = as_list("stop_token_ids", fields.values.get("stop_token_ids", ()), "a list of token ids", most)
+        eos = () if ignores_eos else self._eos_token_ids
+        return tuple(sorted({*self.token_ids("stop_token_ids", given), *eos}))
 
     def _logit_bias(self, given: Any) -> dict[int, float]:
         if not isinstance(given, Mapping):
             raise _refuse("logit_bias", "a map from token id to bias", given)
-        keys = list(_as_list("logit_bias", list(given), "a map", limits.MAX_LOGIT_BIASES))
+        keys = list(as_list("logit_bias", list(given), "a map", limits.MAX_LOGIT_BIASES))
         for i, key in enumerate(keys):
             if isinstance(key, str):  # JSON's keys are always strings
                 with contextlib.suppress(ValueError):
                     keys[i] = int(key)
         biases = [_Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
-        return dict(zip(self._token_ids("logit_bias", keys), biases, strict=True))
+        return dict(zip(self.token_ids("logit_bias", keys), biases, strict=True))
 
 
 def num_choices(params: Mapping[str, Any]) -> int:
@@ -195,7 +212,7 @@ def too_long(length: str, max_model_len: int) -> InvalidRequestError:
 
 def _stop_strings(given: Any) -> tuple[str, ...]:
     wanted = f"a string or a list of strings, of at most {limits.MAX_STOP_CHARS} characters in all"
-    stops = [given] if isinstance(given, str) else _as_list("stop", given, wanted, limits.MAX_STOP_STRINGS)
+    stops = [given] if isinstance(given, str) else as_list("stop", given, wanted, limits.MAX_STOP_STRINGS)
     if not all(isinstance(stop, str) for stop in stops) or sum(map(len, stops)) > limits.MAX_STOP_CHARS:
         raise _refuse("stop", wanted, given)
     return tuple(well_formed(stop) for stop in stops if stop)  # clients send "" to mean no stop

@@ -48,6 +48,10 @@ class Vocabulary(dict[int, bytes]):
     def text(self, token_id: int) -> str:
         return self[token_id].decode(errors="replace")
 
+    def name(self, token_id: int) -> str:
+        """As the tokenizer's own files spell it."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = data = self._look_up(token_id)
         return data

@@ -14,7 +14,7 @@ from continuo.configs.model import ModelDescription
 from continuo.configs.settings import Settings
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.
-CACHE_FORMAT_VERSION = 2
+CACHE_FORMAT_VERSION = 3
 _READ_BY_TRANSFORMERS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "additional_chat_templates/*")
 
 
@@ -31,7 +31,7 @@ def describe(folder: Path, settings: Settings) -> ModelDescription:
         _store(entry, msgspec.msgpack.encode(description))
     if template is None or description.tokenizer is None:
         return description
-    tokenizer = msgspec.structs.replace(description.tokenizer, chat_template=template)
+    tokenizer = msgspec.structs.replace(description.tokenizer, chat_template=template, tool_template=None)
     return msgspec.structs.replace(description, tokenizer=tokenizer)
 
 

@@ -121,8 +121,10 @@ def _tokenizer_spec(tokenizer: Any) -> TokenizerSpec:
     template = tokenizer.chat_template
     return TokenizerSpec(
         serialized=tokenizer.backend_tokenizer.to_str(),
+        size=max(tokenizer.get_vocab().values()) + 1,
         split_special_tokens=bool(tokenizer.split_special_tokens),
         chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
     )
 

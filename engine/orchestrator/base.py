@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from continuo.configs.model import ModelFiles, TokenizerSpec
+from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch
 from continuo.managers.vocabulary import Vocabulary
@@ -38,9 +38,7 @@ class Orchestrator(Protocol):
     def num_sequences(self) -> int:
         """In its ledger."""
 
-    def start(
-        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
-    ) -> int:
+    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
         """Returns the context length once the model is loaded, or raises what stopped it."""
 
     def send(self, command: Command) -> None:

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
+from continuo.engine.orchestrator.interpreter import start_module
 from continuo.engine.orchestrator.links import Beat, Failure, Links, Log, Ready
 
 ENTRY_MODULE = "continuo.engine.orchestrator.child"
@@ -38,12 +38,7 @@ class Child:
         self._folder = folder
         self._failure: Failure | None = None
         self._silent_s, self._age_s, self._checked_at = 0.0, 0.0, time.monotonic()
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", ENTRY_MODULE, role, str(folder), str(serial)],
-            stdin=subprocess.PIPE,  # never written: its closing tells the child that we are gone
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
-            process_group=0,  # out of reach of the terminal's Ctrl-C
-        )
+        self.process = start_module(ENTRY_MODULE, role, str(folder), str(serial))
 
     def read_control(self) -> None:
         while self.control.has_message():
@@ -119,14 +114,3 @@ def restore_folder(folder: Path) -> None:
     folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():
         raise PermissionError(f"{folder} now belongs to another user")
-
-
-def _import_path() -> list[str]:
-    """Ours, less the user's own folders: a script there named like a module that torch imports would be run."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    users = {os.path.realpath(Path(script).parent if script else ""), os.path.realpath("")}
-    return [
-        entry or "."
-        for entry in map(str, sys.path)
-        if os.path.realpath(entry) not in users or Path(entry, "continuo", "__init__.py").is_file()
-    ]

@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import zmq
+
 from continuo.engine.orchestrator.links import Beat, Receiver, Sender
 
 _INTERVAL_S = 0.2
@@ -15,10 +17,10 @@ class Heartbeat:
         self.turns = 0  # of the child's loop
         threading.Thread(target=self._run, args=(own_link, progress), daemon=True).start()
 
-    def wait_for(self, receiver: Receiver) -> None:
-        """Waiting for work is no hang."""
+    def wait_for(self, link: Receiver | Sender, event: int = zmq.POLLIN) -> None:
+        """Waiting for work, or for room, is no hang."""
         self.turns += 1
-        while not receiver.socket.poll(int(_INTERVAL_S * 1000)):
+        while not link.socket.poll(int(_INTERVAL_S * 1000), event):
             self.turns += 1
 
     def _run(self, link: Sender, progress: Callable[[], int]) -> None:

@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from continuo.configs.model import ModelFiles, TokenizerSpec
+from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Command, Listener
 from continuo.engine.orchestrator.ledger import Ledger
@@ -31,10 +31,8 @@ class InlineOrchestrator:
     def num_sequences(self) -> int:
         return len(self._ledger.entries) if self._thread else 0
 
-    def start(
-        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
-    ) -> int:
-        worker = start_worker(settings, files)
+    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+        worker = start_worker(settings, model, files)
         self._ledger = Ledger(vocabulary)
         managers = (worker, DetokenizerManager(vocabulary), self._ledger)
         self._thread = threading.Thread(target=self._run, args=managers, name="continuo-inline", daemon=True)

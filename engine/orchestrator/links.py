@@ -4,9 +4,9 @@
     worker, detokenizer --control--> caller
 
 The receiving end binds and the sending end connects. A send never blocks and never drops, even before its
-receiver has started: only the tokens link has a high-water mark, and the worker makes no step until there is
-room on it. A link's name ends in the serial number of the child that it belongs to, so a replaced child's
-messages reach nobody.
+receiver has started: only the tokens and text links have a high-water mark, and their senders take no more work
+until there is room. So a caller that lags holds the worker back, and nothing piles up between them. A link's
+name ends in the serial number of the child that it belongs to, so a replaced child's messages reach nobody.
 """
 
 from pathlib import Path
@@ -15,13 +15,14 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from continuo.configs.model import ModelFiles, TokenizerSpec
+from continuo.configs.model import ModelDescription, ModelFiles, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch, TokenBatch
 
 
 class LoadModel(msgspec.Struct, tag=True):
     settings: Settings
+    description: ModelDescription
     files: ModelFiles
 
 
@@ -64,7 +65,7 @@ _CARRIES: dict[Link, Any] = {
     "text": TextBatch,
     "control": Ready | Beat | Log | Failure,
 }
-_STEPS_AHEAD = 32  # of the detokenizer, at each end and beyond the socket's own buffer
+_STEPS_AHEAD = 32  # of the receiver, at each end and beyond the socket's own buffer
 
 
 class Sender:
@@ -114,6 +115,6 @@ class Links:
 
     def _socket(self, kind: int, link: Link) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.set_hwm(_STEPS_AHEAD if link == "tokens" else 0)
+        socket.set_hwm(_STEPS_AHEAD if link in ("tokens", "text") else 0)
         self._sockets = [*(other for other in self._sockets if not other.closed), socket]
         return socket

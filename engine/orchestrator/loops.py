@@ -55,7 +55,7 @@ def _run_worker(links: Links, serial: int, control: Sender) -> None:
 
     setup: LoadModel = requests.receive()
     torch.set_num_threads(setup.settings.threads or usable_cores())
-    worker = start_worker(setup.settings, setup.files)
+    worker = start_worker(setup.settings, setup.description, setup.files)
     tokens = links.sender("tokens", requests.receive().serial)
     heartbeat = Heartbeat(links.sender("control", serial), worker.progress)
     _announce(control, Ready(worker.max_model_len))
@@ -89,5 +89,6 @@ def _run_detokenizer(links: Links, serial: int, control: Sender) -> None:
     heartbeat = Heartbeat(links.sender("control", serial))
     _announce(control, Ready())
     while True:
+        heartbeat.wait_for(text, zmq.POLLOUT)
         heartbeat.wait_for(tokens)
         text.send(detokenizer.process(tokens.receive()))

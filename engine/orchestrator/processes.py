@@ -12,7 +12,7 @@ from concurrent.futures import Future
 import zmq
 
 from continuo.configs.errors import EngineError
-from continuo.configs.model import ModelFiles, TokenizerSpec
+from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Command, Listener
 from continuo.engine.orchestrator.children import private_folder
@@ -59,10 +59,8 @@ class ProcessOrchestrator:
     def num_sequences(self) -> int:
         return len(self.supervisor.ledger.entries) if self.supervisor.max_model_len else 0
 
-    def start(
-        self, settings: Settings, files: ModelFiles, tokenizer: TokenizerSpec | None, vocabulary: Vocabulary
-    ) -> int:
-        self._setup.put((LoadModel(settings, files), LoadTokenizer(tokenizer), vocabulary))
+    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+        self._setup.put((LoadModel(settings, model, files), LoadTokenizer(model.tokenizer), vocabulary))
         return self._loaded.result()
 
     def send(self, command: Command) -> None:

@@ -8,6 +8,8 @@ from continuo.configs.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_SCORED_AT_ONCE = 128  # prompt tokens, at least
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -16,9 +18,14 @@ class Capacity:
     max_tokens: int  # in a step
     num_rows: int
 
-    def widened(self, num_samples: int) -> "Capacity":
-        """A runner samples once a row at most, and each draft is a sample too."""
-        return replace(self, num_rows=max(self.num_rows, min(num_samples, self.max_tokens)))
+    @property
+    def max_samples(self) -> int:
+        """The rows of logits in a step."""
+        return max(self.num_rows, min(_SCORED_AT_ONCE, self.max_tokens))
+
+    def widened(self, num_entries: int) -> "Capacity":
+        """A step has at most as many entries as the runner has rows, and each draft is an entry."""
+        return replace(self, num_rows=max(self.num_rows, min(num_entries, self.max_tokens)))
 
 
 @dataclass(frozen=True)

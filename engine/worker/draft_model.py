@@ -89,4 +89,4 @@ class DraftModel:
 
 
 def _admission(sequence: Sequence) -> Admission:
-    return sequence.admission(msgspec.structs.replace(sequence.sampling, logprobs=None))
+    return sequence.admission(msgspec.structs.replace(sequence.sampling, logprobs=None, prompt_logprobs=None))

@@ -6,15 +6,17 @@ import numpy as np
 import torch
 
 from continuo.configs.limits import blocks_for
+from continuo.engine.worker.capacity import Capacity
 from continuo.engine.worker.transfers import copy_to, scatter_rows
 from continuo.kernels.ops import Batch
 from continuo.managers.scheduler.step import Step
 
 
 class InputBuffers:
-    def __init__(self, max_tokens: int, num_rows: int, max_model_len: int, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        max_tokens, num_rows, max_model_len = capacity.max_tokens, capacity.num_rows, capacity.max_model_len
         # The four arrays that change with each step lie end to end, 16-byte aligned, and travel as one copy.
-        lengths = [max_tokens, max_tokens, num_rows + 1, num_rows]
+        lengths = [max_tokens, max_tokens, num_rows + 1, capacity.max_samples]
         starts = np.cumsum([0] + [length + -length % 4 for length in lengths]).tolist()
         spans = [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
         self._staged = np.zeros(starts[-1], np.int32)
@@ -41,6 +43,9 @@ class InputBuffers:
             scatter_rows(token_ids.view(-1), places[drafted], step.drafts[drafted])
         ends = step.counts.cumsum()
         sampled = ends[step.samples] - 1
+        if step.scored is not None:
+            firsts = (ends - step.counts - (step.scored.cumsum() - step.scored)).repeat(step.scored)
+            sampled = np.union1d(sampled, firsts + self._counting[: len(firsts)])
         tokens, sequences, samples = int(ends[-1]), len(ends), len(sampled)
         self._pad()
         self._token_rows[:tokens] = step.rows.repeat(step.counts)
@@ -51,7 +56,7 @@ class InputBuffers:
         return self._head(tokens, sequences, samples)
 
     def _pad(self) -> None:
-        num_rows = len(self._sample_indices)
+        num_rows = len(self._query_starts) - 1
         self._token_rows[:num_rows] = -1
         self._query_starts[:] = self._counting[: num_rows + 1]
-        self._sample_indices[:] = self._counting[:num_rows]
+        self._sample_indices[:num_rows] = self._counting[:num_rows]

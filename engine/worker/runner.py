@@ -12,7 +12,7 @@ from continuo.engine.worker.capacity import Capacity
 from continuo.engine.worker.inputs import InputBuffers
 from continuo.engine.worker.sampler import Sampler
 from continuo.kernels.ops import Batch
-from continuo.managers.scheduler.step import Step, StepResult
+from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 
 # The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
 _WARM_TOKENS, _WARM_BYTES = 8192, 128 << 20
@@ -22,8 +22,8 @@ class ModelRunner:
     def __init__(self, model: Decoder[Any], capacity: Capacity, record: bool = True) -> None:
         shape, ops = model.shape, model.ops
         self._ops = ops
-        self._inputs = InputBuffers(capacity.max_tokens, capacity.num_rows, capacity.max_model_len, ops.device)
-        self._sampler = Sampler(capacity.num_rows, capacity.num_rows, ops.device)
+        self._inputs = InputBuffers(capacity, ops.device)
+        self._sampler = Sampler(capacity.num_rows, capacity.max_samples, ops.device)
         caches = [
             ops.new_kv_cache(capacity.num_blocks, shape.num_kv_heads, shape.head_dim) for _ in range(shape.num_layers)
         ]
@@ -45,7 +45,9 @@ class ModelRunner:
         batch = self._inputs.load(step)
         return batch, self._forward(batch)
 
-    def sample(self, step: Step, batch: Batch, logits: Tensor) -> Callable[[], StepResult]:
+    def sample(
+        self, step: Step, batch: Batch, logits: Tensor, masks: TokenMasks | None = None
+    ) -> Callable[[], StepResult]:
         """Call it before the next `forward`. The function returned waits for the result."""
-        samples = self._ops.sample(logits, self._sampler.tables, batch)
-        return self._sampler.start_reading(samples, step.rows[step.samples])
+        samples = self._ops.sample(logits, self._sampler.tables_with(masks), batch)
+        return self._sampler.start_reading(samples, step)

@@ -8,28 +8,33 @@ from typing import Any
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import ModelFiles
+from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
+from continuo.engine.grammars import GrammarCompiler
 from continuo.engine.models.decoder import Decoder, weight_bytes
 from continuo.engine.worker.capacity import Capacity, fit_capacity, wanted_capacity
 from continuo.engine.worker.draft_model import DraftModel
+from continuo.engine.worker.intake import Intake
 from continuo.engine.worker.platforms import asked_dtype, choose_platform
+from continuo.engine.worker.resources import usable_cores
 from continuo.engine.worker.runner import ModelRunner
 from continuo.engine.worker.weights import RandomWeights, SafetensorsWeights
 from continuo.engine.worker.worker import Worker
 from continuo.kernels.ops import Ops
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.scoring import Scorer
 from continuo.managers.scheduler.step import Admission, Step
 from continuo.managers.speculation.lookup import PromptLookup
 from continuo.managers.speculation.speculator import Proposer, Speculator
+from continuo.managers.structured.guide import Guide
 
 logger = logging.getLogger(__name__)
 
 _BITS = {None: None, "int8": 8, "int4": 4}
 
 
-def start_worker(settings: Settings, files: ModelFiles) -> Worker:
+def start_worker(settings: Settings, description: ModelDescription, files: ModelFiles) -> Worker:
     platform = choose_platform(settings, files.shape)
     wanted = wanted_capacity(settings, files.shape.max_positions, platform.default_max_tokens)
     config = settings.speculative_config
@@ -58,7 +63,10 @@ def start_worker(settings: Settings, files: ModelFiles) -> Worker:
         step_tokens = min(step_tokens, capacity.max_tokens)
         speculator = Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens, capacity.max_tokens)
     overlap = platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
-    return Worker(scheduler, runner, capacity.max_model_len, overlap, speculator)
+    compiler = GrammarCompiler(description, settings.threads or usable_cores())
+    intake = Intake(scheduler, Guide(scheduler, description.num_token_ids, compiler.fill_masks), compiler)
+    scorer = Scorer(scheduler, capacity.widened(step_tokens).max_samples)
+    return Worker(scheduler, intake, scorer, runner, capacity.max_model_len, overlap, speculator)
 
 
 def _load_model(settings: Settings, files: ModelFiles, ops: Ops[Any], bits: int | None) -> Decoder[Any]:
@@ -80,12 +88,14 @@ def _block_bytes(model: Decoder[Any]) -> int:
 
 
 def run_largest_step(model: Decoder[Any], capacity: Capacity) -> ModelRunner:
-    """Every row and the whole token budget, all on one block. Returns the runner, whose buffers count too."""
+    """Every row, token and sample, all on one block. Returns the runner, whose buffers count too."""
     rows = np.arange(capacity.num_rows)
     counts = np.minimum((capacity.max_tokens + rows) // len(rows), capacity.max_model_len - 1).clip(1)
     sampling = Sampling(seed=0, max_tokens=1)
     admissions = tuple(Admission(row, np.zeros(n, np.int32), n, 0, sampling) for row, n in enumerate(counts.tolist()))
-    step = Step(admissions, np.empty((0, 3), np.int64), rows, rows, rows * 0, counts, counts < capacity.max_model_len)
+    scored = np.diff(np.minimum((counts - 1).cumsum(), capacity.max_samples - len(rows)), prepend=0)
+    samples = counts < capacity.max_model_len
+    step = Step(admissions, np.empty((0, 3), np.int64), rows, rows, rows * 0, counts, samples, scored=scored)
     runner = ModelRunner(model, capacity, record=False)
     runner.sample(step, *runner.forward(step))()
     return runner

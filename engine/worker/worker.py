@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from continuo.engine.worker.intake import Intake
 from continuo.engine.worker.runner import ModelRunner
 from continuo.managers.messages import Abort, Submit, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.scoring import Scorer
 from continuo.managers.scheduler.step import Step, StepResult
 from continuo.managers.speculation.speculator import Speculator
 
@@ -13,12 +15,16 @@ class Worker:
     def __init__(
         self,
         scheduler: Scheduler,
+        intake: Intake,
+        scorer: Scorer,
         runner: ModelRunner,
         max_model_len: int,
         overlap: bool,
         speculator: Speculator | None = None,
     ) -> None:
         self._scheduler = scheduler
+        self._intake = intake
+        self._scorer = scorer
         self._runner = runner
         self._overlap = overlap
         self._speculator = speculator
@@ -27,7 +33,7 @@ class Worker:
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work or self._in_flight is not None
+        return self._scheduler.has_work or self._intake.has_work or self._in_flight is not None
 
     def progress(self) -> int:
         """See `Ops.progress`."""
@@ -36,22 +42,28 @@ class Worker:
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests:
-                self._scheduler.add(request)
+                self._intake.add(request)
         else:
             for sequence_id in message.sequence_ids:
-                self._scheduler.abort(sequence_id)
+                self._intake.abort(sequence_id)
 
     def step(self) -> TokenBatch | None:
         """Launches the next forward pass before it waits for the last step, so the device is never idle."""
-        step = self._schedule()
-        launched = self._runner.forward(step) if step else None
+        self._intake.admit_compiled()
+        launched = None
+        if step := self._schedule():
+            self._intake.note_launch(step)
+            step = self._scorer.add_scores(step)
+            launched = self._runner.forward(step)
         self._commit()
         if step and launched:
-            self._in_flight = step, self._runner.sample(step, *launched)
+            self._in_flight = step, self._runner.sample(step, *launched, self._intake.masks(step))
         # Where a forward pass blocks, overlap would only delay each token. After drafts, no count is known in advance.
         if not self._overlap or (step and step.drafts is not None):
             self._commit()
-        return self._scheduler.take_report()
+        if report := self._scheduler.take_report():
+            self._intake.forget_ended(report)
+        return report
 
     def _schedule(self) -> Step | None:
         if self._in_flight and not (self._speculator and self._speculator.is_keen()):
@@ -66,4 +78,5 @@ class Worker:
             result = wait()
             if self._speculator:
                 self._speculator.observe(step, result)
+            self._scorer.observe(step, result)
             self._scheduler.commit(step, result)

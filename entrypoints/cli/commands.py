@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import continuo
@@ -70,6 +71,13 @@ def chat(args: argparse.Namespace) -> None:
                 print(f"{error}. /clear starts over.", file=sys.stderr)
 
 
+def batch(args: argparse.Namespace) -> None:
+    from continuo.entrypoints.batch.runner import run_batch
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    run_batch(given_settings(args), Path(args.input_file).expanduser(), Path(args.output_file).expanduser())
+
+
 def bench_serve(args: argparse.Namespace) -> None:
     from continuo.entrypoints.bench import commands
 
@@ -104,6 +112,7 @@ def _print_answer(deltas: Iterable["Delta"]) -> str:
     texts = []
     try:
         for delta in deltas:
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
             print(delta.text, end="", flush=True)
             texts.append(delta.text)
     finally:

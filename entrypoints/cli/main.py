@@ -16,9 +16,11 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "serve": (commands.serve, "Serve a model over an OpenAI-compatible API."),
     "generate": (commands.generate, "Continue one prompt, and print the text as it comes."),
     "chat": (commands.chat, "Talk with a model in the terminal."),
+    "batch": (commands.batch, "Answer a file of requests in OpenAI's batch format. Run it again to resume."),
     "bench serve": (commands.bench_serve, "Measure any OpenAI-compatible server's throughput and latency."),
     "bench throughput": (commands.bench_throughput, "Measure a model's offline throughput."),
 }
+_OPERANDS = {"generate": "PROMPT ", "batch": "-i IN.jsonl -o OUT.jsonl "}
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -37,7 +39,7 @@ def _top_parser() -> argparse.ArgumentParser:
 def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"continuo {name}",
-        usage=f"%(prog)s {'MODEL ' * (name != 'bench serve')}{'PROMPT ' * (name == 'generate')}[flags]",
+        usage=f"%(prog)s {'MODEL ' * (name != 'bench serve')}{_OPERANDS.get(name, '')}[flags]",
         description=_COMMANDS[name][1],
         allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
     )
@@ -51,6 +53,10 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     if name == "generate":
         parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The text; - reads standard input.")
         parser.add_argument("--chat", action="store_true", help="Send PROMPT as a user's message.")
+    if name == "batch":
+        parser.add_argument("-i", "--input-file", required=True, metavar="FILE", help="One request on each line.")
+        parser.add_argument("-o", "--output-file", required=True, metavar="FILE", help="One result on each line.")
+        parser.add_argument("--served-model-name", metavar="NAME", help="The model's name in the requests.")
     if name in ("generate", "chat"):
         parser.add_argument("--system", metavar="TEXT", help="A system message to start the chat with.")
         add_sampling_flags(parser)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from continuo.configs.settings import Settings
 from continuo.entrypoints.http.errors import error_response
+from continuo.entrypoints.http.page import page_response
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,10 @@ class RequireKey:
         if scope["path"] == "/health" or any(self._opens(*header) for header in scope["headers"]):
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        await error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
+        challenge = {"WWW-Authenticate": "Bearer"}
+        if scope["path"] == "/" and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
+            return await page_response(401, challenge)(scope, receive, send)  # it holds no data, and asks for the key
+        await error_response(HTTPException(401, message, challenge), scope["path"])(scope, receive, send)
 
     def _opens(self, name: bytes, value: bytes) -> bool:
         if name == b"authorization" and value[:7].lower() == b"bearer ":
@@ -51,7 +55,8 @@ def api_key(settings: Settings) -> str | None:
 def middleware(settings: Settings) -> list[Middleware]:
     layers = []
     if origins := _origins(settings.allowed_origins):  # first, because a browser's preflight carries no key
-        options = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
+        options = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": exposed}
         layers.append(Middleware(CORSMiddleware, allow_origins=origins, **options))  # type: ignore[arg-type]
     if key := api_key(settings):
         layers.append(Middleware(RequireKey, key))

@@ -1,48 +1,90 @@
 """The routes."""
 
-import reprlib
+import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http.access import middleware
-from continuo.entrypoints.http.bodies import AnyBody, ChatBody, CompletionBody, openapi_body, parse_body
-from continuo.entrypoints.http.chat import ChatDialect, translate_chat
-from continuo.entrypoints.http.completions import CompletionDialect, translate_completion
 from continuo.entrypoints.http.errors import install_error_handlers, json_response
-from continuo.entrypoints.http.exchange import Exchange, Json
+from continuo.entrypoints.http.exchange import Exchange
 from continuo.entrypoints.http.gate import Gate
+from continuo.entrypoints.http.metrics import Exporter
+from continuo.entrypoints.http.page import page_response
 from continuo.entrypoints.http.reading import read_json
+from continuo.entrypoints.protocols import messages, tokens
+from continuo.entrypoints.protocols.bodies import Body, Json, openapi_body
+from continuo.entrypoints.protocols.messages_input import MessagesBody
+from continuo.entrypoints.protocols.reply import TRANSLATIONS
+from continuo.entrypoints.protocols.response_store import ResponseStore
+from continuo.entrypoints.protocols.translation import Service
+
+_COUNTING: dict[str, tuple[type[Body], Callable[[Json, Service], Json]]] = {
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
+    "/v1/messages/count_tokens": (MessagesBody, messages.count_tokens),
+}
 
 
 def build_app(engine: AsyncEngine, gate: Gate) -> FastAPI:
-    client, settings = engine._client, engine._client.settings
-    name, created = settings.served_model_name or settings.model, int(time.time())
+    settings = engine._client.settings
     # FastAPI's pages of docs load scripts from other sites, and its telemetry would record request details.
     no_telemetry: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
     app = FastAPI(
         title="Continuo", docs_url=None, redoc_url=None, telemetry=no_telemetry, middleware=middleware(settings)
     )
     install_error_handlers(app)
+    service = Service(engine._client, ResponseStore(settings.response_store_bytes))
+    _add_work_routes(app, engine, gate, service)
+    _add_state_routes(app, gate, service)
+    return app
 
-    def check_model(asked: str) -> None:
-        if asked not in ("", name):
-            message = f"the model {reprlib.repr(asked)} is not served here; {name!r} is"
-            raise InvalidRequestError(message, "model", "model_not_found")
+
+def _add_work_routes(app: FastAPI, engine: AsyncEngine, gate: Gate, service: Service) -> None:
+    most_bytes = service.client.settings.max_body_bytes
+
+    async def generate(request: Request) -> Response:
+        await gate.wait_until_loaded()
+        translate = TRANSLATIONS[request.scope["route"].path]
+        return Exchange(engine, gate, await read_json(request, most_bytes, lambda body: translate(body, service)))
+
+    async def count(request: Request) -> Response:
+        await gate.wait_until_loaded()
+        answer, body = _COUNTING[request.scope["route"].path][1], await read_json(request, most_bytes, dict)
+        with gate.admit(1):
+            return await asyncio.to_thread(lambda: json_response(answer(body, service)))
+
+    for path, translation in TRANSLATIONS.items():
+        app.post(path, openapi_extra=openapi_body(translation.body_type))(generate)
+    for path, (kind, _) in _COUNTING.items():
+        app.post(path, openapi_extra=openapi_body(kind, samples=False))(count)
+
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve_response(response_id: str) -> Response:
+        return json_response(service.store.get(response_id).response)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        service.store.get(response_id, remove=True)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
+    client, settings, created = service.client, service.client.settings, int(time.time())
+    names = {"model_path": settings.model, "served_model_name": service.model_name}
+    exporter = Exporter(client.router.meter, settings.metrics_prefix, service.model_name)
 
     async def card() -> Json:
         await gate.wait_until_loaded()
-        about = {"id": name, "object": "model", "created": created, "owned_by": "continuo"}
-        return about | {"max_model_len": engine.max_model_len}
+        about = {"id": service.model_name, "object": "model", "created": created, "owned_by": "continuo"}
+        return about | {"max_model_len": client.max_model_len}
 
-    async def read(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, Json]:
-        await gate.wait_until_loaded()
-        body, params = parse_body(await read_json(request, settings.max_body_bytes), kind)
-        check_model(body.model)
-        return body, params
+    @app.get("/")
+    async def page() -> Response:
+        return page_response()
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -50,13 +92,17 @@ def build_app(engine: AsyncEngine, gate: Gate) -> FastAPI:
         status = gate.status  # and no cause, since this route needs no key
         return json_response({"status": status}, 200 if status == "ok" else 503)
 
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        return exporter.response(request.headers.get("accept", ""))
+
     @app.get("/server_info")
     async def server_info() -> Response:
         processes = [{"role": role, "pid": pid} for role, pid in client.orchestrator.pids().items()]
         state = {"status": gate.status, "processes": processes, "restarts": client.orchestrator.restarts}
         counts = {"open": gate.open_sequences, **client.sequence_counts()}
         load = {"sequences": counts, "kv_blocks_in_use": client.router.stats.blocks_in_use}
-        return json_response({"model_path": settings.model, "served_model_name": name, **state, **load})
+        return json_response(names | state | load | {"metrics": client.router.meter.values()})
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -64,21 +110,5 @@ def build_app(engine: AsyncEngine, gate: Gate) -> FastAPI:
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
-        check_model(model)
+        service.check_model(model)
         return json_response(await card())
-
-    @app.post("/v1/completions", openapi_extra=openapi_body(CompletionBody))
-    async def complete(request: Request) -> Response:
-        body, params = await read(request, CompletionBody)
-        dialect = CompletionDialect(client.vocabulary, params.get("skip_special_tokens", True))
-        return Exchange(
-            engine, gate, *translate_completion(body, params, client.sampling_defaults), dialect, body, name
-        )
-
-    @app.post("/v1/chat/completions", openapi_extra=openapi_body(ChatBody))
-    async def chat(request: Request) -> Response:
-        body, params = await read(request, ChatBody)
-        dialect = ChatDialect(client.vocabulary, body.top_logprobs)
-        return Exchange(engine, gate, *translate_chat(body, params), dialect, body, name)
-
-    return app

@@ -15,6 +15,8 @@ from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http import access
 from continuo.entrypoints.http.app import build_app
 from continuo.entrypoints.http.gate import Gate
+from continuo.entrypoints.http.metrics import StatusLine
+from continuo.entrypoints.http.request_log import RequestLog
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +32,12 @@ class Server(uvicorn.Server):
         self._gate, self._grace_s = Gate(engine._client), settings.shutdown_timeout
         self._deadline = float("inf")
         access.check_tls(settings)
+        self.app = build_app(engine, self._gate)
+        self._status_line = StatusLine(self._router.meter, settings.log_stats_interval)
         config = uvicorn.Config(
-            build_app(engine, self._gate),
+            RequestLog(self.app),  # outermost, so that every error has an id too
             log_level="warning" if settings.log_level == "info" else settings.log_level,
-            access_log=settings.log_level == "debug",
+            access_log=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=2,  # for clients to read their last bytes
@@ -56,6 +60,7 @@ class Server(uvicorn.Server):
         return self._gate.open_sequences > 0 or any(unsent)
 
     async def on_tick(self, counter: int) -> bool:
+        self._status_line.tick()
         if self._gate.is_draining and (not self._has_work() or time.monotonic() >= self._deadline):
             self._router.fail(_SHUTTING_DOWN)
         return await super().on_tick(counter) or self._router.failure is not None

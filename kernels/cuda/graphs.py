@@ -87,6 +87,6 @@ def _fill_decode_batch(capacity: Batch, count: int) -> None:
     position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2 if count else 0
     capacity.positions[: len(rows)] = position
     capacity.query_starts[1:] = rows + 1
-    capacity.sample_indices[:] = rows
+    capacity.sample_indices[: len(rows)] = rows
     capacity.token_ids[:count, position] = rows[:count] + 1
     capacity.block_tables[:count, 0] = rows[:count]

@@ -13,10 +13,13 @@ class DetokenizerManager:
     def process(self, batch: TokenBatch) -> TextBatch:
         for choice, options in batch.opened:
             self._streams[choice.sequence_id] = TextStream(self._vocabulary, choice, options)
-        reply = TextBatch(stats=batch.stats)
+        reply = TextBatch(queue_seconds=batch.queue_seconds, stats=batch.stats)
         for sequence_id, count in batch.cached_tokens.items():
             if stream := self._streams.get(sequence_id):
                 stream.num_cached_tokens = count
+        for sequence_id, scores in batch.prompt_logprobs.items():
+            if stream := self._streams.get(sequence_id):
+                stream.scores = scores
         last_index = {
             sequence_id: i for i, sequence_id in enumerate(batch.sequence_ids) if sequence_id in batch.endings
         }
@@ -27,6 +30,8 @@ class DetokenizerManager:
             text = stream.push_stop_token(token_id) if ending and ending.reason == "stop" else stream.push(token_id)
             piece = TextPiece(sequence_id, stream.epoch, text, token_id, batch.logprobs.get(index))
             piece.num_cached_tokens = stream.num_cached_tokens
+            if stream.scores:
+                piece.prompt_logprobs, stream.scores = stream.scores, None
             if ending or stream.stop_met is not None:
                 self._close(piece, ending)
                 if not ending:
@@ -34,7 +39,7 @@ class DetokenizerManager:
             reply.pieces.append(piece)
         for sequence_id, ending in batch.endings.items():
             if stream := self._streams.get(sequence_id):
-                reply.pieces.append(TextPiece(sequence_id, stream.epoch, ""))
+                reply.pieces.append(TextPiece(sequence_id, stream.epoch, "", prompt_logprobs=stream.scores))
                 self._close(reply.pieces[-1], ending)
         reply.open_sequences = len(self._streams)
         return reply

@@ -3,19 +3,20 @@
 from codecs import utf_8_decode
 
 from continuo.managers.detokenizer.stops import StopMatcher
-from continuo.managers.messages import Choice, TextOptions
+from continuo.managers.messages import Choice, TextOptions, TokenLogprobs
 from continuo.managers.vocabulary import Vocabulary
 
 
 class TextStream:
     __slots__ = (
         "_after_special", "_num_tokens", "_options", "_partial", "_stops", "_undelivered", "_vocabulary", "epoch",
-        "num_cached_tokens", "stop_met",
+        "num_cached_tokens", "scores", "stop_met",
     )  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, choice: Choice, options: TextOptions) -> None:
         self.epoch = choice.epoch
         self.num_cached_tokens = 0
+        self.scores: list[TokenLogprobs] | None = None  # the prompt's, until the first piece takes them
         self.stop_met: str | None = None
         self._vocabulary = vocabulary
         self._options = options
@@ -31,7 +32,7 @@ class TextStream:
         self._num_tokens += 1
         data = self._vocabulary[token_id]
         special = token_id in self._vocabulary.special_ids
-        if special and self._options.skip_special_tokens:
+        if special and self._options.skip_special_tokens and token_id not in self._options.markers:
             return self._release(data.decode(), hidden=True)
         if special and self._after_special and self._options.spaces_between_special_tokens:
             data = b" " + data

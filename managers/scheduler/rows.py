@@ -79,4 +79,4 @@ class Rows:
             live = self.tenancy[in_flight.rows] == in_flight.tenancies
             computed[in_flight.rows] += in_flight.counts * live
             known[in_flight.rows] += in_flight.samples & live
-        return computed, np.where(known < self.max_length, known - computed, 0)
+        return computed, np.minimum(known, self.max_length - 1) - computed  # a last token is never computed

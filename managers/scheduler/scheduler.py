@@ -22,19 +22,20 @@ from continuo.managers.scheduler.rows import Rows
 from continuo.managers.scheduler.sequence import Rank, Sequence
 from continuo.managers.scheduler.step import Ints, Step, StepResult
 
-_NOT_A_NUMBER = Ending("abort", error="no token could be sampled: the model's logits were not finite, or all banned")
+_ABORTED = Ending("abort")
+NOT_A_NUMBER = Ending("abort", error="no token could be sampled: the model's logits were not finite, or all banned")
 
 
 class Scheduler:
     def __init__(self, num_blocks: int, max_num_seqs: int, token_budget: int, prefix_caching: bool = True) -> None:
-        self._budget = token_budget
+        self._num_blocks, self._budget = num_blocks, token_budget
         self._prefix_caching = prefix_caching
         self._pool = BlockPool(num_blocks)
         self._rows = Rows(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
         self._arrivals = itertools.count()
-        self._report = TokenBatch()
+        self.report = TokenBatch()  # what has happened since `take_report`
         self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
         self._preemptions = self._generated_tokens = self._drafted = self._accepted = 0
 
@@ -47,19 +48,22 @@ class Scheduler:
         """By row."""
         return self._rows.sequence
 
+    def holds(self, sequence_id: int) -> bool:
+        return sequence_id in self._sequences
+
     def add(self, request: Request) -> None:
         self._may_end.update(request.sampling.stop_token_ids)
         for choice in request.choices:
             sequence = self._sequences[choice.sequence_id] = Sequence(request, choice, next(self._arrivals))
-            self._report.opened.append((choice, request.text))
-            if len(sequence.token_ids) >= sequence.max_length:
+            self.report.opened.append((choice, request.text))
+            if len(sequence.token_ids) >= sequence.max_length and sequence.scores is None:
                 self._finish(sequence, Ending("length"))
             else:
                 heapq.heappush(self._waiting, (sequence.rank, sequence.id))
 
-    def abort(self, sequence_id: int) -> None:
+    def abort(self, sequence_id: int, ending: Ending = _ABORTED) -> None:
         if sequence := self._sequences.get(sequence_id):
-            self._finish(sequence, Ending("abort"))
+            self._finish(sequence, ending)
 
     def schedule(self, in_flight: Step | None = None) -> Step | None:
         starts, backlog = self._rows.projected(in_flight)
@@ -81,7 +85,7 @@ class Scheduler:
             tenancies=self._rows.tenancy[rows],
             starts=starts[rows],
             counts=counts,
-            samples=counts > wanted,
+            samples=(counts > wanted) & (self._rows.seated_length < self._rows.max_length)[rows],
         )
 
     def make_room(self, row: int, count: int) -> tuple[int, list[tuple[int, int, int]]]:
@@ -108,7 +112,7 @@ class Scheduler:
         # Others may be waiting for a prompt's blocks. Generated ones are published together, on release.
         for row in rows[ends <= self._rows.seated_length[rows]].tolist():
             self._publish(self._rows.sequence[row], row)
-        for row in rows[ends + samples >= self._rows.max_length[rows]].tolist():
+        for row in rows[ends + 1 >= self._rows.max_length[rows]].tolist():
             endings.setdefault(row, Ending("length"))
         for row, ending in endings.items():
             self._finish(self._rows.sequence[row], ending)
@@ -121,12 +125,12 @@ class Scheduler:
             for at, token_id in [pair for pair in enumerate(token_ids) if pair[1] in self._may_end]:
                 row = int(rows[at])
                 if kept[at] and (token_id < 0 or token_id in self._rows.sequence[row].stop_token_ids):
-                    endings[row] = _NOT_A_NUMBER if token_id < 0 else Ending("stop", token_id)
+                    endings[row] = NOT_A_NUMBER if token_id < 0 else Ending("stop", token_id)
                     kept[at:] &= rows[at:] != row
                     kept[at] = token_id >= 0
             rows, indices = rows[kept], indices[kept]
             token_ids = result.token_ids[indices].tolist()
-        report = self._report
+        report = self.report
         if result.logprobs:
             places = enumerate(indices.tolist(), start=len(report.token_ids))
             report.logprobs |= {place: result.logprobs[index] for place, index in places if index in result.logprobs}
@@ -135,15 +139,15 @@ class Scheduler:
         return endings
 
     def take_report(self) -> TokenBatch | None:
-        """What has happened since the last call."""
-        report, self._report = self._report, TokenBatch()
-        if not (report.opened or report.cached_tokens or report.token_ids or report.endings):
+        report, self.report = self.report, TokenBatch()
+        if not (report.token_ids or report.opened or report.endings or report.cached_tokens or report.queue_seconds):
+            self.report = report
             return None
         self._generated_tokens += len(report.token_ids)
         running = len(self._rows.ranked)
         waiting = len(self._sequences) - running
         totals = (self._preemptions, self._generated_tokens, self._drafted, self._accepted)
-        report.stats = Stats(running, waiting, self._pool.num_in_use, *totals)
+        report.stats = Stats(running, waiting, self._pool.num_in_use, *totals, self._num_blocks)
         return report
 
     def _grow(self, starts: Ints, backlog: Ints) -> list[Sequence]:
@@ -175,7 +179,7 @@ class Scheduler:
             ahead = self._rows.order[:place]
             if backlog[ahead].sum() >= self._budget:
                 break
-            reusable = (len(sequence.token_ids) - 1) // BLOCK_SIZE * self._prefix_caching  # the last gives the logits
+            reusable = sequence.num_skippable // BLOCK_SIZE * self._prefix_caching
             hit = self._pool.find_prefix(sequence.block_hashes(reusable)[:reusable])
             if len(hit) < reusable and self._is_being_computed(sequence, len(hit), ahead):
                 deferred.append(heapq.heappop(self._waiting))
@@ -183,10 +187,10 @@ class Scheduler:
                 heapq.heappop(self._waiting)
                 sequence.blocks, sequence.num_published, cached = blocks, len(hit), len(hit) * BLOCK_SIZE
                 if cached and not sequence.has_run:
-                    self._report.cached_tokens[sequence.id] = min(cached, sequence.prompt_length)
+                    self.report.cached_tokens[sequence.id] = min(cached, sequence.prompt_length)
                 sequence.has_run = True
                 row = self._rows.seat(sequence, cached)
-                starts[row], backlog[row] = cached, len(sequence.token_ids) - cached
+                starts[row], backlog[row] = cached, min(len(sequence.token_ids), sequence.max_length - 1) - cached
                 admitted.append(sequence)
             elif self._rows.ranked and self._rows.ranked[-1].rank[0] > sequence.rank[0]:
                 self._preempt(self._rows.ranked[-1])  # a more urgent priority does not wait for room
@@ -225,7 +229,7 @@ class Scheduler:
     def _finish(self, sequence: Sequence, ending: Ending) -> None:
         self._release(sequence)
         del self._sequences[sequence.id]
-        self._report.endings[sequence.id] = ending
+        self.report.endings[sequence.id] = ending
         if not self._sequences:
             self._waiting.clear()
             self._may_end = {-1}

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.managers.messages import Choice, Request, Sampling
+from continuo.managers.messages import Choice, Request, Sampling, TokenLogprobs
 from continuo.managers.scheduler.blocks import block_hash, root_hash
 from continuo.managers.scheduler.step import Admission
 
@@ -15,7 +15,7 @@ Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
 class Sequence:
     __slots__ = (
         "_hashes", "_root", "blocks", "choice_index", "has_run", "id", "max_length", "num_published", "prompt_length",
-        "rank", "row", "sampling", "stop_token_ids", "tenancy", "token_ids",
+        "rank", "row", "sampling", "scores", "stop_token_ids", "tenancy", "token_ids",
     )  # fmt: skip
 
     def __init__(self, request: Request, choice: Choice, arrival: int) -> None:
@@ -28,6 +28,9 @@ class Sequence:
         self.token_ids.extend(choice.output_token_ids)
         self.prompt_length = len(request.prompt_token_ids)
         self.max_length = self.prompt_length + request.sampling.max_tokens
+        # A request's first choice scores its prompt, and delivers that with its first token.
+        asks = request.sampling.prompt_logprobs is not None and not (choice.index or choice.output_token_ids)
+        self.scores: list[TokenLogprobs] | None = [] if asks and self.prompt_length > 1 else None  # until complete
         self.row: int | None = None  # set while it runs
         self.tenancy = 0  # of that row
         self.blocks: list[int] = []
@@ -35,6 +38,11 @@ class Sequence:
         self.has_run = False
         self._root = root_hash(request.cache_salt)
         self._hashes: list[bytes] = []
+
+    @property
+    def num_skippable(self) -> int:
+        """The tokens that need no logits, and so may come from the cache."""
+        return len(self.token_ids) - 1 if self.scores is None else len(self.scores)
 
     def admission(self, sampling: Sampling) -> Admission:
         assert self.row is not None

@@ -33,6 +33,7 @@ class Step:
     counts: Ints
     samples: NDArray[np.bool_]  # whether the step reaches the sequence's last token, and so picks another
     drafts: NDArray[np.int32] | None = None  # see drafts.py: each entry's drafted token, or -1
+    scored: Ints | None = None  # see scoring.py: how many of each entry's first tokens score the token after them
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +48,4 @@ class TokenMasks:
 class StepResult:
     token_ids: NDArray[np.int32]  # for each sequence that sampled; -1 if the logits were not numbers
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`
+    scores: list[TokenLogprobs | None] = field(default_factory=list)  # for each scored token; None is a failure

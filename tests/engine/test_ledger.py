@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 from continuo.engine.orchestrator.base import Pause
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orchestrator.suspects import Suspects
-from continuo.engine.worker.worker import Worker
 from continuo.managers.detokenizer.manager import DetokenizerManager
 from continuo.managers.messages import Abort, Choice, Request, Sampling, Submit, TextBatch, TextOptions, TextPiece
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import byte_level_tokenizer
-from support.fake_runner import FakeRunner
+from support.fake_runner import FakeRunner, plain_worker
 
 VOCABULARY = Vocabulary(byte_level_tokenizer())
 VOCABULARY.update({token: [b"a", b"b", b"ab", b"\xc3", b"\xa9"][token % 5] for token in range(4, 40)})
@@ -37,7 +36,7 @@ class Pipeline:
         self.ledger.apply(Submit(REQUESTS))
 
     def restart(self):
-        self.worker = Worker(Scheduler(20, 4, 32), FakeRunner(4, 32), 100, overlap=True)
+        self.worker = plain_worker(Scheduler(20, 4, 32), FakeRunner(4, 32), overlap=True)
         self.detokenizer, self.in_transit = DetokenizerManager(VOCABULARY), deque()
 
     def turn(self, lag):

@@ -178,8 +178,8 @@ def test_what_real_clients_send(http, fields, tokens):
         (CHAT, {"messages": [{"role": "user", "content": "long " * 2000}]}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "\ud83d"}]}]}, "messages"),
         (CHAT, {"logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools"),
     ],
 )
 def test_a_refusal_is_a_400_in_openais_shape(http, path, fields, param, stream):

@@ -117,7 +117,7 @@ def test_draining_waits_for_a_slow_reader_of_a_finished_reply(tiny):
 
 
 def test_what_would_be_multiplied_is_limited(tiny, monkeypatch):
-    monkeypatch.setattr("continuo.entrypoints.http.exchange.MAX_WHOLE_LOGPROBS", 100)
+    monkeypatch.setattr("continuo.entrypoints.protocols.reply.MAX_WHOLE_LOGPROBS", 100)
     with served(tiny) as (engine, http):
         for name, value in [
             ("cache_salt", "x" * 1025),

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from continuo.configs.limits import blocks_for
-from continuo.engine.worker.worker import Worker
 from continuo.managers.messages import Choice, Request, Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.speculation.speculator import Speculator
-from support.fake_runner import STOP, FakeRunner, next_token
+from support.fake_runner import STOP, FakeRunner, next_token, plain_worker
 
 
 def expected_output(request, choice):
@@ -54,7 +53,7 @@ class Harness:
     def __init__(self, num_blocks=64, seats=8, budget=256, caching=True, overlap=False, wrong_every=None):
         self.scheduler, self.runner = Scheduler(num_blocks, seats, budget, caching), FakeRunner(seats, budget)
         speculator = wrong_every and Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40), budget)
-        self.worker = Worker(self.scheduler, self.runner, 4096, overlap, speculator)
+        self.worker = plain_worker(self.scheduler, self.runner, overlap, speculator, 2 * seats + 40 * bool(speculator))
         self.outputs, self.endings, self.cached = defaultdict(list), {}, defaultdict(int)
         self.stats, self.next_id = None, 0
 

@@ -12,8 +12,8 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.settings import Settings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description
-from continuo.managers.chat_template import ChatTemplate
-from continuo.managers.conversation import Conversation
+from continuo.managers.chat.conversation import Conversation
+from continuo.managers.chat.template import ChatTemplate
 from continuo.managers.tokenizer import TokenizerManager
 from continuo.managers.vocabulary import build_tokenizer
 from support.checkpoints import BOS, EOS, SMOL, TEMPLATE, VOCAB_SIZE, edit_json
@@ -27,7 +27,7 @@ class Front:
     def __init__(self, model, template=None):
         description = describe(locate_description(str(model), None, False), Settings(model="", chat_template=template))
         self.tokenizer = build_tokenizer(description.tokenizer)
-        self.manager = TokenizerManager(description, self.tokenizer, LIMIT)
+        self.manager = TokenizerManager(description, self.tokenizer, LIMIT, None)
 
     def request(self, prompt="the", **params):
         return self.manager.prepare([prompt], [params])[0]
@@ -241,7 +241,7 @@ def test_a_huge_text_is_refused_or_cut_without_being_tokenised(front, monkeypatc
 @pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{{ messages.clear() }}"])
 def test_a_template_is_sandboxed(source):
     with pytest.raises(ValueError, match="unsafe"):
-        ChatTemplate(source, {}).render(Conversation([{"role": "user", "content": "Hi"}]))
+        ChatTemplate(source, {}).render(Conversation([USER]), [USER])
 
 
 @pytest.mark.parametrize("trusted", [False, True])

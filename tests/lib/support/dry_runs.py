@@ -6,10 +6,10 @@ import torch
 from continuo.engine.models.decoder import Decoder
 from continuo.engine.worker.capacity import Capacity
 from continuo.engine.worker.runner import ModelRunner
-from continuo.engine.worker.worker import Worker
 from continuo.kernels.cuda.ops import TritonOps
 from continuo.managers.messages import Choice, Request, Sampling, Submit
 from continuo.managers.scheduler.scheduler import Scheduler
+from support.fake_runner import plain_worker
 
 META = torch.device("meta")
 
@@ -26,7 +26,7 @@ def meta_worker(shape, deterministic=False, capture=None, bits=None):
     ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
     model = Decoder(msgspec.structs.replace(shape, num_layers=2), ops, MetaWeights(), bits)
     runner = ModelRunner(model, Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256))
-    return Worker(Scheduler(30_000, 256, 8192), runner, 4096, overlap=True)
+    return plain_worker(Scheduler(30_000, 256, 8192), runner, overlap=True)
 
 
 def submit(worker, sequence_ids, **params):

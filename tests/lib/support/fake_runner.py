@@ -5,13 +5,23 @@ from collections import defaultdict
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.engine.worker.intake import Intake
+from continuo.engine.worker.worker import Worker
+from continuo.managers.scheduler.scoring import Scorer
 from continuo.managers.scheduler.step import StepResult
+from continuo.managers.structured.guide import Guide
 
 STOP = 0
 
 
 def next_token(tokens, seed, choice):
     return hash((tuple(tokens), seed, choice)) % 40
+
+
+def plain_worker(scheduler, runner, overlap, speculator=None, max_samples=256):
+    """One that takes no grammar."""
+    intake = Intake(scheduler, Guide(scheduler, 1 << 18, None), None)
+    return Worker(scheduler, intake, Scorer(scheduler, max_samples), runner, 4096, overlap, speculator)
 
 
 class FakeRunner:
@@ -27,7 +37,7 @@ class FakeRunner:
         assert len(set(step.rows.tolist())) <= self.seats
         return (self.run(step),)
 
-    def sample(self, step, result):
+    def sample(self, step, result, masks):
         return lambda: result
 
     def run(self, step):

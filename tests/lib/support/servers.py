@@ -24,7 +24,7 @@ def serving(engine, middleware=None, drains=False):
     """The real server on a thread, so that a test can look into its engine. Yields the URL."""
     server = Server(engine)
     if middleware:
-        server.config.app.middleware("http")(middleware)
+        server.app.middleware("http")(middleware)
     with claim_port("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.managers.conversation import Conversation, Message, plain_data, plain_messages
+from continuo.managers.chat.conversation import Conversation, Message, plain_data
 
 _MARK = "CONTINUO7MARK5b1f0c"  # plain characters, so that it survives any filter a template applies
 _RESERVED = ("messages", "add_generation_prompt")
@@ -52,9 +52,9 @@ class ChatTemplate:
         self._variables = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
 
-    def render(self, conversation: Conversation) -> str:
-        messages = plain_messages(conversation.messages)
-        variables = self._variables_for(conversation)
+    def render(self, conversation: Conversation, messages: list[Message], tools: list[Any] | None = None) -> str:
+        """`messages` are the conversation's, made plain."""
+        variables = self._variables_for(conversation) | ({"tools": tools} if tools else {})
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         refusal = None

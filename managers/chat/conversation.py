@@ -20,6 +20,9 @@ class Conversation:
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
 
 def plain_data(value: Any, name: str) -> Any:
@@ -52,11 +55,21 @@ def _plain_message(given: Any, where: str) -> Message:
     if "content" not in message and message["role"] != "assistant":
         raise InvalidRequestError(f"{where} has no content", "messages")
     message["content"] = _text_of(message.get("content", ""), where)
-    calls = message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else ():
-        with contextlib.suppress(KeyError, TypeError, ValueError):  # the API sends text, and templates want an object
-            call["function"]["arguments"] = plain_data(json.loads(call["function"]["arguments"]), "messages")
-    return message
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])  # the name that templates read
+    if not isinstance(calls := message.pop("tool_calls", []), list):
+        raise InvalidRequestError(f"{where}.tool_calls must be a list", "messages")
+    return message | {"tool_calls": [_plain_call(call, where) for call in calls]} if calls else message
+
+
+def _plain_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRequestError(f"each of {where}.tool_calls must have a function with a name", "messages")
+    arguments: Any = function.get("arguments") or {}
+    with contextlib.suppress(TypeError, ValueError, RecursionError):  # the API sends text; templates want an object
+        arguments = plain_data(json.loads(arguments), "messages")
+    return {**call, "function": function | {"arguments": arguments}}
 
 
 def _text_of(content: Any, where: str) -> str:

@@ -1,0 +1,30 @@
+"""Starts a fresh interpreter, which finds the same packages as this one and never imports the user's script."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def start_module(
+    module: str, *arguments: str, stdout: int | None = None, stderr: int | None = None
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.PIPE,  # its closing tells the child that we are gone
+        stdout=stdout,
+        stderr=stderr,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+        process_group=0,  # out of reach of the terminal's Ctrl-C
+    )
+
+
+def _import_path() -> list[str]:
+    """Ours, less the user's own folders: a script there named like a module that torch imports would be run."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    users = {os.path.realpath(Path(script).parent if script else ""), os.path.realpath("")}
+    return [
+        entry or "."
+        for entry in map(str, sys.path)
+        if os.path.realpath(entry) not in users or Path(entry, "continuo", "__init__.py").is_file()
+    ]

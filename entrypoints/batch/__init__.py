@@ -1,0 +1,1 @@
+"""`continuo batch`: a file of requests in, a file of replies out."""

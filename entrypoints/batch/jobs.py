@@ -1,0 +1,83 @@
+"""Reads a file in OpenAI's batch format. A bad line is a job too, whose result is an error."""
+
+import hashlib
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.configs.files import encoding_of
+from continuo.entrypoints.protocols.bodies import Json, parse_json
+from continuo.entrypoints.protocols.reply import TRANSLATIONS
+
+# A row's id says which line it answers, by that line's content and the model. That is all that resuming needs.
+ROW_ID_PREFIX = "batch_req_v1_"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Job(NamedTuple):
+    id: str
+    line_number: int
+    text: str
+    custom_id: Any
+    problem: str | None
+
+    def request(self) -> tuple[str, Json]:
+        """The URL and the body. Parsed bodies are large, so they are not kept."""
+        line = parse_json(self.text, "the line")
+        return line["url"], line["body"]
+
+
+def read_jobs(path: Path, model: str) -> list[Job]:
+    jobs = []
+    first_lines: dict[str | int, int] = {}  # by custom_id
+    repeats: Counter[str] = Counter()
+    for number, text in _lines(path):
+        digest = hashlib.sha256(f"{model}\n{text}".encode(errors="surrogatepass")).hexdigest()[:32]
+        repeats[digest] += 1
+        custom_id = problem = None
+        try:
+            if _UNDECODED.search(text):
+                raise InvalidRequestError("it is not UTF-8 text; save the file as UTF-8")
+            line = parse_json(text, "it")
+            custom_id = _custom_id(line)
+            if (first := first_lines.setdefault(custom_id, number)) != number:
+                raise InvalidRequestError(f"its custom_id is that of line {first}")
+            _check(line)
+        except InvalidRequestError as error:
+            problem = str(error)
+        jobs.append(Job(f"{ROW_ID_PREFIX}{digest}_{repeats[digest]}", number, text, custom_id, problem))
+    if not jobs:
+        raise ValueError(f"{path} has no requests")
+    return jobs
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as file:
+            encoding = encoding_of(file.peek(4))
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, errors), start=1):
+                if text := line.strip().lstrip("\ufeff\x1a").strip():  # joined files have a mark where each began
+                    yield number, text
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _custom_id(line: Json) -> str | int:
+    custom_id = line.get("custom_id")
+    if not isinstance(custom_id, str | int) or isinstance(custom_id, bool) or custom_id == "":
+        raise InvalidRequestError("it needs a custom_id, as a string")
+    return custom_id
+
+
+def _check(line: Json) -> None:
+    if str(line.get("method", "POST")).upper() != "POST":
+        raise InvalidRequestError("its method must be POST")
+    if not isinstance(line.get("url"), str) or line["url"] not in TRANSLATIONS:
+        raise InvalidRequestError(f"its url must be one of {', '.join(TRANSLATIONS)}")
+    if not isinstance(line.get("body"), dict):
+        raise InvalidRequestError("it needs a body, as an object")

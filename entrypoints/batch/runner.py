@@ -1,0 +1,92 @@
+"""Runs the jobs that the output file still lacks."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tqdm import tqdm
+
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.settings import load_settings
+from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.batch.jobs import Job, read_jobs
+from continuo.entrypoints.batch.output import OutputFile
+from continuo.entrypoints.protocols.errors import openai_error
+from continuo.entrypoints.protocols.reply import TRANSLATIONS, Reply
+from continuo.entrypoints.protocols.response_store import ResponseStore
+from continuo.entrypoints.protocols.translation import Service
+from continuo.managers.validation import well_formed
+
+
+def run_batch(given_settings: dict[str, Any], source: Path, target: Path) -> None:
+    settings = load_settings(given_settings)
+    jobs = read_jobs(source, settings.model)
+    try:
+        if target.exists() and target.samefile(source):
+            raise ValueError(f"{target} is the input file; name another for the output")
+        with contextlib.closing(OutputFile(target, jobs)) as output:
+            kept, run = len(output.places), _Run(output, len(jobs))
+            with run.bar:
+                asyncio.run(run.complete([job for job in jobs if job.id not in output.places], given_settings))
+            output.finish()
+    except OSError as error:
+        raise ValueError(f"cannot write {target}: {error.strerror}") from None
+    print(
+        f"{target}: {len(jobs)} rows, {kept} of them from an earlier run, {run.failures} with errors", file=sys.stderr
+    )
+
+
+class _Run:
+    def __init__(self, output: OutputFile, total: int) -> None:
+        self._output, self.failures = output, 0
+        pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every line
+        self.bar = tqdm(total=total, initial=len(output.places), unit="request", mininterval=pause, delay=0.01)
+
+    async def complete(self, jobs: list[Job], settings: dict[str, Any]) -> None:
+        for job in jobs:
+            if job.problem:
+                self._write(job, None, {"code": "invalid_request", "message": job.problem})
+        if not (jobs := [job for job in jobs if not job.problem]):
+            return
+        async with AsyncEngine(**settings) as engine:
+            client, waiting = engine._client, iter(jobs)
+            self._service, self._began = Service(client, ResponseStore(0)), time.monotonic()
+            # Twice the batch keeps the scheduler fed, and a kill loses only what was running.
+            lanes = min(2 * client.settings.max_num_seqs, len(jobs))
+            await asyncio.gather(*(self._work(engine, waiting) for _ in range(lanes)))
+
+    async def _work(self, engine: AsyncEngine, jobs: Iterator[Job]) -> None:
+        for job in jobs:
+            try:
+                response, error = await self._answer(engine, job), None
+            except (InvalidRequestError, EngineError) as failure:
+                engine._client.check_alive()  # then the line is not at fault, and a later run will take it
+                status, body = openai_error(failure)
+                response = {"status_code": status, "request_id": job.id, "body": body}
+                error = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
+            rate = engine._client.router.meter.counters["generation_tokens_total"] / (time.monotonic() - self._began)
+            self.bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
+            self._write(job, response, error)
+
+    async def _answer(self, engine: AsyncEngine, job: Job) -> dict[str, Any]:
+        url, body = job.request()
+        reply = Reply(engine, TRANSLATIONS[url](body | {"stream": False}, self._service))
+        try:
+            await reply.start()
+            return {"status_code": 200, "request_id": reply.stream.request_id, "body": msgspec.Raw(await reply.whole())}
+        finally:
+            reply.stream.abort()
+
+    def _write(self, job: Job, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
+        if error:
+            self.failures += 1
+            error |= {"message": well_formed(f"line {job.line_number}: {error['message']}"), "line": job.line_number}
+        custom_id = well_formed(job.custom_id) if isinstance(job.custom_id, str) else job.custom_id
+        row = {"id": job.id, "custom_id": custom_id, "response": response, "error": error}
+        self._output.append(job.id, msgspec.json.encode(row))
+        self.bar.update()

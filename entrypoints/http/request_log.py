@@ -1,0 +1,54 @@
+"""Gives each request an id, in its reply's headers and in one line of the log."""
+
+import logging
+import re
+import time
+import uuid
+from collections import Counter
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from continuo.managers.collector import OutputCollector
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing that could forge a header or a line of the log
+
+
+def note_reply(scope: Scope, collector: OutputCollector) -> None:
+    scope["continuo.replies"].append(collector)  # a list, because a layer between may have copied the scope
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope["headers"]).get(b"x-request-id", b"")
+        request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex.encode()
+        began, status = time.monotonic(), 500
+        replies: list[OutputCollector] = scope.setdefault("continuo.replies", [])
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                # OpenAI's SDK reads the first, and Anthropic's the second.
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id), (b"request-id", request_id)]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            level = logging.DEBUG if scope["method"] in ("GET", "HEAD", "OPTIONS") else logging.INFO  # probes poll
+            if logger.isEnabledFor(level):
+                what = f"{scope['method']} {quote(scope['path'][:200], errors='replace')} {status}"
+                seconds, work = time.monotonic() - began, "".join(map(_summary, replies))
+                logger.log(level, "request %s: %s in %.2f s%s", request_id.decode(), what, seconds, work)
+
+
+def _summary(collector: OutputCollector) -> str:
+    reasons = Counter(output.finish_reason or "abort" for result in collector.results for output in result.outputs)
+    tokens = f"{collector.num_prompt_tokens} + {collector.num_tokens} tokens"
+    return f", reply {collector.results[0].request_id}, {tokens}, {'/'.join(reasons)}"

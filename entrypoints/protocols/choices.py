@@ -1,0 +1,112 @@
+"""What OpenAI's chat and text completions share: a list of choices, chunks and usage."""
+
+import abc
+from typing import ClassVar
+
+import msgspec
+
+from continuo.entrypoints.protocols.bodies import Body, Json
+from continuo.entrypoints.protocols.errors import openai_error
+from continuo.entrypoints.protocols.translation import Service, Translation
+from continuo.managers.collector import OutputCollector
+from continuo.managers.outputs import Delta, Output, Result
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ChoicesBody(Body, kw_only=True):
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    max_completion_tokens: int | None = None
+    return_token_ids: bool = False
+
+
+class ChoicesTranslation(Translation):
+    stream_end = b"data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: ChoicesBody, params: Json, service: Service) -> None:
+        super().__init__(body, service)
+        self._options, self._returns_ids = body.stream_options, body.return_token_ids
+        self._vocabulary = service.client.vocabulary
+        self._asked, self._tokens_sent = frozenset(params), 0
+        self.params = (
+            params if body.max_completion_tokens is None else params | {"max_tokens": body.max_completion_tokens}
+        )
+
+    @abc.abstractmethod
+    def _content(self, index: int, part: Delta | Output, prompt: Result | None) -> Json:
+        """A choice's text and logprobs. `prompt` is given with a choice's first part."""
+
+    def begin(self, request_id: str, collector: OutputCollector) -> None:
+        super().begin(request_id, collector)
+        kind = self.chunk_object if self.streams else self.whole_object
+        self._head = {
+            "id": f"{self.id_prefix}-{request_id}",
+            "object": kind,
+            "created": self._created,
+            "model": self._service.model_name,
+        }
+        self._unbegun = dict(enumerate(result for result in collector.results for _ in result.outputs))
+
+    def whole(self) -> Json:
+        outputs = enumerate(output for result in self._collector.results for output in result.outputs)
+        # Choice by choice, because the encoder holds the GIL and the unencoded form is large.
+        choices = [msgspec.Raw(msgspec.json.encode(self._choice(*pair))) for pair in outputs]
+        return self._head | {"choices": choices, "usage": self._usage(self._collector.num_tokens)}
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def events(self, deltas: list[Delta]) -> list[Json]:
+        chunks = []
+        for delta in deltas:
+            self._tokens_sent += len(delta.token_ids)
+            says = delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.tool_calls
+            if says or delta.prompt_logprobs or self._returns_ids:
+                chunks.append(self._chunk(self._choice(delta.index, delta)))
+        return chunks
+
+    def closing(self) -> list[Json]:
+        usage = self._head | {"choices": [], "usage": self._usage(self._tokens_sent)}
+        return [usage] if self._options.include_usage else []
+
+    def failure(self, error: Exception) -> list[Json]:
+        return [openai_error(error)[1]]
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    def _choice(self, index: int, part: Delta | Output) -> Json:
+        prompt = self._unbegun.pop(index, None)
+        choice = {"index": index, **self._content(index, part, prompt), "finish_reason": part.finish_reason}
+        if part.finish_reason:
+            choice["stop_reason"] = part.stop_reason
+        if self._returns_ids:
+            choice["token_ids"] = part.token_ids
+            if prompt:
+                choice["prompt_token_ids"] = prompt.prompt_token_ids
+        if prompt and "prompt_logprobs" in self._asked:
+            choice["prompt_logprobs"] = prompt.prompt_logprobs
+        return choice
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._head | {"choices": [choice]}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage(self._tokens_sent) if self._options.continuous_usage_stats else None
+        return chunk
+
+    def _usage(self, completion_tokens: int) -> Json:
+        collector = self._collector
+        usage = {
+            "prompt_tokens": collector.num_prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": collector.num_prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": collector.num_cached_tokens},
+        }
+        reasoned = min(collector.num_reasoning_tokens, completion_tokens)
+        return usage | {"completion_tokens_details": {"reasoning_tokens": reasoned}} if reasoned else usage

@@ -1,0 +1,43 @@
+"""Keeps recent replies of the Responses API in memory, for `previous_response_id`."""
+
+import reprlib
+import threading
+from typing import Any
+
+import cachetools
+import msgspec
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.entrypoints.protocols.bodies import Json
+
+_OVERHEAD_BYTES = 400  # an entry's key and its places in the cache's tables
+
+
+class Stored(msgspec.Struct, array_like=True):
+    response: Json
+    items: list[Any]  # the whole conversation, this reply included, so no entry needs an earlier one
+
+
+class ResponseStore:
+    """The least recently used go first. Safe from several threads."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._entries = cachetools.LRUCache[str, bytes](most_bytes, lambda data: len(data) + _OVERHEAD_BYTES)
+        self._lock = threading.Lock()
+
+    def put(self, stored: Stored) -> None:
+        data = msgspec.json.encode(stored)
+        if len(data) + _OVERHEAD_BYTES <= self._entries.maxsize:
+            with self._lock:
+                self._entries[stored.response["id"]] = data
+
+    def get(self, response_id: str, param: str | None = None, remove: bool = False) -> Stored:
+        with self._lock:
+            data = self._entries.pop(response_id, None) if remove else self._entries.get(response_id)
+        if data is None:
+            message = (
+                f"the response {reprlib.repr(response_id)} is not stored: it is unknown, or newer ones have taken its "
+                "place (--response-store-bytes). Send the whole conversation as input"
+            )
+            raise InvalidRequestError(message, param, "previous_response_not_found" if param else "response_not_found")
+        return msgspec.json.decode(data, type=Stored)

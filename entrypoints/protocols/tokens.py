@@ -1,0 +1,42 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.entrypoints.protocols.bodies import Body, Json, Unsupported, parse_body
+from continuo.entrypoints.protocols.chat import ChatBody
+from continuo.entrypoints.protocols.translation import Service
+
+
+class TokenizeBody(ChatBody, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {}
+    messages: list[Any] = msgspec.field(default_factory=list)
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Any]
+    skip_special_tokens: bool = False
+
+
+def tokenize(parsed: Json, service: Service) -> Json:
+    body, _ = parse_body(parsed, TokenizeBody)
+    service.check_model(body.model)
+    if (body.prompt is not None) == bool(body.messages):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    client = service.client
+    ids = client.tokenizer.tokenize(
+        body.conversation() if body.prompt is None else body.prompt, body.add_special_tokens
+    )
+    names = list(map(client.vocabulary.name, ids)) if body.return_token_strs else None
+    return {"count": len(ids), "max_model_len": client.max_model_len, "tokens": ids, "token_strs": names}
+
+
+def detokenize(parsed: Json, service: Service) -> Json:
+    body, _ = parse_body(parsed, DetokenizeBody)
+    service.check_model(body.model)
+    return {"prompt": service.client.tokenizer.detokenize(body.tokens, body.skip_special_tokens)}

@@ -1,0 +1,70 @@
+"""What a protocol gives the server and the batch runner, and what they give it."""
+
+import abc
+import reprlib
+import time
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.engine.client import EngineClient
+from continuo.entrypoints.protocols.bodies import Body, Json
+from continuo.entrypoints.protocols.response_store import ResponseStore
+from continuo.managers.collector import OutputCollector
+from continuo.managers.outputs import Delta
+
+
+@dataclass(frozen=True)
+class Service:
+    client: EngineClient
+    store: ResponseStore
+
+    @property
+    def model_name(self) -> str:
+        return self.client.settings.served_model_name or self.client.settings.model
+
+    def check_model(self, asked: str) -> None:
+        if asked not in ("", self.model_name):
+            message = f"the model {reprlib.repr(asked)} is not served here; {self.model_name!r} is"
+            raise InvalidRequestError(f"{message} (--served-model-name)", "model", "model_not_found")
+
+
+class Translation(abc.ABC):
+    """One request. After `begin`, a stream is `opening`, `events` and `closing`; or else `absorb`, then `whole`."""
+
+    body_type: ClassVar[type[Body]]
+    stream_end: ClassVar[bytes] = b""
+    prompts: list[Any]
+    params: Json
+
+    def __init__(self, body: Body, service: Service) -> None:
+        service.check_model(body.model)
+        self.streams = body.stream
+        self._service, self._created = service, int(time.time())
+
+    def begin(self, request_id: str, collector: OutputCollector) -> None:
+        self._request_id, self._collector = request_id, collector
+
+    def absorb(self, deltas: list[Delta]) -> None:  # noqa: B027
+        """The collector adds deltas up already, so most protocols need not."""
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
+
+    @abc.abstractmethod
+    def opening(self) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def events(self, deltas: list[Delta]) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def closing(self) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def failure(self, error: Exception) -> list[Json]:
+        """What ends a stream in place of `closing`."""
+
+    def frame(self, event: Json) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))

@@ -1,0 +1,101 @@
+"""One grammar for a whole reply: free reasoning, and then a constrained answer or tool calls."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.managers.chat.formats import TOOL_FORMATS
+from continuo.managers.chat.tools import Toolbox
+from continuo.managers.messages import ReplyFormat
+from continuo.managers.structured.constraints import Grammar, json_grammar, literal
+
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class ReplyGrammar:
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the markers that llguidance takes for special tokens, which no literal can match."""
+        self._marker_ids = marker_ids
+
+    def build(self, reply: ReplyFormat, tools: Toolbox | None, answer: Grammar | None) -> list[Grammar]:
+        """The first refers to the others. There are none if the reply is free."""
+        if answer is None and not (tools and tools.is_enforced):
+            return []
+        rules, others, options = [], [], []
+        if answer is not None and not (tools and tools.is_required):
+            others.append(answer | {"name": "answer"})
+            options.append("@answer")
+        if tools:
+            others += [_arguments(function) | {"name": f"f{i}"} for i, function in enumerate(tools.callable)]
+            rules += self._call_rules(reply, tools)
+            options.append("calls")
+            if answer is None and not tools.is_required:
+                rules += self._prose_rules(reply)
+                options.append("prose")
+        start = "reply"
+        if reply.reasoning_tags:
+            opening, closing = reply.reasoning_tags
+            rules += [self._text_through("thought", closing), r"GAP: /\n{1,2}/"]
+            thinking = "thought GAP?"
+            start = f"{thinking} reply" if reply.begins_reasoning else f"({self._text(opening)} {thinking})? reply"
+        return [{"lark_grammar": "\n".join([f"start: {start}", f"reply: {' | '.join(options)}", *rules])}, *others]
+
+    def _call_rules(self, reply: ReplyFormat, tools: Toolbox) -> list[str]:
+        form = TOOL_FORMATS[reply.tool_format or ""]
+        each = (
+            f"{self._text(form.before_name + function['name'] + form.before_arguments)} @f{i}"
+            for i, function in enumerate(tools.callable)
+        )
+        more = f"({self._text(form.between)} call)*" if tools.is_parallel else ""
+        return [
+            f"call: ({' | '.join(each)}) {self._text(form.after_arguments)}",
+            f"listed: call {more} {self._text(form.end)}",
+            f"calls: {self._text(form.begin)} listed",
+        ]
+
+    def _prose_rules(self, reply: ReplyFormat) -> list[str]:
+        """Text in which the parser will find no call and no reasoning, and then perhaps calls."""
+        form = TOOL_FORMATS[reply.tool_format or ""]
+        beginnings = [*[r"\{"] * form.may_be_bare, *map(_pattern, (reply.reasoning_tags or ())[:1])]
+        excluded = [f"(?s:.*){_pattern(opener)}(?s:.*)" for opener in form.openers]
+        excluded += [rf"\s*{beginning}(?s:.*)" for beginning in beginnings]
+        rules = ["PROSE: /(?s:.+)/ & " + " & ".join(f"~/{pattern}/" for pattern in excluded)]
+        opener = form.openers[0]
+        rest = self._text(form.begin.removeprefix(opener))
+        return [*rules, self._text_through("lead", opener, "PROSE"), f"prose: PROSE | lead {rest} listed"]
+
+    def _text_through(self, rule: str, marker: str, text: str = _ANY_TEXT) -> str:
+        if marker in self._marker_ids:
+            if text == _ANY_TEXT:  # or the model could spell the marker out, which the parser would take for it
+                text = f"BEFORE_{rule.upper()}"
+                spelled = f"{text}: /(?s:.+)/ & ~/(?s:.*){_pattern(marker)}(?s:.*)/"
+                return f"{rule}: {text}? {self._text(marker)}\n{spelled}"
+            return f"{rule}: {text} {self._text(marker)}"
+        return f"{rule}[lazy]: {text} {literal(marker)}"
+
+    def _text(self, text: str) -> str:
+        parts = re.split(f"({'|'.join(map(re.escape, self._marker_ids))})", text) if self._marker_ids else [text]
+        ids = self._marker_ids
+        return " ".join(f"<[{ids[part]}]>" if part in ids else literal(part) for part in parts if part)
+
+
+def _pattern(text: str) -> str:
+    return "".join(char if char.isalnum() else f"\\x{ord(char):02x}" for char in text)
+
+
+def _arguments(function: dict[str, Any]) -> Grammar:
+    """Agents' tools use keywords that no grammar can enforce. Those are skipped, unless the tool is strict."""
+    schema = function.get("parameters") or {"properties": {}}
+    # A model that is let add properties to a tool's own will invent some.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    leniency = {} if function.get("strict") else {"lenient": True, "coerce_one_of": True}
+    try:
+        return json_grammar({**closed, **schema, "type": "object"}, **leniency)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the parameters of {function['name']!r} cannot be used: {error}", "tools") from None
+
+
+def serialized(grammars: list[Grammar]) -> str:
+    return json.dumps({"grammars": grammars}, ensure_ascii=False, separators=(",", ":"))

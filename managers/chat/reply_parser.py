@@ -1,0 +1,225 @@
+"""Divides a reply's text, as it streams, into reasoning, an answer and tool calls.
+
+The parser is one generator, which yields whenever it cannot decide without more text. So no decision depends
+on where the text was cut. What follows an opener and turns out to be no call is kept, as part of the answer.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import Literal, NamedTuple, TypeVar
+
+from continuo.managers.chat.formats import ARGUMENTS, CALL_ID, TOOL_FORMATS, ToolFormat
+from continuo.managers.chat.tools import TOOL_NAME
+from continuo.managers.messages import ReplyFormat
+from continuo.managers.validation import well_formed
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+_CALL_HEAD = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
+)
+_LONGEST_HEAD = 1024
+_SPACE = " \t\r\n"
+
+
+class Part(NamedTuple):
+    kind: Literal["reasoning", "text", "call", "arguments"]  # a call's text is its name; its arguments follow
+    text: str
+
+
+class ReplyParser:
+    def __init__(self, reply: ReplyFormat) -> None:
+        self._reply = reply
+        self._unread, self._has_ended = "", False
+        self._parts: list[Part] = []
+        self._spaces = ""  # held back, because a marker after them would make them layout
+        self._undecided: list[str] = []  # read since an opener or a call, and not yet known to be a call
+        self._num_calls = 0
+        self.is_reasoning = reply.begins_reasoning
+        self.is_in_call = False
+        self._parsing = self._parse()
+
+    def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        self._unread, self._has_ended = self._unread + text, is_last
+        next(self._parsing, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _parse(self) -> Waiting[None]:
+        form = TOOL_FORMATS.get(self._reply.tool_format or "")
+        if tags := self._reply.reasoning_tags:
+            yield from self._reasoning(*tags)
+        if form and form.may_be_bare:
+            self._spaces += yield from self._take_while(_SPACE.__contains__)
+            if self._unread.startswith("{"):
+                yield from self._calls(form, "")
+        openers = form.openers if form else ()
+        while marker := (yield from self._pass_until((*openers, *self._reply.hidden), "text")):
+            if form and marker in openers:
+                yield from self._calls(form, marker)
+        if not self._num_calls:
+            self._emit("text", self._spaces)
+
+    def _reasoning(self, opening: str, closing: str) -> Waiting[None]:
+        self._spaces = yield from self._take_while(_SPACE.__contains__)
+        if (yield from self._take_one_of([opening])) or self.is_reasoning:
+            self.is_reasoning, self._spaces = True, ""
+            yield from self._take_while(_SPACE.__contains__)
+            yield from self._pass_until([closing], "reasoning")
+            self.is_reasoning, self._spaces = False, ""
+            yield from self._take_while("\n".__eq__)
+
+    def _calls(self, form: ToolFormat, opener: str) -> Waiting[None]:
+        """Reads calls and what lies between them, until something else comes."""
+        self._undecided, called = [opener], False
+        layout = (*form.openers, *form.closers, *_SPACE, *"[],;")
+        while True:
+            while skipped := (yield from self._take_one_of(layout)):
+                self._undecided.append(skipped)
+            after_layout = len(self._undecided)
+            if self._unread.startswith("{"):
+                is_call = yield from self._object_call(known_only=not opener)
+            else:
+                is_call = form.before_arguments == ARGUMENTS and (yield from self._named_call())
+            if not is_call:
+                break
+            self._undecided, called = [], True
+        text = "".join(self._undecided[after_layout if called else 0 :])
+        for marker in self._reply.hidden:
+            text = text.replace(marker, "")
+        if called:
+            self._spaces = "\n"  # or text before the calls and text after them would run together
+        self._emit_spaced("text", text)
+
+    def _object_call(self, known_only: bool) -> Waiting[bool]:
+        """{"name": ..., "arguments": ...}. In that order the arguments are streamed."""
+        start, depth = len(self._undecided), _Depth()
+        while char := (yield from self._peek_json(depth)):
+            if char == "{" and depth.level == 1 and not depth.in_string and len(self._undecided) < _LONGEST_HEAD:
+                head = _CALL_HEAD.fullmatch("".join(self._undecided[start:]))
+                if head and self._is_tool(head[1], known_only):
+                    yield from self._arguments(head[1])
+                    while depth.level and (yield from self._peek_json(depth)):
+                        depth.read(self._take(1))
+                    return True
+            self._undecided.append(self._take(1))
+            if not depth.read(char):
+                return self._whole_call("".join(self._undecided[start:]), known_only)
+        return False
+
+    def _whole_call(self, text: str, known_only: bool) -> bool:
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        if not self._is_tool(call.get("name"), known_only):
+            return False
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        self._begin_call(call["name"])
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        self._emit("arguments", well_formed(written))
+        return True
+
+    def _named_call(self) -> Waiting[bool]:
+        """name[ARGS]{...}, perhaps with an id of the model's own after the name."""
+        name = yield from self._take_while(TOOL_NAME.fullmatch)
+        self._undecided.append(name)
+        if name and (yield from self._take_one_of([CALL_ID])):
+            self._undecided += [CALL_ID, (yield from self._take_while(str.isalnum))]
+        if not name or not (yield from self._take_one_of([ARGUMENTS])):
+            return False
+        yield from self._take_while(_SPACE.__contains__)
+        yield from self._arguments(name)
+        return True
+
+    def _arguments(self, name: str) -> Waiting[None]:
+        self._begin_call(name)
+        if not self._unread.startswith("{"):
+            return self._emit("arguments", "{}")
+        self.is_in_call, depth = True, _Depth()
+        while self.is_in_call and (char := (yield from self._peek_json(depth))):
+            self._emit("arguments", self._take(1))
+            self.is_in_call = depth.read(char)
+
+    def _begin_call(self, name: str) -> None:
+        self._num_calls, self._spaces = self._num_calls + 1, ""
+        self._emit("call", name)
+
+    def _is_tool(self, name: object, known_only: bool) -> bool:
+        """Without an opener, only a tool's name tells a call from an answer in JSON."""
+        return (
+            name in self._reply.tool_names if known_only else isinstance(name, str) and bool(TOOL_NAME.fullmatch(name))
+        )
+
+    def _emit(self, kind: Literal["reasoning", "text", "call", "arguments"], text: str) -> None:
+        if not text or (kind in ("call", "arguments") and self._num_calls > 1 and not self._reply.parallel_calls):
+            return
+        if kind != "call" and self._parts and self._parts[-1].kind == kind:
+            text = self._parts.pop().text + text
+        self._parts.append(Part(kind, text))
+
+    def _emit_spaced(self, kind: Literal["reasoning", "text"], text: str) -> None:
+        if solid := text.rstrip(_SPACE):
+            self._emit(kind, self._spaces + solid)
+            self._spaces = ""
+        self._spaces += text[len(solid) :]
+
+    def _pass_until(self, markers: Iterable[str], kind: Literal["reasoning", "text"]) -> Waiting[str]:
+        """Emits the text before the first of `markers`, and returns that marker, or nothing at the end."""
+        markers = tuple(markers)
+        firsts = {marker[0] for marker in markers}
+        while (yield from self._has_more()):
+            plain = min((at for first in firsts if (at := self._unread.find(first)) >= 0), default=len(self._unread))
+            if not plain and (marker := (yield from self._take_one_of(markers))):
+                return marker
+            self._emit_spaced(kind, self._take(plain or 1))
+        return ""
+
+    def _take_one_of(self, options: Iterable[str]) -> Waiting[str]:
+        """The first option that the text goes on with."""
+        for option in options:
+            while len(self._unread) < len(option) and option.startswith(self._unread) and not self._has_ended:
+                yield
+            if self._unread.startswith(option):
+                return self._take(len(option))
+        return ""
+
+    def _take_while(self, accepts: Callable[[str], object]) -> Waiting[str]:
+        taken = []
+        while (yield from self._has_more()) and accepts(self._unread[0]):
+            taken.append(self._take(1))
+        return "".join(taken)
+
+    def _peek_json(self, depth: "_Depth") -> Waiting[str]:
+        """The next character, unless it begins a tag: the model has then left its braces open."""
+        has_more = yield from self._has_more()
+        return self._unread[0] if has_more and (depth.in_string or self._unread[0] != "<") else ""
+
+    def _has_more(self) -> Waiting[bool]:
+        while not self._unread and not self._has_ended:
+            yield
+        return bool(self._unread)
+
+    def _take(self, count: int) -> str:
+        taken, self._unread = self._unread[:count], self._unread[count:]
+        return taken
+
+
+class _Depth:
+    """Counts braces outside JSON's strings."""
+
+    def __init__(self) -> None:
+        self.level, self.in_string, self._is_escaped = 0, False, False
+
+    def read(self, char: str) -> bool:
+        """Returns whether an object is still open."""
+        if self._is_escaped:
+            self._is_escaped = False
+        elif char == '"':
+            self.in_string = not self.in_string
+        elif self.in_string:
+            self._is_escaped = char == "\\"
+        else:
+            self.level += (char == "{") - (char == "}")
+        return self.level > 0

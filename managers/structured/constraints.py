@@ -1,0 +1,121 @@
+"""The many spellings of a structured output, and the llguidance grammars that they stand for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from continuo.configs.errors import InvalidRequestError, unknown_name
+
+Grammar = dict[str, Any]  # one entry of llguidance's "grammars"
+
+# vLLM's older names and SGLang's, with the key of `structured_outputs` that each means.
+_SHORTHANDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+}
+SPELLINGS = (*_SHORTHANDS, "response_format")
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
+_WHITESPACE = r" |\n[ \t]{0,24}"  # between JSON's tokens; without a bound, a lost model writes nothing else
+
+
+class Constraint(NamedTuple):
+    param: str  # as the caller spelled it, for errors
+    value: Any  # what `structured_outputs` would be
+
+
+def respell(values: dict[str, Any]) -> None:
+    """Moves any other spelling to `structured_outputs`."""
+    given = [Constraint(name, value) for name in SPELLINGS if (value := values.pop(name, None)) is not None]
+    for name, value in given:
+        meant = _response_format(value) if name == "response_format" else {_SHORTHANDS[name]: value}
+        if meant is None:
+            continue
+        if (earlier := values.get("structured_outputs")) is not None:
+            other = earlier.param if isinstance(earlier, Constraint) else "structured_outputs"
+            raise InvalidRequestError(f"{other} and {name} both constrain the output; give one of them", name)
+        values["structured_outputs"] = Constraint(name, meant)
+
+
+def _response_format(given: Any) -> Any:
+    if hasattr(given, "model_json_schema"):
+        return given
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    if kind in ("text", "json_object"):
+        return {"json_object": True} if kind == "json_object" else None
+    if kind != "json_schema":
+        message = "response_format must be an object whose type is text, json_object or json_schema"
+        raise InvalidRequestError(message, "response_format")
+    holder = given.get("json_schema", given)  # the Responses API has the schema one level up
+    if not isinstance(holder, Mapping) or holder.get("schema") is None:
+        raise InvalidRequestError("response_format needs a schema, under json_schema.schema", "response_format")
+    return {"json": holder["schema"]}
+
+
+def answer_grammar(given: Any) -> tuple[str, Grammar | None]:
+    """The name of the caller's field, and the grammar for a value of `structured_outputs`."""
+    param, value = given if isinstance(given, Constraint) else ("structured_outputs", given)
+    try:
+        return param, None if value is None else _grammar(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} cannot be used: {error}", param) from None
+
+
+def _grammar(value: Any) -> Grammar:
+    if hasattr(value, "model_json_schema"):
+        value = {"json": value}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it must be a pydantic class, or an object with one of {', '.join(_KINDS)}")
+    given = {key: own for key, own in value.items() if own is not None and (own is not False or key == "json")}
+    for key in given.keys() - {*_KINDS, *_OPTIONS}:
+        raise ValueError(unknown_name("key", key, _KINDS))
+    if len(kinds := given.keys() & _KINDS) != 1:
+        raise ValueError(f"it must have exactly one of {', '.join(_KINDS)}")
+    kind = kinds.pop()
+    if kind in ("json", "json_object"):
+        options = {"whitespace_pattern": given.get("whitespace_pattern", _WHITESPACE)}
+        if given.get("disable_any_whitespace"):
+            options = {"whitespace_pattern": None, "whitespace_flexible": False}
+        return json_grammar(given["json"] if kind == "json" else {"type": "object"}, **options)
+    return {"lark_grammar": _lark(kind, given[kind])}
+
+
+def json_grammar(schema: Any, **options: Any) -> Grammar:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, str):
+        schema = json.loads(schema)
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, Mapping):
+        raise TypeError("a JSON schema must be an object")
+    guidance = {"whitespace_pattern": _WHITESPACE, **options, **schema.get("x-guidance", {})}
+    return {"json_schema": json.loads(json.dumps({**schema, "x-guidance": guidance}, allow_nan=False))}
+
+
+def _lark(kind: str, value: Any) -> str:
+    if kind == "choice":
+        if not isinstance(value, list | tuple) or not value or not all(isinstance(own, str) for own in value):
+            raise TypeError("a choice must be a list of at least one string")
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
+    if not isinstance(value, str) or not value:
+        raise TypeError(f"a {kind} must be a string, and not empty")
+    # Imported here, so that a start-up does not pay for it.
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    if kind == "regex":
+        return f"start: /{regex_to_lark(value, 'd')}/"  # \d is 0 to 9, and not every script's digits
+    try:
+        return any_to_lark(value)
+    except Exception as error:  # its parser raises plain exceptions
+        raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
