@@ -36,7 +36,8 @@ gpu-check:
 
 gpu-wheels:
 	$(GPU_PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 pyzmq msgspec fastapi uvicorn pydantic
+		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		pyzmq msgspec llguidance cachetools fastapi uvicorn pydantic
 
 format: $(READY)
 	$(BIN)/ruff check --fix .

@@ -1,10 +1,14 @@
 """The kernels against the reference ops, and whole models against transformers."""
 
 import logging.handlers
+import random
+import re
 
 import torch
 
-from support.triton_checks import CHECKS
+from continuo.kernels.quantize import quantize
+from support import shapes
+from support.triton_checks import CHECKS, assert_near, new_ops, ragged_decoding
 
 
 def kernels(run):
@@ -14,6 +18,25 @@ def kernels(run):
     for name in ["rms_norm", "padding_writes_nowhere"] if run.is_toy else CHECKS:
         for dtype in run.dtypes:
             run.check(f"{name}, {dtype}", CHECKS[name], run.device, dtype)
+    if not run.is_toy:
+        lengths = [8000, *random.Random(0).choices(range(1, 2000), k=99)]
+        run.check("decoding 100 long sequences", ragged_decoding, run.device, torch.bfloat16, lengths, 8, 128, [132])
+        for bits in (None, 8, 4):
+            run.check(f"large products, {bits or 16} bits", large_products, run.device, torch.bfloat16, bits)
+
+
+def large_products(device, dtype, bits):
+    """These sizes reach every tile. With --deterministic, the tiles must agree to the bit."""
+    usual, exact = (new_ops(device, dtype, deterministic, processors=132) for deterministic in (False, True))
+    for outputs, inputs in ((1024, 3072), (6144, 1024), (28672, 4096)):
+        weight, x = (torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (outputs, 2100))
+        matrix = usual.pack_matrix([weight], bits=bits)
+        restored = quantize(weight, bits).restored(inputs) if bits else weight.float()
+        expected, whole = (x.float() @ restored.T).cpu(), exact.linear(x, matrix)
+        assert_near(whole, expected, dtype)
+        for rows in (1, 16, 50, 100, 250, 600):
+            assert_near(usual.linear(x[-rows:], matrix), expected[-rows:], dtype)
+            assert torch.equal(exact.linear(x[-rows:], matrix), whole[-rows:]), f"{rows} rows of {weight.shape} differ"
 
 
 def models(run):
@@ -36,6 +59,9 @@ def models(run):
         for name, settings in variants.items():
             run.check(f"{family}, {dtype}, {name}", match_transformers, run, folder, dtype, settings)
         run.check(f"{family}, {dtype}, --deterministic", same_bits_in_any_batch, run, folder)
+    if not run.is_toy:
+        run.check("grammars and prompt scores", grammars_and_scores, run, folder)
+        run.check("Qwen3-0.6B's shape, --deterministic", same_bits_at_full_size, run)
 
 
 def generate(run, folder, copies=1, **settings):
@@ -73,3 +99,33 @@ def same_bits_in_any_batch(run, folder):
     assert answers(generate(run, folder, deterministic=True, max_num_batched_tokens=57)) == answers(alone), (
         "they differ"
     )
+
+
+def same_bits_at_full_size(run):
+    """Kernels overlap most in a graph, so a race between them would show here too."""
+    from speed import batch_jobs, dummy_engine
+    from support.engines import answers
+
+    prompts = [prompt for prompt, _ in batch_jobs(run, seed=2)]
+    params = {"max_tokens": 24, "seed": 1, "ignore_eos": True, "logprobs": 1}
+
+    def generated(prompts, **settings):
+        settings |= {"deterministic": True, "orchestrator": "inline", "kv_cache_tokens": 100_000}
+        with dummy_engine(run, shapes.QWEN3_0_6B, **settings) as engine:
+            return answers(engine.generate(prompts, params, use_tqdm=False))
+
+    assert generated(prompts)[::32] == generated(prompts[::32], max_num_seqs=1, enforce_eager=True), "they differ"
+
+
+def grammars_and_scores(run, folder):
+    """Masks are built while the forward pass runs, and a prompt's scores are its generation's own."""
+    from support.engines import inline
+
+    pattern, params = r"[a-f]{3}-[0-9]{4}", {"max_tokens": 20, "logprobs": 2}
+    with inline(folder, **run.settings, deterministic=True, kv_cache_tokens=4096, max_num_seqs=8) as engine:
+        each = [params | {"seed": seed, "regex": pattern if seed % 3 else None} for seed in range(12)]
+        results = engine.generate([[5, 6]] * len(each), each, use_tqdm=False)
+        assert all(re.fullmatch(pattern, result.text) for seed, result in enumerate(results) if seed % 3)
+        whole = [[5, 6, *result.token_ids] for result in results]
+        scored = engine.generate(whole, {"prompt_logprobs": 2, "max_tokens": 0}, use_tqdm=False)
+    assert [own.prompt_logprobs[2:] for own in scored] == [result.logprobs for result in results], "the scores differ"

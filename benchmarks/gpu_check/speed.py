@@ -103,4 +103,5 @@ def latency(run):
     share = rate * 2 * (shape.num_parameters - looked_up) / bandwidth
     result = f"{rate:.0f} tokens/s, {share:.0%} of {bandwidth / 1e9:,.0f} GB/s (target 75%)"
     run.report_speed("toy" if run.is_toy else "Llama-3.1-8B's shape, one request", result, share >= 0.75)
-    run.report("the same, --quantization int4", f"{measure('int4'):.0f} tokens/s")
+    for quantization in ["int4"] if run.is_toy else ["int8", "int4"]:
+        run.report(f"the same, --quantization {quantization}", f"{measure(quantization):.0f} tokens/s")

@@ -2,12 +2,11 @@
 
 The cache is [block, keys or values, head, slot, dim]. For one key head, a sequence's query i is that
 of token i // GROUP and of head i % GROUP in the group, so a tile reads each key once for all of them.
-Key tiles sit at absolute positions and a masked key adds exactly zero, so with one tile shape and no
-split a query's result does not depend on the batch.
+Key tiles sit at absolute positions and a masked key adds exactly zero, so with one tile shape
+a query's result does not depend on the batch.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -15,9 +14,51 @@ import triton.language as tl
 from torch import Tensor
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
 from continuo.kernels.ops import Batch, KVCache, query_heads
 
-_MAX_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 2  # one loads while the other computes; more only make more pieces to merge
+
+
+@triton.jit
+def _over_keys(
+    q: tl.tensor,
+    last_visible: tl.tensor,
+    head_cache: tl.tensor,
+    block_table: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale_log2: float,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Attention over the keys from `begin` to `end`, and the base-2 logarithm of each query's total weight."""
+    dims = tl.arange(0, q.shape[1])
+    maxima = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
+    totals = tl.zeros((q.shape[0],), tl.float32)
+    sums = tl.zeros(q.shape, tl.float32)
+    # Blocks are looked up a tile ahead, or the look-up would use up the stages that keep keys and values in flight.
+    first_keys = begin + tl.arange(0, BLOCK_N)
+    coming = tl.load(block_table + first_keys // PAGE, mask=first_keys < end, other=0)
+    for start in range(begin, end, BLOCK_N):
+        keys = start + tl.arange(0, BLOCK_N)
+        blocks, coming = coming, tl.load(block_table + (keys + BLOCK_N) // PAGE, mask=keys + BLOCK_N < end, other=0)
+        slots = head_cache + (blocks.to(tl.int64) * 2 * KV_HEADS * PAGE + keys % PAGE) * DIM
+        stored = (keys < end)[:, None] & (dims < DIM)[None, :]
+        k = tl.load(slots[:, None] + dims[None, :], mask=stored, other=0.0)
+        v = tl.load(slots[:, None] + KV_HEADS * PAGE * DIM + dims[None, :], mask=stored, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        scores = tl.where(keys[None, :] <= last_visible, scores, float("-inf"))
+        raised = tl.maximum(maxima, tl.max(scores, axis=1))
+        shrink = tl.exp2(maxima - raised)
+        weights = tl.exp2(scores - raised[:, None])
+        totals = totals * shrink + tl.sum(weights, axis=1)
+        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
+        maxima = raised
+    totals = tl.maximum(totals, 1e-30)
+    return sums / totals[:, None], maxima + tl.log2(totals)
 
 
 @triton.jit
@@ -25,147 +66,190 @@ def _find_sequence(
     query_starts: tl.tensor, num_sequences: int, tile: int, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tensor:
     """Sequence s has the tiles from query_starts[s] * GROUP // BLOCK_M + s on, which leaves room for a ragged one."""
-    low = tl.zeros((), tl.int32)
-    high = low + num_sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        before = tl.load(query_starts + middle) * GROUP // BLOCK_M + middle <= tile
-        low = tl.where(before, middle, low)
-        high = tl.where(before, high, middle)
-    return low
+    begun = tl.zeros((), tl.int32)
+    for first in range(0, num_sequences, 256):
+        sequences = first + tl.arange(0, 256)
+        starts = tl.load(query_starts + sequences, mask=sequences < num_sequences, other=0)
+        begun += tl.sum(((starts * GROUP // BLOCK_M + sequences <= tile) & (sequences < num_sequences)).to(tl.int32))
+    return begun - 1
 
 
-@triton.jit(do_not_specialize=["num_sequences", "num_splits"])
+@triton.jit(do_not_specialize=["num_sequences"])
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
-    query_starts: tl.tensor,
     block_tables: tl.tensor,
     out: tl.tensor,
-    log_totals: tl.tensor,
     block_tables_stride: int,
     num_sequences: int,
-    num_splits: int,
     scale_log2: float,
+    query_starts: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
-    SPLITS_KEYS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """A program takes one tile of queries over all of its keys."""
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     sequence = _find_sequence(query_starts, num_sequences, tile, GROUP, BLOCK_M)
     first_token = tl.load(query_starts + sequence)
     num_queries = (tl.load(query_starts + sequence + 1) - first_token) * GROUP
     first_query = (tile - first_token * GROUP // BLOCK_M - sequence) * BLOCK_M
-    if first_query >= num_queries:
-        return
     row = tl.load(token_rows + first_token).to(tl.int64)
     first_position = tl.load(positions + first_token)
+    wait_for_inputs()
+    if first_query >= num_queries:
+        return
     length = first_position + (tl.minimum(first_query + BLOCK_M, num_queries) - 1) // GROUP + 1
     length = tl.where(row < 0, 0, length)  # padding sees no key, and its output is zero
 
-    queries = first_query + tl.arange(0, BLOCK_M)
+    queries = first_query + tl.arange(0, BLOCK_M)[:, None]
     tokens = (first_token + queries // GROUP).to(tl.int64)
     heads = kv_head * GROUP + queries % GROUP
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    inside = (queries < num_queries) & (dims < DIM)
+    q = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads) * DIM + dims, mask=inside, other=0.0)
+    head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
     last_visible = first_position + queries // GROUP
-    dims = tl.arange(0, BLOCK_D)
-    inside = (queries < num_queries)[:, None] & (dims < DIM)[None, :]
-    q = tl.load(
-        qkv + ((tokens * (GROUP + 2) * KV_HEADS + heads) * DIM)[:, None] + dims[None, :], mask=inside, other=0.0
+    result, _ = _over_keys(
+        q, last_visible, head_cache, block_table, 0, length, scale_log2, KV_HEADS, DIM, PAGE, BLOCK_N
     )
-
-    share = tl.cdiv(tl.cdiv(length, BLOCK_N), num_splits) * BLOCK_N
-    end = tl.minimum(length, (split + 1) * share)
-    maxima = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
-    totals = tl.zeros((BLOCK_M,), tl.float32)
-    sums = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for start in range(split * share, end, BLOCK_N):
-        keys = start + tl.arange(0, BLOCK_N)
-        blocks = tl.load(block_tables + row * block_tables_stride + keys // PAGE, mask=keys < end, other=0)
-        slots = ((blocks.to(tl.int64) * 2 * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM
-        stored = (keys < end)[:, None] & (dims < DIM)[None, :]
-        k = tl.load(cache + slots[:, None] + dims[None, :], mask=stored, other=0.0)
-        v = tl.load(cache + KV_HEADS * PAGE * DIM + slots[:, None] + dims[None, :], mask=stored, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
-        scores = tl.where(keys[None, :] <= last_visible[:, None], scores, float("-inf"))
-        raised = tl.maximum(maxima, tl.max(scores, axis=1))
-        shrink = tl.exp2(maxima - raised)
-        weights = tl.exp2(scores - raised[:, None])
-        totals = totals * shrink + tl.sum(weights, axis=1)
-        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        maxima = raised
-
-    totals = tl.maximum(totals, 1e-30)
-    places = (tokens * GROUP * KV_HEADS + heads) * num_splits + split
-    result = (sums / totals[:, None]).to(out.dtype.element_ty)
-    tl.store(out + places[:, None] * DIM + dims[None, :], result, mask=inside)
-    if SPLITS_KEYS:
-        tl.store(log_totals + places, maxima + tl.log2(totals), mask=queries < num_queries)
+    tl.store(out + (tokens * GROUP * KV_HEADS + heads) * DIM + dims, result.to(out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
-def merge_splits(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
+@triton.jit
+def _length_and_tiles(rows: tl.tensor, positions: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Padding sees no key, but has a tile, so that some program writes its zeros."""
+    length = tl.where(rows < 0, 0, positions + 1)
+    return length, tl.maximum(tl.cdiv(length, BLOCK_N), 1)
+
+
+@triton.jit(do_not_specialize=["num_sequences"])
+def attend_in_shares(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
     out: tl.tensor,
-    num_splits: int,
+    block_tables_stride: int,
+    num_sequences: int,
+    scale_log2: float,
+    pieces: tl.tensor,
+    log_totals: tl.tensor,
+    cuts: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     BLOCK_S: tl.constexpr,
+) -> None:
+    """For one token a sequence. All key tiles, end to end, are cut into equal shares, however ragged the lengths are.
+
+    A share may begin inside a sequence, whose piece is number 2 * share, and may end inside one that it began, whose
+    piece is number 2 * share + 1. `cuts` holds that sequence and how many pieces it has, or 0.
+    """
+    kv_head, share = tl.program_id(0), tl.program_id(1)
+    each = tl.arange(0, BLOCK_S)
+    real = each < num_sequences
+    _, tiles = _length_and_tiles(tl.load(token_rows + each, mask=real), tl.load(positions + each, mask=real), BLOCK_N)
+    tiles = tl.where(real, tiles, 0)
+    total = tl.sum(tiles)
+    size = tl.cdiv(total, tl.num_programs(1))
+    begin, end = share * size, tl.minimum(total, (share + 1) * size)
+    earlier = tl.cumsum(tiles) <= begin
+    sequence, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, tiles, 0))
+
+    members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    heads, inside = kv_head * GROUP + members, (members < GROUP)[:, None] & (dims < DIM)
+    places = heads[:, None] * DIM + dims
+    num_pieces = tl.zeros((), tl.int32)
+    wait_for_inputs()
+    while first < end:
+        row = tl.load(token_rows + sequence).to(tl.int64)
+        length, count = _length_and_tiles(row, tl.load(positions + sequence), BLOCK_N)
+        q = tl.load(qkv + sequence * (GROUP + 2) * KV_HEADS * DIM + places, mask=inside, other=0.0)
+        head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
+        low, high = tl.maximum(begin - first, 0) * BLOCK_N, tl.minimum(length, (end - first) * BLOCK_N)
+        result, logs = _over_keys(
+            q, high - 1, head_cache, block_table, low, high, scale_log2, KV_HEADS, DIM, PAGE, BLOCK_N
+        )
+        if (first >= begin) & (first + count <= end):
+            tl.store(out + sequence * GROUP * KV_HEADS * DIM + places, result.to(out.dtype.element_ty), mask=inside)
+        else:
+            piece = (2 * share + (first >= begin).to(tl.int32)) * GROUP * KV_HEADS
+            tl.store(pieces + piece * DIM + places, result, mask=inside)
+            tl.store(log_totals + piece + heads, logs, mask=members < GROUP)
+            num_pieces = tl.where(first >= begin, tl.cdiv(first + count - begin, size), 0)
+        sequence, first = sequence + 1, first + count
+    tl.store(cuts + 2 * share, sequence - 1, mask=kv_head == 0)
+    tl.store(cuts + 2 * share + 1, num_pieces, mask=kv_head == 0)
+
+
+@triton.jit
+def merge_pieces(
+    pieces: tl.tensor,
+    log_totals: tl.tensor,
+    cuts: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    query = tl.program_id(0).to(tl.int64)
-    splits, dims = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    places = query * num_splits + splits
-    logs = tl.load(log_totals + places, mask=splits < num_splits, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = (splits < num_splits)[:, None] & (dims < DIM)[None, :]
-    parts = tl.load(partials + places[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
-    merged = tl.sum(parts * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + query * DIM + dims, merged.to(out.dtype.element_ty), mask=dims < DIM)
+    head, share = tl.program_id(0), tl.program_id(1)
+    wait_for_inputs()
+    sequence, num_pieces = tl.load(cuts + 2 * share), tl.load(cuts + 2 * share + 1)
+    dims = tl.arange(0, BLOCK_D)
+    maximum, total = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
+    sums = tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, num_pieces, BLOCK_P):
+        each = start + tl.arange(0, BLOCK_P)
+        places = (2 * (share + each) + (each == 0).to(tl.int32)) * HEADS + head
+        logs = tl.load(log_totals + places, mask=each < num_pieces, other=float("-inf"))
+        inside = (each < num_pieces)[:, None] & (dims < DIM)[None, :]
+        values = tl.load(pieces + places[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
+        raised = tl.maximum(maximum, tl.max(logs))
+        shrink, weights = tl.exp2(maximum - raised), tl.exp2(logs - raised)
+        total = total * shrink + tl.sum(weights)
+        sums = sums * shrink + tl.sum(values * weights[:, None], axis=0)
+        maximum = raised
+    if num_pieces > 0:
+        tl.store(out + (sequence * HEADS + head) * DIM + dims, (sums / total).to(out.dtype.element_ty), mask=dims < DIM)
 
 
-@dataclass(frozen=True)
-class AttentionLauncher:
-    processors: int
-    deterministic: bool
+def _tile(queries: int, row_bytes: int) -> Tile:
+    return Tile(queries, max(16, min(64, 16384 // row_bytes)), warps=4, stages=3 if row_bytes <= 512 else 1)
 
-    def __call__(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        tokens, sequences, _ = batch.sizes
-        heads, kv_heads, dim = query_heads(qkv, cache), cache.num_kv_heads, cache.head_dim
-        group, block_d = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-        # Another tile height means other instructions and another order of sums.
-        decoding = tokens == sequences and not self.deterministic
-        block_m = 16 if decoding else 64
-        # A few sequences cannot occupy every processor, or use the memory's bandwidth, unless their keys are split.
-        splits = min(_MAX_SPLITS, triton.cdiv(4 * self.processors, sequences * kv_heads)) if decoding else 1
-        out = qkv.new_empty(tokens, heads * dim)
-        partials = log_totals = out
-        if splits > 1:
-            partials = qkv.new_empty(tokens * heads * splits, dim, dtype=torch.float32)
-            log_totals = qkv.new_empty(tokens * heads * splits, dtype=torch.float32)
-        row_bytes = block_d * qkv.element_size()
-        attend[tokens * group // block_m + sequences, kv_heads, splits](
-            *(qkv, cache.data, batch.token_rows, batch.positions, batch.query_starts, batch.block_tables),
-            *(partials, log_totals, batch.block_tables.stride(0), sequences, splits, scale * math.log2(math.e)),
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            DIM=dim,
-            PAGE=BLOCK_SIZE,
-            SPLITS_KEYS=splits > 1,
-            BLOCK_M=block_m,
-            BLOCK_N=max(16, min(64, 16384 // row_bytes)),
-            BLOCK_D=block_d,
-            num_warps=4,
-            num_stages=3 if row_bytes <= 512 else 1,
-        )
-        if splits > 1:
-            merge_splits[(tokens * heads,)](
-                partials, log_totals, out, splits, DIM=dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_d
-            )
+
+def attention(qkv: Tensor, cache: KVCache, batch: Batch, scale: float, processors: int, deterministic: bool) -> Tensor:
+    tokens, sequences, _ = batch.sizes
+    heads, kv_heads, dim = query_heads(qkv, cache), cache.num_kv_heads, cache.head_dim
+    group, block_d = heads // kv_heads, max(16, triton.next_power_of_2(dim))
+    out, row_bytes = qkv.new_empty(tokens, heads * dim), block_d * qkv.element_size()
+    tensors = (qkv, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
+    operands = (*tensors, batch.block_tables.stride(0), sequences, scale * math.log2(math.e))
+    sizes = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PAGE": BLOCK_SIZE, "BLOCK_D": block_d}
+    if deterministic or tokens > sequences:
+        tile = _tile(64, row_bytes)
+        programs = (tokens * group // tile.rows + sequences) * kv_heads
+        attend[(programs,)](*operands, batch.query_starts, **sizes, **tile.options)
         return out
+    tile = _tile(max(16, triton.next_power_of_2(group)), row_bytes)
+    shares = max(1, _PROGRAMS_PER_PROCESSOR * processors // kv_heads)
+    pieces = qkv.new_empty(2 * shares * heads, dim, dtype=torch.float32)
+    scratch = (pieces, pieces.new_empty(len(pieces)), qkv.new_empty(shares, 2, dtype=torch.int32))
+    block_s = max(512, triton.next_power_of_2(sequences))
+    attend_in_shares[kv_heads, shares](*operands, *scratch, **sizes, BLOCK_S=block_s, **tile.options)
+    merge_pieces[heads, shares](
+        *scratch, out, HEADS=heads, DIM=dim, BLOCK_P=16, BLOCK_D=block_d, num_warps=1, launch_pdl=starts_early()
+    )
+    return out

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.kernels.cuda import matmul, quantized, rows, sampling
-from continuo.kernels.cuda.attention import AttentionLauncher
+from continuo.kernels.cuda.attention import attention
 from continuo.kernels.cuda.graphs import Capture, record_graphs
+from continuo.kernels.cuda.launch import starts_early
 from continuo.kernels.cuda.quantized import QuantizedMatrix
 from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
 from continuo.kernels.sampling import SamplingTables
@@ -32,7 +33,7 @@ class TritonOps:
         self.device = device
         self._dtype = dtype
         self._deterministic = deterministic
-        self._attend = AttentionLauncher(processors, deterministic)
+        self._processors = processors
         self._capture = capture
         self._layers_run = 0
 
@@ -64,33 +65,25 @@ class TritonOps:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if isinstance(matrix, QuantizedMatrix):
-            return quantized.linear(x, matrix, self._deterministic)
-        if not self._deterministic:
-            return functional.linear(x, *matrix)
-        outputs, inputs = matrix.weight.shape
-        out = self._empty(len(x), outputs)
-        block_m, block_n = 64, 128 if outputs >= 4096 else 64  # by the weight's shape alone, never the batch's
-        matmul.linear[triton.cdiv(len(x), block_m), triton.cdiv(outputs, block_n)](
-            *(x, matrix.weight, out if matrix.bias is None else matrix.bias, out, len(x), outputs, inputs),
-            HAS_BIAS=matrix.bias is not None,
-            BLOCK_M=block_m,
-            BLOCK_N=block_n,
-            BLOCK_K=128 // x.element_size(),
-            num_warps=4,
-            num_stages=4,
-        )
-        return out
+            return quantized.linear(x, matrix, self._processors, self._deterministic)
+        if self._deterministic:
+            return matmul.invariant_linear(x, matrix, self._processors)
+        return functional.linear(x, *matrix)
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out = self._empty(*residual.shape)
         operands = (residual, out if update is None else update, weight, out, eps)
-        rows.rms_norm[(len(out),)](*operands, ADDS=update is not None, **_whole_row(len(weight)))
+        rows.rms_norm[(len(out),)](
+            *operands, ADDS=update is not None, launch_pdl=starts_early(), **_whole_row(len(weight))
+        )
         return out
 
     def gated_linear(self, gate_and_up: Tensor, matrix: Matrix) -> Tensor:
         width, block = gate_and_up.shape[1] // 2, 1024
         out = self._empty(len(gate_and_up), width)
-        rows.gated_silu[len(out), triton.cdiv(width, block)](gate_and_up, out, WIDTH=width, BLOCK=block)
+        rows.gated_silu[len(out), triton.cdiv(width, block)](
+            gate_and_up, out, WIDTH=width, BLOCK=block, launch_pdl=starts_early()
+        )
         return self.linear(out, matrix)
 
     def rope_and_cache(
@@ -107,11 +100,12 @@ class TritonOps:
             PAGE=BLOCK_SIZE,
             BLOCK_HEADS=heads_at_once,
             BLOCK_HALF=triton.next_power_of_2(cache.head_dim // 2),
+            launch_pdl=starts_early(),
         )
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         self._layers_run += 1
-        return self._attend(qkv, cache, batch, scale)
+        return attention(qkv, cache, batch, scale, self._processors, self._deterministic)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         return x if len(x) == len(batch.sample_indices) else x.index_select(0, batch.sample_indices)

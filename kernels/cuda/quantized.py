@@ -1,4 +1,8 @@
-"""8-bit and 4-bit weights. They are widened in registers, so memory holds and carries only the small form."""
+"""8-bit and 4-bit weights. They are widened in registers, so memory holds and carries only the small form.
+
+An output's inputs are cut into spans of 256, which is 32 // BITS groups. A span has one 32-bit word for each place in
+a group, and each group has its own bits of those words. So a group widens with no exchange between threads.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,137 +11,161 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
-from continuo.kernels.cuda.matmul import store_tile
+from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
 from continuo.kernels.cuda.rows import token_id_of
 from continuo.kernels.quantize import GROUP_SIZES, quantize
 
 _WEIGHTS_AT_ONCE = 1 << 24  # bounds the float32 copies that quantising makes
+_MAX_SPLITS = 16
+SPAN = tl.constexpr(256)
 
 
 class QuantizedMatrix(NamedTuple):
-    levels: Tensor  # int8 [outputs, bytes]; with 4 bits, the earlier input is a byte's low half
-    scales: Tensor  # float16 [outputs, groups]
-    offsets: Tensor  # likewise; with 8 bits, the scales again, unread
+    words: Tensor  # int32 [spans, outputs, group size], of levels from 0 up
+    grids: Tensor  # int32 [groups, outputs]: a float16 scale, and above it a float16 offset
     bias: Tensor | None
     inputs: int
     bits: int
 
 
 def pack(parts: Sequence[Tensor], bias: Tensor | None, bits: int, device: torch.device) -> QuantizedMatrix:
-    inputs, pieces = parts[0].shape[1], []
+    inputs, words, grids = parts[0].shape[1], [], []
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=device)[:, None]
     for rows in (rows for part in parts for rows in torch.split(part, max(1, _WEIGHTS_AT_ONCE // inputs))):
-        levels, scales, offsets = (field.flatten(1) for field in quantize(rows.to(device), bits))
-        pieces.append((levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4, scales, offsets))
-    levels, scales, offsets = map(torch.cat, zip(*pieces, strict=True))
-    return QuantizedMatrix(levels, scales, scales if bits == 8 else offsets, bias, inputs, bits)
+        levels, scales, offsets = quantize(functional.pad(rows.to(device), (0, -inputs % SPAN.value)), bits)
+        levels = levels.int().view(len(rows), -1, len(shifts), GROUP_SIZES[bits])
+        if bits == 8:
+            levels, offsets = levels + 128, scales * -128
+        words.append((levels << shifts).sum(2, dtype=torch.int32).transpose(0, 1))
+        grids.append(torch.cat([scales, offsets], 2).view(torch.int32)[:, :, 0].T)
+    return QuantizedMatrix(torch.cat(words, 1).contiguous(), torch.cat(grids, 1).contiguous(), bias, inputs, bits)
 
 
 @triton.jit
-def _widen(
-    levels: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
-    outputs: tl.tensor,
-    first_group: int,
-    GROUPS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """float32 [BLOCK_N, BLOCK_K]: the weights of `outputs` from `first_group` on, and zeros past their end."""
-    row_bytes: tl.constexpr = GROUPS * GROUP * BITS // 8
-    places = first_group * (GROUP * BITS // 8) + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
-    values = tl.load(levels + outputs[:, None] * row_bytes + places, mask=places < row_bytes, other=0)
-    if BITS == 4:
-        values = tl.interleave(values & 15, (values >> 4) & 15)
-    groups = first_group + tl.arange(0, BLOCK_K // GROUP)[None, :]
-    at = outputs[:, None] * GROUPS + groups
-    weights = tl.reshape(values.to(tl.float32), (BLOCK_N, BLOCK_K // GROUP, GROUP))
-    weights *= tl.load(scales + at, mask=groups < GROUPS, other=0.0).to(tl.float32)[:, :, None]
-    if BITS == 4:
-        weights += tl.load(offsets + at, mask=groups < GROUPS, other=0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(weights, (BLOCK_N, BLOCK_K))
+def _widen(words: tl.tensor, grids: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Group INDEX of a span, in float32. Converting integers is slow, so a level's byte becomes the fraction of a 1.0."""
+    one = (grids & 0x8000) | 0x3F800000  # no scale is negative. A constant would cost each weight an instruction
+    shift: tl.constexpr = 15 - INDEX * BITS // 8 * 8
+    lowest: tl.constexpr = 15 + INDEX * BITS % 8
+    moved = words << shift if shift >= 0 else words >> -shift
+    fractions = ((moved & (((1 << BITS) - 1) << lowest)) | one).to(tl.float32, bitcast=True)
+    scales = grids.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (23 - lowest))
+    offsets = (grids >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return fractions * scales + (offsets - scales)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "spans_per_split"])
 def quantized_linear(
     x: tl.tensor,
-    levels: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
+    words: tl.tensor,
+    grids: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     num_rows: int,
     outputs: int,
+    inputs: int,
+    spans_per_split: int,
     HAS_BIAS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GROUPS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    """Weights are the product's left side, which tensor cores take from registers. `out` has a matrix a split."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    depth = tl.arange(0, BLOCK_K)
-    left = x + tl.minimum(rows, num_rows - 1)[:, None] * INPUTS + depth[None, :]
-    read = tl.minimum(columns, outputs - 1)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for group in range(0, GROUPS, BLOCK_K // GROUP):
-        a = tl.load(left + group * GROUP, mask=depth[None, :] < INPUTS - group * GROUP, other=0.0)
-        b = _widen(levels, scales, offsets, read, group, GROUPS, BITS, GROUP, BLOCK_N, BLOCK_K)
-        sums = tl.dot(a, tl.trans(b.to(a.dtype)), sums, input_precision="ieee")
-    store_tile(sums, bias, out, rows, columns, num_rows, outputs, HAS_BIAS)
+    split, spans, depth = tl.program_id(2), tl.cdiv(inputs, SPAN), tl.arange(0, GROUP)
+    words += columns[:, None] * GROUP + depth[None, :]
+    x += rows * inputs + depth[:, None]
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    wait_for_inputs()
+    for span in range(split * spans_per_split, tl.minimum(spans, (split + 1) * spans_per_split)):
+        packed = tl.load(words + span * outputs * GROUP, mask=columns[:, None] < outputs, other=0)
+        for index in tl.static_range(SPAN // GROUP):
+            group = span * (SPAN // GROUP) + index
+            grid = tl.load(grids + group * outputs + columns, mask=columns < outputs, other=0)
+            b = tl.load(
+                x + group * GROUP, mask=(rows < num_rows) & (depth[:, None] < inputs - group * GROUP), other=0.0
+            )
+            sums = tl.dot(_widen(packed, grid[:, None], index, BITS).to(b.dtype), b, sums, input_precision="ieee")
+    if HAS_BIAS:
+        sums += tl.load(bias + columns, mask=columns < tl.where(split == 0, outputs, 0), other=0.0).to(tl.float32)[
+            :, None
+        ]
+    inside = (rows < num_rows) & (columns[:, None] < outputs)
+    tl.store(out + (split * num_rows + rows) * outputs + columns[:, None], sums.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def add_splits(
+    partials: tl.tensor, out: tl.tensor, size: int, num_splits: int, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    places, splits = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_S)[:, None]
+    wait_for_inputs()
+    values = tl.load(partials + splits * size + places, mask=(splits < num_splits) & (places < size), other=0.0)
+    tl.store(out + places, tl.sum(values, axis=0).to(out.dtype.element_ty), mask=places < size)
 
 
 @triton.jit
 def quantized_embed(
-    levels: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
+    words: tl.tensor,
+    grids: tl.tensor,
     token_ids: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     token_ids_stride: int,
-    INPUTS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    outputs: int,
+    inputs: int,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride)
-    values = _widen(levels, scales, offsets, token_id + tl.zeros((1,), tl.int64), 0, GROUPS, BITS, GROUP, 1, BLOCK_K)
-    columns = tl.arange(0, BLOCK_K)[None, :]
-    tl.store(out + token * INPUTS + columns, values, mask=columns < INPUTS)
+    token, span, depth = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, GROUP)
+    token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride).to(tl.int64)
+    packed = tl.load(words + (span * outputs + token_id) * GROUP + depth)
+    for index in tl.static_range(SPAN // GROUP):
+        group = span * (SPAN // GROUP) + index
+        values = _widen(packed, tl.load(grids + group * outputs + token_id), index, BITS)
+        tl.store(out + token * inputs + group * GROUP + depth, values, mask=group * GROUP + depth < inputs)
 
 
-def _format(matrix: QuantizedMatrix) -> dict[str, int]:
-    groups = matrix.scales.shape[1]
-    return {"INPUTS": matrix.inputs, "GROUPS": groups, "BITS": matrix.bits, "GROUP": GROUP_SIZES[matrix.bits]}
+def _tile(x: Tensor, deterministic: bool) -> tuple[Tile, int]:
+    if x.element_size() == 4:  # twice the shared memory, and no tensor cores
+        return Tile(16, 64, 4, 2), 2
+    if deterministic or len(x) > 32:
+        return Tile(64, 128, 4, 2), 2
+    return Tile(8 if len(x) <= 8 else 16, 128, 4, 3), 2
 
 
-def linear(x: Tensor, matrix: QuantizedMatrix, deterministic: bool) -> Tensor:
-    outputs = len(matrix.levels)
+def linear(x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: bool) -> Tensor:
+    (spans, outputs, group), (tile, per_processor) = matrix.words.shape, _tile(x, deterministic)
+    tiles = triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.columns)
+    # A few tiles cannot occupy every processor unless their sums are split, which changes the order of the sums.
+    wanted = 1 if deterministic else min(_MAX_SPLITS, max(1, per_processor * processors // max(1, tiles[0] * tiles[1])))
+    spans_per_split = triton.cdiv(spans, wanted)
+    splits = triton.cdiv(spans, spans_per_split)
     out = x.new_empty(len(x), outputs)
-    # A few rows are bound by memory, which many narrow programs read faster. Another tile may sum in another order.
-    block_m, block_n, block_k = (16, 32, 128) if len(x) <= 16 and not deterministic else (64, 64, 64)
-    quantized_linear[triton.cdiv(len(x), block_m), triton.cdiv(outputs, block_n)](
-        *(x, *matrix[:3], out if matrix.bias is None else matrix.bias, out, len(x), outputs),
+    partials = out if splits == 1 else x.new_empty(splits, len(x), outputs, dtype=torch.float32)
+    quantized_linear[(*tiles, splits)](
+        *(x, matrix.words, matrix.grids, out if matrix.bias is None else matrix.bias, partials),
+        *(len(x), outputs, matrix.inputs, spans_per_split),
         HAS_BIAS=matrix.bias is not None,
-        **_format(matrix),
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
+        BITS=matrix.bits,
+        GROUP=group,
+        **tile.options,
     )
+    if splits > 1:
+        add_splits[(triton.cdiv(out.numel(), 256),)](
+            partials, out, out.numel(), splits, BLOCK_S=_MAX_SPLITS, BLOCK=256, num_warps=2, launch_pdl=starts_early()
+        )
     return out
 
 
 def embed(table: QuantizedMatrix, inputs: Sequence[Tensor], out: Tensor) -> None:
     """`inputs` are a batch's token ids, token rows and positions."""
-    block = max(triton.next_power_of_2(table.inputs), GROUP_SIZES[table.bits])
-    quantized_embed[(len(out),)](*table[:3], *inputs, out, inputs[0].stride(0), **_format(table), BLOCK_K=block)
+    spans, outputs, group = table.words.shape
+    quantized_embed[len(out), spans](
+        *table[:2], *inputs, out, inputs[0].stride(0), outputs, table.inputs, BITS=table.bits, GROUP=group, num_warps=1
+    )

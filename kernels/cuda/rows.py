@@ -6,6 +6,8 @@ A token whose row is negative is padding: it reads no table and writes to no cac
 import triton
 import triton.language as tl
 
+from continuo.kernels.cuda.launch import wait_for_inputs
+
 
 @triton.jit
 def token_id_of(
@@ -47,11 +49,13 @@ def rms_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, mask=inside, other=0.0)
+    wait_for_inputs()
     x = tl.load(residual + at, mask=inside, other=0.0)
     if ADDS:
         x += tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
         tl.store(residual + at, x, mask=inside)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=inside)
 
 
@@ -60,6 +64,7 @@ def gated_silu(gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOC
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    wait_for_inputs()
     gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     gated = gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0))) * up
@@ -88,14 +93,18 @@ def rope_and_cache(
     """Each program takes a few of one token's heads: queries, then keys, then values."""
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(token_rows + token).to(tl.int64)
-    if row < 0:
-        return
-    position = tl.load(positions + token).to(tl.int64)
+    position = tl.load(positions + token, mask=row >= 0, other=0).to(tl.int64)
+    block = tl.load(block_tables + row * block_tables_stride + position // PAGE, mask=row >= 0, other=0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
     in_half = column < DIM // 2
     inside = in_half & (head < HEADS + 2 * KV_HEADS)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
+    cos = tl.load(rope + position * DIM + column, mask=in_half, other=0.0)
+    sin = tl.load(rope + position * DIM + DIM // 2 + column, mask=in_half, other=0.0)
+    wait_for_inputs()
+    if row < 0:
+        return
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
     a, b = low, high
@@ -104,15 +113,12 @@ def rope_and_cache(
         weights = norm_weights + tl.where(head < HEADS, 0, DIM) + column
         a = a * scale * tl.load(weights, mask=inside, other=0.0)
         b = b * scale * tl.load(weights + DIM // 2, mask=inside, other=0.0)
-    cos = tl.load(rope + position * DIM + column, mask=in_half, other=0.0)
-    sin = tl.load(rope + position * DIM + DIM // 2 + column, mask=in_half, other=0.0)
     is_value = head >= HEADS + KV_HEADS
     low = tl.where(is_value, low, a * cos - b * sin).to(qkv.dtype.element_ty)
     high = tl.where(is_value, high, b * cos + a * sin).to(qkv.dtype.element_ty)
     tl.store(source, low, mask=inside & (head < HEADS))
     tl.store(source + DIM // 2, high, mask=inside & (head < HEADS))
 
-    block = tl.load(block_tables + row * block_tables_stride + position // PAGE).to(tl.int64)
     target = cache + ((block * 2 * KV_HEADS + head - HEADS) * PAGE + position % PAGE) * DIM + column
     tl.store(target, low, mask=inside & (head >= HEADS))
     tl.store(target + DIM // 2, high, mask=inside & (head >= HEADS))

@@ -15,8 +15,9 @@ pytest.importorskip("triton")
 from support.triton_checks import CHECKS
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may have
-KERNELS = {"adjust", "attend", "embed", "gated_silu", "linear", "merge_splits", "pick", "rms_norm", "rope_and_cache"}
-KERNELS |= {"quantized_embed", "quantized_linear"}
+KERNELS = {"adjust", "attend", "embed", "gated_silu", "linear", "merge_pieces", "pick", "rms_norm", "rope_and_cache"}
+KERNELS |= {"add_splits", "attend_in_shares", "quantized_embed", "quantized_linear"}
+PRODUCTS = {"attend", "attend_in_shares", "linear", "quantized_linear"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that the kernels mask
@@ -40,4 +41,4 @@ def test_every_kernel_compiles_in_bf16_at_real_shapes():
             for binary in binaries:
                 assert binary["cubin_bytes"] > 0
                 assert binary["shared_bytes"] <= limit, binary
-                assert binary["tensor_cores"] == (binary["name"] in ("attend", "linear", "quantized_linear")), binary
+                assert binary["tensor_cores"] == (binary["name"] in PRODUCTS), binary

@@ -110,17 +110,32 @@ def quantized(device, dtype, bits):
 MIXED = [[(0, 0, 70), (1, 0, 17), (2, 0, 1)], [(2, 1, 2), (0, 70, 147), (1, 17, 18)]]
 DECODING = [[(0, 147, 148), (2, 2, 3), (1, 18, 19)], [(0, 148, 149)]]
 SHORT = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 3), (0, 5, 6)]]
-UNSPLIT = [[(0, 0, 70), *((row, 0, 2) for row in (1, 2, 3))], [(0, 70, 71), *((row, 2, 3) for row in (1, 2, 3))]]
 DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2, 3)]]
 
 
-def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, rows=3):
+def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING):
     """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
     ops = new_ops(device, dtype, processors=kv_heads)
-    qkv, rope = torch.randn(rows, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
+    qkv, rope = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
     arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
     assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
+
+
+def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, head_dim=16, processors=(1, 12)):
+    """Shares that hold several sequences, and a sequence in more pieces than are merged at once."""
+    torch.manual_seed(0)
+    tables = shuffled_tables(len(lengths), max(lengths))
+    qkv = torch.randn(len(lengths), 4 * kv_heads * head_dim).to(device, dtype)
+    data = torch.randn(tables.numel(), 2, kv_heads, BLOCK_SIZE, head_dim, dtype=dtype, device=device)
+    batch = moved(make_batch([(row, length - 1, length) for row, length in enumerate(lengths)], tables), device)
+    expected = []
+    for query, table, length in zip(qkv.float(), batch.block_tables, lengths, strict=True):
+        keys, values = data[table].float().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+        expected.append((0.2 * query.view(-1, 2, head_dim)[:kv_heads] @ keys.mT).softmax(-1) @ values)
+    for count in processors:
+        out = new_ops(device, dtype, processors=count).attention(qkv, KVCache(data, kv_heads, head_dim), batch, 0.2)
+        assert_near(out, torch.stack(expected).flatten(1).cpu(), dtype)
 
 
 def deterministic_attention(device, dtype):
@@ -191,6 +206,7 @@ CHECKS = {
             gated_silu,
             linear,
             wide_linear,
+            ragged_decoding,
             deterministic_attention,
             padding_writes_nowhere,
             offsets_beyond_32_bits,
@@ -201,7 +217,6 @@ CHECKS = {
     "attention_80": partial(attention, heads=1, kv_heads=1, head_dim=80, normed=True),
     "attention_128": partial(attention, heads=4, kv_heads=1, head_dim=128, normed=True),
     "attention_of_a_large_group": partial(attention, heads=20, kv_heads=1, head_dim=16, chunks=SHORT),
-    "attention_unsplit": partial(attention, heads=2, kv_heads=1, head_dim=128, chunks=UNSPLIT, rows=4),
     "attention_of_drafts": partial(attention, heads=2, kv_heads=1, head_dim=16, chunks=DRAFTS),
     "int8": partial(quantized, bits=8),
     "int4": partial(quantized, bits=4),
