@@ -24,6 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test-slow: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
 	$(BIN)/pytest -m slow
 
 # These two need no set-up. gpu-check runs from the checkout, on whichever Python has torch.

@@ -7,40 +7,24 @@ tokens, and the second half of each is scored.
 import argparse
 import math
 
-import numpy as np
 from servers import MODEL
 
+from continuo import Engine
 from continuo.configs.files import read_text
-from continuo.configs.limits import blocks_for
-from continuo.configs.settings import load_settings
-from continuo.engine.checkpoint.fetch import fetch
-from continuo.engine.worker.startup import start_worker
-from continuo.managers.messages import Sampling
-from continuo.managers.scheduler.step import Admission, Step
-from continuo.managers.vocabulary import build_tokenizer
 
 WINDOW = 512
 
 
-def window_loss(runner, ids):
-    """Each token is an entry of its own, as drafts are, so that each gets its logits."""
-    admission = Admission(0, np.array(ids, np.int32), WINDOW, 0, Sampling(seed=0, max_tokens=1))
-    blocks = np.array([(0, block, block) for block in range(blocks_for(WINDOW))])
-    positions = np.arange(WINDOW - 1)
-    rows, scored = positions * 0, positions >= WINDOW // 2
-    _, logits = runner.forward(Step((admission,), blocks, rows, rows, positions, rows + 1, scored))
-    return -logits.float().log_softmax(1)[range(len(logits)), ids[WINDOW // 2 + 1 :]].mean().item()
-
-
-def perplexity(text, windows, **values):
-    sizes = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "max_model_len"], WINDOW)
-    settings = load_settings(values | sizes | {"kv_cache_tokens": 16 * WINDOW})
-    model, files = fetch(settings)
-    ids = build_tokenizer(model.tokenizer).encode(text).ids
-    if len(ids) < windows * WINDOW:
-        raise SystemExit(f"the text has {len(ids)} tokens, and {windows} windows need {windows * WINDOW}")
-    runner = start_worker(settings, files)._runner
-    return math.exp(np.mean([window_loss(runner, ids[i * WINDOW : (i + 1) * WINDOW]) for i in range(windows)]))
+def perplexity(text, windows, **settings):
+    with Engine(**settings, log_level="error") as engine:
+        ids = engine.tokenize(text[: 16 * windows * WINDOW])  # enough, and within the limit on tokenising
+        if len(ids) < windows * WINDOW:
+            raise SystemExit(f"the text has {len(ids)} tokens, and {windows} windows need {windows * WINDOW}")
+        prompts = [ids[index * WINDOW : (index + 1) * WINDOW] for index in range(windows)]
+        results = engine.generate(prompts, {"prompt_logprobs": 0, "max_tokens": 0}, use_tqdm=False)
+    scored = range(WINDOW // 2 + 1, WINDOW)
+    logprobs = [own.prompt_logprobs[at][own.prompt_token_ids[at]].logprob for own in results for at in scored]
+    return math.exp(-sum(logprobs) / len(logprobs))
 
 
 def main():

@@ -104,6 +104,7 @@ def same_bits_in_any_batch(run, folder):
 def same_bits_at_full_size(run):
     """Kernels overlap most in a graph, so a race between them would show here too."""
     from speed import batch_jobs, dummy_engine
+
     from support.engines import answers
 
     prompts = [prompt for prompt, _ in batch_jobs(run, seed=2)]

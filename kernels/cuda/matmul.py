@@ -38,7 +38,9 @@ def linear(
         sums = tl.dot(a, b, sums, input_precision="ieee")
     if HAS_BIAS:
         sums += tl.load(bias + columns, mask=columns < outputs, other=0.0).to(tl.float32)
-    tl.store(out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=(rows < num_rows) & (columns < outputs))
+    tl.store(
+        out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=(rows < num_rows) & (columns < outputs)
+    )
 
 
 def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int) -> Tensor:

@@ -45,7 +45,7 @@ def pack(parts: Sequence[Tensor], bias: Tensor | None, bits: int, device: torch.
 
 @triton.jit
 def _widen(words: tl.tensor, grids: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Group INDEX of a span, in float32. Converting integers is slow, so a level's byte becomes the fraction of a 1.0."""
+    """Group INDEX of a span, in float32. Converting integers is slow, so a level becomes the fraction of a 1.0."""
     one = (grids & 0x8000) | 0x3F800000  # no scale is negative. A constant would cost each weight an instruction
     shift: tl.constexpr = 15 - INDEX * BITS // 8 * 8
     lowest: tl.constexpr = 15 + INDEX * BITS % 8

@@ -1,0 +1,64 @@
+"""What a JSON schema costs in batch throughput: python benchmarks/grammar.py
+
+Each round runs 64 chats, 16 at a time, over ten varied schemas. The same prompts also run with no schema, held to the
+same output lengths. A new schema's compile time counts, in the first row of each pair.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from servers import MODEL
+
+from continuo import Engine
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/lib"))
+from support.schemas import SCHEMAS
+
+REQUESTS, AT_ONCE, MOST_TOKENS, TARGET = 64, 16, 128, 0.10
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+CHATS = [[{"role": "user", "content": f"Make up record {index}, in JSON."}] for index in range(REQUESTS)]
+
+
+def timed(engine, params):
+    began = time.perf_counter()
+    results = engine.chat(CHATS, [SAMPLING | own for own in params], use_tqdm=False)
+    return time.perf_counter() - began, [len(result.token_ids) for result in results]
+
+
+def one_round(engine, seed, all_new):
+    """Seconds without schemas, seconds with them, and the tokens that each made."""
+    schemas = [SCHEMAS[index % len(SCHEMAS)] for index in range(REQUESTS)]
+    if all_new:
+        schemas = [schema | {"title": f"{seed} {index}"} for index, schema in enumerate(schemas)]
+    guided = [{"guided_json": own, "max_tokens": MOST_TOKENS, "seed": seed + i} for i, own in enumerate(schemas)]
+    slow, lengths = timed(engine, guided)
+    fast, same = timed(engine, [{"max_tokens": length, "ignore_eos": True} for length in lengths])
+    assert same == lengths
+    return fast, slow, sum(lengths)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=5)
+    args, costs = parser.parse_args(), []
+    print("| Weights | Schemas | Plain, tokens/s | With a schema | Cost, median | Least | Most |\n" + "|---" * 7 + "|")
+    for quantization in (None, "int8"):
+        with Engine(args.model, quantization=quantization, max_num_seqs=AT_ONCE, log_level="error") as engine:
+            one_round(engine, 0, all_new=False)
+            for all_new in (True, False):
+                rounds = [one_round(engine, REQUESTS * (turn + 1), all_new) for turn in range(args.rounds)]
+                fast, slow, tokens = map(sum, zip(*rounds, strict=True))
+                each = [1 - plain / guided for plain, guided, _ in rounds]
+                costs.append(statistics.median(each))
+                cells = [quantization or "16-bit", "each one new" if all_new else "seen before"]
+                cells += [f"{tokens / fast:.0f}", f"{tokens / slow:.0f}"]
+                print("|", " | ".join(cells + [f"{cost:.1%}" for cost in (costs[-1], min(each), max(each))]), "|")
+    return max(costs) > TARGET
+
+
+if __name__ == "__main__":
+    sys.exit(main())

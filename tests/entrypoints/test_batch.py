@@ -1,0 +1,117 @@
+"""`continuo batch`."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+from openai.types.chat import ChatCompletion
+
+from continuo.configs.files import read_config_file
+from continuo.entrypoints.batch.jobs import read_jobs
+from continuo.entrypoints.cli.main import main
+from support.engines import wait_until
+from support.servers import CONTINUO
+
+HI = [{"role": "user", "content": "Hï \u2028 😀"}]
+
+
+def line(custom_id, url="/v1/chat/completions", **body):
+    request = {"custom_id": custom_id, "method": "POST", "url": url, "body": {"messages": HI, "seed": 1} | body}
+    return json.dumps(request, ensure_ascii=False)
+
+
+def rows(path):
+    return [json.loads(row) for row in path.read_bytes().splitlines()]
+
+
+@pytest.fixture
+def batch(tiny, tmp_path):
+    def run(lines, *flags):
+        data = b"\n".join(own if isinstance(own, bytes) else own.encode() for own in lines)
+        (tmp_path / "in.jsonl").write_bytes(data)
+        files = ["-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl")]
+        return main(["batch", str(tiny), *files, "--orchestrator", "inline", *flags])
+
+    return run
+
+
+def test_bad_lines_get_error_rows_and_the_rest_run(batch, tmp_path, engine, capsys):
+    bad = {
+        '{"custom_id": "torn"': "not valid JSON",
+        "[1]": "must be a JSON object",
+        line(None): "needs a custom_id",
+        line("chat"): "that of line 1",
+        line("far", "/v1/images"): "url must be one of",
+        line("hot", temperature=-1): "temperature must be",
+        line("other", model="other"): "--served-model-name",
+        line("latin", messages=[]).replace("[]", '"é"').encode("latin-1"): "not UTF-8",
+    }
+    good = [
+        line("text", "/v1/completions", prompt="a", stream=True),
+        line("r", "/v1/responses", input="a", max_tokens=2),
+    ]
+    assert batch([line("chat", max_tokens=9, model="m"), *bad, "", *good], "--served-model-name", "m") == 0
+    chat, *errors, text, response = rows(tmp_path / "out.jsonl")
+    reply = ChatCompletion.model_validate(chat["response"]["body"])
+    assert reply.choices[0].message.content == engine.chat(HI, {"seed": 1, "max_tokens": 9})[0].text
+    for number, (row, words) in enumerate(zip(errors, bad.values(), strict=True), start=2):
+        assert (row["error"]["message"].startswith(f"line {number}: "), words in row["error"]["message"]) == (
+            True,
+            True,
+        )
+    assert [row["response"]["body"]["object"] for row in (text, response)] == ["text_completion", "response"]
+    assert "11 rows, 0 of them from an earlier run, 8 with errors" in capsys.readouterr().err
+
+
+def test_a_second_run_keeps_results_and_retries_the_rest(batch, tmp_path):
+    out, short = tmp_path / "out.jsonl", {"max_tokens": 2}
+    assert batch([line("a", **short), line("b", n=0), line("c", **short)]) == 0
+    first, _, _ = rows(out)
+    out.write_bytes(out.read_bytes()[:-40])
+    assert batch([line("new", **short), line("a", **short), line("b", **short), line("c", **short)]) == 0
+    assert [(row["custom_id"], row["error"]) for row in rows(out)] == [(name, None) for name in ("new", "a", "b", "c")]
+    assert rows(out)[1] == first
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+def test_nothing_that_is_in_the_output_file_is_overwritten(batch, tmp_path, capsys):
+    out = tmp_path / "out.jsonl"
+    assert batch([line("a", max_tokens=1)]) == 0
+    for earlier in (out.read_bytes(), b"my notes", b'{"id": "batch_req_v2_x", "error": null}\n'):
+        out.write_bytes(earlier)
+        assert (batch([line("a", max_tokens=2)]), out.read_bytes()) == (1, earlier)
+        assert "line 1 is no result of this input" in capsys.readouterr().err
+    for target, words in (("in.jsonl", "is the input file"), ("absent/out.jsonl", "cannot write"), (".", "regular")):
+        assert batch([line("a")], "-o", str(tmp_path / target)) == 1
+        assert words in capsys.readouterr().err
+
+
+def test_a_killed_run_resumes(tiny, tmp_path):
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(line(f"row {i}", max_tokens=60, ignore_eos=True) for i in range(400)))
+    command = [CONTINUO, "batch", tiny, "-i", source, "-o", out, "--orchestrator", "inline", "--max-num-seqs"]
+    with subprocess.Popen([*command, "1"], stderr=subprocess.DEVNULL) as first:
+        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") >= 3, 60)
+        first.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
+        assert "another run is writing" in subprocess.run([*command, "1"], capture_output=True, text=True).stderr
+        first.kill()
+    before = out.read_bytes().splitlines()[:-1]
+    subprocess.run([*command, "64"], check=True, capture_output=True)
+    assert [row["custom_id"] for row in rows(out)] == [f"row {i}" for i in range(400)]
+    assert set(before) < set(out.read_bytes().splitlines())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_like_clean_ones(tmp_path, encoding, newline):
+    def read(reader, lines):
+        (tmp_path / "clean").write_text("\n".join(lines))
+        (tmp_path / "saved").write_bytes(
+            f"{newline}{(newline + ' ' + newline).join(lines)}{newline * 2}".encode(encoding)
+        )
+        return reader(tmp_path / "saved"), reader(tmp_path / "clean")
+
+    saved, clean = read(lambda path: read_jobs(path, "m"), [line("a"), line("b")])
+    assert [(job.id, job.problem) for job in saved] == [(job.id, None) for job in clean]
+    assert read(read_config_file, ["model: café", "port: 1"]) == ({"model": "café", "port": "1"},) * 2
