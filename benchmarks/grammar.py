@@ -1,6 +1,6 @@
 """What a JSON schema costs in batch throughput: python benchmarks/grammar.py
 
-Each round runs 64 chats, 16 at a time, over ten varied schemas. The same prompts also run with no schema, held to the
+Each round runs 32 chats, 16 at a time, over ten varied schemas. The same prompts also run with no schema, held to the
 same output lengths. A new schema's compile time counts, in the first row of each pair.
 """
 
@@ -17,7 +17,7 @@ from continuo import Engine
 sys.path.append(str(Path(__file__).parents[1] / "tests/lib"))
 from support.schemas import SCHEMAS
 
-REQUESTS, AT_ONCE, MOST_TOKENS, TARGET = 64, 16, 128, 0.10
+REQUESTS, AT_ONCE, MOST_TOKENS, TARGET = 32, 16, 128, 0.10
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 CHATS = [[{"role": "user", "content": f"Make up record {index}, in JSON."}] for index in range(REQUESTS)]
 
@@ -43,7 +43,7 @@ def one_round(engine, seed, all_new):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     args, costs = parser.parse_args(), []
     print("| Weights | Schemas | Plain, tokens/s | With a schema | Cost, median | Least | Most |\n" + "|---" * 7 + "|")
     for quantization in (None, "int8"):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from continuo.managers.structured.guide import Bits
 
 CACHED_GRAMMARS = 128
-_MASKS_FOR_THREADS = 4  # fewer are done before a thread would wake
+_MASKS_FOR_THREADS = 32  # fewer are done before a thread would wake
 
 
 class GrammarCompiler:

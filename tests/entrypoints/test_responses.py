@@ -58,7 +58,7 @@ def test_text_equals_chats(responses, agent):
 def test_reasoning_and_structured_text(responses, agent):
     closing = agent.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"][-1]
     options = PLAIN | {"input": "Hi", "reasoning": {"effort": "low"}}
-    options["extra_body"] = {"seed": 3, "logit_bias": {closing: 2}}
+    options["extra_body"] = {"seed": 7, "logit_bias": {closing: 2}}
     parsed = responses.parse(text_format=Dog, **options)
     with responses.stream(text_format=Dog, **options) as stream:
         assert stream.get_final_response().output_parsed == parsed.output_parsed

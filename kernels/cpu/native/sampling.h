@@ -146,8 +146,8 @@ class Sampler {
   }
 
   // Leaves in `candidates_` the k largest logits and any that tie with the last; returns that last.
-  float keep_largest(const float* logits, int k) {
-    float floor = -INFINITY;
+  // Those below `floor` never count, or all that a grammar has masked would tie.
+  float keep_largest(const float* logits, int k, float floor) {
     size_t room = 2 * size_t(k) + 64;
     auto prune = [&] {
       auto kth = candidates_.begin() + (k - 1);
@@ -161,7 +161,7 @@ class Sampler {
       candidates_.push_back({logits[id], id});
       if (candidates_.size() >= room) prune();
     });
-    prune();
+    if (candidates_.size() >= size_t(k)) prune();
     return floor;
   }
 
@@ -190,7 +190,7 @@ class Sampler {
   float filter_floor(const float* logits, float best, const SamplingRow& params) {
     float inverse_temperature = 1.0f / params.temperature;
     bool has_top_k = params.top_k > 0 && params.top_k < vocab_;
-    float floor = has_top_k ? keep_largest(logits, params.top_k) : -FLT_MAX;
+    float floor = has_top_k ? keep_largest(logits, params.top_k, -FLT_MAX) : -FLT_MAX;
     if (params.top_p < 1) {
       auto weight = [&](float logit) { return std::exp((logit - best) * inverse_temperature); };
       double total = 0;
@@ -243,7 +243,7 @@ class Sampler {
     out.rank = 1;
     scan(logits, chosen, [&](int id) { out.rank += logits[id] > chosen || id < out.token_id; });
     if (count == 0) return;
-    keep_largest(logits, count);
+    keep_largest(logits, count, -INFINITY);
     std::partial_sort(candidates_.begin(), candidates_.begin() + count, candidates_.end(),
                       [](auto a, auto b) { return a.value > b.value || (a.value == b.value && a.id < b.id); });
     for (int i = 0; i < count; i++) {
