@@ -1,7 +1,7 @@
 """What a JSON schema costs in batch throughput: python benchmarks/grammar.py
 
 Each round runs 32 chats, 16 at a time, over ten varied schemas. The same prompts also run with no schema, held to the
-same output lengths. A new schema's compile time counts, in the first row of each pair.
+same output lengths. Where each schema is new, compiling it counts.
 """
 
 import argparse
