@@ -15,7 +15,7 @@ serve: $(READY)
 	$(BIN)/continuo serve "$$MODEL"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

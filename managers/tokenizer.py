@@ -76,8 +76,10 @@ class TokenizerManager:
         truncates, most = "truncate_prompt_tokens" in params, self._max_model_len
         param, answer = answer_grammar(params.get("structured_outputs"))
         if not isinstance(prompt, Conversation):
-            if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
-                (prompt,) = prompt.values()
+            if isinstance(prompt, Mapping) and set(prompt) == {"prompt"}:
+                prompt = prompt["prompt"]
+            elif isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
+                prompt = as_list("prompt_token_ids", prompt["prompt_token_ids"], "a list of token ids")
             ids = self._encode_bounded(prompt, truncates, True, most) if isinstance(prompt, str) else prompt
             return self._validator.request(
                 ids, params, self._sequence_ids, self._checked([answer] if answer else [], param)

@@ -98,9 +98,9 @@ def test_a_grammar_that_would_crash_or_stall_the_compiler_is_refused(engine, mon
     deep = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}}
     with pytest.raises(ValueError, match="too deep"):
         engine.generate("the", {"guided_json": deep})
-    monkeypatch.setattr("continuo.engine.orchestrator.grammar_check.MAX_GRAMMAR_SECONDS", 0.5)
-    with pytest.raises(ValueError, match=r"more than 0\.5 s"):
-        engine.generate("the", {"guided_json": {"properties": {str(i): {} for i in range(20_000)}}})
+    monkeypatch.setattr("continuo.engine.orchestrator.grammar_check.MAX_GRAMMAR_SECONDS", 0.01)
+    with pytest.raises(ValueError, match=r"more than 0\.01 s"):
+        engine.generate("the", {"guided_json": {"properties": {str(i): {} for i in range(3000)}}})
     monkeypatch.undo()
     assert engine.generate("the", {"regex": "still here"})[0].text == "still here"
 

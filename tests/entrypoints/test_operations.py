@@ -197,7 +197,9 @@ def test_the_key_guards_every_route_but_health(tiny, monkeypatch, from_environme
                     reply = http.request(
                         method, f"{str(http.base_url).rstrip('/')}{path}", headers={"Authorization": value}
                     )
-                    assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+                    refusal = "authentication_error" if path.startswith("/v1/messages") else "invalid_api_key"
+                    assert reply.status_code == 401
+                    assert ("API key" if (method, path) == ("GET", "/") else refusal) in reply.text
         assert http.get("/health").status_code == 200
         with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="sesame") as client:
             assert client.completions.create(model=str(tiny), **SHORT).choices
