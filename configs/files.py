@@ -1,6 +1,7 @@
 """Reads the text files that users write, however their editor saved them."""
 
 import codecs
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,16 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     return decode_text(data, str(path))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        values = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, kind):
+        raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
+    return values
 
 
 def encoding_of(first_bytes: bytes) -> str:

@@ -11,6 +11,7 @@ MAX_SALT_CHARS = 1024
 MAX_GRAMMAR_CHARS = 1 << 18
 MAX_GRAMMAR_SECONDS = 5  # of processor time, to compile one
 MAX_TOOLS = 1024
+MAX_IMAGE_BYTES = 32 << 20  # for one that is fetched
 MAX_COUNTED_TOKENS = 1 << 18  # when only tokenising, unless the context is longer
 MAX_WHOLE_LOGPROBS = 5_000_000  # in an HTTP reply that is not streamed
 MAX_JSON_DEPTH = 64

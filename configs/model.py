@@ -1,11 +1,87 @@
 """What the engine needs to know about a checkpoint, with no reference to transformers."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 
+class Activation(NamedTuple):
+    function: Literal["silu", "gelu_tanh", "gelu"] = "silu"
+    is_gated: bool = True
+
+
+class Attention(NamedTuple):
+    scale: float
+    window: int = 0  # the keys that a query sees, counting its own; 0 is all
+    cap: float = 0.0  # scores become cap * tanh(score / cap)
+    is_causal: bool = True  # or else a query sees its whole sequence, which must be in one step
+
+
+class Rope(msgspec.Struct, frozen=True):
+    frequencies: tuple[float, ...] = ()  # one for each rotated pair, with any scaling already applied
+    scale: float = 1.0
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for a context of more than `short_length`
+    short_length: int = 0
+
+
+class Experts(msgspec.Struct, frozen=True):
+    count: int
+    per_token: int
+    intermediate_size: int
+    renormalizes: bool = True  # the chosen ones' weights add up to one
+    dense_layers: tuple[int, ...] = ()
+
+
+class StoredQuantization(msgspec.Struct, frozen=True):
+    """How a checkpoint that was published quantised keeps its matrices."""
+
+    method: Literal["awq", "gptq", "gptq_v2", "fp8", "compressed-tensors"]
+    bits: int
+    block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, if the config says
+
+
+class Projection(msgspec.Struct, frozen=True):
+    """A linear layer after pooling."""
+
+    name: str
+    outputs: int
+    has_bias: bool = True
+    then: Literal["identity", "tanh", "sigmoid"] = "identity"
+    folder: str = ""  # inside the checkpoint's
+
+
+class Pooling(msgspec.Struct, frozen=True, kw_only=True):
+    """How a sequence's hidden states become one vector, or one score."""
+
+    methods: tuple[Literal["cls", "mean", "max", "lasttoken"], ...]  # their results go end to end
+    projections: tuple[Projection, ...] = ()
+    normalizes: bool = False
+    scores_pairs: bool = False
+    lowercases: bool = False
+    trained_length: int | None = None  # the default context length
+
+
+class Vision(msgspec.Struct, frozen=True, kw_only=True):
+    """Idefics3's: an image is cut into square tiles, and each tile becomes `tokens_per_tile` tokens."""
+
+    tower: "ModelShape"
+    tile_size: int
+    patch_size: int
+    merged: int  # patches to a token, along each side
+    longest_edge: int  # an image is scaled to this first, unless it is 0
+    splits: bool
+    resample: int
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    token_id: int
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return (self.tile_size // self.patch_size // self.merged) ** 2
+
+
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
+    family: str | None = "llama"  # None runs through transformers
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -15,24 +91,66 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: int
     max_positions: int
     norm_eps: float
-    rope_frequencies: tuple[float, ...]  # one for each rotated pair, with any scaling already applied
-    rope_scale: float = 1.0
+    activation: Activation = Activation()
+    rope: Rope = Rope()
+    window_rope: Rope | None = None  # if layers with a window have their own
+    windows: tuple[int, ...] = ()  # for each layer
+    is_causal: bool = True
+    position_offset: int = 0  # into a table of learned positions
+    num_segments: int = 0
     tied_embeddings: bool = False
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False  # queries and keys are normalised head by head
+    attention_scale: float | None = None
+    attention_cap: float = 0.0
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    experts: Experts | None = None
+    vision: Vision | None = None
+    pooling: Pooling | None = None  # if the model embeds or scores, and does not generate
+    other_parameters: int = 0  # that the sizes above do not account for
     stored_dtype: Literal["float32", "float16", "bfloat16"] = "bfloat16"  # as the config has it
+    stored_quantization: StoredQuantization | None = None
+
+    def attention(self, layer: int) -> Attention:
+        window = self.windows[layer] if self.windows else 0
+        return Attention(self.attention_scale or self.head_dim**-0.5, window, self.attention_cap, self.is_causal)
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer not in self.experts.dense_layers else None
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Then a prompt is neither chunked nor cached."""
+        return not self.is_causal or bool(self.pooling and self.pooling.methods != ("lasttoken",))
 
     @property
     def num_parameters(self) -> int:
         """In the matrices, which are all but a trace of them."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        return self.hidden_size * self.num_layers * (attention + 3 * self.intermediate_size) + self.num_table_parameters
+        each = map(self.experts_in, range(self.num_layers))
+        inner = sum(own.count * own.intermediate_size if own else self.intermediate_size for own in each)
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.num_layers
+        in_layers = self.hidden_size * (attention + (2 + self.activation.is_gated) * inner)
+        return in_layers + self.num_table_parameters + self.other_parameters
 
     @property
     def num_table_parameters(self) -> int:
         """In the embeddings and the output head."""
-        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings or self.pooling else 2)
+
+
+class AdapterFiles(msgspec.Struct, frozen=True, kw_only=True):
+    """A LoRA adapter in PEFT's format."""
+
+    name: str
+    folder: bytes
+    alpha: float
+    alpha_patterns: dict[str, float] = {}
+    is_rank_stabilized: bool = False
 
 
 class ModelFiles(msgspec.Struct, frozen=True):
@@ -41,6 +159,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
     shape: ModelShape
     folder: bytes  # a path need not be valid Unicode
     draft: "ModelFiles | None" = None
+    adapters: tuple[AdapterFiles, ...] = ()
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,14 +9,17 @@ import msgspec
 
 from continuo.configs.errors import unknown_name
 from continuo.configs.files import read_config_file
-from continuo.configs.speculation import Quantization, SpeculativeConfig
+from continuo.configs.speculation import SpeculativeConfig
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
-def _about(text: str, *aliases: str, negated: str | None = None, server: bool = False) -> msgspec.Meta:
-    return msgspec.Meta(description=text, extra={"aliases": aliases, "negated": negated, "server": server})
+def _about(
+    text: str, *aliases: str, negated: str | None = None, server: bool = False, several: bool = False
+) -> msgspec.Meta:
+    extra = {"aliases": aliases, "negated": negated, "server": server, "several": several}
+    return msgspec.Meta(description=text, extra=extra)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,7 +44,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
         _about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
     ] = "auto"
-    quantization: Annotated[Quantization | None, _about("Round the weights to 8 or 4 bits as they load.")] = None
+    quantization: Annotated[
+        Literal["int8", "int4", "awq", "gptq", "fp8", "compressed-tensors"] | None,
+        _about("int8 and int4 round the weights as they load. The others only confirm what a checkpoint is."),
+    ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _about("pooling makes a generating model embed; auto goes by its files."),
+    ] = "auto"
+    is_embedding: Annotated[bool, _about("SGLang's way to say --runner pooling.")] = False
+    model_impl: Annotated[
+        Literal["auto", "transformers"], _about("transformers runs its own code even for a family on the fast path.")
+    ] = "auto"
+    lora_modules: Annotated[
+        str | tuple[str, ...] | dict[str, str] | None,
+        _about("LoRA adapters, each as NAME=PATH. A request chooses one by its model.", "lora_paths", several=True),
+    ] = None
+    allowed_media_domains: Annotated[
+        str | tuple[str, ...] | None, _about("Hosts that images may be fetched from. Default: none.", several=True)
+    ] = None
+    max_image_pixels: Annotated[Count, _about("The most pixels in one image.")] = 50_000_000
     speculative_config: Annotated[
         SpeculativeConfig | None,
         _about('Draft tokens ahead, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}.'),
@@ -135,6 +157,7 @@ class SettingInfo(msgspec.Struct, frozen=True):
     aliases: tuple[str, ...]
     negated: str | None  # another name for a switch, with the opposite meaning
     server: bool  # only `continuo serve` uses it
+    several: bool  # its flag takes one value or more
 
     @property
     def plain_types(self) -> tuple[Any, ...]:
@@ -171,7 +194,11 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
     merged |= _checked(values)
     if not merged.get("model"):
         raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
-    return Settings(**merged)
+    settings = Settings(**merged)
+    if settings.is_embedding and settings.runner == "generate":
+        raise ValueError("--is-embedding contradicts --runner generate")
+    adapter_paths(settings), media_domains(settings)  # so that a mistake shows before anything loads
+    return settings
 
 
 def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -198,6 +225,8 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
         value = value.item()
     elif isinstance(value, str) and int in info.plain_types:
         value = value.replace("_", "")
+    elif info.several and isinstance(value, Mapping):
+        value = {name: os.fspath(own) if isinstance(own, os.PathLike) else own for name, own in value.items()}
     elif info.name == "dtype":
         value = str(value).removeprefix("torch.")
     try:
@@ -218,3 +247,25 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
 def choices_of(info: SettingInfo) -> tuple[str, ...]:
     bare = get_args(info.type)[0]
     return tuple(choice for kind in (bare, *get_args(bare)) for choice in get_args(kind) if isinstance(choice, str))
+
+
+def adapter_paths(settings: Settings) -> dict[str, str]:
+    """By name, in the order that numbers them."""
+    given, paths = settings.lora_modules or (), dict[str, str]()
+    entries = [given] if isinstance(given, str) else given
+    for name, path in given.items() if isinstance(given, dict) else (own.partition("=")[::2] for own in entries):
+        if not (name and path):
+            raise ValueError(f"each of --lora-modules must be NAME=PATH, not {name or path!r}")
+        if name in (*paths, settings.served_model_name or settings.model):
+            raise ValueError(f"--lora-modules has the name {name!r}, which another adapter or the model has already")
+        paths[name] = path
+    return paths
+
+
+def media_domains(settings: Settings) -> frozenset[str]:
+    given = settings.allowed_media_domains or ()
+    hosts = frozenset((given if isinstance(given, str) else " ".join(given)).replace(",", " ").lower().split())
+    for host in hosts:
+        if "/" in host or "*" in host or host.count(":") == 1:
+            raise ValueError(f"--allowed-media-domains takes whole host names such as example.com, not {host!r}")
+    return hosts

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
-from continuo.configs.settings import Settings
+from continuo.configs.settings import Settings, adapter_paths, media_domains
 from continuo.engine.orchestrator.base import Orchestrator, Pause
 from continuo.engine.routing import Mailbox, Router
 from continuo.managers.collector import OutputCollector
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class EngineClient:
     def __init__(self, settings: Settings) -> None:
         configure_logging(settings.log_level)
-        self.settings = settings
+        self.settings, self.adapters = settings, list(adapter_paths(settings))
         self.router = Router()
         self.calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
@@ -61,13 +61,23 @@ class EngineClient:
         checker = GrammarChecker(model)
         self._close_checker = checker.close
         parsers = (self.settings.tool_call_parser, self.settings.reasoning_parser)
-        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, checker.check, *parsers)
+        read_image = None
+        if model.shape.vision:
+            from continuo.engine.images.sources import ImageReader
+
+            read_image = ImageReader(media_domains(self.settings), self.settings.max_image_pixels)
+        options = (*parsers, self.adapters, read_image)
+        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, checker.check, *options)
         self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
-        logger.info(
-            "the model's sampling defaults: %s; its EOS ids: %s",
-            model.sampling_defaults or "none",
-            list(model.eos_token_ids),
-        )
+        if pooling := model.shape.pooling:
+            logger.info(
+                "the model %s, pooling by %s",
+                "scores pairs" if pooling.scores_pairs else "embeds",
+                " and ".join(pooling.methods),
+            )
+        else:
+            defaults, eos = model.sampling_defaults or "none", list(model.eos_token_ids)
+            logger.info("the model's sampling defaults: %s; its EOS ids: %s", defaults, eos)
 
     def sequence_counts(self) -> dict[str, int]:
         """The size of each process's tables."""

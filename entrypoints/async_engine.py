@@ -5,10 +5,20 @@ import contextlib
 from collections.abc import Sequence
 from typing import Self, Unpack
 
-from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, conversation_list, prompt_list, single_prompt
+from continuo.entrypoints.arguments import (
+    ChatOptions,
+    Messages,
+    PoolingOptions,
+    Prompt,
+    conversation_list,
+    pooling_params,
+    prompt_list,
+    single_prompt,
+)
 from continuo.entrypoints.base_engine import BaseEngine, BaseStream
 from continuo.entrypoints.progress import Progress
-from continuo.managers.outputs import Delta, Result
+from continuo.managers.outputs import Delta, Embedding, Ranking, Result
+from continuo.managers.pooling import Embedder, PoolingInput, Reranker
 from continuo.managers.sampling_params import Params
 
 _QUICK_LOGPROBS = 2000
@@ -105,6 +115,35 @@ class AsyncEngine(BaseEngine):
         """See `Engine.stream`; read it with `async for`."""
         prompt = single_prompt(prompt, options)
         return AsyncStream(self, [prompt], sampling_params)
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[Embedding]:
+        """See `Engine.embed`."""
+        embedder = Embedder(self._client.shape, dimensions)
+        stream = AsyncStream(self, list(map(PoolingInput, prompt_list(prompts))), pooling_params(options))
+        await stream._results(use_tqdm)
+        return embedder.embeddings(stream._call.collector)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[Ranking]:
+        """See `Engine.rerank`."""
+        reranker = Reranker(self._client.shape, query, documents, top_n)
+        stream = AsyncStream(self, reranker.inputs, pooling_params(options))
+        await stream._results(use_tqdm)
+        return reranker.rankings(stream._call.collector)
 
     async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """See `Engine.tokenize`."""

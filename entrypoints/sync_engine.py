@@ -4,10 +4,20 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, conversation_list, prompt_list, single_prompt
+from continuo.entrypoints.arguments import (
+    ChatOptions,
+    Messages,
+    PoolingOptions,
+    Prompt,
+    conversation_list,
+    pooling_params,
+    prompt_list,
+    single_prompt,
+)
 from continuo.entrypoints.base_engine import BaseEngine, BaseStream
 from continuo.entrypoints.progress import Progress
-from continuo.managers.outputs import Delta, Result
+from continuo.managers.outputs import Delta, Embedding, Ranking, Result
+from continuo.managers.pooling import Embedder, PoolingInput, Reranker
 from continuo.managers.sampling_params import Params
 
 
@@ -85,6 +95,35 @@ class Engine(BaseEngine):
         """Yields one prompt's or one conversation's output as it is made."""
         prompt = single_prompt(prompt, options)
         return Stream(self, [prompt], sampling_params)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[Embedding]:
+        """A vector for each text or list of token ids, in order."""
+        embedder = Embedder(self._client.shape, dimensions)
+        stream = Stream(self, list(map(PoolingInput, prompt_list(prompts))), pooling_params(options))
+        stream._results(use_tqdm)
+        return embedder.embeddings(stream._call.collector)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[Ranking]:
+        """The documents, best first."""
+        reranker = Reranker(self._client.shape, query, documents, top_n)
+        stream = Stream(self, reranker.inputs, pooling_params(options))
+        stream._results(use_tqdm)
+        return reranker.rankings(stream._call.collector)
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that a text or a conversation would have as a prompt."""

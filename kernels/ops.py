@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from continuo.configs.model import Activation, Attention
+from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SamplingTables
 
 Matrix = TypeVar("Matrix")
@@ -60,6 +62,21 @@ class PlainMatrix(NamedTuple):
     bias: Tensor | None
 
 
+class Stack(NamedTuple, Generic[Matrix]):
+    """Matrices of one shape, among which each token chooses: experts, or adapters."""
+
+    matrices: tuple[Matrix, ...]  # a back end may join them into one
+    size: int
+
+
+class Norm(NamedTuple):
+    """An RMS norm, or with a bias a layer norm."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
 class HeadNorm(NamedTuple):
     """An RMS norm of each query head and each key head, before they are rotated."""
 
@@ -74,24 +91,54 @@ class Ops(Protocol[Matrix]):
     """Activations are contiguous [rows, width] tensors. `Matrix` is a back end's packed weight."""
 
     device: torch.device
+    dtype: torch.dtype  # of what goes into a matrix product
     name: str
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
-        """Stacks [outputs, inputs] weights into one matrix, at the width they come in or quantised to `bits`."""
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
+        """Joins [outputs, inputs] weights into one matrix, at the width they come in or quantised to `bits`.
 
-    def pack_vector(self, weight: Tensor) -> Tensor: ...
+        If one part is quantised already then all are, `bits` is 4, and their levels are kept.
+        """
+
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[Matrix]: ...
+
+    def pack_vector(self, weight: Tensor) -> Tensor:
+        """A float32 copy, of any shape."""
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache: ...
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor: ...
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
+        """A row of a float32 table for each token. A negative index leaves the row of `into`, or gives zeros."""
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the sum, normalised."""
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        """The activation comes first. It gives the same bits as `activate`."""
 
-    def gated_linear(self, gate_and_up: Tensor, matrix: Matrix) -> Tensor:
-        """`linear` of silu(gate) * up."""
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """A gated one takes a row of gates and then the values that they multiply."""
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        """Adds `scale` times `update` to `residual` in place, and returns the sum, normalised."""
+
+    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        """Float32 [rows, 2 * count]: each of the likeliest experts' index, and then its share of the softmax."""
+
+    def mix(
+        self,
+        x: Tensor,
+        choices: Tensor,
+        stacks: tuple[Stack[Matrix], Stack[Matrix]],
+        activation: Activation | None = None,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        """For each row, the weighted sum of second(activation(first(x))) over its choices, added to any `into`.
+
+        `choices` is as `route` gives it. A choice of weight 0 is skipped, and only chosen matrices are read.
+        """
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap), in place."""
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
@@ -101,8 +148,8 @@ class Ops(Protocol[Matrix]):
         `rope` is float32 [positions, head_dim]: each position's cosines and then its sines.
         """
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache."""
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
+        """Attention of the queries in `qkv` over the cache."""
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         """Keeps the rows in `batch.sample_indices`."""

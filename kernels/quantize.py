@@ -26,6 +26,24 @@ class Quantized(NamedTuple):
         return (self.levels * self.scales.float() + self.offsets).flatten(1)[:, :inputs]
 
 
+Weight = Tensor | Quantized  # a checkpoint's own quantised weights have 4 bits, and fill whole groups
+
+
+def shape_of(weight: Weight) -> tuple[int, int]:
+    """Outputs and inputs."""
+    if isinstance(weight, Quantized):
+        return len(weight.levels), weight.levels.shape[1] * weight.levels.shape[2]
+    return len(weight), weight.shape[1]
+
+
+def rows_of(weight: Weight, index: slice | Tensor) -> Weight:
+    return Quantized(*(part[index] for part in weight)) if isinstance(weight, Quantized) else weight[index]
+
+
+def as_floats(weight: Weight) -> Tensor:
+    return weight.restored(shape_of(weight)[1]) if isinstance(weight, Quantized) else weight
+
+
 def bytes_per_weight(bits: int) -> float:
     return bits / 8 + 4 / GROUP_SIZES[bits]
 

@@ -11,25 +11,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
-from continuo.kernels.quantize import quantize
+from continuo.configs.model import Activation, Attention
+from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, PlainMatrix, Stack, query_heads
+from continuo.kernels.quantize import Weight, as_floats, quantize
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
 
 
 class ReferenceOps:
-    name = "reference"
+    name, dtype = "reference", torch.float32
 
     def __init__(self, cache_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu")
         self._cache_dtype = cache_dtype
         self._layers_run = 0
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
-        weight = torch.cat(list(parts)).float()
-        if bits:
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
+        weight = torch.cat(list(map(as_floats, parts))).float()
+        if bits and isinstance(parts[0], Tensor):
             weight = quantize(weight, bits).restored(weight.shape[1])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
+
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[PlainMatrix]:
+        return Stack(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
@@ -38,20 +42,52 @@ class ReferenceOps:
         data = torch.empty(num_blocks, BLOCK_SIZE, 2, num_kv_heads, head_dim, dtype=self._cache_dtype)
         return KVCache(data, num_kv_heads, head_dim)
 
-    def embed(self, table: PlainMatrix, batch: Batch) -> Tensor:
-        return table.weight[batch.token_ids[batch.token_rows, batch.positions]]
+    def embed(self, table: PlainMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
+        return table.weight[batch.token_ids[batch.token_rows, batch.positions]] * scale
 
-    def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
-        return functional.linear(x, *matrix)
+    def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
+        out = table.new_zeros(len(indices), table.shape[1]) if into is None else into
+        out[indices >= 0] = table[indices[indices >= 0]]
+        return out
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def linear(self, x: Tensor, matrix: PlainMatrix, activation: Activation | None = None) -> Tensor:
+        return functional.linear(self.activate(x, activation) if activation else x, *matrix)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        gate, up = x.chunk(2, dim=1) if activation.is_gated else (x, 1)
+        if activation.function == "silu":
+            return functional.silu(gate) * up
+        return functional.gelu(gate, approximate="tanh" if activation.function == "gelu_tanh" else "none") * up
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         if update is not None:
-            residual += update
-        return functional.rms_norm(residual, weight.shape, weight, eps)
+            residual += scale * update
+        if norm.bias is None:
+            return functional.rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
+        return functional.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
-    def gated_linear(self, gate_and_up: Tensor, matrix: PlainMatrix) -> Tensor:
-        gate, up = gate_and_up.chunk(2, dim=1)
-        return self.linear(functional.silu(gate) * up, matrix)
+    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        shares, experts = (own[:, :count] for own in logits.softmax(1).sort(dim=1, descending=True, stable=True))
+        shares = shares / shares.sum(1, keepdim=True) if renormalizes else shares
+        return torch.stack([experts.float(), shares], 2).flatten(1)
+
+    def mix(
+        self,
+        x: Tensor,
+        choices: Tensor,
+        stacks: tuple[Stack[PlainMatrix], Stack[PlainMatrix]],
+        activation: Activation | None = None,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        chosen, weights = choices[:, ::2], choices[:, 1::2]
+        out = x.new_zeros(len(x), len(stacks[1].matrices[0].weight)) if into is None else into
+        for index, (first, second) in enumerate(zip(stacks[0].matrices, stacks[1].matrices, strict=True)):
+            rows, slots = torch.where((chosen == index) & (weights != 0))
+            out[rows] += weights[rows, slots, None] * self.linear(self.linear(x[rows], first), second, activation)
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
@@ -71,7 +107,7 @@ class ReferenceOps:
         blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
         cache.data[blocks, batch.positions % BLOCK_SIZE] = keys_and_values.to(cache.data.dtype)
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
         self._layers_run += 1
         queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : query_heads(qkv, cache)]
         outputs = []
@@ -79,12 +115,15 @@ class ReferenceOps:
             positions = batch.positions[start:end]
             length = int(positions[-1]) + 1
             blocks = batch.block_tables[batch.token_rows[start], : blocks_for(length)]
-            keys, values = cache.data[blocks].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)
-            visible = torch.arange(length) <= positions[:, None]
-            attended = functional.scaled_dot_product_attention(
-                queries[start:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            )
-            outputs.append(attended.transpose(0, 1).flatten(1))
+            stored = cache.data[blocks].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)
+            keys, values = stored.repeat_interleave(queries.shape[1] // cache.num_kv_heads, 1)
+            scores = queries[start:end].transpose(0, 1) @ keys.mT * kind.scale
+            if kind.cap:
+                self.soft_cap(scores, kind.cap)
+            if kind.is_causal:
+                behind = positions[:, None] - torch.arange(length)
+                scores.masked_fill_((behind < 0) | (behind >= (kind.window or length)), -torch.inf)
+            outputs.append((scores.softmax(2) @ values).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:

@@ -54,6 +54,7 @@ class OutputCollector:
         self.num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.num_tokens = self.num_reasoning_tokens = self.num_logprobs = 0
         self.keeps_logprobs = True  # in the results, as well as in the deltas
+        self.vectors: dict[int, bytes] = {}  # by output, from a model that pools
         self._failures: list[tuple[Result, str]] = []
 
     @property
@@ -117,6 +118,8 @@ class OutputCollector:
         delta.finish_reason = output.finish_reason = "tool_calls" if has_called else ending.reason
         delta.stop_reason = output.stop_reason = ending.stop_reason
         output.text, output.reasoning = "".join(own.texts), "".join(own.thoughts)
+        if ending.vector:
+            self.vectors[own.index] = ending.vector
         if ending.error:
             self._failures.append((own.result, ending.error))
 

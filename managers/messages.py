@@ -64,6 +64,24 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int = 0  # rises with each resumption; replies from an earlier one are dropped
 
 
+class Image(msgspec.Struct, frozen=True, array_like=True):
+    key: bytes  # a hash of all that its features depend on
+    data: bytes  # as its file has it
+    start: int  # the prompt's image tokens from here to `end` are its
+    end: int
+
+
+class Extras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the model reads beside a sequence's tokens."""
+
+    adapter: int = 0  # from 1, in the order of --lora-modules
+    images: tuple[Image, ...] = ()
+    second_segment: int = 0  # where a pair's second text begins
+
+
+NO_EXTRAS = Extras()
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_token_ids: list[int]
     choices: list[Choice]
@@ -72,6 +90,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     reply: ReplyFormat | None = None
     priority: int = 0
     cache_salt: str = ""
+    extras: Extras = NO_EXTRAS
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -93,6 +112,7 @@ class Ending(msgspec.Struct, frozen=True, array_like=True, gc=False):
     reason: FinishReason
     stop_reason: int | str | None = None  # the stop token's id, or the stop string
     error: str | None = None  # set if the sequence failed
+    vector: bytes | None = None  # float32, from a model that pools
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):

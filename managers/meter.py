@@ -139,7 +139,7 @@ class Meter:
 
     def _end(self, piece: TextPiece, now: float) -> None:
         assert piece.ending is not None
-        if piece.prompt_logprobs:  # it may have been scored and no more
+        if piece.prompt_logprobs or piece.ending.vector:  # it may have been read and no more
             self._begin(piece, now)
         if timing := self._timings.get(piece.sequence_id):
             self.endings["error" if piece.ending.error else piece.ending.reason] += 1

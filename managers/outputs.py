@@ -107,3 +107,14 @@ class Result(msgspec.Struct):
     @property
     def message(self) -> dict[str, Any]:
         return self.outputs[0].message
+
+
+class Embedding(msgspec.Struct):
+    embedding: list[float]
+    prompt_token_ids: list[int]
+
+
+class Ranking(msgspec.Struct):
+    index: int  # in the documents that were given
+    relevance_score: float
+    document: str

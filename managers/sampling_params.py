@@ -40,6 +40,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    lora: str | None = None
 
     def __init__(self, **values: Any) -> None:
         given = given_values(values)

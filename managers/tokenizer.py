@@ -1,7 +1,8 @@
 """The tokenizer manager: prompts and parameters in, checked requests out."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,9 +12,11 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.limits import MAX_COUNTED_TOKENS, MAX_GRAMMAR_CHARS
 from continuo.configs.model import ModelDescription
 from continuo.managers.chat.conversation import Conversation
+from continuo.managers.chat.images import ImagePlacer, Picture, Placed, take_images
 from continuo.managers.chat.prompter import ChatPrompt, Prompter
 from continuo.managers.chat.reply_grammar import serialized
-from continuo.managers.messages import Request
+from continuo.managers.messages import Request, Sampling
+from continuo.managers.pooling import PoolingInput, pooled_ids
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import Grammar, answer_grammar
 from continuo.managers.validation import Validator, as_list, too_long, well_formed
@@ -34,14 +37,20 @@ class TokenizerManager:
         check_grammar: Callable[[str], None],
         tool_parser: str = "auto",
         reasoning_parser: str = "auto",
+        adapters: Sequence[str] = (),
+        read_image: Callable[[Any], Picture] | None = None,
     ) -> None:
         """`check_grammar` raises a `ValueError` for one that does not compile."""
         self._tokenizer, self._max_model_len, self._check_grammar = tokenizer, max_model_len, check_grammar
-        self._validator = Validator(model, max_model_len)
+        self._validator = Validator(model, max_model_len, adapters)
+        self._pooling, vision = model.shape.pooling, model.shape.vision
+        self._images = ImagePlacer(vision, read_image, max_model_len) if vision and read_image else None
         self._sequence_ids = itertools.count()
         spec = model.tokenizer
         self.prompter = (
-            Prompter(spec, tokenizer, tool_parser, reasoning_parser) if spec and spec.chat_template else None
+            Prompter(spec, tokenizer, tool_parser, reasoning_parser, bool(vision))
+            if spec and spec.chat_template
+            else None
         )
         self._has_text = spec is not None
         self._can_end = bool(spec and any(token_id < spec.size for token_id in model.eos_token_ids))
@@ -62,7 +71,7 @@ class TokenizerManager:
         """The ids that a request would have. They may be too many for the context: callers count to find that out."""
         if not isinstance(prompt, str | Conversation):
             raise InvalidRequestError("only text or chat messages can be tokenised", "prompt")
-        text = self._chat(prompt).text if isinstance(prompt, Conversation) else prompt
+        text = self._chat(prompt)[0].text if isinstance(prompt, Conversation) else prompt
         adds = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
         ids: list[int] = self._encode_bounded(text, False, adds, max(self._max_model_len, MAX_COUNTED_TOKENS))
         return ids
@@ -73,36 +82,71 @@ class TokenizerManager:
         return str(self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def _request(self, prompt: Any, params: dict[str, Any]) -> Request:
+        if isinstance(prompt, PoolingInput):
+            return self._pooling_request(prompt, params)
+        if self._pooling:
+            use = "reranking" if self._pooling.scores_pairs else "embeddings and reranking"
+            raise InvalidRequestError(f"this model is for {use}, and cannot generate text", "model")
         truncates, most = "truncate_prompt_tokens" in params, self._max_model_len
         param, answer = answer_grammar(params.get("structured_outputs"))
         if not isinstance(prompt, Conversation):
-            if isinstance(prompt, Mapping) and set(prompt) == {"prompt"}:
-                prompt = prompt["prompt"]
-            elif isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
-                prompt = as_list("prompt_token_ids", prompt["prompt_token_ids"], "a list of token ids")
+            prompt, placed = self._plain(prompt)
             ids = self._encode_bounded(prompt, truncates, True, most) if isinstance(prompt, str) else prompt
-            return self._validator.request(
-                ids, params, self._sequence_ids, self._checked([answer] if answer else [], param)
-            )
-        text, reply, tools = self._chat(prompt)
+            grammar = self._checked([answer] if answer else [], param)
+            return self._with_images(self._validator.request(ids, params, self._sequence_ids, grammar), placed)
+        (text, reply, tools), placed = self._chat(prompt)
         assert self.prompter is not None
         ids = self._encode_bounded(text, truncates, False, most)  # the template writes any BOS
         if tools and answer:
             self._checked([answer], param)  # alone first, so that an error names the field at fault
         grammar = self._checked(self.prompter.grammar.build(reply, tools, answer), "tools" if tools else param)
-        request = self._validator.request(ids, params, self._sequence_ids, grammar)
+        request = self._with_images(self._validator.request(ids, params, self._sequence_ids, grammar), placed)
         if not (reply.reasoning_tags or reply.tool_format):
             return request
         markers = tuple(self.prompter.special_ids[marker] for marker in reply.hidden)
         return replace(request, reply=reply, text=replace(request.text, markers=markers))
 
-    def _chat(self, conversation: Conversation) -> ChatPrompt:
+    def _pooling_request(self, given: PoolingInput, params: dict[str, Any]) -> Request:
+        assert self._pooling
+        if isinstance(given.first, str):
+            self._require_text()
+        ids, second = pooled_ids(given, params, self._tokenizer, self._pooling.lowercases, self._max_model_len)
+        params = {name: value for name, value in params.items() if name != "truncate_prompt_tokens"}
+        request = self._validator.request(ids, params, self._sequence_ids)
+        return replace(
+            request, sampling=Sampling(seed=0, max_tokens=1), extras=replace(request.extras, second_segment=second)
+        )
+
+    def _plain(self, prompt: Any) -> tuple[Any, list[Placed]]:
+        """Text or token ids, from any of vLLM's forms of a prompt."""
+        match prompt:
+            case {"prompt_token_ids": ids, **rest} if not rest:
+                return as_list("prompt_token_ids", ids, "a list of token ids"), []
+            case {"prompt": text, **rest} if not rest:
+                return text, []
+            case {"prompt": str(text), "multi_modal_data": {"image": given, **others}, **rest} if not (others or rest):
+                if not self._images:
+                    raise InvalidRequestError("the prompt has an image, and this model takes only text", "prompt")
+                return self._images.expand(text, list(given) if isinstance(given, list | tuple) else [given], "prompt")
+        return prompt, []
+
+    def _with_images(self, request: Request, placed: list[Placed]) -> Request:
+        if not (placed and self._images):
+            return request
+        return replace(request, extras=replace(request.extras, images=self._images.locate(request, placed)))
+
+    def _chat(self, conversation: Conversation) -> tuple[ChatPrompt, list[Placed]]:
         self._require_text()
         if self.prompter is None:
             raise InvalidRequestError(
                 "this model has no chat template: send a plain prompt, or start it with --chat-template", "messages"
             )
-        return self.prompter.prompt(conversation)
+        if not self._images:
+            return self.prompter.prompt(conversation), []
+        messages, sources = take_images(conversation.messages)
+        prompt = self.prompter.prompt(dataclasses.replace(conversation, messages=messages))
+        text, placed = self._images.expand(prompt.text, sources, "messages") if sources else (prompt.text, [])
+        return prompt._replace(text=text), placed
 
     def _checked(self, grammars: list[Grammar], param: str) -> str | None:
         if not grammars:

@@ -13,7 +13,7 @@ import numpy as np
 from continuo.configs import limits
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.model import ModelDescription
-from continuo.managers.messages import Choice, Request, Sampling, TextOptions
+from continuo.managers.messages import Choice, Extras, Request, Sampling, TextOptions
 from continuo.managers.sampling_params import Params, given_values
 
 _GREEDY_BELOW = 1e-5
@@ -53,7 +53,7 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-class _Fields:
+class Fields:
     """Reads parameters by type. A comparison with NaN is false, so NaN fails every range."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -87,7 +87,8 @@ class _Fields:
 
 
 class Validator:
-    def __init__(self, model: ModelDescription, max_model_len: int) -> None:
+    def __init__(self, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = ()) -> None:
+        self._adapters = list(adapters)
         self._vocab_size = model.shape.vocab_size
         self._eos_token_ids = model.eos_token_ids
         self._defaults = model.sampling_defaults
@@ -98,7 +99,7 @@ class Validator:
         self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int], grammar: str | None = None
     ) -> Request:
         """A request's value beats the model's default, which beats the built-in one."""
-        fields = _Fields(self._defaults | given_values(params))
+        fields = Fields(self._defaults | given_values(params))
         prompt = self._prompt(prompt_token_ids, fields)
         sampling = self._sampling(fields, grammar, room=self._max_model_len - len(prompt))
         stop = _stop_strings(fields.values.get("stop", ()))
@@ -119,9 +120,19 @@ class Validator:
             ),
             priority=fields.integer("priority", 0, -_INT64, _INT64 - 1),
             cache_salt=fields.text("cache_salt", limits.MAX_SALT_CHARS),
+            extras=Extras(adapter=self._adapter(fields.values.get("lora"))),
         )
 
-    def _prompt(self, given: Any, fields: _Fields) -> list[int]:
+    def _adapter(self, name: Any) -> int:
+        if name is None:
+            return 0
+        if not isinstance(name, str) or name not in self._adapters:
+            raise _refuse(
+                "lora", f"the name of an adapter in --lora-modules ({', '.join(self._adapters) or 'none'})", name
+            )
+        return self._adapters.index(name) + 1
+
+    def _prompt(self, given: Any, fields: Fields) -> list[int]:
         ids = as_list("prompt", given, "text or a list of token ids")
         if "truncate_prompt_tokens" in fields.values:
             keep = fields.integer("truncate_prompt_tokens", 0, -1)
@@ -145,7 +156,7 @@ class Validator:
                 raise _refuse(name, f"made of token ids from 0 to {self._vocab_size - 1}", value)
         return [int(value) for value in ids]
 
-    def _sampling(self, fields: _Fields, grammar: str | None, room: int) -> Sampling:
+    def _sampling(self, fields: Fields, grammar: str | None, room: int) -> Sampling:
         max_tokens = fields.integer("max_tokens", room, 0)
         min_tokens = fields.integer("min_tokens", 0, 0)
         if "max_tokens" in fields.values and min_tokens > max_tokens:
@@ -172,10 +183,10 @@ class Validator:
             prolongs_grammar=ignores_eos and bool(grammar),
         )
 
-    def _num_logprobs(self, fields: _Fields, name: str) -> int | None:
+    def _num_logprobs(self, fields: Fields, name: str) -> int | None:
         return min(fields.integer(name, 0, 0, limits.MAX_LOGPROBS), self._vocab_size) if name in fields.values else None
 
-    def _allowed_token_ids(self, fields: _Fields) -> tuple[int, ...]:
+    def _allowed_token_ids(self, fields: Fields) -> tuple[int, ...]:
         name, wanted = "allowed_token_ids", "a list of at least one token id"
         if name not in fields.values:
             return ()
@@ -183,7 +194,7 @@ class Validator:
             raise _refuse(name, wanted, given)
         return tuple(self.token_ids(name, given))
 
-    def _stop_token_ids(self, fields: _Fields, ignores_eos: bool) -> tuple[int, ...]:
+    def _stop_token_ids(self, fields: Fields, ignores_eos: bool) -> tuple[int, ...]:
         most = limits.MAX_STOP_TOKEN_IDS - len(self._eos_token_ids)
         given = as_list("stop_token_ids", fields.values.get("stop_token_ids", ()), "a list of token ids", most)
         eos = () if ignores_eos else self._eos_token_ids
@@ -197,12 +208,12 @@ class Validator:
             if isinstance(key, str):  # JSON's keys are always strings
                 with contextlib.suppress(ValueError):
                     keys[i] = int(key)
-        biases = [_Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
+        biases = [Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
         return dict(zip(self.token_ids("logit_bias", keys), biases, strict=True))
 
 
 def num_choices(params: Mapping[str, Any]) -> int:
-    return _Fields(params).integer("n", 1, 1, limits.MAX_CHOICES)
+    return Fields(params).integer("n", 1, 1, limits.MAX_CHOICES)
 
 
 def too_long(length: str, max_model_len: int) -> InvalidRequestError:

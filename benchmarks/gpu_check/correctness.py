@@ -15,7 +15,7 @@ def kernels(run):
     if not run.is_toy:
         run.report("the machine", f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     # The suite runs every one of them in the interpreter already.
-    for name in ["rms_norm", "padding_writes_nowhere"] if run.is_toy else CHECKS:
+    for name in ["norm", "padding_writes_nowhere"] if run.is_toy else CHECKS:
         for dtype in run.dtypes:
             run.check(f"{name}, {dtype}", CHECKS[name], run.device, dtype)
     if not run.is_toy:

@@ -14,13 +14,19 @@ def locate_description(model: str, revision: str | None, with_code: bool) -> Pat
     """The folder with the config and the tokenizer. Weights come later: the model may yet be refused."""
     folder = _as_folder(model) or _download(model, revision, _DESCRIPTION_FILES + ["*.py"] * with_code)
     if not (folder / "config.json").is_file():
-        raise ValueError(f"{model} has no config.json, so it is not a transformers checkpoint")
+        is_adapter = (folder / "adapter_config.json").is_file()
+        advice = "; it is a LoRA adapter, so name its base model and give it to --lora-modules" * is_adapter
+        raise ValueError(f"{model} has no config.json, so it is not a transformers checkpoint{advice}")
     return folder
 
 
 def locate_weights(model: str, described_in: Path) -> Path:
     # A snapshot's folder is named after its commit, so the weights match the config even if the branch has moved.
     return _as_folder(model) or _download(model, described_in.name, _WEIGHT_FILES)
+
+
+def locate_adapter(path: str) -> Path:
+    return _as_folder(path) or _download(path, None, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def _as_folder(model: str) -> Path | None:

@@ -1,82 +1,74 @@
-"""The decoder-only transformer of Llama and its relatives."""
+"""The decoder-only transformer, which normalises before each half of a layer."""
 
-from collections.abc import Sequence
-from typing import Generic
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from continuo.configs.model import ModelShape
-from continuo.engine.models.weights import Weights
-from continuo.kernels.ops import Batch, HeadNorm, KVCache, Matrix, Ops
-from continuo.kernels.quantize import bytes_per_weight
+from continuo.engine.models.layer import Layers
+from continuo.engine.models.loader import Linear, Loader
+from continuo.engine.models.model import ModelState
+from continuo.kernels.ops import Batch
+from continuo.kernels.quantize import as_floats
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
-
-
-def weight_bytes(shape: ModelShape, dtype: torch.dtype, bits: int | None) -> int:
-    if not bits:
-        return shape.num_parameters * dtype.itemsize
-    tables = shape.num_table_parameters
-    return int(tables * bytes_per_weight(_TABLE_BITS) + (shape.num_parameters - tables) * bytes_per_weight(bits))
+_HEADS = ("lm_head", "language_model.lm_head")
 
 
-class Layer(Generic[Matrix]):
-    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights, prefix: str, bits: int | None) -> None:
-        def norm(name: str) -> Tensor:
-            return ops.pack_vector(weights.read(f"{prefix}.{name}.weight", shape.hidden_size))
+class Decoder:
+    is_recordable = True
 
-        def fused(block: str, inputs: int, has_bias: bool, **outputs: int) -> Matrix:
-            parts = {f"{prefix}.{block}.{name}": size for name, size in outputs.items()}
-            bias = torch.cat([weights.read(f"{name}.bias", size) for name, size in parts.items()]) if has_bias else None
-            matrices = [weights.read(f"{name}.weight", size, inputs) for name, size in parts.items()]
-            return ops.pack_matrix(matrices, bias, bits)
+    def __init__(self, load: Loader) -> None:
+        self.shape, self.ops = shape, ops = load.shape, load.ops
+        self._embedding, self._head = _embedding_and_head(load)
+        self._positions = None
+        if name := load.layout.positions:
+            self._positions = ops.pack_vector(load.read(f"{name}.weight", shape.max_positions, shape.hidden_size))
+        self._layers = Layers(load)
+        self._final_norm = load.norm(load.layout.outer_norm, shape.logit_scale if self._head else 1.0)
 
-        hidden, inner = shape.hidden_size, shape.intermediate_size
-        queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
-        self.attention_norm = norm("input_layernorm")
-        self.qkv = fused("self_attn", hidden, shape.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys)
-        self.head_norm = None
-        if shape.head_norm:
-            both = [weights.read(f"{prefix}.self_attn.{name}.weight", shape.head_dim) for name in ("q_norm", "k_norm")]
-            self.head_norm = HeadNorm(ops.pack_vector(torch.cat(both)), shape.norm_eps)
-        self.attention_out = fused("self_attn", queries, shape.attention_bias, o_proj=hidden)
-        self.mlp_norm = norm("post_attention_layernorm")
-        self.gate_and_up = fused("mlp", hidden, shape.mlp_bias, gate_proj=inner, up_proj=inner)
-        self.down = fused("mlp", inner, shape.mlp_bias, down_proj=hidden)
+    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
+        return self._layers.new_state(num_blocks, max_model_len)
 
-
-class Decoder(Generic[Matrix]):
-    def __init__(self, shape: ModelShape, ops: Ops[Matrix], weights: Weights, bits: int | None = None) -> None:
-        self.shape, self.ops = shape, ops
-        self._embedding, self._head = _embedding_and_head(shape, ops, weights, bits and _TABLE_BITS)
-        self._layers = [Layer(shape, ops, weights, f"model.layers.{i}", bits) for i in range(shape.num_layers)]
-        self._final_norm = ops.pack_vector(weights.read("model.norm.weight", shape.hidden_size))
-
-    def forward(self, batch: Batch, caches: Sequence[KVCache], rope: Tensor) -> Tensor:
-        """The logits for `batch.sample_indices`."""
-        ops, eps, scale = self.ops, self.shape.norm_eps, self.shape.head_dim**-0.5
-        residual, update = ops.embed(self._embedding, batch), None
-        for layer, cache in zip(self._layers, caches, strict=True):
-            qkv = ops.linear(ops.rms_norm(residual, update, layer.attention_norm, eps), layer.qkv)
-            ops.rope_and_cache(qkv, rope, cache, batch, layer.head_norm)
-            attended = ops.attention(qkv, cache, batch, scale)
-            if layer is self._layers[-1]:  # the cache is written, so the other tokens have no more to give
+    def forward(self, batch: Batch, state: ModelState) -> Tensor:
+        ops, scale = self.ops, self.shape.residual_scale
+        residual, adapters = (
+            ops.embed(self._embedding, batch, self.shape.embedding_scale),
+            state.adapter_choices(ops, batch),
+        )
+        if state.image_features is not None and state.image_indices is not None:
+            ops.gather_rows(state.image_features, state.image_indices[: len(residual)], into=residual)
+        update = None if self._positions is None else ops.gather_rows(self._positions, batch.positions)
+        for layer, cache in zip(self._layers, itertools.cycle(state.caches)):
+            attended = layer.attend(
+                ops.norm(residual, update, layer.attention_norm, scale), batch, cache, state, adapters
+            )
+            if (
+                self._head and layer is self._layers[-1]
+            ):  # the cache is written, so the other tokens have no more to give
                 attended, residual = ops.select_sampled(attended, batch), ops.select_sampled(residual, batch)
-            normed = ops.rms_norm(residual, ops.linear(attended, layer.attention_out), layer.mlp_norm, eps)
-            update = ops.gated_linear(ops.linear(normed, layer.gate_and_up), layer.down)
-        return ops.linear(ops.rms_norm(residual, update, self._final_norm, eps), self._head)
+                adapters = None if adapters is None else ops.select_sampled(adapters, batch)
+            update = layer.mlp(ops.norm(residual, layer.project(attended, adapters), layer.mlp_norm, scale), adapters)
+        hidden = ops.norm(residual, update, self._final_norm, scale)
+        if not self._head:
+            return hidden
+        logits = self._head(hidden, adapters)
+        return ops.soft_cap(logits, self.shape.logit_cap) if self.shape.logit_cap else logits
 
 
-def _embedding_and_head(
-    shape: ModelShape, ops: Ops[Matrix], weights: Weights, bits: int | None
-) -> tuple[Matrix, Matrix]:
+def _embedding_and_head(load: Loader) -> tuple[Any, Linear | None]:
     """A tied checkpoint may store either matrix, or both. If the two differ, each is used, as in transformers."""
-    names = [_EMBEDDING, _HEAD]
-    if shape.tied_embeddings:
-        names = [name for name in names if name in weights] or [_EMBEDDING]
-    first, *others = (weights.read(name, shape.vocab_size, shape.hidden_size) for name in names)
-    embedding = ops.pack_matrix([first], bits=bits)
-    shared = shape.tied_embeddings and all(torch.equal(first, other) for other in others)
-    return embedding, embedding if shared else ops.pack_matrix(others, bits=bits)
+    shape, weights, name = load.shape, load.source.weights, f"{load.layout.embedding}.weight"
+    sizes, stored_head = (shape.vocab_size, shape.hidden_size), next(filter(weights.has_matrix, _HEADS), None)
+    if shape.pooling:
+        return load.table(load.read(name, *sizes)), None
+    head = (
+        as_floats(weights.read_matrix(stored_head or _HEADS[0], *sizes))
+        if stored_head or not shape.tied_embeddings
+        else None
+    )
+    first = head if head is not None and shape.tied_embeddings and name not in load else load.read(name, *sizes)
+    embedding = matrix = load.table(first)
+    if head is not None and not (shape.tied_embeddings and torch.equal(first, head)):
+        matrix = load.table(head)
+    return embedding, load.source.adapted(matrix, [(_HEADS, shape.vocab_size)], shape.hidden_size)

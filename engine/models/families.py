@@ -1,29 +1,124 @@
-"""The architectures that run. Families that differ only in a flag share the one decoder."""
+"""The families on the fast path. Each is a row: its weights' names, and how its config differs from Llama's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from continuo.configs.model import Activation, Experts
+from continuo.engine.models import layouts
+
+Fields = dict[str, Any]  # of `ModelShape`
+_FUNCTIONS: dict[str, Any] = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
+_FUNCTIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
+ALL_BIASES = dict.fromkeys(["qkv_bias", "attention_out_bias", "mlp_bias"], True)
+
+
+class NoFastPathError(ValueError):
+    """transformers may still be able to run it."""
+
+
+def activation(name: str, is_gated: bool) -> Activation:
+    if name not in _FUNCTIONS:
+        raise NoFastPathError(f"the activation {name!r} is not supported")
+    return Activation(_FUNCTIONS[name], is_gated)
+
+
+def _llama(config: Any, function: str | None = None) -> Fields:
+    has_bias = bool(getattr(config, "attention_bias", False))
+    biases = {"qkv_bias": has_bias, "attention_out_bias": has_bias, "mlp_bias": bool(getattr(config, "mlp_bias", 0))}
+    return biases | {"norm_eps": config.rms_norm_eps, "activation": activation(function or config.hidden_act, True)}
+
+
+def _qwen2(config: Any) -> Fields:
+    return _llama(config) | {"qkv_bias": True, "attention_out_bias": False}
+
+
+def _qwen3(config: Any) -> Fields:
+    return _llama(config) | {"head_norm": True}
+
+
+def _qwen3_moe(config: Any) -> Fields:
+    layers = range(config.num_hidden_layers)
+    dense = tuple(i for i in layers if i in (config.mlp_only_layers or ()) or (i + 1) % config.decoder_sparse_step)
+    sizes = (config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
+    return _qwen3(config) | {"experts": Experts(*sizes, bool(config.norm_topk_prob), dense)}
+
+
+def _mixtral(config: Any) -> Fields:
+    experts = Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+    return _llama(config) | {"experts": experts}
+
+
+def _granite(config: Any) -> Fields:
+    return _llama(config) | {
+        "attention_scale": float(config.attention_multiplier),
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": 1 / config.logits_scaling,
+    }
+
+
+def _gemma2(config: Any) -> Fields:
+    if getattr(config, "use_bidirectional_attention", False):
+        raise ValueError("use_bidirectional_attention is not supported")
+    return _llama(config, config.hidden_activation) | {
+        "attention_scale": config.query_pre_attn_scalar**-0.5,
+        "attention_cap": float(config.attn_logit_softcapping or 0),
+        "embedding_scale": config.hidden_size**0.5,
+        "logit_cap": float(config.final_logit_softcapping or 0),
+    }
+
+
+def _gemma3(config: Any) -> Fields:
+    return _gemma2(config) | {"head_norm": True, "attention_cap": 0.0}
+
+
+def _gpt2(config: Any) -> Fields:
+    if config.scale_attn_by_inverse_layer_idx:
+        raise NoFastPathError("scale_attn_by_inverse_layer_idx is not supported")
+    return ALL_BIASES | {
+        "intermediate_size": config.n_inner or 4 * config.hidden_size,
+        "norm_eps": config.layer_norm_epsilon,
+        "activation": activation(config.activation_function, False),
+        "attention_scale": None if config.scale_attn_weights else 1.0,
+    }
+
+
+def _bert(config: Any) -> Fields:
+    if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute" or config.is_decoder:
+        raise NoFastPathError(f"a decoder, or positions of type {kind!r}, are not supported")
+    fields = {"norm_eps": config.layer_norm_eps, "activation": activation(config.hidden_act, False)}
+    return ALL_BIASES | fields | {"is_causal": False, "num_segments": config.type_vocab_size}
+
+
+def _roberta(config: Any) -> Fields:
+    offset = config.pad_token_id + 1
+    return _bert(config) | {"position_offset": offset, "max_positions": config.max_position_embeddings - offset}
 
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str
-    model_type: str
-    head_norm: bool = False
+    class_prefix: str
+    fields: Callable[[Any], Fields] = _llama
+    layout: layouts.Layout = layouts.LLAMA
 
 
-FAMILIES = (
-    Family("LlamaForCausalLM", "llama"),
-    Family("Qwen3ForCausalLM", "qwen3", head_norm=True),
-)
-
-
-def family_of(config: dict[str, Any]) -> Family:
-    architectures = config.get("architectures") or []
-    for family in FAMILIES:
-        if family.architecture in architectures or (
-            not architectures and family.model_type == config.get("model_type")
-        ):
-            return family
-    name = ", ".join(map(str, architectures)) or config.get("model_type")
-    supported = ", ".join(family.architecture for family in FAMILIES)
-    raise ValueError(f"the architecture {name} is not supported; these are: {supported}")
+FAMILIES = {  # by the model_type of the config, or of its text_config
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral"),
+    "qwen2": Family("Qwen2", _qwen2),
+    "qwen3": Family("Qwen3", _qwen3),
+    "gemma2": Family("Gemma2", _gemma2, layouts.GEMMA),
+    "gemma3_text": Family("Gemma3", _gemma3, layouts.GEMMA),
+    "phi3": Family("Phi3", layout=layouts.PHI3),
+    "granite": Family("Granite", _granite),
+    "gpt2": Family("GPT2", _gpt2, layouts.GPT2),
+    "granitemoe": Family("GraniteMoe", lambda config: _mixtral(config) | _granite(config)),
+    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe),
+    "mixtral": Family("Mixtral", _mixtral),
+    "bert": Family("Bert", _bert, layouts.BERT),
+    "roberta": Family("Roberta", _roberta, layouts.BERT),
+    "xlm-roberta": Family("XLMRoberta", _roberta, layouts.BERT),
+}
+VISION_TYPES = ("idefics3", "smolvlm")
+WRAPPER_TYPES = ("gemma3", *VISION_TYPES)  # these hold a text model of one of the families

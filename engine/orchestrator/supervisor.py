@@ -125,7 +125,9 @@ class Supervisor:
 
     def _deliver(self, batch: TextBatch) -> None:
         batch = self.ledger.record(batch)
-        if self._failures and any(piece.token_id is not None for piece in batch.pieces):
+        if self._failures and any(
+            piece.token_id is not None or (piece.ending and piece.ending.vector) for piece in batch.pieces
+        ):
             self._failures = 0
         self._listener.deliver(batch)
 

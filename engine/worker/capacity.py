@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
+from continuo.configs.model import ModelShape
 from continuo.configs.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -42,12 +43,16 @@ def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def wanted_capacity(settings: Settings, max_positions: int, default_max_tokens: int) -> Capacity:
+def wanted_capacity(settings: Settings, shape: ModelShape, default_max_tokens: int) -> Capacity:
     """What the settings ask for, before memory has had its say. It has one block, which is enough to profile with."""
-    length = settings.max_model_len or max_positions
+    max_positions = shape.max_positions
+    length = settings.max_model_len or min(
+        (shape.pooling and shape.pooling.trained_length) or max_positions, max_positions
+    )
     if length > max_positions:
         raise ValueError(f"--max-model-len is {length}, but the model was built for at most {max_positions} tokens")
     max_tokens = min(settings.max_num_batched_tokens or default_max_tokens, settings.max_num_seqs * length)
+    max_tokens = max(max_tokens, length * shape.needs_whole_prompts)
     return Capacity(1, length, max_tokens, min(settings.max_num_seqs, max_tokens))
 
 

@@ -1,4 +1,4 @@
-"""Takes requests in. One with a grammar waits here, and not in the step loop, while that compiles."""
+"""Takes requests in. One waits here while its images are encoded and its grammar compiles."""
 
 import concurrent.futures
 import time
@@ -15,41 +15,52 @@ from continuo.managers.structured.guide import Guide
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+    from continuo.engine.worker.image_queue import ImageQueue
+
 _IDLE_WAIT_S = 0.002  # then the loop looks for new requests again
 
 
 class Intake:
-    def __init__(self, scheduler: Scheduler, guide: Guide, compiler: GrammarCompiler) -> None:
-        self._scheduler, self._guide, self._compiler = scheduler, guide, compiler
+    def __init__(
+        self, scheduler: Scheduler, guide: Guide, compiler: GrammarCompiler, images: "ImageQueue | None" = None
+    ) -> None:
+        self._scheduler, self._guide, self._compiler, self._images = scheduler, guide, compiler, images
         self._compiling: dict[concurrent.futures.Future[LLMatcher], dict[int, tuple[Request, Choice]]] = {}
         self._arrivals: dict[int, float] = {}  # of the sequences that have not run yet
 
     @property
     def has_work(self) -> bool:
-        return bool(self._compiling)
+        return bool(self._compiling or (self._images and self._images.has_work))
 
     def add(self, request: Request) -> None:
         self._arrivals |= dict.fromkeys((choice.sequence_id for choice in request.choices), time.monotonic())
-        if request.sampling.grammar is None:
-            return self._admit(request, None)
-        waiting = self._compiling.setdefault(self._compiler.compile(request.sampling.grammar), {})
-        waiting |= {choice.sequence_id: (request, choice) for choice in request.choices}
+        if self._images and request.extras.images:
+            return self._images.add(request)
+        self._compile(request)
 
     def abort(self, sequence_id: int) -> None:
+        if self._images and (request := self._images.take(sequence_id)):
+            self._scheduler.add(request)
         for waiting in self._compiling.values():
             if held := waiting.pop(sequence_id, None):
                 self._scheduler.add(replace(held[0], choices=[held[1]]))  # so that its ending is reported as usual
         self._scheduler.abort(sequence_id)
 
-    def admit_compiled(self) -> None:
+    def admit_ready(self) -> None:
+        is_idle = not (self._scheduler.has_work or self._compiling)
+        for request, failure in self._images.advance(is_idle) if self._images else ():
+            if failure:
+                self._refuse(request, failure)
+            else:
+                self._compile(request)
         if self._compiling and not self._scheduler.has_work:
             concurrent.futures.wait(self._compiling, _IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
         for compiled in [compiled for compiled, waiting in self._compiling.items() if compiled.done() or not waiting]:
             for request, choice in self._compiling.pop(compiled).values():
-                error = compiled.exception()
-                self._admit(replace(request, choices=[choice]), None if error else compiled.result())
-                if error:
-                    self._scheduler.abort(choice.sequence_id, Ending("abort", error=f"the grammar is invalid: {error}"))
+                if error := compiled.exception():
+                    self._refuse(replace(request, choices=[choice]), f"the grammar is invalid: {error}")
+                else:
+                    self._admit(replace(request, choices=[choice]), compiled.result())
 
     def note_launch(self, step: Step) -> None:
         for admission in step.admissions:
@@ -66,6 +77,19 @@ class Intake:
         self._guide.close(ended)
         for sequence_id in ended:
             self._arrivals.pop(sequence_id, None)
+            if self._images and not any(sequence_id in waiting for waiting in self._compiling.values()):
+                self._images.release(sequence_id)
+
+    def _compile(self, request: Request) -> None:
+        if request.sampling.grammar is None:
+            return self._admit(request, None)
+        waiting = self._compiling.setdefault(self._compiler.compile(request.sampling.grammar), {})
+        waiting |= {choice.sequence_id: (request, choice) for choice in request.choices}
+
+    def _refuse(self, request: Request, cause: str) -> None:
+        self._scheduler.add(request)
+        for choice in request.choices:
+            self._scheduler.abort(choice.sequence_id, Ending("abort", error=cause))
 
     def _admit(self, request: Request, matcher: "LLMatcher | None") -> None:
         self._guide.open(request, matcher)

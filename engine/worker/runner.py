@@ -1,17 +1,19 @@
 """Runs the scheduler's steps on a model. Nothing here waits for the device but a step's own result."""
 
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from continuo.configs.limits import blocks_for
-from continuo.engine.models.decoder import Decoder
-from continuo.engine.models.rope import rope_table
 from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.feeds import AdapterFeed, Feed, ImageFeed, SegmentFeed
 from continuo.engine.worker.inputs import InputBuffers
+from continuo.engine.worker.loading import LoadedModel
 from continuo.engine.worker.sampler import Sampler
+from continuo.engine.worker.transfers import start_download
 from continuo.kernels.ops import Batch
+from continuo.managers.messages import Image
 from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 
 # The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
@@ -19,29 +21,41 @@ _WARM_TOKENS, _WARM_BYTES = 8192, 128 << 20
 
 
 class ModelRunner:
-    def __init__(self, model: Decoder[Any], capacity: Capacity, record: bool = True) -> None:
-        shape, ops = model.shape, model.ops
-        self._ops = ops
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        capacity: Capacity,
+        features_of: Callable[[Image], Tensor] | None = None,
+        record: bool = True,
+    ) -> None:
+        model, self._pooler = loaded.model, loaded.pooler
+        self._ops = ops = model.ops
         self._inputs = InputBuffers(capacity, ops.device)
         self._sampler = Sampler(capacity.num_rows, capacity.max_samples, ops.device)
-        caches = [
-            ops.new_kv_cache(capacity.num_blocks, shape.num_kv_heads, shape.head_dim) for _ in range(shape.num_layers)
-        ]
-        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in caches))
-        for cache in caches:
+        state = model.new_state(capacity.num_blocks, capacity.max_model_len)
+        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in state.caches))
+        for cache in state.caches:
             cache.data[:warm_blocks].zero_()
-        rope = rope_table(shape, capacity.max_model_len).to(ops.device)
+        self._feeds: list[Feed] = []
+        if loaded.has_adapters:
+            self._feeds.append(AdapterFeed(state, capacity, ops.device))
+        if model.shape.num_segments > 1:
+            self._feeds.append(SegmentFeed(state, capacity, ops.device, model.shape))
+        if features_of:
+            self._feeds.append(ImageFeed(state, capacity, ops.device, model.shape, features_of))
 
         def forward(batch: Batch) -> Tensor:
-            return model.forward(batch, caches, rope)
+            return model.forward(batch, state)
 
-        self._forward = ops.record(forward, self._inputs.capacity) if record else forward
+        self._forward = ops.record(forward, self._inputs.capacity) if record and model.is_recordable else forward
 
     def progress(self) -> int:
         return self._ops.progress()
 
     def forward(self, step: Step) -> tuple[Batch, Tensor]:
         self._sampler.admit(step.admissions)
+        for feed in self._feeds:
+            feed.load(step)
         batch = self._inputs.load(step)
         return batch, self._forward(batch)
 
@@ -49,5 +63,8 @@ class ModelRunner:
         self, step: Step, batch: Batch, logits: Tensor, masks: TokenMasks | None = None
     ) -> Callable[[], StepResult]:
         """Call it before the next `forward`. The function returned waits for the result."""
+        if self._pooler:
+            vectors = start_download(self._pooler(logits, batch))
+            return lambda: StepResult(np.empty(0, np.int32), vectors=vectors())
         samples = self._ops.sample(logits, self._sampler.tables_with(masks), batch)
         return self._sampler.start_reading(samples, step)

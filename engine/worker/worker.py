@@ -5,6 +5,7 @@ from collections.abc import Callable
 from continuo.engine.worker.intake import Intake
 from continuo.engine.worker.runner import ModelRunner
 from continuo.managers.messages import Abort, Submit, TokenBatch
+from continuo.managers.scheduler.pooling import commit_vectors
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.scoring import Scorer
 from continuo.managers.scheduler.step import Step, StepResult
@@ -49,7 +50,7 @@ class Worker:
 
     def step(self) -> TokenBatch | None:
         """Launches the next forward pass before it waits for the last step, so the device is never idle."""
-        self._intake.admit_compiled()
+        self._intake.admit_ready()
         launched = None
         if step := self._schedule():
             self._intake.note_launch(step)
@@ -76,6 +77,8 @@ class Worker:
         if self._in_flight:
             (step, wait), self._in_flight = self._in_flight, None
             result = wait()
+            if result.vectors is not None:
+                return commit_vectors(self._scheduler, step, result)
             if self._speculator:
                 self._speculator.observe(step, result)
             self._scorer.observe(step, result)

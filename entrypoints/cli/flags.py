@@ -20,6 +20,7 @@ _SAMPLING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "presence_penalty": (float, "Discourages tokens that are in the answer."),
     "frequency_penalty": (float, "Discourages tokens by how often they are in the answer."),
     "logit_bias": (json.loads, "A JSON object from token id to bias."),
+    "lora": (str, "The name of an adapter in --lora-modules."),
     "seed": (int, "The same seed gives the same answer."),
 }
 
@@ -32,9 +33,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
     group = parser.add_argument_group("settings")
     group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file; flags override it.")
     if server:
-        group.add_argument(
-            "--enable-auto-tool-choice", action="store_true", help="Accepted for vLLM's sake; no effect."
-        )
+        for flag in ("--enable-auto-tool-choice", "--enable-lora"):
+            group.add_argument(flag, action="store_true", help="Accepted for vLLM's sake; no effect.")
     for info in SETTINGS.values():
         if info.server and not server:
             continue
@@ -42,6 +42,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
         text = info.help if info.default in (None, msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
         if info.is_switch:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
+        elif info.several:
+            group.add_argument(*names, nargs="+", action="extend", help=text)
         else:
             choices = choices_of(info)
             group.add_argument(*names, metavar="{" + ",".join(choices) + "}" if choices else None, help=text)
@@ -53,7 +55,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "Where one is not given, the model's own default applies.")
     for name, (kind, text) in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), type=kind, metavar="JSON" if kind is json.loads else "N", help=text)
+        group.add_argument(_flag(name), type=kind, metavar={json.loads: "JSON", str: "NAME"}.get(kind, "N"), help=text)
     group.add_argument("--stop", action="append", metavar="TEXT", help="End the answer at this text. Repeatable.")
     group.add_argument("--ignore-eos", action="store_const", const=True, help="Go on past the end of the turn.")
 

@@ -18,6 +18,7 @@ from continuo.entrypoints.http.reading import read_json
 from continuo.entrypoints.protocols import messages, tokens
 from continuo.entrypoints.protocols.bodies import Body, Json, openapi_body
 from continuo.entrypoints.protocols.messages_input import MessagesBody
+from continuo.entrypoints.protocols.pooling import Embeddings, Rerank
 from continuo.entrypoints.protocols.reply import TRANSLATIONS
 from continuo.entrypoints.protocols.response_store import ResponseStore
 from continuo.entrypoints.protocols.translation import Service
@@ -58,7 +59,9 @@ def _add_work_routes(app: FastAPI, engine: AsyncEngine, gate: Gate, service: Ser
             return await asyncio.to_thread(lambda: json_response(answer(body, service)))
 
     for path, translation in TRANSLATIONS.items():
-        app.post(path, openapi_extra=openapi_body(translation.body_type))(generate)
+        app.post(
+            path, openapi_extra=openapi_body(translation.body_type, samples=translation not in (Embeddings, Rerank))
+        )(generate)
     for path, (kind, _) in _COUNTING.items():
         app.post(path, openapi_extra=openapi_body(kind, samples=False))(count)
 
@@ -77,10 +80,11 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
     names = {"model_path": settings.model, "served_model_name": service.model_name}
     exporter = Exporter(client.router.meter, settings.metrics_prefix, service.model_name)
 
-    async def card() -> Json:
+    async def card(name: str) -> Json:
         await gate.wait_until_loaded()
-        about = {"id": service.model_name, "object": "model", "created": created, "owned_by": "continuo"}
-        return about | {"max_model_len": client.max_model_len}
+        about = {"id": name, "object": "model", "created": created, "owned_by": "continuo"}
+        parent = service.model_name if name in client.adapters else None
+        return about | {"max_model_len": client.max_model_len, "parent": parent}
 
     @app.get("/")
     async def page() -> Response:
@@ -106,9 +110,11 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [await card()]})
+        return json_response(
+            {"object": "list", "data": [await card(name) for name in (service.model_name, *client.adapters)]}
+        )
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
         service.check_model(model)
-        return json_response(await card())
+        return json_response(await card(model or service.model_name))

@@ -65,7 +65,7 @@ def _is_deeper_than(value: Any, depth: int) -> bool:
 def parse_body(parsed: Json, kind: type[AnyBody]) -> tuple[AnyBody, Json]:
     """The protocol's own fields, and the sampling parameters. Null means unset, and unknown fields are ignored."""
     given = without_nulls(parsed)
-    unsupported = _NOWHERE | kind.unsupported
+    unsupported = {name: own for name, own in _NOWHERE.items() if name not in kind.__struct_fields__} | kind.unsupported
     for name in sorted(unsupported.keys() & given.keys()):
         if given[name] not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported", name, "unsupported_parameter")

@@ -6,7 +6,6 @@ from typing import ClassVar
 import msgspec
 
 from continuo.entrypoints.protocols.bodies import Body, Json
-from continuo.entrypoints.protocols.errors import openai_error
 from continuo.entrypoints.protocols.translation import Service, Translation
 from continuo.managers.collector import OutputCollector
 from continuo.managers.outputs import Delta, Output, Result
@@ -49,7 +48,7 @@ class ChoicesTranslation(Translation):
             "id": f"{self.id_prefix}-{request_id}",
             "object": kind,
             "created": self._created,
-            "model": self._service.model_name,
+            "model": self._model_name,
         }
         self._unbegun = dict(enumerate(result for result in collector.results for _ in result.outputs))
 
@@ -58,9 +57,6 @@ class ChoicesTranslation(Translation):
         # Choice by choice, because the encoder holds the GIL and the unencoded form is large.
         choices = [msgspec.Raw(msgspec.json.encode(self._choice(*pair))) for pair in outputs]
         return self._head | {"choices": choices, "usage": self._usage(self._collector.num_tokens)}
-
-    def opening(self) -> list[Json]:
-        return []
 
     def events(self, deltas: list[Delta]) -> list[Json]:
         chunks = []
@@ -74,9 +70,6 @@ class ChoicesTranslation(Translation):
     def closing(self) -> list[Json]:
         usage = self._head | {"choices": [], "usage": self._usage(self._tokens_sent)}
         return [usage] if self._options.include_usage else []
-
-    def failure(self, error: Exception) -> list[Json]:
-        return [openai_error(error)[1]]
 
     def frame(self, event: Json) -> bytes:
         return b"data: %b\n\n" % msgspec.json.encode(event)

@@ -57,7 +57,7 @@ class Messages(BlockTranslation):
 
     def _message(self, content: list[Json]) -> Json:
         head = {"id": f"msg_{self._request_id}", "type": "message", "role": "assistant"}
-        body = {"model": self._service.model_name, "content": content, "stop_reason": None, "stop_sequence": None}
+        body = {"model": self._model_name, "content": content, "stop_reason": None, "stop_sequence": None}
         return head | body | {"usage": self._usage()}
 
     def _ending(self) -> Json:

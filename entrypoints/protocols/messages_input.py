@@ -61,7 +61,9 @@ def _tool_choice(given: Json) -> Any:
 
 
 def _system_turn(content: Any, where: str) -> list[Json]:
-    lines = _text(content, where).split("\n")
+    if not all(isinstance(part, str) for part in _parts(content, where)):
+        raise InvalidRequestError(f"{where} may hold only text", "messages")
+    lines = "\n".join(_parts(content, where)).split("\n")
     text = "\n".join(line for line in lines if not line.startswith(_BILLING_LINE))
     return [{"role": "system", "content": text}] if text else []
 
@@ -77,8 +79,8 @@ def _turns(message: Json, where: str) -> list[Json]:
     for block in _blocks(content, where):
         match block:
             case {"type": "tool_result"}:
-                text = ("Error: " if block.get("is_error") else "") + _text(block.get("content") or "", where)
-                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+                parts = ["Error:"] * bool(block.get("is_error")) + _parts(block.get("content") or "", where)
+                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts})
             case {"type": "tool_use"}:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
                 calls.append({"id": block.get("id"), "type": "function", "function": function})
@@ -91,7 +93,7 @@ def _turns(message: Json, where: str) -> list[Json]:
     if results and not (rest or calls):
         return results
     extras = {"tool_calls": calls or None, "reasoning": "\n".join(thoughts) or None}
-    return [*results, {"role": role, "content": _text(rest, where), **without_nulls(extras)}]
+    return [*results, {"role": role, "content": _parts(rest, where), **without_nulls(extras)}]
 
 
 def _blocks(content: Any, where: str) -> list[Any]:
@@ -100,16 +102,20 @@ def _blocks(content: Any, where: str) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _text(content: Any, where: str) -> str:
-    texts = []
+def _parts(content: Any, where: str) -> list[Any]:
+    """Texts, and images in OpenAI's form."""
+    parts: list[Any] = []
     for block in _blocks(content, where):
         match block:
             case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
-                texts.append(text)
+                parts.append(text)
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-                texts.append(text)
+                parts.append(text)
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                parts.append({"type": "image_url", "image_url": f"data:;base64,{data}"})
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                parts.append({"type": "image_url", "image_url": url})
             case _:
                 kind = block.get("type") if isinstance(block, dict) else None
-                message = f"{where} has a block of type {kind!r} with no text, and this model takes only text"
-                raise InvalidRequestError(message, "messages")
-    return "\n".join(texts)
+                raise InvalidRequestError(f"{where} has a block of type {kind!r}, which is not supported", "messages")
+    return parts

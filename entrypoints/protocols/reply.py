@@ -12,15 +12,18 @@ from continuo.entrypoints.protocols.bodies import Json
 from continuo.entrypoints.protocols.chat import Chat
 from continuo.entrypoints.protocols.completions import Completion
 from continuo.entrypoints.protocols.messages import Messages
+from continuo.entrypoints.protocols.pooling import Embeddings, Rerank
 from continuo.entrypoints.protocols.responses import Responses
 from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.outputs import Delta
 
-TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses]] = {
+TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses | Embeddings | Rerank]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
     "/v1/messages": Messages,
     "/v1/responses": Responses,
+    "/v1/embeddings": Embeddings,
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Rerank),
 }
 _MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
 _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
@@ -29,7 +32,7 @@ _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
 class Reply:
     def __init__(self, engine: AsyncEngine, translation: Translation) -> None:
         self._translation = translation
-        self.stream = AsyncStream(engine, translation.prompts, translation.params)
+        self.stream = AsyncStream(engine, translation.prompts, translation.params | translation.adapter)
 
     async def start(self) -> None:
         """A refusal is raised here, before anything has gone out."""
@@ -44,6 +47,7 @@ class Reply:
             self._check_size(self.collector.num_logprobs, "logprobs", "stream it")
             self._translation.absorb(deltas)
         entries = self._num_scores + self.collector.num_logprobs + self.collector.num_outputs
+        entries += sum(map(len, self.collector.vectors.values())) // 256
         return await _run(lambda: msgspec.json.encode(self._translation.whole()), entries > _QUICK_ENTRIES)
 
     async def frames(self) -> AsyncIterator[bytes]:

@@ -148,7 +148,7 @@ class Responses(BlockTranslation):
         settings = {name: getattr(self._body, name) for name in _REPEATED}
         settings |= {name: self.params.get(name) for name in ("temperature", "top_p")}
         unknown_yet = dict.fromkeys(["error", "incomplete_details", "usage"])
-        return head | {"model": self._service.model_name, "output": []} | unknown_yet | settings
+        return head | {"model": self._model_name, "output": []} | unknown_yet | settings
 
     def _item(self, block: Block) -> Json:
         is_cut = self._is_cut and block is self._blocks[-1]

@@ -11,6 +11,7 @@ import msgspec
 from continuo.configs.errors import InvalidRequestError
 from continuo.engine.client import EngineClient
 from continuo.entrypoints.protocols.bodies import Body, Json
+from continuo.entrypoints.protocols.errors import openai_error
 from continuo.entrypoints.protocols.response_store import ResponseStore
 from continuo.managers.collector import OutputCollector
 from continuo.managers.outputs import Delta
@@ -26,8 +27,9 @@ class Service:
         return self.client.settings.served_model_name or self.client.settings.model
 
     def check_model(self, asked: str) -> None:
-        if asked not in ("", self.model_name):
-            message = f"the model {reprlib.repr(asked)} is not served here; {self.model_name!r} is"
+        if asked not in ("", self.model_name, *self.client.adapters):
+            served = ", ".join(map(repr, [self.model_name, *self.client.adapters]))
+            message = f"the model {reprlib.repr(asked)} is not served here; the names are {served}"
             raise InvalidRequestError(f"{message} (--served-model-name)", "model", "model_not_found")
 
 
@@ -41,7 +43,8 @@ class Translation(abc.ABC):
 
     def __init__(self, body: Body, service: Service) -> None:
         service.check_model(body.model)
-        self.streams = body.stream
+        self.streams, self._model_name = body.stream, body.model or service.model_name
+        self.adapter: Json = {"lora": body.model} if body.model in service.client.adapters else {}
         self._service, self._created = service, int(time.time())
 
     def begin(self, request_id: str, collector: OutputCollector) -> None:
@@ -53,18 +56,18 @@ class Translation(abc.ABC):
     @abc.abstractmethod
     def whole(self) -> Json: ...
 
-    @abc.abstractmethod
-    def opening(self) -> list[Json]: ...
+    def opening(self) -> list[Json]:
+        return []
 
-    @abc.abstractmethod
-    def events(self, deltas: list[Delta]) -> list[Json]: ...
+    def events(self, deltas: list[Delta]) -> list[Json]:
+        return []
 
-    @abc.abstractmethod
-    def closing(self) -> list[Json]: ...
+    def closing(self) -> list[Json]:
+        return []
 
-    @abc.abstractmethod
     def failure(self, error: Exception) -> list[Json]:
         """What ends a stream in place of `closing`."""
+        return [openai_error(error)[1]]
 
     def frame(self, event: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))

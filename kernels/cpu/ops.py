@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.configs.model import Activation, Attention
 from continuo.kernels.cpu import library as native
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, query_heads
+from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, Stack, query_heads
+from continuo.kernels.quantize import Quantized, Weight, shape_of
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/library.cpp
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/formats.h
 _QUANTIZED_CODES = {8: 3, 4: 4}
 _COMPACT = 5
+_FUNCTIONS = {"silu": 1, "gelu_tanh": 2, "gelu": 3}  # `Function` in native/rows.h
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,8 @@ class PanelMatrix:
 class CpuOps:
     """An op runs at once, or inside `record` joins a program that one native call replays."""
 
+    dtype = torch.float32
+
     def __init__(self, cache_dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         self.device = torch.device("cpu")
         self.name = instruction_set or native.supported_instruction_sets()[-1]
@@ -44,47 +49,85 @@ class CpuOps:
         self._arena = Arena()
         self._recording: Program | None = None
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
-        dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
-        parts = [part.to(dtype).contiguous() for part in parts]
-        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
+        outputs, inputs = sum(shape_of(part)[0] for part in parts), shape_of(parts[0])[1]
+        padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
+        if bias is not None:
+            padded_bias[:outputs] = bias
+
+        def empty(code: int) -> PanelMatrix:
+            size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, outputs, inputs, code))
+            return PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, outputs, inputs, code)
+
+        if isinstance(parts[0], Quantized):
+            matrix, arrays = (
+                empty(_QUANTIZED_CODES[4]),
+                [torch.cat(own).contiguous() for own in zip(*parts, strict=True)],
+            )
+            self._library.continuo_pack_levels(self._context, *map(_argument, (matrix, *arrays)))
+            return matrix
+        floats = [part for part in parts if isinstance(part, Tensor)]
+        dtype = floats[0].dtype if all(part.dtype == floats[0].dtype for part in floats) else torch.float32
+        floats = [part.to(dtype).contiguous() for part in floats]
         formats = [_QUANTIZED_CODES[bits] if bits else _DTYPE_CODES[dtype]]
         # With narrower vectors, unpacking would cost more than the memory that it saves.
         if not bits and dtype == torch.bfloat16 and self.name.startswith("avx512"):
             formats.insert(0, _COMPACT)
-        padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
-        if bias is not None:
-            padded_bias[:outputs] = bias
-        rows = torch.cat([_argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in parts])
-        for code in formats:
-            size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, outputs, inputs, code))
-            matrix = PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, outputs, inputs, code)
+        rows = torch.cat([_argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
+        for matrix in map(empty, formats):
             if self._library.continuo_pack(self._context, _argument(matrix), _argument(rows), _DTYPE_CODES[dtype]):
                 break
             self._arena.take_back_last()
         return matrix
 
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[PanelMatrix]:
+        return Stack(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
+
     def pack_vector(self, weight: Tensor) -> Tensor:
-        return self._arena.zeros(len(weight), dtype=torch.float32).copy_(weight)
+        return self._arena.zeros(weight.numel(), dtype=torch.float32).view(weight.shape).copy_(weight)
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         block_values = num_kv_heads * 2 * BLOCK_SIZE * _round_up(head_dim, 16)  # as in native/attention.h
         data = map_bytes(num_blocks * block_values * self._cache_dtype.itemsize)
         return KVCache(data.view(self._cache_dtype).view(num_blocks, block_values), num_kv_heads, head_dim)
 
-    def embed(self, table: PanelMatrix, batch: Batch) -> Tensor:
+    def embed(self, table: PanelMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
         out = self._output(batch.sizes[0], table.inputs, TOKENS)
-        self._launch("embed", batch.sizes, table, batch, out)
+        self._launch("embed", batch.sizes, table, batch, scale, out)
         return out
 
-    def linear(self, x: Tensor, matrix: PanelMatrix) -> Tensor:
-        return self._rowwise("linear", matrix.outputs, x, matrix)
+    def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
+        out = self._output(len(indices), table.shape[1], TOKENS) if into is None else into
+        self._launch("gather_rows", (len(indices), 0, 0), table, indices, table.shape[1], into is not None, out)
+        return out
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return self._rowwise("rms_norm", len(weight), residual, update, weight, eps, len(weight))
+    def linear(self, x: Tensor, matrix: PanelMatrix, activation: Activation | None = None) -> Tensor:
+        return self._rowwise("linear", matrix.outputs, x, matrix, *_codes(activation))
 
-    def gated_linear(self, gate_and_up: Tensor, matrix: PanelMatrix) -> Tensor:
-        return self._rowwise("gated_linear", matrix.outputs, gate_and_up, matrix)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        width = x.shape[1] >> activation.is_gated
+        return self._rowwise("activate", width, x, width, *_codes(activation))
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        return self._rowwise("norm", len(norm.weight), residual, update, scale, *norm, len(norm.weight))
+
+    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        return self._rowwise("route", 2 * count, logits, logits.shape[1], count, renormalizes)
+
+    def mix(
+        self,
+        x: Tensor,
+        choices: Tensor,
+        stacks: tuple[Stack[PanelMatrix], Stack[PanelMatrix]],
+        activation: Activation | None = None,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        operands = (choices, choices.shape[1] // 2, *stacks, stacks[0].size, *_codes(activation), into is not None)
+        return self._rowwise("mix", stacks[1].matrices[0].outputs, x, *operands, out=into)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        self._launch("soft_cap", (len(x), 0, 0), self._extent_of(x), cap, x.shape[1], x)
+        return x
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
@@ -93,10 +136,10 @@ class CpuOps:
             "rope_and_cache", batch.sizes, qkv, rope, cache, query_heads(qkv, cache), batch, *norm or (None, 0)
         )
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
         heads = query_heads(qkv, cache)
         out = self._output(len(qkv), heads * cache.head_dim, TOKENS)
-        self._launch("attention", batch.sizes, qkv, cache, heads, scale, batch, out)
+        self._launch("attention", batch.sizes, qkv, cache, heads, *kind, batch, out)
         return out
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
@@ -133,9 +176,12 @@ class CpuOps:
             return self._recording.new_activation(rows, width, extent)
         return torch.empty(rows, width, dtype=torch.float32)
 
-    def _rowwise(self, op: str, out_width: int, x: Tensor, *operands: Any) -> Tensor:
-        extent = self._recording.extent_of(x) if self._recording else TOKENS
-        out = self._output(len(x), out_width, extent)
+    def _extent_of(self, x: Tensor) -> int:
+        return self._recording.extent_of(x) if self._recording else TOKENS
+
+    def _rowwise(self, op: str, out_width: int, x: Tensor, *operands: Any, out: Tensor | None = None) -> Tensor:
+        extent = self._extent_of(x)
+        out = self._output(len(x), out_width, extent) if out is None else out
         self._launch(op, (len(x), 0, 0), extent, x, *operands, out)
         return out
 
@@ -146,6 +192,10 @@ class CpuOps:
         getattr(self._library, f"continuo_{op}")(program.handle, *map(_argument, operands))
         if not self._recording:
             self._library.continuo_run(self._context, program.handle, *sizes)
+
+
+def _codes(activation: Activation | None) -> tuple[int, bool]:
+    return (_FUNCTIONS[activation.function], activation.is_gated) if activation else (0, False)
 
 
 def _round_up(value: int, step: int) -> int:
@@ -164,6 +214,8 @@ def _argument(operand: Any) -> Any:
             return _addresses(operand)[0]
         case PanelMatrix(panels, bias, outputs, inputs, code):
             return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, code)
+        case Stack(matrices, size):
+            return (native.MatrixArgs * size)(*map(_argument, matrices))
         case KVCache(data, kv_heads, head_dim):
             return native.CacheArgs(*_addresses(data), kv_heads, head_dim, _DTYPE_CODES[data.dtype])
         case Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables):

@@ -14,7 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.configs.model import Attention
 from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
+from continuo.kernels.cuda.rows import capped
 from continuo.kernels.ops import Batch, KVCache, query_heads
 
 _PROGRAMS_PER_PROCESSOR = 2  # one loads while the other computes; more only make more pieces to merge
@@ -29,6 +31,8 @@ def _over_keys(
     begin: tl.tensor,
     end: tl.tensor,
     scale_log2: float,
+    WINDOW: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -50,7 +54,12 @@ def _over_keys(
         k = tl.load(slots[:, None] + dims[None, :], mask=stored, other=0.0)
         v = tl.load(slots[:, None] + KV_HEADS * PAGE * DIM + dims[None, :], mask=stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
-        scores = tl.where(keys[None, :] <= last_visible, scores, float("-inf"))
+        if CAP_LOG2:
+            scores = capped(scores, CAP_LOG2)
+        visible = keys[None, :] <= last_visible
+        if WINDOW:
+            visible &= keys[None, :] > last_visible - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
         raised = tl.maximum(maxima, tl.max(scores, axis=1))
         shrink = tl.exp2(maxima - raised)
         weights = tl.exp2(scores - raised[:, None])
@@ -59,6 +68,12 @@ def _over_keys(
         maxima = raised
     totals = tl.maximum(totals, 1e-30)
     return sums / totals[:, None], maxima + tl.log2(totals)
+
+
+@triton.jit
+def _first_key(position: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Of the tile where a query's window begins."""
+    return tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else 0
 
 
 @triton.jit
@@ -86,6 +101,9 @@ def attend(
     num_sequences: int,
     scale_log2: float,
     query_starts: tl.tensor,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -105,7 +123,8 @@ def attend(
     wait_for_inputs()
     if first_query >= num_queries:
         return
-    length = first_position + (tl.minimum(first_query + BLOCK_M, num_queries) - 1) // GROUP + 1
+    end_query = tl.minimum(first_query + BLOCK_M, num_queries) if CAUSAL else num_queries
+    length = first_position + (end_query - 1) // GROUP + 1
     length = tl.where(row < 0, 0, length)  # padding sees no key, and its output is zero
 
     queries = first_query + tl.arange(0, BLOCK_M)[:, None]
@@ -115,18 +134,33 @@ def attend(
     inside = (queries < num_queries) & (dims < DIM)
     q = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads) * DIM + dims, mask=inside, other=0.0)
     head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
-    last_visible = first_position + queries // GROUP
+    last_visible = first_position + queries // GROUP if CAUSAL else length - 1
+    begin = _first_key(first_position + first_query // GROUP, WINDOW, BLOCK_N)
     result, _ = _over_keys(
-        q, last_visible, head_cache, block_table, 0, length, scale_log2, KV_HEADS, DIM, PAGE, BLOCK_N
+        q,
+        last_visible,
+        head_cache,
+        block_table,
+        begin,
+        length,
+        scale_log2,
+        WINDOW,
+        CAP_LOG2,
+        KV_HEADS,
+        DIM,
+        PAGE,
+        BLOCK_N,
     )
     tl.store(out + (tokens * GROUP * KV_HEADS + heads) * DIM + dims, result.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def _length_and_tiles(rows: tl.tensor, positions: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _length_and_tiles(
+    rows: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Padding sees no key, but has a tile, so that some program writes its zeros."""
     length = tl.where(rows < 0, 0, positions + 1)
-    return length, tl.maximum(tl.cdiv(length, BLOCK_N), 1)
+    return length, tl.maximum(tl.cdiv(length - _first_key(length - 1, WINDOW, BLOCK_N), BLOCK_N), 1)
 
 
 @triton.jit(do_not_specialize=["num_sequences"])
@@ -143,6 +177,8 @@ def attend_in_shares(
     pieces: tl.tensor,
     log_totals: tl.tensor,
     cuts: tl.tensor,
+    WINDOW: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -160,7 +196,9 @@ def attend_in_shares(
     kv_head, share = tl.program_id(0), tl.program_id(1)
     each = tl.arange(0, BLOCK_S)
     real = each < num_sequences
-    _, tiles = _length_and_tiles(tl.load(token_rows + each, mask=real), tl.load(positions + each, mask=real), BLOCK_N)
+    _, tiles = _length_and_tiles(
+        tl.load(token_rows + each, mask=real), tl.load(positions + each, mask=real), WINDOW, BLOCK_N
+    )
     tiles = tl.where(real, tiles, 0)
     total = tl.sum(tiles)
     size = tl.cdiv(total, tl.num_programs(1))
@@ -175,12 +213,26 @@ def attend_in_shares(
     wait_for_inputs()
     while first < end:
         row = tl.load(token_rows + sequence).to(tl.int64)
-        length, count = _length_and_tiles(row, tl.load(positions + sequence), BLOCK_N)
+        length, count = _length_and_tiles(row, tl.load(positions + sequence), WINDOW, BLOCK_N)
         q = tl.load(qkv + sequence * (GROUP + 2) * KV_HEADS * DIM + places, mask=inside, other=0.0)
         head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
-        low, high = tl.maximum(begin - first, 0) * BLOCK_N, tl.minimum(length, (end - first) * BLOCK_N)
+        skipped = _first_key(length - 1, WINDOW, BLOCK_N)
+        low = skipped + tl.maximum(begin - first, 0) * BLOCK_N
+        high = tl.minimum(length, skipped + (end - first) * BLOCK_N)
         result, logs = _over_keys(
-            q, high - 1, head_cache, block_table, low, high, scale_log2, KV_HEADS, DIM, PAGE, BLOCK_N
+            q,
+            length - 1,
+            head_cache,
+            block_table,
+            low,
+            high,
+            scale_log2,
+            WINDOW,
+            CAP_LOG2,
+            KV_HEADS,
+            DIM,
+            PAGE,
+            BLOCK_N,
         )
         if (first >= begin) & (first + count <= end):
             tl.store(out + sequence * GROUP * KV_HEADS * DIM + places, result.to(out.dtype.element_ty), mask=inside)
@@ -230,25 +282,28 @@ def _tile(queries: int, row_bytes: int) -> Tile:
     return Tile(queries, max(16, min(64, 16384 // row_bytes)), warps=4, stages=3 if row_bytes <= 512 else 1)
 
 
-def attention(qkv: Tensor, cache: KVCache, batch: Batch, scale: float, processors: int, deterministic: bool) -> Tensor:
+def attention(
+    qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention, processors: int, deterministic: bool
+) -> Tensor:
     tokens, sequences, _ = batch.sizes
     heads, kv_heads, dim = query_heads(qkv, cache), cache.num_kv_heads, cache.head_dim
     group, block_d = heads // kv_heads, max(16, triton.next_power_of_2(dim))
     out, row_bytes = qkv.new_empty(tokens, heads * dim), block_d * qkv.element_size()
     tensors = (qkv, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
-    operands = (*tensors, batch.block_tables.stride(0), sequences, scale * math.log2(math.e))
+    operands = (*tensors, batch.block_tables.stride(0), sequences, kind.scale * math.log2(math.e))
     sizes = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PAGE": BLOCK_SIZE, "BLOCK_D": block_d}
+    options = sizes | {"WINDOW": kind.window, "CAP_LOG2": kind.cap * math.log2(math.e)}
     if deterministic or tokens > sequences:
         tile = _tile(64, row_bytes)
         programs = (tokens * group // tile.rows + sequences) * kv_heads
-        attend[(programs,)](*operands, batch.query_starts, **sizes, **tile.options)
+        attend[(programs,)](*operands, batch.query_starts, CAUSAL=kind.is_causal, **options, **tile.options)
         return out
     tile = _tile(max(16, triton.next_power_of_2(group)), row_bytes)
     shares = max(1, _PROGRAMS_PER_PROCESSOR * processors // kv_heads)
     pieces = qkv.new_empty(2 * shares * heads, dim, dtype=torch.float32)
     scratch = (pieces, pieces.new_empty(len(pieces)), qkv.new_empty(shares, 2, dtype=torch.int32))
     block_s = max(512, triton.next_power_of_2(sequences))
-    attend_in_shares[kv_heads, shares](*operands, *scratch, **sizes, BLOCK_S=block_s, **tile.options)
+    attend_in_shares[kv_heads, shares](*operands, *scratch, **options, BLOCK_S=block_s, **tile.options)
     merge_pieces[heads, shares](
         *scratch, out, HEADS=heads, DIM=dim, BLOCK_P=16, BLOCK_D=block_d, num_warps=1, launch_pdl=starts_early()
     )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from continuo.kernels.cuda.experts import Groups, group_arguments, rows_of_tile
 from continuo.kernels.cuda.launch import Tile, wait_for_inputs
 from continuo.kernels.ops import PlainMatrix
 
@@ -17,43 +18,49 @@ def linear(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    num_rows: int,
     outputs: int,
     inputs: int,
-    HAS_BIAS: tl.constexpr,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    num_rows: int,
+    EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     # Rows vary fastest, so programs that run together share a tile of weights in the L2 cache.
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    rows, real, expert = rows_of_tile(pairs, counts, num_rows, EXPERTS, BLOCK_M)
+    if EXPERTS > 0 and expert == EXPERTS:
+        return
+    rows, real = rows[:, None], real[:, None]
     columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     depth = tl.arange(0, BLOCK_K)
-    left, right = x + rows * inputs + depth[None, :], weight + columns * inputs + depth[:, None]
+    left = x + rows // PAIRS_PER_ROW * inputs + depth[None, :]
+    right = weight + (expert * outputs + columns) * inputs + depth[:, None]
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    wait_for_inputs()
     for k in range(0, inputs, BLOCK_K):
-        a = tl.load(left + k, mask=(rows < num_rows) & (depth[None, :] < inputs - k), other=0.0)
+        a = tl.load(left + k, mask=real & (depth[None, :] < inputs - k), other=0.0)
         b = tl.load(right + k, mask=(columns < outputs) & (depth[:, None] < inputs - k), other=0.0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    if HAS_BIAS:
+    if bias is not None:
         sums += tl.load(bias + columns, mask=columns < outputs, other=0.0).to(tl.float32)
-    tl.store(
-        out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=(rows < num_rows) & (columns < outputs)
-    )
+    tl.store(out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=real & (columns < outputs))
 
 
-def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int) -> Tensor:
-    outputs, inputs = matrix.weight.shape
-    out = x.new_empty(len(x), outputs)
+def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int, groups: Groups | None = None) -> Tensor:
+    """With `groups`, the matrix is a stack, and the result has a row for each pair."""
+    experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
+    outputs, inputs = len(matrix.weight) // experts, matrix.weight.shape[1]
+    out = x.new_empty(rows, outputs)
     for tile in _TILES:
-        grid = triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.columns)
-        if tile.rows < len(x) + 64 and grid[0] * grid[1] >= 0.75 * processors:
+        grid = (
+            groups.num_tiles(tile.rows) if groups else triton.cdiv(rows, tile.rows),
+            triton.cdiv(outputs, tile.columns),
+        )
+        if tile.rows < rows // experts + 64 + bool(groups) and grid[0] * grid[1] >= 0.75 * processors:
             break
-    linear[grid](
-        *(x, matrix.weight, out if matrix.bias is None else matrix.bias, out, len(x), outputs, inputs),
-        HAS_BIAS=matrix.bias is not None,
-        BLOCK_K=128 // x.element_size(),
-        **tile.options,
-    )
+    options = group_arguments(groups, len(x)) | tile.options
+    linear[grid](x, *matrix, out, outputs, inputs, BLOCK_K=128 // x.element_size(), **options)
     return out

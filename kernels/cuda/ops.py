@@ -8,15 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.kernels.cuda import matmul, quantized, rows, sampling
+from continuo.configs.model import Activation, Attention
+from continuo.kernels.cuda import experts, matmul, quantized, rows, sampling
 from continuo.kernels.cuda.attention import attention
 from continuo.kernels.cuda.graphs import Capture, record_graphs
 from continuo.kernels.cuda.launch import starts_early
 from continuo.kernels.cuda.quantized import QuantizedMatrix
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, PlainMatrix, query_heads
+from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, PlainMatrix, Stack, query_heads
+from continuo.kernels.quantize import Weight, as_floats, shape_of
 from continuo.kernels.sampling import SamplingTables
 
 Matrix = PlainMatrix | QuantizedMatrix
+_BLOCK = 1024  # values for a program of an elementwise kernel
 
 
 class TritonOps:
@@ -31,60 +34,88 @@ class TritonOps:
         capture: Capture | None = None,
     ) -> None:
         self.device = device
-        self._dtype = dtype
+        self.dtype = dtype
         self._deterministic = deterministic
         self._processors = processors
         self._capture = capture
         self._layers_run = 0
 
-    def pack_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, self._dtype, copy=True)
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         if bits:
             return quantized.pack(parts, bias, bits, self.device)
-        sizes = [len(part) for part in parts]
-        weight = self._empty(sum(sizes), parts[0].shape[1])
+        sizes = [shape_of(part)[0] for part in parts]
+        weight = self._empty(sum(sizes), shape_of(parts[0])[1])
         for piece, part in zip(torch.split(weight, sizes), parts, strict=True):
-            piece.copy_(part)
+            piece.copy_(as_floats(part))
         return PlainMatrix(weight, bias)
 
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[Matrix]:
+        return Stack((self.pack_matrix([part for parts in members for part in parts], bits=bits),), len(members))
+
     def pack_vector(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, torch.float32, copy=True)
+        return weight.to(self.device, torch.float32, copy=True).contiguous()
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         return KVCache(self._empty(num_blocks, 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_(), num_kv_heads, head_dim)
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
         tokens, width = batch.sizes[0], table.inputs if isinstance(table, QuantizedMatrix) else table.weight.shape[1]
         out = torch.empty(tokens, width, dtype=torch.float32, device=self.device)
         inputs = (batch.token_ids, batch.token_rows, batch.positions)
         if isinstance(table, QuantizedMatrix):
-            quantized.embed(table, inputs, out)
+            quantized.embed(table, inputs, out, scale)
         else:
-            rows.embed[(tokens,)](table.weight, *inputs, out, batch.token_ids.stride(0), **_whole_row(width))
+            rows.embed[(tokens,)](table.weight, *inputs, out, batch.token_ids.stride(0), scale, **_whole_row(width))
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if isinstance(matrix, QuantizedMatrix):
-            return quantized.linear(x, matrix, self._processors, self._deterministic)
-        if self._deterministic:
-            return matmul.invariant_linear(x, matrix, self._processors)
-        return functional.linear(x, *matrix)
+    def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
+        out = table.new_empty(len(indices), table.shape[1]) if into is None else into
+        rows.gather_rows[(len(out),)](table, indices, out, KEEPS=into is not None, **_whole_row(table.shape[1]))
+        return out
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        return self._product(x, matrix, activation, None)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        out = self._empty(len(x), x.shape[1] >> activation.is_gated)
+        rows.activate[_blocks(out)](x, out, *activation, WIDTH=out.shape[1], BLOCK=_BLOCK, launch_pdl=starts_early())
+        return out
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         out = self._empty(*residual.shape)
-        operands = (residual, out if update is None else update, weight, out, eps)
-        rows.rms_norm[(len(out),)](
-            *operands, ADDS=update is not None, launch_pdl=starts_early(), **_whole_row(len(weight))
-        )
+        operands = (residual, update, norm.weight, norm.bias, out, norm.eps, scale)
+        rows.norm[(len(out),)](*operands, launch_pdl=starts_early(), **_whole_row(len(norm.weight)))
         return out
 
-    def gated_linear(self, gate_and_up: Tensor, matrix: Matrix) -> Tensor:
-        width, block = gate_and_up.shape[1] // 2, 1024
-        out = self._empty(len(gate_and_up), width)
-        rows.gated_silu[len(out), triton.cdiv(width, block)](
-            gate_and_up, out, WIDTH=width, BLOCK=block, launch_pdl=starts_early()
-        )
-        return self.linear(out, matrix)
+    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+        out = logits.new_empty(len(logits), 2 * count, dtype=torch.float32)
+        sizes = {"EXPERTS": logits.shape[1], "COUNT": count, "num_warps": 1}
+        experts.route[(len(out),)](logits, out, RENORMALIZES=renormalizes, launch_pdl=starts_early(), **sizes)
+        return out
+
+    def mix(
+        self,
+        x: Tensor,
+        choices: Tensor,
+        stacks: tuple[Stack[Matrix], Stack[Matrix]],
+        activation: Activation | None = None,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        count, size = choices.shape[1] // 2, stacks[0].size
+        pairs, counts = (x.new_empty(shape, dtype=torch.int32) for shape in ((size, len(x)), (size,)))
+        options = {"COUNT": count, "BLOCK": _BLOCK, "launch_pdl": starts_early()}
+        experts.group_pairs[(size,)](choices, pairs, counts, len(x), **options)
+        groups = experts.Groups(pairs, counts, len(x) * count)
+        hidden = self._product(x, stacks[0].matrices[0], None, groups)
+        results = self._product(hidden, stacks[1].matrices[0], activation, groups)
+        out = self._empty(len(x), results.shape[1]) if into is None else into
+        experts.add_choices[_blocks(out)](results, choices, out, ADDS=into is not None, WIDTH=out.shape[1], **options)
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        rows.soft_cap[_blocks(x)](x, CAP=cap, WIDTH=x.shape[1], BLOCK=_BLOCK)
+        return x
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
@@ -103,9 +134,9 @@ class TritonOps:
             launch_pdl=starts_early(),
         )
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
         self._layers_run += 1
-        return attention(qkv, cache, batch, scale, self._processors, self._deterministic)
+        return attention(qkv, cache, batch, kind, self._processors, self._deterministic)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         return x if len(x) == len(batch.sample_indices) else x.index_select(0, batch.sample_indices)
@@ -119,8 +150,22 @@ class TritonOps:
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         return record_graphs(forward, capacity, self._capture) if self._capture else forward
 
+    def _product(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None, groups: experts.Groups | None
+    ) -> Tensor:
+        x = self.activate(x, activation) if activation else x
+        if isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x, matrix, self._processors, self._deterministic, groups)
+        if self._deterministic or groups:
+            return matmul.invariant_linear(x, matrix, self._processors, groups)
+        return functional.linear(x, *matrix)
+
     def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self._dtype, device=self.device)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+
+def _blocks(x: Tensor) -> tuple[int, int]:
+    return len(x), triton.cdiv(x.shape[1], _BLOCK)
 
 
 def _whole_row(width: int) -> dict[str, int]:

@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from continuo.kernels.cuda.experts import Groups, group_arguments, rows_of_tile
 from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
 from continuo.kernels.cuda.rows import token_id_of
-from continuo.kernels.quantize import GROUP_SIZES, quantize
+from continuo.kernels.quantize import GROUP_SIZES, Quantized, Weight, quantize, rows_of, shape_of
 
 _WEIGHTS_AT_ONCE = 1 << 24  # bounds the float32 copies that quantising makes
 _MAX_SPLITS = 16
@@ -30,12 +31,18 @@ class QuantizedMatrix(NamedTuple):
     bits: int
 
 
-def pack(parts: Sequence[Tensor], bias: Tensor | None, bits: int, device: torch.device) -> QuantizedMatrix:
-    inputs, words, grids = parts[0].shape[1], [], []
+def pack(parts: Sequence[Weight], bias: Tensor | None, bits: int, device: torch.device) -> QuantizedMatrix:
+    inputs, words, grids = shape_of(parts[0])[1], [], []
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=device)[:, None]
-    for rows in (rows for part in parts for rows in torch.split(part, max(1, _WEIGHTS_AT_ONCE // inputs))):
-        levels, scales, offsets = quantize(functional.pad(rows.to(device), (0, -inputs % SPAN.value)), bits)
-        levels = levels.int().view(len(rows), -1, len(shifts), GROUP_SIZES[bits])
+    step, padding = max(1, _WEIGHTS_AT_ONCE // inputs), -inputs % SPAN.value
+    for rows in (rows_of(part, slice(at, at + step)) for part in parts for at in range(0, shape_of(part)[0], step)):
+        if isinstance(rows, Quantized):
+            levels, scales, offsets = (
+                functional.pad(own.to(device), (0, 0, 0, padding // GROUP_SIZES[bits])) for own in rows
+            )
+        else:
+            levels, scales, offsets = quantize(functional.pad(rows.to(device), (0, padding)), bits)
+        levels = levels.int().reshape(len(levels), -1, len(shifts), GROUP_SIZES[bits])
         if bits == 8:
             levels, offsets = levels + 128, scales * -128
         words.append((levels << shifts).sum(2, dtype=torch.int32).transpose(0, 1))
@@ -63,38 +70,42 @@ def quantized_linear(
     grids: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    num_rows: int,
     outputs: int,
     inputs: int,
     spans_per_split: int,
-    HAS_BIAS: tl.constexpr,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    num_rows: int,
+    EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Weights are the product's left side, which tensor cores take from registers. `out` has a matrix a split."""
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    wait_for_inputs()
+    rows, real, expert = rows_of_tile(pairs, counts, num_rows, EXPERTS, BLOCK_M)
+    if EXPERTS > 0 and expert == EXPERTS:
+        return
+    rows, real, stride = rows[None, :], real[None, :], outputs * (EXPERTS if EXPERTS else 1)
     columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     split, spans, depth = tl.program_id(2), tl.cdiv(inputs, SPAN), tl.arange(0, GROUP)
-    words += columns[:, None] * GROUP + depth[None, :]
-    x += rows * inputs + depth[:, None]
+    words += (expert * outputs + columns[:, None]) * GROUP + depth[None, :]
+    grids += expert * outputs + columns
+    x += rows // PAIRS_PER_ROW * inputs + depth[:, None]
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    wait_for_inputs()
     for span in range(split * spans_per_split, tl.minimum(spans, (split + 1) * spans_per_split)):
-        packed = tl.load(words + span * outputs * GROUP, mask=columns[:, None] < outputs, other=0)
+        packed = tl.load(words + span * stride * GROUP, mask=columns[:, None] < outputs, other=0)
         for index in tl.static_range(SPAN // GROUP):
             group = span * (SPAN // GROUP) + index
-            grid = tl.load(grids + group * outputs + columns, mask=columns < outputs, other=0)
-            b = tl.load(
-                x + group * GROUP, mask=(rows < num_rows) & (depth[:, None] < inputs - group * GROUP), other=0.0
-            )
+            grid = tl.load(grids + group * stride, mask=columns < outputs, other=0)
+            b = tl.load(x + group * GROUP, mask=real & (depth[:, None] < inputs - group * GROUP), other=0.0)
             sums = tl.dot(_widen(packed, grid[:, None], index, BITS).to(b.dtype), b, sums, input_precision="ieee")
-    if HAS_BIAS:
-        sums += tl.load(bias + columns, mask=columns < tl.where(split == 0, outputs, 0), other=0.0).to(tl.float32)[
-            :, None
-        ]
-    inside = (rows < num_rows) & (columns[:, None] < outputs)
+    if bias is not None:
+        added = tl.load(bias + columns, mask=columns < tl.where(split == 0, outputs, 0), other=0.0)
+        sums += added.to(tl.float32)[:, None]
+    inside = real & (columns[:, None] < outputs)
     tl.store(out + (split * num_rows + rows) * outputs + columns[:, None], sums.to(out.dtype.element_ty), mask=inside)
 
 
@@ -119,6 +130,7 @@ def quantized_embed(
     token_ids_stride: int,
     outputs: int,
     inputs: int,
+    scale: float,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -128,33 +140,37 @@ def quantized_embed(
     for index in tl.static_range(SPAN // GROUP):
         group = span * (SPAN // GROUP) + index
         values = _widen(packed, tl.load(grids + group * outputs + token_id), index, BITS)
-        tl.store(out + token * inputs + group * GROUP + depth, values, mask=group * GROUP + depth < inputs)
+        tl.store(out + token * inputs + group * GROUP + depth, values * scale, mask=group * GROUP + depth < inputs)
 
 
-def _tile(x: Tensor, deterministic: bool) -> tuple[Tile, int]:
+def _tile(x: Tensor, rows: int, deterministic: bool) -> tuple[Tile, int]:
+    """The tile, and how many of its programs keep a processor busy."""
     if x.element_size() == 4:  # twice the shared memory, and no tensor cores
         return Tile(16, 64, 4, 2), 2
-    if deterministic or len(x) > 32:
+    if deterministic or rows > 32:
         return Tile(64, 128, 4, 2), 2
-    return Tile(8 if len(x) <= 8 else 16, 128, 4, 3), 2
+    return Tile(8 if rows <= 8 else 16, 128, 4, 3), 2
 
 
-def linear(x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: bool) -> Tensor:
-    (spans, outputs, group), (tile, per_processor) = matrix.words.shape, _tile(x, deterministic)
-    tiles = triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.columns)
+def linear(
+    x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: bool, groups: Groups | None = None
+) -> Tensor:
+    """With `groups`, the matrix is a stack, and the result has a row for each pair."""
+    experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
+    (spans, outputs, group), (tile, per_processor) = matrix.words.shape, _tile(x, rows // experts, deterministic)
+    outputs //= experts
+    tiles = groups.num_tiles(tile.rows) if groups else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns)
     # A few tiles cannot occupy every processor unless their sums are split, which changes the order of the sums.
-    wanted = 1 if deterministic else min(_MAX_SPLITS, max(1, per_processor * processors // max(1, tiles[0] * tiles[1])))
-    spans_per_split = triton.cdiv(spans, wanted)
+    wanted = min(_MAX_SPLITS, max(1, per_processor * processors // max(1, tiles[0] * tiles[1])))
+    spans_per_split = spans if deterministic or groups else triton.cdiv(spans, wanted)
     splits = triton.cdiv(spans, spans_per_split)
-    out = x.new_empty(len(x), outputs)
-    partials = out if splits == 1 else x.new_empty(splits, len(x), outputs, dtype=torch.float32)
+    out = x.new_empty(rows, outputs)
+    partials = out if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
     quantized_linear[(*tiles, splits)](
-        *(x, matrix.words, matrix.grids, out if matrix.bias is None else matrix.bias, partials),
-        *(len(x), outputs, matrix.inputs, spans_per_split),
-        HAS_BIAS=matrix.bias is not None,
+        *(x, matrix.words, matrix.grids, matrix.bias, partials, outputs, matrix.inputs, spans_per_split),
         BITS=matrix.bits,
         GROUP=group,
-        **tile.options,
+        **group_arguments(groups, len(x)) | tile.options,
     )
     if splits > 1:
         add_splits[(triton.cdiv(out.numel(), 256),)](
@@ -163,9 +179,8 @@ def linear(x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: b
     return out
 
 
-def embed(table: QuantizedMatrix, inputs: Sequence[Tensor], out: Tensor) -> None:
+def embed(table: QuantizedMatrix, inputs: Sequence[Tensor], out: Tensor, scale: float) -> None:
     """`inputs` are a batch's token ids, token rows and positions."""
     spans, outputs, group = table.words.shape
-    quantized_embed[len(out), spans](
-        *table[:2], *inputs, out, inputs[0].stride(0), outputs, table.inputs, BITS=table.bits, GROUP=group, num_warps=1
-    )
+    sizes = (inputs[0].stride(0), outputs, table.inputs)
+    quantized_embed[len(out), spans](*table[:2], *inputs, out, *sizes, scale, BITS=table.bits, GROUP=group, num_warps=1)

@@ -25,6 +25,7 @@ def embed(
     positions: tl.tensor,
     out: tl.tensor,
     token_ids_stride: int,
+    scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -32,17 +33,29 @@ def embed(
     token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride)
     columns = tl.arange(0, BLOCK)
     values = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
-    tl.store(out + token * WIDTH + columns, values.to(tl.float32), mask=columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, mask=columns < WIDTH)
 
 
 @triton.jit
-def rms_norm(
+def gather_rows(
+    table: tl.tensor, indices: tl.tensor, out: tl.tensor, KEEPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    index = tl.load(indices + token).to(tl.int64)
+    found = columns < tl.where(index >= 0, WIDTH, 0)
+    values = tl.load(table + index * WIDTH + columns, mask=found, other=0.0)
+    tl.store(out + token * WIDTH + columns, values, mask=found if KEEPS else columns < WIDTH)
+
+
+@triton.jit
+def norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: float,
-    ADDS: tl.constexpr,
+    scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -51,24 +64,50 @@ def rms_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, mask=inside, other=0.0)
     wait_for_inputs()
-    x = tl.load(residual + at, mask=inside, other=0.0)
-    if ADDS:
-        x += tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
-        tl.store(residual + at, x, mask=inside)
+    x = tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
+    if update is not None:
+        x += scale * tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
+        tl.store(residual + at, x.to(residual.dtype.element_ty), mask=inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=inside, other=0.0)
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def gated_silu(gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    x: tl.tensor, out: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    x += row * WIDTH * (2 if GATED else 1) + columns
     wait_for_inputs()
-    gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    gated = gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0))) * up
-    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=inside)
+    value = tl.load(x, mask=inside, other=0.0).to(tl.float32)
+    if FUNCTION == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.70710678)
+    else:
+        slope = 1.0 if FUNCTION == "silu" else 1.5957691216 + 0.0713548163 * value * value
+        value /= 1.0 + tl.exp(tl.minimum(-value * slope, 80.0))
+    if GATED:
+        value *= tl.load(x + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP)"""
+    return CAP - 2 * CAP / (1.0 + tl.exp(tl.minimum(x * (2 / CAP), 80.0, propagate_nan=tl.PropagateNan.ALL)))
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x += tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x, mask=columns < WIDTH, other=0.0)
+    tl.store(x, capped(values.to(tl.float32), CAP).to(values.dtype), mask=columns < WIDTH)
 
 
 @triton.jit

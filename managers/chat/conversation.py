@@ -1,12 +1,14 @@
 """Checks chat messages and brings them to the plain form that templates expect."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from continuo.configs.errors import InvalidRequestError
+from continuo.managers.chat.images import IMAGE_MARK
 from continuo.managers.validation import well_formed
 
 Message = dict[str, Any]
@@ -38,7 +40,8 @@ def _as_dict(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "model_dump"):  # such as a reply from the OpenAI client, sent back as history
         return value.model_dump()
-    raise TypeError(f"{type(value).__name__} is not one")
+    hint = ", and only a vision model takes images" * type(value).__module__.startswith("PIL.")
+    raise TypeError(f"{type(value).__name__} is not one{hint}")
 
 
 def plain_messages(messages: Any) -> list[Message]:
@@ -77,7 +80,9 @@ def _text_of(content: Any, where: str) -> str:
         return content
     if not isinstance(content, list):
         raise InvalidRequestError(f"{where}.content must be a string or a list of parts", "messages")
-    return "\n".join(_text_of_part(part, f"{where}.content[{index}]") for index, part in enumerate(content))
+    texts = [_text_of_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+    gaps = ["" if IMAGE_MARK in pair else "\n" for pair in itertools.pairwise(texts)]
+    return "".join(itertools.chain(*itertools.zip_longest(texts, gaps, fillvalue="")))
 
 
 def _text_of_part(part: Any, where: str) -> str:

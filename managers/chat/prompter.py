@@ -21,11 +21,15 @@ class ChatPrompt(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, spec: TokenizerSpec, tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str) -> None:
+    def __init__(
+        self, spec: TokenizerSpec, tokenizer: Tokenizer, tool_parser: str, reasoning_parser: str, sees: bool = False
+    ) -> None:
         assert spec.chat_template is not None
         tool_source = spec.tool_template or spec.chat_template
-        self._template = ChatTemplate(spec.chat_template, spec.special_tokens)
-        self._tool_template = ChatTemplate(tool_source, spec.special_tokens) if spec.tool_template else self._template
+        self._template = ChatTemplate(spec.chat_template, spec.special_tokens, sees)
+        self._tool_template = (
+            ChatTemplate(tool_source, spec.special_tokens, sees) if spec.tool_template else self._template
+        )
         self.tool_format = tool_format_name(tool_parser, tool_source)
         self.reasoning_tags = reasoning_tags(reasoning_parser, spec.chat_template)
         self._tool_markers = TOOL_FORMATS[self.tool_format].markers

@@ -13,6 +13,8 @@ import jinja2.sandbox
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.managers.chat.conversation import Conversation, Message, plain_data
+from continuo.managers.chat.images import IMAGE_MARK, as_parts
+from continuo.managers.chat.tiling import IMAGE_TOKEN
 
 _MARK = "CONTINUO7MARK5b1f0c"  # plain characters, so that it survives any filter a template applies
 _RESERVED = ("messages", "add_generation_prompt")
@@ -38,7 +40,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], sees: bool = False) -> None:
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, jinja2.ext.loopcontrols]
         )
@@ -51,6 +53,8 @@ class ChatTemplate:
             raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from None
         self._variables = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
+        # A vision model's own template loops over each message's parts. One from --chat-template may not.
+        self._takes_parts = sees and re.search(r"""["']image["']""", source) is not None
 
     def render(self, conversation: Conversation, messages: list[Message], tools: list[Any] | None = None) -> str:
         """`messages` are the conversation's, made plain."""
@@ -85,8 +89,10 @@ class ChatTemplate:
         return self._variables | extra | {"add_generation_prompt": prompt_reply}
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        if self._takes_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
-            return self._template.render(variables | {"messages": messages})
+            return self._template.render(variables | {"messages": messages}).replace(IMAGE_MARK, IMAGE_TOKEN)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the chat template refused these messages: {error}", "messages") from None
 

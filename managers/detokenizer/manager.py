@@ -39,8 +39,10 @@ class DetokenizerManager:
             reply.pieces.append(piece)
         for sequence_id, ending in batch.endings.items():
             if stream := self._streams.get(sequence_id):
-                reply.pieces.append(TextPiece(sequence_id, stream.epoch, "", prompt_logprobs=stream.scores))
-                self._close(reply.pieces[-1], ending)
+                piece = TextPiece(sequence_id, stream.epoch, "", prompt_logprobs=stream.scores)
+                piece.num_cached_tokens = stream.num_cached_tokens
+                self._close(piece, ending)
+                reply.pieces.append(piece)
         reply.open_sequences = len(self._streams)
         return reply
 

@@ -27,9 +27,12 @@ NOT_A_NUMBER = Ending("abort", error="no token could be sampled: the model's log
 
 
 class Scheduler:
-    def __init__(self, num_blocks: int, max_num_seqs: int, token_budget: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, num_blocks: int, max_num_seqs: int, token_budget: int, prefix_caching: bool = True, chunks: bool = True
+    ) -> None:
+        """Without `chunks`, a prompt runs in one step, so the budget must hold the longest."""
         self._num_blocks, self._budget = num_blocks, token_budget
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self._chunks = prefix_caching and chunks, chunks
         self._pool = BlockPool(num_blocks)
         self._rows = Rows(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
         self._sequences: dict[int, Sequence] = {}
@@ -177,7 +180,7 @@ class Scheduler:
             if (place := self._rows.count_ahead_of(sequence.rank)) == len(backlog):
                 break
             ahead = self._rows.order[:place]
-            if backlog[ahead].sum() >= self._budget:
+            if backlog[ahead].sum() + (1 if self._chunks else len(sequence.token_ids)) > self._budget:
                 break
             reusable = sequence.num_skippable // BLOCK_SIZE * self._prefix_caching
             hit = self._pool.find_prefix(sequence.block_hashes(reusable)[:reusable])

@@ -14,15 +14,15 @@ Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
 
 class Sequence:
     __slots__ = (
-        "_hashes", "_root", "blocks", "choice_index", "has_run", "id", "max_length", "num_published", "prompt_length",
-        "rank", "row", "sampling", "scores", "stop_token_ids", "tenancy", "token_ids",
+        "_hashes", "_root", "blocks", "choice_index", "extras", "has_run", "id", "max_length", "num_published",
+        "prompt_length", "rank", "row", "sampling", "scores", "stop_token_ids", "tenancy", "token_ids",
     )  # fmt: skip
 
     def __init__(self, request: Request, choice: Choice, arrival: int) -> None:
         self.id = choice.sequence_id
         self.choice_index = choice.index
         self.rank: Rank = (request.priority, arrival)
-        self.sampling = request.sampling
+        self.sampling, self.extras = request.sampling, request.extras
         self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
         self.token_ids = array("i", request.prompt_token_ids)
         self.token_ids.extend(choice.output_token_ids)
@@ -36,7 +36,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.num_published = 0  # of its blocks
         self.has_run = False
-        self._root = root_hash(request.cache_salt)
+        self._root = root_hash(f"{request.extras.adapter}:{request.cache_salt}")
         self._hashes: list[bytes] = []
 
     @property
@@ -46,7 +46,8 @@ class Sequence:
 
     def admission(self, sampling: Sampling) -> Admission:
         assert self.row is not None
-        return Admission(self.row, np.array(self.token_ids, np.int32), self.prompt_length, self.choice_index, sampling)
+        token_ids = np.array(self.token_ids, np.int32)
+        return Admission(self.row, token_ids, self.prompt_length, self.choice_index, sampling, self.extras)
 
     def block_hashes(self, count: int) -> list[bytes]:
         """At least the first `count`, as far as there are full blocks. The list is the sequence's own."""
@@ -55,6 +56,9 @@ class Sequence:
         for start in range(
             len(hashes) * BLOCK_SIZE, min(count * BLOCK_SIZE, len(self.token_ids) + 1 - BLOCK_SIZE), BLOCK_SIZE
         ):
-            digest = block_hash(digest, self.token_ids[start : start + BLOCK_SIZE].tobytes())
+            content = self.token_ids[start : start + BLOCK_SIZE].tobytes()
+            for image in self.extras.images:  # all images have the same tokens
+                content += image.key * (start <= image.start < start + BLOCK_SIZE)
+            digest = block_hash(digest, content)
             hashes.append(digest)
         return hashes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from continuo.managers.messages import Sampling, TokenLogprobs
+from continuo.managers.messages import NO_EXTRAS, Extras, Sampling, TokenLogprobs
 
 Ints = NDArray[np.int64]
 
@@ -19,6 +19,7 @@ class Admission:
     prompt_length: int
     choice_index: int
     sampling: Sampling
+    extras: Extras = NO_EXTRAS
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +50,4 @@ class StepResult:
     token_ids: NDArray[np.int32]  # for each sequence that sampled; -1 if the logits were not numbers
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`
     scores: list[TokenLogprobs | None] = field(default_factory=list)  # for each scored token; None is a failure
+    vectors: NDArray[np.float32] | None = None  # see pooling.py: one for each entry, in place of tokens

@@ -7,10 +7,13 @@ if TYPE_CHECKING:
     from continuo.configs.errors import EngineError
     from continuo.entrypoints.async_engine import AsyncEngine
     from continuo.entrypoints.sync_engine import Engine
-    from continuo.managers.outputs import Delta, Logprob, Output, Result, ToolCall
+    from continuo.managers.outputs import Delta, Embedding, Logprob, Output, Ranking, Result, ToolCall
     from continuo.managers.sampling_params import SamplingParams
 
-__all__ = ["AsyncEngine", "Delta", "Engine", "EngineError", "Logprob", "Output", "Result", "SamplingParams", "ToolCall"]
+__all__ = [
+    "AsyncEngine", "Delta", "Embedding", "Engine", "EngineError", "Logprob", "Output", "Ranking", "Result",
+    "SamplingParams", "ToolCall",
+]  # fmt: skip
 
 # Loaded on first use, because child processes and `--help` import this package too.
 _HOMES = {
@@ -18,7 +21,7 @@ _HOMES = {
     "Engine": "entrypoints.sync_engine",
     "EngineError": "configs.errors",
     "SamplingParams": "managers.sampling_params",
-    **dict.fromkeys(["Delta", "Logprob", "Output", "Result", "ToolCall"], "managers.outputs"),
+    **dict.fromkeys(["Delta", "Embedding", "Logprob", "Output", "Ranking", "Result", "ToolCall"], "managers.outputs"),
 }
 
 

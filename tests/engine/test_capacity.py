@@ -1,13 +1,14 @@
 import os
 
 import pytest
+from msgspec.structs import replace
 
 from continuo.configs.settings import Settings
 from continuo.engine.worker import platforms
 from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.resources import free_memory, usable_cores
 from support.engines import inline, random_prompt
-from support.shapes import QWEN3_0_6B
+from support.shapes import GPT2, QWEN3_0_6B
 
 MIB = 1 << 20
 
@@ -40,7 +41,7 @@ def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
     monkeypatch.setattr(platforms, "free_memory", lambda: free * MIB)
     settings = Settings(model="m")
     room = platforms.CpuPlatform(settings, QWEN3_0_6B).room_for_cache(None)
-    capacity = fit_capacity(settings, wanted_capacity(settings, length, 512), MIB, room)
+    capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, room)
     assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
 
 

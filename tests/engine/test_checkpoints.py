@@ -55,12 +55,11 @@ def test_every_set_of_kernels(tiny, kernels):
         {"num_key_value_heads": 6},
         {"num_key_value_heads": 1, "head_dim": 32},
         {"attention_bias": True, "mlp_bias": True},
-        {"model_type": "qwen3", "head_dim": 24},
         {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "attention_bias": True},
     ],
     ids=str,
 )
-def test_families_and_their_forms(tmp_path, options):
+def test_forms_of_a_checkpoint(tmp_path, options):
     assert_matches_transformers(make_checkpoint(tmp_path, **options))
 
 
@@ -100,8 +99,8 @@ def test_both_spellings_of_rope(tiny_copy, kind):
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported"),
         ({"architectures": None, "model_type": "novel"}, "novel is not supported"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "'spiral' is not supported"),
-        ({"hidden_act": "relu"}, "'relu' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "its head is not one for"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
         ({"num_hidden_layers": 3}, r"model\.layers\.2\.input_layernorm\.weight is missing"),
         ({"attention_bias": True}, r"q_proj\.bias is missing"),
         ({"intermediate_size": 64}, r"gate_proj\.weight has shape \[100, 72\]"),
@@ -173,12 +172,6 @@ def test_logits_that_are_not_numbers_fail_only_their_request(tiny_copy):
             engine.generate([0] * 15)
         assert "".join(delta.text for delta in neighbour) == before.text
         assert engine.generate([5, 6], GREEDY)[0].outputs == before.outputs
-
-
-def test_sliding_windows_are_refused(tmp_path):
-    make_checkpoint(tmp_path, "qwen3", use_sliding_window=True, sliding_window=16, max_window_layers=1)
-    with pytest.raises(ValueError, match="'sliding_attention' are not supported"):
-        inline(tmp_path)
 
 
 def test_a_config_alone_can_run(tiny, tmp_path):

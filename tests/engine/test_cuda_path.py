@@ -154,7 +154,9 @@ def size_pool(gpu, working_gib, **values):
     settings = Settings(model="m", **values)
     platform = platforms.choose_platform(settings, LLAMA_3_1_8B)
     platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
-    return fit_capacity(settings, wanted_capacity(settings, 8192, 8192), GIB, platform.room_for_cache(largest_step))
+    return fit_capacity(
+        settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.room_for_cache(largest_step)
+    )
 
 
 def test_the_pool_is_what_the_profile_and_the_utilization_leave(gpu):

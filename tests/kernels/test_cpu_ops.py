@@ -4,10 +4,22 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from continuo.configs.model import Activation, Attention
 from continuo.kernels.cpu.library import supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
+from continuo.kernels.ops import Norm
 from continuo.kernels.reference import ReferenceOps
-from support.batches import attend, make_batch, random_rope, shuffled_tables
+from support.batches import (
+    ACTIVATIONS,
+    PLAIN,
+    attend,
+    ints,
+    make_batch,
+    random_levels,
+    random_mixture,
+    random_rope,
+    shuffled_tables,
+)
 from support.cpu_checks import FORMATS, check_linear, unpacked
 
 REFERENCE = ReferenceOps(torch.float32)
@@ -82,24 +94,83 @@ def test_embed_reads_the_packed_table_exactly(ops, dtype):
 
 
 @pytest.mark.parametrize("width", [3, 72, 576])
-@pytest.mark.parametrize("adds", [False, True])
-def test_rms_norm(ops, width, adds):
-    residual, weight = torch.randn(40, width), torch.randn(width)
+@pytest.mark.parametrize(("adds", "centres"), [(False, False), (True, False), (True, True)])
+def test_norm(ops, width, adds, centres):
+    residual, norm = torch.randn(40, width) + 1, Norm(torch.randn(width), 1e-5, torch.randn(width) if centres else None)
     update, expected_residual = torch.randn(40, width) if adds else None, residual.clone()
-    expected = REFERENCE.rms_norm(expected_residual, update, weight, 1e-5)
-    assert_close(ops.rms_norm(residual, update, ops.pack_vector(weight), 1e-5), expected)
+    assert_close(ops.norm(residual, update, norm, 0.3), REFERENCE.norm(expected_residual, update, norm, 0.3))
     assert torch.equal(residual, expected_residual)
 
 
-def test_gated_silu_over_a_wide_range(ops):
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations_over_a_wide_range(ops, activation):
     x = torch.randn(30, 202) * torch.logspace(-3, 3, 30)[:, None]
-    ours, expected = (each.gated_linear(x, each.pack_matrix([torch.eye(101)])) for each in (ops, REFERENCE))
-    assert_close(ours, expected, atol=1e-12, rtol=1e-6)
+    ours, expected = ops.activate(x, activation), REFERENCE.activate(x.double(), activation).float()
+    assert_close(ours, expected, **{"atol": 1e-12, "rtol": 1e-6} if activation.function == "silu" else {})
+    assert torch.equal(ops.linear(x, ops.pack_matrix([torch.eye(ours.shape[1])]), activation), ours)
+
+
+def test_gather_rows_and_soft_cap(ops):
+    table, indices, into = torch.randn(9, 21), ints([3, -1, 0, 8]), torch.randn(4, 21)
+    assert torch.equal(ops.gather_rows(table, indices), REFERENCE.gather_rows(table, indices))
+    assert torch.equal(ops.gather_rows(table, indices, into.clone()), REFERENCE.gather_rows(table, indices, into))
+    x = torch.randn(7, 21) * torch.logspace(-2, 4, 7)[:, None]
+    assert_close(ops.soft_cap(x.clone(), 30.0), REFERENCE.soft_cap(x, 30.0))
+    assert ops.soft_cap(x.fill_(torch.nan), 30.0).isnan().all()
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_route(ops, renormalizes):
+    logits = torch.cat([torch.randn(20, 11) * 3, torch.randn(20, 11).round()])
+    assert_close(ops.route(logits, 3, renormalizes), REFERENCE.route(logits, 3, renormalizes))
+    assert ops.route(logits.fill_(torch.nan), 3, renormalizes)[0, ::2].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
+def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
+    x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
+    x, (stacks, plain) = x.float(), (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
+    whole, expected = ops.mix(x, choices, stacks, Activation()), REFERENCE.mix(x, choices, plain, Activation())
+    assert (whole - expected).norm() < (0.03 if bits else 1e-6) * expected.norm()
+    for other in (ops, CpuOps(torch.float32, 1, isa)):
+        for rows in (0, 1, 2, 17):
+            assert torch.equal(
+                other.mix(x[3 : 3 + rows], choices[3 : 3 + rows], stacks, Activation()), whole[3 : 3 + rows]
+            )
+    assert_close(ops.mix(x, choices, stacks, Activation(), into=x.clone()), x + whole)
+
+
+def test_only_the_chosen_experts_are_read(ops):
+    x, _, members = random_mixture(2, 3, 1, 32, 32)
+    for first_or_second in members:
+        first_or_second[0][0].fill_(torch.nan)
+    out = ops.mix(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_stack, members)), Activation())
+    assert (out[0].isfinite().all(), out[1].any()) == (True, False)
+
+
+def test_levels_that_come_quantised_are_kept(ops):
+    parts = [random_levels(size, 96) for size in (37, 5)]
+    assert_close(unpacked(ops, ops.pack_matrix(parts, bits=4)), REFERENCE.pack_matrix(parts).weight, atol=1e-7, rtol=0)
+
+
+def test_attention_both_ways(ops):
+    qkv, arguments = torch.randn(3, 300, 4 * 16), (random_rope(300, 16), 1, [[(0, 0, 17), (1, 0, 300), (2, 0, 1)]])
+    assert_close(*(attend(each, qkv, *arguments, kind=Attention(0.2, is_causal=False)) for each in (ops, REFERENCE)))
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (14, 1, 80), (4, 2, 128)])
-def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype, heads, kv_heads, head_dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "kind"),
+    [
+        (9, 3, 64, PLAIN),
+        (2, 2, 10, PLAIN),
+        (14, 1, 80, PLAIN),
+        (4, 2, 128, PLAIN),
+        (1, 1, 16, Attention(0.5, 3, 2.0)),
+        (3, 1, 16, Attention(0.2, 260)),
+    ],
+)
+def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype, heads, kv_heads, head_dim, kind):
     qkv = torch.randn(3, 530, (heads + 2 * kv_heads) * head_dim)
     rope = random_rope(530, head_dim)
     whole = [[(0, 0, 530), (1, 0, 17), (2, 0, 1)]]
@@ -108,9 +179,9 @@ def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype
         *([(0, p, p + 1)] for p in range(253, 259)),
         [(2, 0, 1), (0, 259, 530), (1, 16, 17)],
     ]
-    ours = attend(CpuOps(cache_dtype, 2, isa), qkv, rope, kv_heads, whole)
-    assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, kv_heads, whole), atol=2e-5, rtol=1e-5)
-    assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, isa), qkv, rope, kv_heads, chunked))
+    ours = attend(CpuOps(cache_dtype, 2, isa), qkv, rope, kv_heads, whole, kind=kind)
+    assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, kv_heads, whole, kind=kind), atol=2e-5, rtol=1e-5)
+    assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, isa), qkv, rope, kv_heads, chunked, kind=kind))
 
 
 def test_a_16_bit_cache_rounds_as_torch_does_and_saturates(isa):
@@ -128,7 +199,7 @@ def test_a_recording_replays_any_smaller_batch_with_one_native_call(ops):
         calls.append(batch)
         residual, update = ops.embed(table, batch), None
         for _ in range(3):
-            update = ops.linear(ops.rms_norm(residual, update, norm, 1e-5), table)
+            update = ops.linear(ops.norm(residual, update, Norm(norm, 1e-5)), table)
         return ops.linear(ops.select_sampled(update, batch), table)
 
     capacity = make_batch([(0, 0, 9), (1, 0, 5), (2, 0, 20)], shuffled_tables(1, 1), torch.randint(40, (3, 20)).int())

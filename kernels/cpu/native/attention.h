@@ -1,10 +1,11 @@
-// Causal attention over a paged cache, for prompt and output tokens alike.
+// Attention over a paged cache, for prompt and output tokens alike.
 //
 // A score's sum stays in one lane (keys are stored transposed) and so does an output's. The softmax
 // runs over fixed spans of keys at absolute positions. A masked key adds exactly zero, so a query's
 // result does not depend on which other queries share its tile.
 #pragma once
 
+#include <cfloat>
 #include <vector>
 
 #include "batch.h"
@@ -44,10 +45,20 @@ void rope_and_cache_row(float* qkv, const float* rope, const KVCache<T>& cache, 
   }
 }
 
-// The part of a sequence that a tile reads.
+// `Attention` in configs/model.py.
+struct Attention {
+  float scale;
+  int window;
+  float cap;
+  bool is_causal;
+
+  int first_visible(int length) const { return window ? std::max(length - window, 0) : 0; }
+};
+
+// The part of a sequence that a tile reads. It begins where a span does.
 struct Keys {
   const int32_t* blocks;
-  int length;
+  int begin, length;
 };
 
 // Attends with `Rows` queries of one sequence that share a key head, reading each key once for all.
@@ -60,19 +71,19 @@ class QueryTile {
 
   static int64_t scratch_size(const KVCache<T>& cache) { return Rows * (kKeySpan + 2 * cache.padded_dim()); }
 
-  // Row r sees the first lengths[r] keys; lengths do not decrease.
-  void attend(const float* const* queries, const int* lengths, float scale, float* const* outs) {
+  // Row r sees its window of the first lengths[r] keys; lengths do not decrease.
+  void attend(const float* const* queries, const int* lengths, const Attention& kind, float* const* outs) {
     std::fill_n(outputs_, Rows * padded_dim_, 0.0f);
     for (int r = 0; r < Rows; r++) {
-      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r][d] * scale;
-      maxima_[r] = -INFINITY;
+      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r][d] * kind.scale;
+      maxima_[r] = -FLT_MAX;  // finite, so that a span before the row's window makes no NaN
       totals_[r] = Vec{};
     }
-    for (int start = 0; start < keys_.length; start += kKeySpan) {
+    for (int start = keys_.begin; start < keys_.length; start += kKeySpan) {
       int count = std::min(kKeySpan, keys_.length - start);
       plan_reads(start, count);
       for (int key = 0; key < count; key += kWide * kLanes) score(key, count);
-      for (int r = 0; r < Rows; r++) weigh(r, count, lengths[r] - start);
+      for (int r = 0; r < Rows; r++) weigh(r, count, kind.first_visible(lengths[r]) - start, lengths[r] - start, kind.cap);
       int d = 0;
       for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(count, d);
       for (; d < padded_dim_; d += kLanes) add_values<1>(count, d);
@@ -97,7 +108,7 @@ class QueryTile {
     }
     bool is_last = start + count == keys_.length;
     Keys next = is_last ? following_ : keys_;
-    for (int i = 0, key = is_last ? 0 : start + count; i < kAhead; i++, key += kBlockSize)
+    for (int i = 0, key = is_last ? next.begin : start + count; i < kAhead; i++, key += kBlockSize)
       reads_[2 * blocks + i] = cache_.keys(next.blocks[std::min(key, next.length - 1) / kBlockSize], kv_head_);
   }
 
@@ -125,10 +136,12 @@ class QueryTile {
   }
 
   // Turns a row's scores into softmax weights, and notes how its earlier sums must shrink.
-  void weigh(int r, int count, int visible) {
+  void weigh(int r, int count, int first_visible, int end_visible, float cap) {
     float* scores = scores_ + r * kKeySpan;
     int end = int(round_up(count, kLanes));
-    std::fill(scores + std::clamp(visible, 0, end), scores + end, -INFINITY);
+    for (int key = 0; cap && key < end; key += kLanes) store(scores + key, soft_cap(load(scores + key), cap));
+    std::fill(scores, scores + std::clamp(first_visible, 0, end), -INFINITY);
+    std::fill(scores + std::clamp(end_visible, 0, end), scores + end, -INFINITY);
     Vec largest = splat(maxima_[r]);
     for (int key = 0; key < end; key += kLanes) largest = max(load(scores + key), largest);
     float maximum = max_of(largest);
@@ -179,10 +192,10 @@ class QueryTile {
 };
 
 template <class T>
-void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int heads, float scale, const Batch& batch,
-               int sequences, float* out) {
+void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int heads, const Attention& kind,
+               const Batch& batch, int sequences, float* out) {
   // For one key head, query i is that of token i / group and of head i % group within the group.
-  struct Queries { int first, count; };
+  struct Queries { int first, count, last_token; };
   int group = heads / cache.kv_heads, dim = cache.head_dim;
   std::vector<Queries> tiles;
   // Drafts come as further sequences in the same row. They share its keys, and so its tiles.
@@ -190,10 +203,14 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
   for (int s = 0, next = 1; s < sequences; s = next++) {
     while (next < sequences && batch.token_rows[starts[next]] == batch.token_rows[starts[s]]) next++;
     for (int first = starts[s] * group, end = starts[next] * group; first < end; first += kQueryRows)
-      tiles.push_back({first, std::min(kQueryRows, end - first)});
+      tiles.push_back({first, std::min(kQueryRows, end - first), starts[next] - 1});
   }
+  auto length_for = [&](Queries tile, int r) {
+    return batch.positions[kind.is_causal ? (tile.first + r) / group : tile.last_token] + 1;
+  };
   auto keys_of = [&](Queries tile) {
-    return Keys{batch.blocks_of(tile.first / group), batch.positions[(tile.first + tile.count - 1) / group] + 1};
+    int begin = kind.first_visible(length_for(tile, 0)) / kKeySpan * kKeySpan;
+    return Keys{batch.blocks_of(tile.first / group), begin, length_for(tile, tile.count - 1)};
   };
 
   // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
@@ -208,12 +225,12 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
       int64_t token = (tile.first + r) / group, head = kv_head * group + (tile.first + r) % group;
       queries[r] = qkv + (token * (heads + 2 * cache.kv_heads) + head) * dim;
       outs[r] = out + (token * heads + head) * dim;
-      lengths[r] = batch.positions[token] + 1;
+      lengths[r] = length_for(tile, r);
     }
     with_constant<kQueryRows>(tile.count, [&](auto rows) {
       using Attender = QueryTile<T, rows>;
       Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.of<float>(Attender::scratch_size(cache)))
-          .attend(queries, lengths, scale, outs);
+          .attend(queries, lengths, kind, outs);
     });
   });
 }

@@ -5,10 +5,8 @@
 
 #include "attention.h"
 #include "batch.h"
-#include "compact.h"
-#include "dense.h"
-#include "matmul.h"
-#include "quantized.h"
+#include "experts.h"
+#include "formats.h"
 #include "rows.h"
 #include "sampling.h"
 #include "threads.h"
@@ -21,16 +19,15 @@
 
 using namespace continuo;
 
-enum DType { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kCompact };
 enum Extent { kTokens, kSamples };  // which of a step's sizes counts an op's rows
 
-struct MatrixArgs { void* panels; const float* bias; int32_t outputs, inputs, dtype; };
 struct CacheArgs { void* data; int32_t kv_heads, head_dim, dtype; };
 
 struct Context {
   explicit Context(int threads) : pool(threads) {}
   ThreadPool pool;
   Scratch scratch;
+  Mixer mixer;
   std::atomic<int64_t> ops_run{0};
 };
 
@@ -39,24 +36,6 @@ using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
 namespace {
 
 int rows_of(const Sizes& sizes, int extent) { return extent == kTokens ? sizes.tokens : sizes.samples; }
-
-template <class Body>
-void with_type(const MatrixArgs& m, Body body) {
-  auto as = [&](auto format) {
-    using Format = decltype(format);
-    body(Matrix<Format>{(typename Format::Weights*)m.panels, m.bias, m.outputs, m.inputs});
-  };
-  switch (m.dtype) {
-#if defined(CONTINUO_AVX512)
-    case kCompact: return as(Compact{});
-#endif
-    case kInt4: return as(Int4{});
-    case kInt8: return as(Int8{});
-    case kBFloat16: return as(Dense<BFloat>{});
-    case kFloat16: return as(Dense<Half>{});
-    default: return as(Dense<float>{});
-  }
-}
 
 template <class Format>
 bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
@@ -83,7 +62,7 @@ template <class Rows>
 void append_product(Program* program, int extent, Rows x, const MatrixArgs& args, float* out) {
   with_type(args, [=](auto matrix) {
     program->push_back([=](Context& context, const Sizes& sizes) {
-      if (int rows = rows_of(sizes, extent)) Product(matrix, out, rows, context.scratch).run(context.pool, x);
+      if (int rows = rows_of(sizes, extent)) multiply(context.pool, context.scratch, x, rows, matrix, out);
     });
   });
 }
@@ -142,26 +121,76 @@ EXPORT int continuo_pack(Context* context, const MatrixArgs* args, const void* r
   return fits;
 }
 
-EXPORT void continuo_embed(Program* program, const MatrixArgs* args, const Batch* inputs, float* out) {
+// The arrays are those of `Quantized` in kernels/quantize.py.
+EXPORT void continuo_pack_levels(Context* context, const MatrixArgs* args, const int8_t* levels, const Half* scales,
+                                 const Half* offsets) {
+  Matrix<Int4> matrix{(Int4::Weights*)args->panels, args->bias, args->outputs, args->inputs};
+  context->pool.for_each(matrix.num_panels(), [&](int panel) {
+    for (int column = 0; column < std::min(kPanel, matrix.outputs - panel * kPanel); column++)
+      for (int64_t step = 0, group = (int64_t{panel} * kPanel + column) * matrix.steps(); step < matrix.steps(); step++, group++)
+        Int4::place(levels + group * Int4::kStep, scales[group], offsets[group], column, matrix.panel(panel)[step]);
+  });
+}
+
+EXPORT void continuo_embed(Program* program, const MatrixArgs* args, const Batch* inputs, float scale, float* out) {
   with_type(*args, [=, batch = *inputs](auto table) {
     append_rowwise(program, kTokens, table.inputs, [=](int64_t token) {
-      table.read_row(batch.sequence_of(token)[batch.positions[token]], out + token * table.inputs);
+      float* row = out + token * table.inputs;
+      table.read_row(batch.sequence_of(token)[batch.positions[token]], row);
+      for (int i = 0; i < table.inputs; i++) row[i] *= scale;
     });
   });
 }
 
-EXPORT void continuo_linear(Program* program, int extent, const float* x, const MatrixArgs* args, float* out) {
-  append_product(program, extent, PlainRows{x, args->inputs}, *args, out);
+EXPORT void continuo_gather_rows(Program* program, const float* table, const int32_t* indices, int width, int keeps,
+                                 float* out) {
+  append_rowwise(program, kTokens, width, [=](int64_t token) {
+    if (indices[token] >= 0) std::copy_n(table + int64_t{indices[token]} * width, width, out + token * width);
+    else if (!keeps) std::fill_n(out + token * width, width, 0.0f);
+  });
 }
 
-EXPORT void continuo_gated_linear(Program* program, int extent, const float* x, const MatrixArgs* args, float* out) {
-  append_product(program, extent, GatedRows{x, args->inputs}, *args, out);
+EXPORT void continuo_linear(Program* program, int extent, const float* x, const MatrixArgs* args, int function,
+                            int is_gated, float* out) {
+  if (function == kIdentity) append_product(program, extent, PlainRows{x, args->inputs}, *args, out);
+  else append_product(program, extent, ActivatedRows{x, args->inputs, function, bool(is_gated)}, *args, out);
 }
 
-EXPORT void continuo_rms_norm(Program* program, int extent, float* residual, const float* update, const float* weight,
-                              float eps, int width, float* out) {
+EXPORT void continuo_activate(Program* program, int extent, const float* x, int width, int function, int is_gated,
+                              float* out) {
+  append_rowwise(program, extent, width, [=, rows = ActivatedRows{x, width, function, bool(is_gated)}](int64_t row) {
+    for (int i = 0; i < width; i += kLanes) store_up_to(out + row * width + i, rows.at(row, i, width - i), width - i);
+  });
+}
+
+EXPORT void continuo_norm(Program* program, int extent, float* residual, const float* update, float scale,
+                          const float* weight, float eps, const float* bias, int width, float* out) {
   append_rowwise(program, extent, width, [=](int64_t row) {
-    rms_norm_row(residual + row * width, update ? update + row * width : nullptr, weight, eps, out + row * width, width);
+    int64_t at = row * width;
+    norm_row(residual + at, update ? update + at : nullptr, scale, {weight, bias, eps}, out + at, width);
+  });
+}
+
+EXPORT void continuo_route(Program* program, int extent, const float* logits, int experts, int count, int renormalizes,
+                           Choice* out) {
+  append_rowwise(program, extent, experts * count, [=](int64_t row) {
+    route_row(logits + row * experts, experts, count, renormalizes, out + row * count);
+  });
+}
+
+EXPORT void continuo_mix(Program* program, int extent, const float* x, const Choice* choices, int count,
+                         const MatrixArgs* first, const MatrixArgs* second, int size, int function, int is_gated, int adds,
+                         float* out) {
+  Mixture mixture{{first, first + size}, {second, second + size}, count, function, bool(is_gated), bool(adds)};
+  program->push_back([=](Context& context, const Sizes& sizes) {
+    context.mixer.run(context.pool, mixture, x, choices, rows_of(sizes, extent), out);
+  });
+}
+
+EXPORT void continuo_soft_cap(Program* program, int extent, float cap, int width, float* x) {
+  append_rowwise(program, extent, width, [=](int64_t row) {
+    for (float *at = x + row * width, *end = at + width; at < end; at += kLanes)
+      store_up_to(at, soft_cap(load_up_to(at, int(end - at)), cap), int(end - at));
   });
 }
 
@@ -178,17 +207,17 @@ EXPORT void continuo_rope_and_cache(Program* program, float* qkv, const float* r
     append_rowwise(program, kTokens, width, [=](int64_t token) {
       float* row = qkv + token * width;
       for (int head = 0, dim = cache.head_dim; norm_weights && head < heads + cache.kv_heads; head++)
-        rms_norm_row(row + head * dim, nullptr, norm_weights + (head < heads ? 0 : dim), eps, row + head * dim, dim);
+        norm_row(row + head * dim, nullptr, 1, {norm_weights + (head < heads ? 0 : dim), nullptr, eps}, row + head * dim, dim);
       rope_and_cache_row(row, rope, cache, heads, batch, token);
     });
   });
 }
 
 EXPORT void continuo_attention(Program* program, const float* qkv, const CacheArgs* args, int heads, float scale,
-                               const Batch* inputs, float* out) {
+                               int window, float cap, int is_causal, const Batch* inputs, float* out) {
   with_type(*args, [=, batch = *inputs](auto cache) {
     program->push_back([=](Context& context, const Sizes& sizes) {
-      attention(context.pool, qkv, cache, heads, scale, batch, sizes.sequences, out);
+      attention(context.pool, qkv, cache, heads, {scale, window, cap, bool(is_causal)}, batch, sizes.sequences, out);
     });
   });
 }

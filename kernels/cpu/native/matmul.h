@@ -61,29 +61,29 @@ class Product {
   using Plain = typename Format::Plain;
 
  public:
-  Product(const Matrix<Format>& matrix, float* out, int rows, Scratch& scratch)
+  // `inputs` has room for `input_bytes`.
+  Product(const Matrix<Format>& matrix, float* out, int rows, int threads, void* inputs)
       : matrix_(matrix), out_(out), rows_(rows), tiles_(int(ceil_div(rows, kTileRows))), steps_(matrix.steps()),
-        inputs_(scratch.of<Inputs>(int64_t{rows} * steps_)) {}
-
-  template <class Rows>
-  void run(ThreadPool& pool, const Rows& x) const {
-    pool.for_each(tiles_, [&](int tile) { prepare(x, tile); });
-    int row_blocks = int(ceil_div(tiles_, kBlockTiles)), panels = matrix_.num_panels();
+        row_blocks_(int(ceil_div(tiles_, kBlockTiles))), inputs_(static_cast<Inputs*>(inputs)) {
     // Deep products reload their activations for every chunk, which more panels then pay for.
-    int group = tiles_ > 2 && steps_ > kBlockSteps ? std::clamp(panels * row_blocks / (8 * pool.size()), 1, 8) : 1;
-    int groups = int(ceil_div(panels, group));
-    pool.for_each(row_blocks * groups, [&](int chunk) {
-      int block = chunk / groups, first_panel = chunk % groups * group;
-      multiply_block(tiles_ * block / row_blocks, tiles_ * (block + 1) / row_blocks, first_panel,
-                     std::min(panels, first_panel + group));
-    });
+    bool is_deep = tiles_ > 2 && steps_ > kBlockSteps;
+    group_ = is_deep ? std::clamp(matrix.num_panels() * row_blocks_ / (8 * threads), 1, 8) : 1;
+    groups_ = int(ceil_div(matrix.num_panels(), group_));
   }
 
- private:
-  static constexpr int kBlockSteps = kBlockRowBytes / sizeof(Inputs);
+  static int64_t input_bytes(const Matrix<Format>& matrix, int rows) {
+    return round_up(int64_t{rows} * matrix.steps() * sizeof(Inputs), kCacheLine);
+  }
 
-  // Tiles are of nearly equal height: 16 rows run as 8 and 8, not as 12 and a slow 4.
-  int first_row(int tile) const { return int(int64_t{rows_} * tile / tiles_); }
+  // Every tile is prepared, and then every chunk is multiplied.
+  int tiles() const { return tiles_; }
+  int chunks() const { return row_blocks_ * groups_; }
+
+  void multiply_chunk(int chunk) const {
+    int block = chunk / groups_, first_panel = chunk % groups_ * group_;
+    multiply_block(tiles_ * block / row_blocks_, tiles_ * (block + 1) / row_blocks_, first_panel,
+                   std::min(matrix_.num_panels(), first_panel + group_));
+  }
 
   // Puts a tile's rows side by side, so the inner loop reads one stream at fixed offsets.
   template <class Rows>
@@ -99,6 +99,12 @@ class Product {
         Format::prepare(values, inputs_[int64_t{first} * steps_ + step * height + r]);
       }
   }
+
+ private:
+  static constexpr int kBlockSteps = kBlockRowBytes / sizeof(Inputs);
+
+  // Tiles are of nearly equal height: 16 rows run as 8 and 8, not as 12 and a slow 4.
+  int first_row(int tile) const { return int(int64_t{rows_} * tile / tiles_); }
 
   void multiply_block(int first_tile, int end_tile, int first_panel, int end_panel) const {
     int tiles = end_tile - first_tile;
@@ -157,10 +163,17 @@ class Product {
       for (int r = 0; r < rows; r++) std::copy_n(ragged[r], columns, out + r * stride);
   }
 
-  const Matrix<Format>& matrix_;
+  const Matrix<Format> matrix_;
   float* out_;
-  int rows_, tiles_, steps_;
+  int rows_, tiles_, steps_, row_blocks_, group_, groups_;
   Inputs* inputs_;
 };
+
+template <class Format, class Rows>
+void multiply(ThreadPool& pool, Scratch& scratch, const Rows& x, int rows, const Matrix<Format>& matrix, float* out) {
+  const Product product(matrix, out, rows, pool.size(), scratch.of<char>(Product<Format>::input_bytes(matrix, rows)));
+  pool.for_each(product.tiles(), [&](int tile) { product.prepare(x, tile); });
+  pool.for_each(product.chunks(), [&](int chunk) { product.multiply_chunk(chunk); });
+}
 
 }  // namespace continuo

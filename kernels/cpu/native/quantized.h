@@ -159,6 +159,13 @@ struct Int4 : QuantizedLayout<32, 4> {
     return true;
   }
 
+  // For weights that come quantised. `to` starts as zeros.
+  static void place(const int8_t* levels, Half scale, Half offset, int column, Weights& to) {
+    for (int k = 0; k < kStep; k++) to.quads[k / 4][4 * (column % kLanes) + k % 4] |= levels[k] << column / kLanes * 4;
+    to.scale[column] = scale;
+    to.term[column] = offset;
+  }
+
   static void read(const Weights& from, int column, int count, float* to) {
     for (int k = 0; k < count; k++) {
       int nibble = from.quads[k / 4][4 * (column % kLanes) + k % 4] >> column / kLanes * 4 & 15;

@@ -4,11 +4,16 @@ import numpy as np
 import torch
 
 from continuo.configs.limits import blocks_for
+from continuo.configs.model import Activation, Attention
 from continuo.engine.worker.sampler import Sampler
 from continuo.kernels.ops import Batch, HeadNorm
+from continuo.kernels.quantize import Quantized
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.step import Admission, TokenMasks
+
+PLAIN = Attention(0.2)
+ACTIVATIONS = [Activation(), Activation("gelu_tanh"), Activation("gelu_tanh", False), Activation("gelu", False)]
 
 
 def ints(values):
@@ -82,7 +87,7 @@ def random_rope(length, head_dim):
     return torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None):
+def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN):
     """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position."""
     rows, length, _ = qkv.shape
     tables = shuffled_tables(rows, length)
@@ -95,5 +100,20 @@ def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None):
         places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
         x, batch = qkv[batch.token_rows, batch.positions].to(ops.device), moved(batch, ops.device)
         ops.rope_and_cache(x, rope.to(ops.device), cache, batch, norm)
-        outputs |= dict(zip(places, ops.attention(x, cache, batch, 0.2).cpu(), strict=True))
+        outputs |= dict(zip(places, ops.attention(x, cache, batch, kind).cpu(), strict=True))
     return torch.stack([outputs[place] for place in sorted(outputs)])
+
+
+def random_mixture(tokens, experts, count, width, inner, dtype=torch.float32):
+    """Activations, choices of which a few have no weight, and each expert's two matrices."""
+    chosen = torch.rand(tokens, experts).argsort(1)[:, :count]
+    weights = torch.rand(tokens, count) * (torch.rand(tokens, count) > 0.1)
+    weights[:, 0] += 0.1
+    first = [[(torch.randn(inner, width) / width**0.5).to(dtype) for _ in "gu"] for _ in range(experts)]
+    second = [[(torch.randn(width, inner) / inner**0.5).to(dtype)] for _ in range(experts)]
+    return torch.randn(tokens, width).to(dtype), torch.stack([chosen, weights], 2).flatten(1), (first, second)
+
+
+def random_levels(outputs, inputs):
+    scales = (torch.rand(outputs, inputs // 32, 1) / 50 + 0.001).half()
+    return Quantized(torch.randint(16, (outputs, inputs // 32, 32), dtype=torch.int8), scales, -7 * scales)

@@ -51,7 +51,15 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(folder, model_type="llama", dtype=torch.float32, template=TEMPLATE, shard_size="1GB", **config):
+def make_checkpoint(
+    folder,
+    model_type="llama",
+    dtype=torch.float32,
+    template=TEMPLATE,
+    shard_size="1GB",
+    auto_class=AutoModelForCausalLM,
+    **config,
+):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 72,
@@ -66,7 +74,7 @@ def make_checkpoint(folder, model_type="llama", dtype=torch.float32, template=TE
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | config))
+    model = auto_class.from_config(AutoConfig.for_model(model_type, **sizes | config))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -80,3 +88,13 @@ def make_checkpoint(folder, model_type="llama", dtype=torch.float32, template=TE
 def edit_json(path, drop=(), **changes):
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({name: value for name, value in values.items() if name not in drop}))
+
+
+def make_adapter(folder, model, **config):
+    """A random LoRA adapter for `model`, which it changes."""
+    import peft
+
+    torch.manual_seed(1)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"lora_alpha": 6, "init_lora_weights": False} | config))
+    adapted.save_pretrained(folder)
+    return folder

@@ -38,10 +38,15 @@ def main():
     triton.JITFunction.run = compile_only
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
     # The sampler is slow to compile, and only the vocabulary changes it.
-    other_heads = [replace(shape, vocab_size=128256) for shape in (shapes.SMOLLM2_135M, shapes.WIDE_HEADS)]
-    plain = [(shape, None) for shape in (shapes.QWEN3_0_6B, shapes.LLAMA_3_1_8B, *other_heads)]
-    for shape, bits in (*plain, (shapes.QWEN3_0_6B, 4)):  # whose head has 8 bits
-        for deterministic in (False, True):
+    exact, usual, both = [True], [False], [False, True]
+    dry_runs = [
+        (shapes.LLAMA_3_1_8B, None, both),
+        (shapes.QWEN3_30B_A3B, None, usual),
+        (shapes.QWEN3_30B_A3B, 4, usual),
+    ]
+    for shape, bits, modes in [*dry_runs, (shapes.GEMMA_2_2B, None, usual), (shapes.GPT2, None, exact)]:
+        for deterministic in modes:
+            shape = replace(shape, vocab_size=128256)
             worker = meta_worker(shape, deterministic, bits=bits)
             for sequence_ids in (range(1), range(1, 256)):  # decoding with split keys, and without
                 submit(worker, sequence_ids)

@@ -4,7 +4,11 @@ import msgspec
 import torch
 
 from continuo.engine.models.decoder import Decoder
+from continuo.engine.models.families import FAMILIES
+from continuo.engine.models.loader import Loader, Source
+from continuo.engine.models.weights import Weights
 from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.loading import LoadedModel
 from continuo.engine.worker.runner import ModelRunner
 from continuo.kernels.cuda.ops import TritonOps
 from continuo.managers.messages import Choice, Request, Sampling, Submit
@@ -14,9 +18,9 @@ from support.fake_runner import plain_worker
 META = torch.device("meta")
 
 
-class MetaWeights:
+class MetaWeights(Weights):
     def __contains__(self, name):
-        return name != "lm_head.weight"
+        return not name.endswith("lm_head.weight")
 
     def read(self, name, *shape):
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
@@ -24,7 +28,8 @@ class MetaWeights:
 
 def meta_worker(shape, deterministic=False, capture=None, bits=None):
     ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
-    model = Decoder(msgspec.structs.replace(shape, num_layers=2), ops, MetaWeights(), bits)
+    shape = msgspec.structs.replace(shape, num_layers=2)
+    model = LoadedModel(Decoder(Loader(Source(ops, MetaWeights(), bits), shape, FAMILIES[shape.family].layout)))
     runner = ModelRunner(model, Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256))
     return plain_worker(Scheduler(30_000, 256, 8192), runner, overlap=True)
 

@@ -15,7 +15,7 @@ from continuo.kernels.cpu import library, ops
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 IS_AVAILABLE = all(map(shutil.which, (COMPILER, EMULATOR)))
-FLAGS = ["-std=c++17", "-O3", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-DCONTINUO_NEON"]
+FLAGS = ["-std=c++17", "-O2", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-DCONTINUO_NEON"]
 BASE, SIZE = 1 << 32, 1 << 28
 
 
@@ -51,18 +51,21 @@ class EmulatedLibrary:
         def call(*arguments):
             if "free" in name:  # finalisers run at any time, even in the middle of another call
                 return None
-            words = [self._word(argument) for argument in arguments if not isinstance(argument, float)]
-            real = sum(argument for argument in arguments if isinstance(argument, float))
-            self._process.stdin.write(struct.pack("32s10qf4x", name.encode(), *words, *[0] * (10 - len(words)), real))
+            typed = list(zip(arguments, library._SIGNATURES[name[9:]][1:], strict=True))
+            words = [self._word(argument) for argument, kind in typed if kind is not ctypes.c_float]
+            reals = [argument for argument, kind in typed if kind is ctypes.c_float]
+            self._process.stdin.write(
+                struct.pack("32s12q2f", name.encode(), *(words + [0] * 12)[:12], *[*reals, 0, 0][:2])
+            )
             (result,) = struct.unpack("q", self._process.stdout.read(8))
-            if name in ("continuo_run", "continuo_pack", "continuo_sample"):
+            if name in ("continuo_run", "continuo_pack", "continuo_pack_levels", "continuo_sample"):
                 self._give_back()
             return ctypes.c_int(result).value if library._SIGNATURES[name[9:]][0] is ctypes.c_int else result
 
         return call
 
     def _word(self, argument):
-        if isinstance(argument, ctypes.Structure):
+        if isinstance(argument, ctypes.Structure | ctypes.Array):
             return self._copy_in(ctypes.addressof(argument), ctypes.sizeof(argument))
         return argument or 0
 

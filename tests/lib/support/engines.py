@@ -20,7 +20,7 @@ def random_prompt(length, seed=0, vocab_size=400):
 
 
 def load_oracle(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The shapes of published models."""
 
-from continuo.configs.model import ModelShape
+from continuo.configs.model import Activation, Experts, ModelShape, Rope
 
 
 def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
@@ -14,7 +14,7 @@ def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
         head_dim=head_dim,
         max_positions=8192,
         norm_eps=1e-6,
-        rope_frequencies=tuple(1e4 ** (-2 * i / head_dim) for i in range(head_dim // 2)),
+        rope=Rope(tuple(1e4 ** (-2 * i / head_dim) for i in range(head_dim // 2))),
         **flags,
     )
 
@@ -22,12 +22,19 @@ def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
 QWEN3_0_6B = shape(151936, 1024, 3072, 28, 16, 8, 128, tied_embeddings=True, head_norm=True)
 LLAMA_3_1_8B = shape(128256, 4096, 14336, 32, 32, 8, 128)
 SMOLLM2_135M = shape(49152, 576, 1536, 30, 9, 3, 64, tied_embeddings=True)
-WIDE_HEADS = shape(256000, 2304, 9216, 26, 8, 4, 256, attention_bias=True)  # Gemma 2 2B's sizes
+_GEMMA = {"family": "gemma2", "activation": Activation("gelu_tanh"), "attention_cap": 50.0, "logit_cap": 30.0}
+GEMMA_2_2B = shape(256000, 2304, 9216, 26, 8, 4, 256, windows=(4096, 0) * 13, **_GEMMA)
+QWEN3_30B_A3B = shape(151936, 2048, 6144, 48, 32, 4, 128, head_norm=True, experts=Experts(128, 8, 768))
+_GPT2 = {"family": "gpt2", "activation": Activation("gelu_tanh", False), "qkv_bias": True, "mlp_bias": True}
+GPT2 = shape(50257, 768, 3072, 12, 12, 12, 64, tied_embeddings=True, **_GPT2)
 
 
 def transformers_config(model):
-    return {
-        "model_type": "qwen3" if model.head_norm else "llama",
+    kind, experts = {"model_type": "qwen3" if model.head_norm else "llama"}, model.experts
+    if experts:
+        kind = {"model_type": "qwen3_moe", "num_experts": experts.count, "num_experts_per_tok": experts.per_token}
+        kind |= {"moe_intermediate_size": experts.intermediate_size, "norm_topk_prob": True}
+    return kind | {
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden_size,
         "intermediate_size": model.intermediate_size,

@@ -7,16 +7,21 @@ import torch
 import triton
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.configs.model import Activation, Attention
 from continuo.kernels.cuda.ops import TritonOps
-from continuo.kernels.ops import KVCache
+from continuo.kernels.ops import KVCache, Norm
 from continuo.kernels.reference import ReferenceOps
 from continuo.kernels.sampling import NO_TOKEN
 from support.batches import (
+    ACTIVATIONS,
+    PLAIN,
     attend,
     check_masks_and_scores,
     ints,
     make_batch,
     moved,
+    random_levels,
+    random_mixture,
     random_rope,
     sample,
     shuffled_tables,
@@ -57,21 +62,68 @@ def embed_and_select(device, dtype):
     assert torch.equal(ops.select_sampled(ours, moved(batch, device)).cpu(), REFERENCE.select_sampled(expected, batch))
 
 
-def rms_norm(device, dtype):
+def gather_and_cap(device, dtype):
+    ops, table, indices = new_ops(device, dtype), torch.randn(9, 70), ints([3, -1, 0, 8])
+    for into in (None, torch.randn(4, 70)):
+        ours = ops.gather_rows(
+            table.to(device), indices.to(device), None if into is None else into.to(device, copy=True)
+        )
+        assert torch.equal(ours.cpu(), REFERENCE.gather_rows(table, indices, into))
+    x = (torch.randn(3, 1100) * torch.tensor([[3], [30], [3000]])).to(dtype)
+    assert_near(ops.soft_cap(x.to(device, copy=True), 30.0), REFERENCE.soft_cap(x.float().clone(), 30.0), dtype)
+
+
+def norm(device, dtype):
     ops, weight = new_ops(device, dtype), torch.randn(576)
-    for update in (None, torch.randn(5, 576).to(dtype)):
-        residual = torch.randn(5, 576)
-        ours = residual.to(device, copy=True)
-        normed = ops.rms_norm(ours, None if update is None else update.to(device), ops.pack_vector(weight), 1e-5)
-        assert_near(normed, REFERENCE.rms_norm(residual, update, weight, 1e-5), dtype)
+    for update, bias, scale in ((None, None, 1), (1, None, 1), (1, torch.randn(576), 0.25)):
+        residual, update = torch.randn(5, 576) + 1, update and torch.randn(5, 576).to(dtype)
+        ours, own = (
+            residual.to(device, copy=True),
+            Norm(weight.to(device), 1e-5, None if bias is None else bias.to(device)),
+        )
+        normed = ops.norm(ours, None if update is None else update.to(device), own, float(scale))
+        assert_near(
+            normed,
+            REFERENCE.norm(residual, None if update is None else update.float(), Norm(weight, 1e-5, bias), scale),
+            dtype,
+        )
         assert torch.equal(ours.cpu(), residual)
 
 
-def gated_silu(device, dtype):
+def activations(device, dtype):
     ops, x = new_ops(device, dtype), (torch.randn(4, 2 * 1100) * torch.tensor([[0.1], [1], [10], [40]])).to(dtype)
-    same = [torch.eye(1100)]
-    expected = REFERENCE.gated_linear(x.float(), REFERENCE.pack_matrix(same))
-    assert_near(ops.gated_linear(x.to(device), ops.pack_matrix(same)), expected, dtype)
+    for activation in ACTIVATIONS:
+        assert_near(ops.activate(x.to(device), activation), REFERENCE.activate(x.float(), activation), dtype)
+
+
+def routing(device, dtype):
+    ops, logits = new_ops(device, dtype), (3 * torch.randn(4, 11)).to(dtype)
+    logits[1] = logits[1].round()  # ties
+    for renormalizes in (False, True):
+        ours = ops.route(logits.to(device), 3, renormalizes).cpu()
+        torch.testing.assert_close(ours, REFERENCE.route(logits.float(), 3, renormalizes))
+    assert ops.route(logits.fill_(torch.nan).to(device), 3, True)[0, ::2].tolist() == [0, 1, 2]
+
+
+def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, inner=24, processors=1):
+    """One expert has more than a tile of rows. A row has the same bits alone."""
+    ops = new_ops(device, dtype, deterministic=True, processors=processors)
+    x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
+    stacks, plain = (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
+    whole = ops.mix(x.to(device), choices.to(device), stacks, Activation())
+    assert_near(whole, REFERENCE.mix(x.float(), choices, plain, Activation()), dtype, roundings=3)
+    few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), stacks, Activation())
+    assert torch.equal(ops.mix(*few), whole[5:7])
+    added = new_ops(device, dtype, processors=processors).mix(*few, into=whole[:2].clone())
+    assert_near(added, (whole[:2].float() + whole[5:7].float()).cpu(), dtype, roundings=3)
+
+
+def given_levels(device, dtype):
+    ops, parts = new_ops(device, dtype), [random_levels(size, 288) for size in (3, 2)]
+    batch = moved(make_batch([(0, 0, 5)], shuffled_tables(1, 1), torch.arange(5).int()[None]), device)
+    assert_near(
+        ops.embed(ops.pack_matrix(parts, bits=4), batch, 2.0), 2 * REFERENCE.pack_matrix(parts).weight, torch.float32
+    )
 
 
 def linear(device, dtype):
@@ -113,11 +165,11 @@ SHORT = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 3), (0, 5, 6)]]
 DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2, 3)]]
 
 
-def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING):
+def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, kind=PLAIN):
     """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
     ops = new_ops(device, dtype, processors=kv_heads)
     qkv, rope = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
-    arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None)
+    arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None, kind)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
     assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
 
@@ -134,7 +186,7 @@ def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, hea
         keys, values = data[table].float().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
         expected.append((0.2 * query.view(-1, 2, head_dim)[:kv_heads] @ keys.mT).softmax(-1) @ values)
     for count in processors:
-        out = new_ops(device, dtype, processors=count).attention(qkv, KVCache(data, kv_heads, head_dim), batch, 0.2)
+        out = new_ops(device, dtype, processors=count).attention(qkv, KVCache(data, kv_heads, head_dim), batch, PLAIN)
         assert_near(out, torch.stack(expected).flatten(1).cpu(), dtype)
 
 
@@ -151,7 +203,7 @@ def padding_writes_nowhere(device, dtype):
     batch = moved(make_batch([(1, 0, 1), (-1, 5, 6), (-1, 20, 21)], shuffled_tables(2, 32)), device)
     ops.rope_and_cache(qkv, rope, cache, batch)
     assert cache.data.count_nonzero() == 2 * 64
-    out = ops.attention(qkv, cache, batch, 0.2)
+    out = ops.attention(qkv, cache, batch, PLAIN)
     assert torch.equal(out[0], qkv[0, -64:].repeat(3))
     assert not out[1:].any()
 
@@ -164,7 +216,7 @@ def offsets_beyond_32_bits(device, dtype):
         batch, x = moved(make_batch([(0, 0, 20)], ints([blocks - 1, blocks - 2])[None]), device), qkv.clone()
         ops.rope_and_cache(x, rope, cache, batch)
         assert torch.equal(cache.data[-1, 1, 0], qkv[:BLOCK_SIZE, -64:])
-        outputs.append(ops.attention(x, cache, batch, 0.2))
+        outputs.append(ops.attention(x, cache, batch, PLAIN))
     assert torch.equal(*outputs)
 
 
@@ -202,8 +254,12 @@ CHECKS = {
         check.__name__: check
         for check in (
             embed_and_select,
-            rms_norm,
-            gated_silu,
+            gather_and_cap,
+            norm,
+            activations,
+            routing,
+            mixture,
+            given_levels,
             linear,
             wide_linear,
             ragged_decoding,
@@ -218,6 +274,11 @@ CHECKS = {
     "attention_128": partial(attention, heads=4, kv_heads=1, head_dim=128, normed=True),
     "attention_of_a_large_group": partial(attention, heads=20, kv_heads=1, head_dim=16, chunks=SHORT),
     "attention_of_drafts": partial(attention, heads=2, kv_heads=1, head_dim=16, chunks=DRAFTS),
+    "attention_in_a_window": partial(attention, heads=2, kv_heads=1, head_dim=16, kind=Attention(0.5, 66, 2.0)),
+    "attention_both_ways": partial(
+        attention, heads=2, kv_heads=1, head_dim=16, chunks=MIXED[:1], kind=Attention(0.2, is_causal=False)
+    ),
+    "int8_mixture": partial(mixture, bits=8, tokens=9),
     "int8": partial(quantized, bits=8),
     "int4": partial(quantized, bits=4),
     "attention_256": partial(attention, heads=2, kv_heads=1, head_dim=256),

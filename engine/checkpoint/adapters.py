@@ -1,0 +1,41 @@
+"""Finds the LoRA adapters that the settings name, and reads their configs."""
+
+import os
+
+import msgspec
+
+from continuo.configs.files import read_json
+from continuo.configs.model import AdapterFiles
+from continuo.configs.settings import Settings, adapter_paths
+from continuo.engine.checkpoint.locate import locate_adapter
+
+# Each of these changes what the same tensors mean.
+_UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config", "use_bdlora")
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq")  # until PEFT has converted the adapter
+
+
+def fetch_adapters(settings: Settings) -> tuple[AdapterFiles, ...]:
+    found = []
+    for name, path in adapter_paths(settings).items():
+        try:
+            found.append(_describe(name, path))
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ValueError(f"the adapter {name!r} cannot be used: {error}") from None
+    return tuple(found)
+
+
+def _describe(name: str, path: str) -> AdapterFiles:
+    folder = locate_adapter(path)
+    config = read_json(folder / "adapter_config.json")
+    if (kind := config.get("peft_type")) != "LORA":
+        raise ValueError(f"its peft_type is {kind!r}, not 'LORA'")
+    for option in filter(config.get, _UNSUPPORTED):
+        raise ValueError(f"{option} is not supported")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGES_BASE):
+        raise ValueError(f"init_lora_weights {start!r} changed the base model; have PEFT convert it to a plain LoRA")
+    fields = {"name": name, "folder": os.fsencode(folder), "alpha": config.get("lora_alpha", 8)}
+    fields |= {
+        "alpha_patterns": config.get("alpha_pattern") or {},
+        "is_rank_stabilized": bool(config.get("use_rslora")),
+    }
+    return msgspec.convert(fields, AdapterFiles)

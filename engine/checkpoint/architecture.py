@@ -1,0 +1,89 @@
+"""Decides how a checkpoint runs: which family it is or that transformers runs it, and whether it generates or pools."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from continuo.configs.model import ModelShape
+from continuo.engine.checkpoint.pooling import embedding_pooling, has_pooling_files, scoring_pooling
+from continuo.engine.checkpoint.quantization import stored_quantization
+from continuo.engine.checkpoint.shapes import common_fields, fallback_shape, rope_fields
+from continuo.engine.checkpoint.vision import vision_of
+from continuo.engine.models.families import FAMILIES, VISION_TYPES, WRAPPER_TYPES, Fields, NoFastPathError
+
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_EMBEDDING = ("Model", "ForMaskedLM", "ForPreTraining")
+_SCORING = "ForSequenceClassification"
+
+
+class Wishes(NamedTuple):
+    runner: str = "auto"
+    model_impl: str = "auto"
+
+
+def shape_of_model(folder: Path, config: Any, wishes: Wishes) -> ModelShape:
+    name = _name(config)
+    dtype: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    fields: Fields = {
+        "stored_dtype": dtype if dtype in ("float32", "float16") else "bfloat16",
+        "stored_quantization": stored_quantization(getattr(config, "quantization_config", None)),
+        "tied_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
+    }
+    try:
+        try:
+            if wishes.model_impl == "transformers":
+                raise NoFastPathError("--model-impl is transformers")
+            shape = _native_shape(folder, config, fields)
+        except NoFastPathError as obstacle:
+            shape = _through_transformers(config, fields, str(obstacle))
+        return _with_task(folder, config, shape, wishes.runner)
+    except (ValueError, AttributeError, KeyError, TypeError) as error:  # a config can lack, or mistype, anything
+        raise ValueError(f"the architecture {name} is not supported: {error}") from None
+
+
+def _name(config: Any) -> str:
+    return str((config.architectures or [config.model_type])[0])
+
+
+def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelShape:
+    is_wrapped = config.model_type in WRAPPER_TYPES
+    text = config.get_text_config() if is_wrapped else config
+    family = FAMILIES.get(text.model_type)
+    if not family or not (
+        is_wrapped or not config.architectures or _name(config).lower().startswith(family.class_prefix.lower())
+    ):
+        raise NoFastPathError("it is none of the families on the fast path")
+    sizes = common_fields(text) | family.fields(text) | fields | {"family": text.model_type}
+    shape = ModelShape(**sizes | rope_fields(text, sizes["head_dim"]))
+    if shape.experts and not 0 < shape.experts.per_token <= shape.experts.count:
+        raise ValueError("num_experts_per_tok must be from 1 to the number of experts")
+    if config.model_type not in VISION_TYPES:
+        return shape
+    vision = vision_of(folder, config)
+    return replace(shape, vision=vision, other_parameters=vision.tower.num_parameters)
+
+
+def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelShape:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if not causal or causal not in (config.architectures or [causal]) or config.is_encoder_decoder:
+        raise ValueError(f"{obstacle}, and it is no causal model of transformers' own")
+    if fields["stored_quantization"]:
+        raise ValueError(f"{obstacle}, and only the fast path reads quantised checkpoints")
+    return fallback_shape(config, fields)
+
+
+def _with_task(folder: Path, config: Any, shape: ModelShape, runner: str) -> ModelShape:
+    name = _name(config)
+    generates = shape.is_causal and (not config.architectures or name.endswith(_GENERATING) or not shape.family)
+    if runner == "generate" and not generates:
+        raise ValueError("it cannot generate text, which --runner generate asks for")
+    if generates and (runner == "generate" or (runner == "auto" and not has_pooling_files(folder))):
+        return shape
+    if name.endswith(_SCORING):
+        return replace(shape, pooling=scoring_pooling(folder, config, shape.is_causal))
+    if not (generates or name.endswith(_EMBEDDING) or not config.architectures):
+        raise ValueError("its head is not one for generating, embedding or reranking")
+    return replace(shape, pooling=embedding_pooling(folder, shape.is_causal), vision=None)

@@ -1,0 +1,35 @@
+"""BERT's encoder, which normalises after each half of a layer."""
+
+from torch import Tensor
+
+from continuo.engine.models.layer import Layers
+from continuo.engine.models.loader import Loader
+from continuo.engine.models.model import ModelState
+from continuo.kernels.ops import Batch
+
+
+class Encoder:
+    is_recordable = True
+
+    def __init__(self, load: Loader) -> None:
+        self.shape, self.ops = shape, ops = load.shape, load.ops
+        layout, hidden, offset = load.layout, shape.hidden_size, shape.position_offset
+        self._embedding = load.table(load.read(f"{layout.embedding}.weight", shape.vocab_size, hidden))
+        positions = load.read(f"{layout.positions}.weight", offset + shape.max_positions, hidden)[offset:].float()
+        segments = load.read(f"{layout.segments}.weight", shape.num_segments, hidden)[:2].float()
+        self._places = ops.pack_vector((segments[:, None] + positions).flatten(0, 1))
+        self._first_norm = load.norm(layout.outer_norm)
+        self._layers = Layers(load)
+
+    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
+        return self._layers.new_state(num_blocks, max_model_len)
+
+    def forward(self, batch: Batch, state: ModelState) -> Tensor:
+        ops, adapters = self.ops, state.adapter_choices(self.ops, batch)
+        places = batch.positions if state.places is None else state.places[: len(batch.positions)]
+        x = ops.norm(ops.embed(self._embedding, batch), ops.gather_rows(self._places, places), self._first_norm)
+        for layer in self._layers:
+            attended = layer.attend(x, batch, state.caches[0], state, adapters)
+            x = ops.norm(x, layer.project(attended, adapters), layer.attention_norm)
+            x = ops.norm(x, layer.mlp(x, adapters), layer.mlp_norm)
+        return x

@@ -1,0 +1,125 @@
+"""Reads a model's parts by name, and packs them for a back end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from continuo.configs.model import Activation, ModelShape
+from continuo.engine.models.adapters import Adapter, fused_updates
+from continuo.engine.models.layouts import Layout
+from continuo.engine.models.weights import Weights
+from continuo.kernels.ops import Norm, Ops, Stack
+from continuo.kernels.quantize import Quantized, Weight, as_floats, bytes_per_weight, rows_of, shape_of
+
+TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
+
+
+def weight_bytes(shape: ModelShape, dtype: torch.dtype, bits: int | None) -> int:
+    def size(bits: int | None) -> float:
+        return bytes_per_weight(bits) if bits else dtype.itemsize
+
+    tables, stored = shape.num_table_parameters, shape.stored_quantization
+    layer_bits = min(bits or 8, stored.bits) if stored else bits
+    return int(tables * size(bits and TABLE_BITS) + (shape.num_parameters - tables) * size(layer_bits))
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    ops: Ops[Any]
+    matrix: Any
+    updates: tuple[Stack[Any], Stack[Any]] | None = None  # the adapters', if any of them changes it
+
+    def __call__(self, x: Tensor, adapters: Tensor | None, activation: Activation | None = None) -> Tensor:
+        if self.updates is None or adapters is None:
+            return self.ops.linear(x, self.matrix, activation)
+        x = self.ops.activate(x, activation) if activation else x
+        return self.ops.mix(x, adapters, self.updates, into=self.ops.linear(x, self.matrix))
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a model is built from."""
+
+    ops: Ops[Any]
+    weights: Weights
+    bits: int | None = None  # as --quantization asks
+    adapters: Sequence[Adapter] = ()
+
+    def adapted(
+        self, matrix: Any, parts: Sequence[tuple[Sequence[str], int]], inputs: int, order: Tensor | None = None
+    ) -> Linear:
+        """`parts` has the spellings of each module in the matrix, and its outputs."""
+        pairs = fused_updates([[own.take(*part, inputs) for part in parts] for own in self.adapters])
+        if not pairs:
+            return Linear(self.ops, matrix)
+        downs, ups = [[down] for down, _ in pairs], [[up if order is None else up[order]] for _, up in pairs]
+        return Linear(self.ops, matrix, (self.ops.pack_stack(downs), self.ops.pack_stack(ups)))
+
+
+class Loader:
+    """Its names are relative to the model's root, which it finds among the layout's."""
+
+    def __init__(self, source: Source, shape: ModelShape, layout: Layout) -> None:
+        self.source, self.ops, self.shape, self.layout = source, source.ops, shape, layout
+        self._weights = source.weights
+        first_layer = f"{layout.layers}.0.{layout.attention_out}"
+        self._root = next((own for own in layout.roots if self._weights.has_matrix(own + first_layer)), layout.roots[0])
+
+    def __contains__(self, name: str) -> bool:
+        return self._root + name in self._weights or self._weights.has_matrix(self._root + name)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._weights.read(self._root + name, *shape)
+
+    def read_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+        if self.layout.is_transposed and f"{module}.weight" in self:
+            return self.read(f"{module}.weight", inputs, outputs).T
+        return self._weights.read_matrix(self._root + module, outputs, inputs)
+
+    def gains(self, module: str, width: int) -> Tensor:
+        return self._vector(module, width, "weight", "gamma").float() + (self.layout.norm == "rms_plus_one")
+
+    def norm(self, module: str, scale: float = 1.0) -> Norm:
+        width, pack = self.shape.hidden_size, self.ops.pack_vector
+        bias = (
+            pack(self._vector(module, width, "bias", "beta").float() * scale) if self.layout.norm == "layer" else None
+        )
+        return Norm(pack(self.gains(module, width) * scale), self.shape.norm_eps, bias)
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, order: Tensor | None = None) -> Linear:
+        """One matrix for all the named modules. `order` rearranges the outputs inside each."""
+        bias = torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()]) if has_bias else None
+        parts = [self.read_matrix(name, size, inputs) for name, size in outputs.items()]
+        if order is not None:
+            bias, pieces = None if bias is None else bias[order], torch.split(order, list(outputs.values()))
+            parts = [rows_of(part, piece - piece.min()) for part, piece in zip(parts, pieces, strict=True)]
+        (parts,), bits = self._in_one_form([parts])
+        spelled = [([root + name for root in self.layout.roots], size) for name, size in outputs.items()]
+        return self.source.adapted(self.ops.pack_matrix(parts, bias, bits), spelled, inputs, order)
+
+    def router(self, module: str, experts: int) -> Linear:
+        """Never quantised: a small error here picks another expert."""
+        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, experts, self.shape.hidden_size))])
+        spellings = [root + module for root in self.layout.roots]
+        return self.source.adapted(matrix, [(spellings, experts)], self.shape.hidden_size)
+
+    def stack(self, members: list[list[Weight]]) -> Stack[Any]:
+        return self.ops.pack_stack(*self._in_one_form(members))
+
+    def table(self, weight: Weight) -> Any:
+        assert shape_of(weight)[1] == self.shape.hidden_size
+        return self.ops.pack_matrix([as_floats(weight)], bits=self.source.bits and TABLE_BITS)
+
+    def _vector(self, module: str, width: int, name: str, old_name: str) -> Tensor:
+        is_old = f"{module}.{name}" not in self and f"{module}.{old_name}" in self
+        return self.read(f"{module}.{old_name if is_old else name}", width)
+
+    def _in_one_form(self, members: list[list[Weight]]) -> tuple[list[list[Weight]], int | None]:
+        """A quantised checkpoint's matrices keep their 4-bit levels if they can. 8 bits hold any others closely."""
+        if all(isinstance(part, Quantized) for parts in members for part in parts):
+            return members, 4
+        bits = self.source.bits or (8 if self.shape.stored_quantization else None)
+        return [list(map(as_floats, parts)) for parts in members], bits

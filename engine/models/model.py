@@ -1,0 +1,35 @@
+"""What the runner asks of a model, and what it gives one."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from continuo.configs.model import ModelShape, Rope
+from continuo.kernels.ops import Batch, KVCache, Ops
+
+
+@dataclass(slots=True)
+class ModelState:
+    """The tensors that stay in place from step to step, so that a recorded pass finds them."""
+
+    caches: list[KVCache]
+    ropes: dict[Rope, Tensor]
+    adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.mix`
+    places: Tensor | None = None  # [tokens]: the position, plus `max_positions` in the second text of a pair
+    image_features: Tensor | None = None  # [tokens, hidden]: those of this step's image tokens
+    image_indices: Tensor | None = None  # [tokens]: into those, or -1
+
+    def adapter_choices(self, ops: Ops[Any], batch: Batch) -> Tensor | None:
+        return None if self.adapters is None else ops.gather_rows(self.adapters, batch.token_rows)
+
+
+class Model(Protocol):
+    shape: ModelShape
+    ops: Ops[Any]
+    is_recordable: bool  # its forward pass is made of ops alone
+
+    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState: ...
+
+    def forward(self, batch: Batch, state: ModelState) -> Tensor:
+        """The logits for `batch.sample_indices`; or, if the model pools, every token's hidden state."""

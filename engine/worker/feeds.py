@@ -1,0 +1,83 @@
+"""What some models read beside tokens. A feed puts a tensor into the model's state, and fills it for each step."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from continuo.configs.model import ModelShape
+from continuo.engine.models.model import ModelState
+from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.transfers import copy_to, scatter_rows
+from continuo.managers.messages import Image
+from continuo.managers.scheduler.step import Step
+
+
+class Feed(Protocol):
+    def load(self, step: Step) -> None: ...
+
+
+class AdapterFeed:
+    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device) -> None:
+        self._choices = state.adapters = torch.zeros(capacity.num_rows, 2, device=device)
+
+    def load(self, step: Step) -> None:
+        if step.admissions:
+            rows, adapters = np.array([(own.row, own.extras.adapter) for own in step.admissions]).T
+            scatter_rows(self._choices, rows, np.stack([(adapters - 1).clip(0), adapters > 0], 1).astype(np.float32))
+
+
+class SegmentFeed:
+    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, shape: ModelShape) -> None:
+        self._places = state.places = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
+        self._stride, self._second_from = shape.max_positions, np.zeros(capacity.num_rows, np.int64)
+
+    def load(self, step: Step) -> None:
+        for admission in step.admissions:
+            self._second_from[admission.row] = admission.extras.second_segment or self._stride
+        positions = np.arange(step.counts.sum()) + (step.starts + step.counts - step.counts.cumsum()).repeat(
+            step.counts
+        )
+        places = positions + self._stride * (positions >= self._second_from[step.rows].repeat(step.counts))
+        copy_to(self._places[: len(places)], places.astype(np.int32))
+
+
+class ImageFeed:
+    def __init__(
+        self,
+        state: ModelState,
+        capacity: Capacity,
+        device: torch.device,
+        shape: ModelShape,
+        features_of: Callable[[Image], Tensor],
+    ) -> None:
+        assert shape.vision
+        self._features = state.image_features = torch.empty(capacity.max_tokens, shape.hidden_size, device=device)
+        self._indices = state.image_indices = torch.full((capacity.max_tokens,), -1, dtype=torch.int32, device=device)
+        self._token_id, self._features_of = shape.vision.token_id, features_of
+        self._images: dict[int, list[tuple[Image, NDArray[np.int64]]]] = {}  # by row, with their tokens' positions
+        self._ends = np.zeros(capacity.num_rows, np.int64)  # of each row's last image
+        self._is_blank = True
+
+    def load(self, step: Step) -> None:
+        for admission in step.admissions:
+            ids, images = admission.token_ids, admission.extras.images
+            self._images[admission.row] = [
+                (own, own.start + np.flatnonzero(ids[own.start : own.end] == self._token_id)) for own in images
+            ]
+            self._ends[admission.row] = images[-1].end if images else 0
+        entries = np.flatnonzero(step.starts < self._ends[step.rows]).tolist()
+        if not entries and self._is_blank:
+            return
+        indices, firsts, used = np.full(len(self._indices), -1, np.int32), step.counts.cumsum() - step.counts, 0
+        for at in entries:
+            for image, positions in self._images[int(step.rows[at])]:
+                low, high = positions.searchsorted([step.starts[at], step.starts[at] + step.counts[at]]).tolist()
+                self._features[used : used + high - low] = self._features_of(image)[low:high]
+                indices[firsts[at] + positions[low:high] - step.starts[at]] = range(used, used + high - low)
+                used += high - low
+        copy_to(self._indices, indices)
+        self._is_blank = not entries

@@ -1,0 +1,123 @@
+// Mixtures of experts, and of adapters. `route` and `mix` in kernels/ops.py define them.
+//
+// The (token, choice) pairs are sorted by expert, and all the chosen experts' products run as one job. A row of a
+// product has the same bits in any company, and a token's results are added in the order of its choices.
+#pragma once
+
+#include <cfloat>
+#include <vector>
+
+#include "formats.h"
+#include "rows.h"
+#include "threads.h"
+
+namespace continuo {
+
+struct Choice { float expert, weight; };
+
+inline void route_row(const float* logits, int experts, int count, bool renormalizes, Choice* out) {
+  thread_local std::vector<float> left;
+  left.resize(experts);
+  // A row that is not numbers fails through its residual. Here it only has to choose distinct experts.
+  std::transform(logits, logits + experts, left.begin(), [](float x) { return x == x ? std::clamp(x, -1e30f, 1e30f) : 0; });
+  float best = *std::max_element(left.begin(), left.end()), total = 0;
+  for (int i = 0; i < count; i++) {
+    auto next = std::max_element(left.begin(), left.end());
+    out[i] = {float(next - left.begin()), std::exp(*next - best)};
+    total += out[i].weight;
+    *next = -INFINITY;
+  }
+  if (!renormalizes)
+    for (float logit : left) total += std::exp(logit - best);
+  for (int i = 0; i < count; i++) out[i].weight /= total;
+}
+
+struct Mixture {
+  std::vector<MatrixArgs> first, second;
+  int choices_per_row, function;
+  bool is_gated, adds;
+};
+
+// It keeps its working memory from one call to the next.
+class Mixer {
+ public:
+  void run(ThreadPool& pool, const Mixture& mixture, const float* x, const Choice* choices, int rows, float* out) {
+    const int count = mixture.choices_per_row;
+    const int64_t inputs = mixture.first[0].inputs, middle = mixture.first[0].outputs, width = mixture.second[0].outputs;
+    sort_pairs(choices, rows, count, int(mixture.first.size()));
+    float *hidden = hidden_.of<float>(starts_.back() * middle), *results = results_.of<float>(starts_.back() * width);
+    multiply_all(pool, mixture.first, hidden, [&](int first) { return GatheredRows{x, inputs, &tokens_[first]}; });
+    multiply_all(pool, mixture.second, results, [&](int first) {
+      return ActivatedRows{hidden + first * middle, mixture.second[0].inputs, mixture.function, mixture.is_gated};
+    });
+    pool.for_rows(rows, width * count, [&](int64_t row) {
+      float* sums = out + row * width;
+      if (!mixture.adds) std::fill_n(sums, width, 0.0f);
+      for (int64_t pair = row * count; pair < (row + 1) * count; pair++)
+        for (int i = 0; choices[pair].weight != 0 && i < width; i += kLanes) {
+          int left = int(width - i);
+          Vec result = load_up_to(results + places_[pair] * width + i, left);
+          store_up_to(sums + i, fma(splat(choices[pair].weight), result, load_up_to(sums + i, left)), left);
+        }
+    });
+  }
+
+ private:
+  struct GatheredRows {
+    const float* x;
+    int64_t width;
+    const int* tokens;
+
+    INLINE Vec at(int row, int column, int count) const { return load_up_to(x + tokens[row] * width + column, count); }
+  };
+
+  // Where a chosen expert's part of a job begins.
+  struct Share { int expert, tile, chunk; int64_t input_byte; };
+
+  void sort_pairs(const Choice* choices, int rows, int count, int experts) {
+    starts_.assign(experts + 1, 0);
+    for (int pair = 0; pair < rows * count; pair++) starts_[int(choices[pair].expert) + 1] += choices[pair].weight != 0;
+    for (int expert = 0; expert < experts; expert++) starts_[expert + 1] += starts_[expert];
+    next_ = starts_;
+    places_.resize(rows * count);
+    tokens_.resize(rows * count);
+    for (int pair = 0; pair < rows * count; pair++)
+      if (choices[pair].weight != 0) tokens_[places_[pair] = next_[int(choices[pair].expert)]++] = pair / count;
+  }
+
+  template <class RowsFrom>
+  void multiply_all(ThreadPool& pool, const std::vector<MatrixArgs>& matrices, float* out, RowsFrom rows_from) {
+    auto with_product = [&](int expert, char* inputs, auto body) {
+      int first = starts_[expert], rows = starts_[expert + 1] - first;
+      with_type(matrices[expert], [&](auto matrix) {
+        Product product(matrix, out + int64_t{first} * matrix.outputs, rows, pool.size(), inputs);
+        body(product, product.input_bytes(matrix, rows));
+      });
+    };
+    Share end{};
+    shares_.clear();
+    for (; end.expert < int(matrices.size()); end.expert++)
+      if (starts_[end.expert + 1] > starts_[end.expert])
+        with_product(end.expert, nullptr, [&](const auto& product, int64_t bytes) {
+          shares_.push_back(end);
+          end = {end.expert, end.tile + product.tiles(), end.chunk + product.chunks(), end.input_byte + bytes};
+        });
+    char* inputs = inputs_.of<char>(end.input_byte);
+    auto for_each = [&](int Share::*first, auto body) {
+      pool.for_each(end.*first, [&](int index) {
+        const Share& share = std::partition_point(shares_.begin(), shares_.end(), [&](auto& s) { return s.*first <= index; })[-1];
+        with_product(share.expert, inputs + share.input_byte,
+                     [&](const auto& product, int64_t) { body(product, share.expert, index - share.*first); });
+      });
+    };
+    for_each(&Share::tile, [&](const auto& product, int expert, int tile) { product.prepare(rows_from(starts_[expert]), tile); });
+    for_each(&Share::chunk, [&](const auto& product, int, int chunk) { product.multiply_chunk(chunk); });
+  }
+
+  std::vector<int> starts_, next_;  // by expert, in the sorted pairs
+  std::vector<int> places_, tokens_;  // each pair's place once sorted, and each place's token
+  std::vector<Share> shares_;
+  Scratch inputs_, hidden_, results_;
+};
+
+}  // namespace continuo

@@ -1,0 +1,118 @@
+"""Routing and grouping for mixtures of experts, and of adapters. No count reaches the host, so graphs can hold them.
+
+A pair is one of a token's choices. The matrix products take their rows from `rows_of_tile`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from continuo.kernels.cuda.launch import wait_for_inputs
+
+
+class Groups(NamedTuple):
+    pairs: Tensor  # int32 [experts, tokens]: those that chose each
+    counts: Tensor  # int32 [experts]
+    num_pairs: int
+
+    def num_tiles(self, rows: int) -> int:
+        """However the pairs fall."""
+        return min(self.num_pairs, self.num_pairs // rows + len(self.counts))
+
+
+def group_arguments(groups: Groups | None, num_rows: int) -> dict[str, object]:
+    """For a product that reads `num_rows`: one for each pair, or one for each token."""
+    if groups is None:
+        return {"pairs": None, "counts": None, "num_rows": num_rows, "EXPERTS": 0, "PAIRS_PER_ROW": 1}
+    experts, tokens = groups.pairs.shape
+    tables = {"pairs": groups.pairs, "counts": groups.counts, "num_rows": tokens}
+    return tables | {"EXPERTS": experts, "PAIRS_PER_ROW": max(1, groups.num_pairs // max(1, num_rows))}
+
+
+@triton.constexpr_function
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def rows_of_tile(
+    pairs: tl.tensor, counts: tl.tensor, num_rows: int, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows of the output, which of them are real, and their expert: EXPERTS for a tile to spare."""
+    tile, lanes = tl.program_id(0), tl.arange(0, BLOCK_M)
+    if pairs is None:
+        rows = tile.to(tl.int64) * BLOCK_M + lanes
+        real, expert = rows < num_rows, 0
+    else:
+        each = tl.arange(0, _padded(EXPERTS))
+        tiles = tl.cdiv(tl.load(counts + each, mask=each < EXPERTS, other=0), BLOCK_M)
+        earlier = (tl.cumsum(tiles) <= tile) & (each < EXPERTS)
+        expert = tl.sum(earlier.to(tl.int64))
+        places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + lanes
+        real = places < tl.load(counts + expert, mask=expert < EXPERTS, other=0)
+        rows = tl.load(pairs + expert * num_rows + places, mask=real, other=0).to(tl.int64)
+    return rows, real, expert
+
+
+@triton.jit
+def route(
+    logits: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, RENORMALIZES: tl.constexpr
+) -> None:
+    row, each, slots = tl.program_id(0).to(tl.int64), tl.arange(0, _padded(EXPERTS)), tl.arange(0, _padded(COUNT))
+    wait_for_inputs()
+    left = tl.load(logits + row * EXPERTS + each, mask=each < EXPERTS, other=0.0).to(tl.float32)
+    # A row that is not numbers fails through its residual. Here it only has to choose distinct experts.
+    left = tl.where(each < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), float("-inf"))
+    best = tl.max(left)
+    total = tl.sum(tl.exp(left - best))
+    experts, weights = tl.zeros(slots.shape, tl.float32), tl.zeros(slots.shape, tl.float32)
+    for slot in range(COUNT):
+        logit, expert = tl.max(left, axis=0, return_indices=True)
+        experts = tl.where(slots == slot, expert.to(tl.float32), experts)
+        weights = tl.where(slots == slot, tl.exp(logit - best), weights)
+        left = tl.where(each == expert, float("-inf"), left)
+    out += 2 * (row * COUNT + slots)
+    tl.store(out, experts, mask=slots < COUNT)
+    tl.store(out + 1, weights / (tl.sum(weights) if RENORMALIZES else total), mask=slots < COUNT)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def group_pairs(
+    choices: tl.tensor, pairs: tl.tensor, counts: tl.tensor, num_tokens: int, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    expert, found = tl.program_id(0), tl.zeros((), tl.int32)
+    wait_for_inputs()
+    for first in range(0, num_tokens * COUNT, BLOCK):
+        each = first + tl.arange(0, BLOCK)
+        inside = each < num_tokens * COUNT
+        weights = tl.load(choices + 2 * each + 1, mask=inside, other=0.0)
+        own = ((tl.load(choices + 2 * each, mask=inside, other=0.0) == expert) & (weights != 0)).to(tl.int32)
+        tl.store(pairs + expert * num_tokens + found + tl.cumsum(own) - 1, each, mask=own > 0)
+        found += tl.sum(own)
+    tl.store(counts + expert, found)
+
+
+@triton.jit
+def add_choices(
+    results: tl.tensor,
+    choices: tl.tensor,
+    out: tl.tensor,
+    ADDS: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, sums = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    wait_for_inputs()
+    if ADDS:
+        sums = tl.load(out + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    for slot in tl.static_range(COUNT):
+        pair = row * COUNT + slot
+        weight = tl.load(choices + 2 * pair + 1)
+        sums += weight * tl.load(
+            results + pair * WIDTH + columns, mask=columns < tl.where(weight != 0, WIDTH, 0), other=0.0
+        ).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, sums.to(out.dtype.element_ty), mask=inside)

@@ -1,0 +1,24 @@
+"""Ends the sequences of a model that pools. Each asks for one token, and gets a vector in its place."""
+
+import dataclasses
+
+import numpy as np
+
+from continuo.managers.messages import Ending
+from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.step import Step, StepResult
+
+_NOT_A_NUMBER = Ending("abort", error="the model's output was not finite")
+
+
+def commit_vectors(scheduler: Scheduler, step: Step, result: StepResult) -> None:
+    assert result.vectors is not None
+    endings = {}
+    for at in np.flatnonzero(step.samples).tolist():
+        sequence, vector = scheduler.running.get(int(step.rows[at])), result.vectors[at]
+        if sequence and sequence.tenancy == step.tenancies[at]:
+            endings[sequence.id] = (
+                Ending("stop", vector=vector.tobytes()) if np.isfinite(vector).all() else _NOT_A_NUMBER
+            )
+    scheduler.commit(dataclasses.replace(step, samples=np.zeros_like(step.samples)), result)
+    scheduler.report.endings |= endings
