@@ -1,6 +1,7 @@
 """Compiles grammars with llguidance, and computes their masks."""
 
 import functools
+import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -43,7 +44,8 @@ class GrammarCompiler:
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # some faults show only now
         if trial.is_error():
-            raise ValueError(trial.get_error().partition("<backtrace")[0].partition("<non-verbose")[0].strip()[:500])
+            cause = trial.get_error().partition("<backtrace")[0].partition("<non-verbose")[0].strip()[:500]
+            raise ValueError(cause.replace("NoExtensionBias", "no text fits it"))
         return matcher
 
     def _start_compiling(self, grammar: str) -> "Future[LLMatcher]":
@@ -57,10 +59,30 @@ class GrammarCompiler:
         spec = self._model.tokenizer
         assert spec is not None
         eos = [token_id for token_id in self._model.eos_token_ids if token_id < spec.size]
-        return LLTokenizer(spec.serialized, self._model.num_token_ids, eos)
+        return LLTokenizer(_with_unspellable_specials(spec.serialized), self._model.num_token_ids, eos)
 
     @functools.cached_property
     def _executor(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
         return LLExecutor(min(self._threads, 32))
+
+
+def _with_unspellable_specials(serialized: str) -> str:
+    """llguidance tokenises text that a grammar forces, and would turn a special token's text in it into that token."""
+    tokenizer, names = json.loads(serialized), {}
+    for token in tokenizer["added_tokens"]:
+        if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+            names[token["content"]] = f"<\uffff{token['id']}>"
+            token["content"] = names[token["content"]]
+    model = tokenizer["model"]
+    made = {"".join(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ())}
+    if not made.isdisjoint(names):  # then the vocabulary needs its own name for one
+        return serialized
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(text, text): token_id for text, token_id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(text, text), score] for text, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    return json.dumps(tokenizer)

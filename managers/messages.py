@@ -51,6 +51,7 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     tool_format: str | None = None  # unless no call may come
     tool_names: tuple[str, ...] = ()
     parallel_calls: bool = True
+    has_only_calls: bool = False  # a grammar sees to that
     hidden: tuple[str, ...] = ()  # the text of `TextOptions.markers`
 
 

@@ -14,7 +14,8 @@ from continuo.configs.model import ModelDescription
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.chat.images import ImagePlacer, Picture, Placed, take_images
 from continuo.managers.chat.prompter import ChatPrompt, Prompter
-from continuo.managers.chat.reply_grammar import serialized
+from continuo.managers.chat.reply_grammar import arguments_grammar, serialized
+from continuo.managers.chat.tools import Toolbox
 from continuo.managers.messages import Request, Sampling
 from continuo.managers.pooling import PoolingInput, pooled_ids
 from continuo.managers.sampling_params import Params, given_values
@@ -99,7 +100,12 @@ class TokenizerManager:
         ids = self._encode_bounded(text, truncates, False, most)  # the template writes any BOS
         if tools and answer:
             self._checked([answer], param)  # alone first, so that an error names the field at fault
-        grammar = self._checked(self.prompter.grammar.build(reply, tools, answer), "tools" if tools else param)
+        try:
+            grammar = self._checked(self.prompter.grammar.build(reply, tools, answer), "tools" if tools else param)
+        except InvalidRequestError:
+            if not tools:
+                raise
+            grammar = self._checked(self.prompter.grammar.build(reply, self._enforceable(tools), answer), "tools")
         request = self._with_images(self._validator.request(ids, params, self._sequence_ids, grammar), placed)
         if not (reply.reasoning_tags or reply.tool_format):
             return request
@@ -147,6 +153,18 @@ class TokenizerManager:
         prompt = self.prompter.prompt(dataclasses.replace(conversation, messages=messages))
         text, placed = self._images.expand(prompt.text, sources, "messages") if sources else (prompt.text, [])
         return prompt._replace(text=text), placed
+
+    def _enforceable(self, tools: Toolbox) -> Toolbox:
+        """A tool that is not strict, and whose parameters do not compile, takes any object."""
+        functions = []
+        for function in tools.callable:
+            try:
+                if not function.get("strict"):
+                    self._checked([arguments_grammar(function)], "tools")
+                functions.append(function)
+            except InvalidRequestError:
+                functions.append(function | {"parameters": {"type": "object"}})
+        return dataclasses.replace(tools, callable=functions)
 
     def _checked(self, grammars: list[Grammar], param: str) -> str | None:
         if not grammars:

@@ -25,7 +25,7 @@ class OutputFile:
         self._file = _open_locked(self._path)
         self.places: dict[str, tuple[int, int]] = {}  # each row's offset and size, by id
         try:
-            if not self._read_earlier_rows():
+            if not self._read_earlier_rows({job.id for job in jobs if not job.problem}):
                 self._rewrite()
         except BaseException:
             self.close()
@@ -44,9 +44,9 @@ class OutputFile:
         with contextlib.suppress(OSError):  # a full disk has been reported already
             self._file.close()
 
-    def _read_earlier_rows(self) -> bool:
+    def _read_earlier_rows(self, known: set[str]) -> bool:
         """Returns whether the file holds only rows to keep."""
-        known, offset, is_clean = set(self._order), self._file.seek(0), True
+        offset, is_clean = self._file.seek(0), True
         for number, data in enumerate(self._file, start=1):
             row_id = _successful_id(data)
             if row_id and row_id in known and row_id not in self.places and data.endswith(b"\n"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http.access import middleware
 from continuo.entrypoints.http.errors import install_error_handlers, json_response
@@ -15,7 +16,7 @@ from continuo.entrypoints.http.gate import Gate
 from continuo.entrypoints.http.metrics import Exporter
 from continuo.entrypoints.http.page import page_response
 from continuo.entrypoints.http.reading import read_json
-from continuo.entrypoints.protocols import messages, tokens
+from continuo.entrypoints.protocols import messages, responses, tokens
 from continuo.entrypoints.protocols.bodies import Body, Json, openapi_body
 from continuo.entrypoints.protocols.messages_input import MessagesBody
 from continuo.entrypoints.protocols.pooling import Embeddings, Rerank
@@ -27,6 +28,7 @@ _COUNTING: dict[str, tuple[type[Body], Callable[[Json, Service], Json]]] = {
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
     "/v1/messages/count_tokens": (MessagesBody, messages.count_tokens),
+    "/v1/responses/input_tokens": (responses.ResponsesBody, responses.count_input_tokens),
 }
 
 
@@ -66,7 +68,9 @@ def _add_work_routes(app: FastAPI, engine: AsyncEngine, gate: Gate, service: Ser
         app.post(path, openapi_extra=openapi_body(kind, samples=False))(count)
 
     @app.get("/v1/responses/{response_id}")
-    async def retrieve_response(response_id: str) -> Response:
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise InvalidRequestError("a stored response cannot be streamed again", "stream", "unsupported_parameter")
         return json_response(service.store.get(response_id).response)
 
     @app.delete("/v1/responses/{response_id}")
@@ -83,6 +87,7 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
     async def card(name: str) -> Json:
         await gate.wait_until_loaded()
         about = {"id": name, "object": "model", "created": created, "owned_by": "continuo"}
+        about |= {"type": "model", "display_name": name, "created_at": time.strftime("%FT%TZ", time.gmtime(created))}
         parent = service.model_name if name in client.adapters else None
         return about | {"max_model_len": client.max_model_len, "parent": parent}
 
@@ -110,9 +115,9 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response(
-            {"object": "list", "data": [await card(name) for name in (service.model_name, *client.adapters)]}
-        )
+        cards = [await card(name) for name in (service.model_name, *client.adapters)]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # for Anthropic's SDK
+        return json_response({"object": "list", "data": cards} | page)
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:

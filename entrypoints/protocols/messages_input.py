@@ -86,7 +86,7 @@ def _turns(message: Json, where: str) -> list[Json]:
                 calls.append({"id": block.get("id"), "type": "function", "function": function})
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
-            case {"type": "redacted_thinking"}:
+            case {"type": "redacted_thinking" | "server_tool_use" | "web_search_tool_result" | "web_fetch_tool_result"}:
                 pass
             case _:
                 rest.append(block)

@@ -188,6 +188,11 @@ class Responses(BlockTranslation):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
+def count_input_tokens(parsed: Json, service: Service) -> Json:
+    count = len(service.client.tokenizer.tokenize(Responses(parsed, service).prompts[0]))
+    return {"object": "response.input_tokens", "input_tokens": count}
+
+
 def _custom_input(arguments: str) -> str:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         if isinstance(text := json.loads(arguments)["input"], str):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.protocols.bodies import Json, without_nulls
 
+_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -78,6 +79,8 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+            case kind if kind in _HOSTED_CALLS:
+                pass
             case kind:
                 raise InvalidRequestError(f"input item {index} is of type {kind!r}, which is not supported", "input")
     return messages

@@ -73,7 +73,7 @@ def _over_keys(
 @triton.jit
 def _first_key(position: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Of the tile where a query's window begins."""
-    return tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else 0
+    return tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else tl.zeros_like(position)
 
 
 @triton.jit

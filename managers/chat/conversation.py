@@ -55,6 +55,10 @@ def _plain_message(given: Any, where: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str) or not given["role"]:
         raise InvalidRequestError(f"{where} must be an object with a role and content", "messages")
     message = {key: value for key, value in given.items() if value is not None}
+    if "function_call" in message and not message.get("tool_calls"):  # OpenAI's older form
+        message["tool_calls"] = [{"id": "call", "type": "function", "function": message.pop("function_call")}]
+    if message["role"] == "function":
+        message |= {"role": "tool", "tool_call_id": "call"}
     if "content" not in message and message["role"] != "assistant":
         raise InvalidRequestError(f"{where} has no content", "messages")
     message["content"] = _text_of(message.get("content", ""), where)

@@ -59,6 +59,7 @@ class Prompter:
             tool_format=self.tool_format if tools else None,
             tool_names=tuple(function["name"] for function in tools.callable) if tools else (),
             parallel_calls=not tools or tools.is_parallel,
+            has_only_calls=bool(tools and tools.is_required),
             hidden=tuple(marker for marker in markers if marker in self.special_ids),
         )
         return ChatPrompt(text, reply, tools)

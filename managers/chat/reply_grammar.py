@@ -1,5 +1,6 @@
 """One grammar for a whole reply: free reasoning, and then a constrained answer or tool calls."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from continuo.managers.chat.formats import TOOL_FORMATS
 from continuo.managers.chat.tools import Toolbox
 from continuo.managers.messages import ReplyFormat
 from continuo.managers.structured.constraints import Grammar, json_grammar, literal
+from continuo.managers.structured.schemas import close_objects, relax
 
 _ANY_TEXT = "/(?s:.*)/"
 
@@ -28,7 +30,7 @@ class ReplyGrammar:
             others.append(answer | {"name": "answer"})
             options.append("@answer")
         if tools:
-            others += [_arguments(function) | {"name": f"f{i}"} for i, function in enumerate(tools.callable)]
+            others += [arguments_grammar(function) | {"name": f"f{i}"} for i, function in enumerate(tools.callable)]
             rules += self._call_rules(reply, tools)
             options.append("calls")
             if answer is None and not tools.is_required:
@@ -85,14 +87,15 @@ def _pattern(text: str) -> str:
     return "".join(char if char.isalnum() else f"\\x{ord(char):02x}" for char in text)
 
 
-def _arguments(function: dict[str, Any]) -> Grammar:
+def arguments_grammar(function: dict[str, Any]) -> Grammar:
     """Agents' tools use keywords that no grammar can enforce. Those are skipped, unless the tool is strict."""
-    schema = function.get("parameters") or {"properties": {}}
-    # A model that is let add properties to a tool's own will invent some.
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    leniency = {} if function.get("strict") else {"lenient": True, "coerce_one_of": True}
+    schema, leniency = copy.deepcopy(function.get("parameters")) or {"properties": {}}, {}
+    close_objects(schema)  # a model that may add properties to a tool's own will invent some
+    if not function.get("strict"):
+        relax(schema)
+        leniency = {"lenient": True, "coerce_one_of": True}
     try:
-        return json_grammar({**closed, **schema, "type": "object"}, **leniency)
+        return json_grammar(schema | {"type": "object"}, **leniency)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the parameters of {function['name']!r} cannot be used: {error}", "tools") from None
 

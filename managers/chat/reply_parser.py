@@ -19,6 +19,7 @@ Waiting = Generator[None, None, T]
 _CALL_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
 )
+_CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 _LONGEST_HEAD = 1024
 _SPACE = " \t\r\n"
 
@@ -72,13 +73,16 @@ class ReplyParser:
 
     def _calls(self, form: ToolFormat, opener: str) -> Waiting[None]:
         """Reads calls and what lies between them, until something else comes."""
-        self._undecided, called = [opener], False
-        layout = (*form.openers, *form.closers, *_SPACE, *"[],;")
+        self._undecided, called, is_closed = [opener], False, False
+        markers = (*form.openers, *form.closers, *_SPACE)
         while True:
-            while skipped := (yield from self._take_one_of(layout)):
+            while skipped := (yield from self._take_one_of(markers if is_closed else (*markers, *"[],;"))):
                 self._undecided.append(skipped)
+                is_closed = skipped not in form.openers and (is_closed or skipped in (*form.closers, "]"))
             after_layout = len(self._undecided)
-            if self._unread.startswith("{"):
+            if is_closed:
+                is_call = False
+            elif self._unread.startswith("{"):
                 is_call = yield from self._object_call(known_only=not opener)
             else:
                 is_call = form.before_arguments == ARGUMENTS and (yield from self._named_call())
@@ -113,7 +117,7 @@ class ReplyParser:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
-        if not self._is_tool(call.get("name"), known_only):
+        if not self._is_tool(call.get("name"), known_only) or (known_only and call.keys() - _CALL_KEYS):
             return False
         arguments = call.get("arguments", call.get("parameters")) or {}
         self._begin_call(call["name"])
@@ -154,6 +158,8 @@ class ReplyParser:
 
     def _emit(self, kind: Literal["reasoning", "text", "call", "arguments"], text: str) -> None:
         if not text or (kind in ("call", "arguments") and self._num_calls > 1 and not self._reply.parallel_calls):
+            return
+        if kind == "text" and self._reply.has_only_calls:  # it is part of a call that was cut short
             return
         if kind != "call" and self._parts and self._parts[-1].kind == kind:
             text = self._parts.pop().text + text

@@ -23,7 +23,9 @@ from continuo.managers.scheduler.sequence import Rank, Sequence
 from continuo.managers.scheduler.step import Ints, Step, StepResult
 
 _ABORTED = Ending("abort")
-NOT_A_NUMBER = Ending("abort", error="no token could be sampled: the model's logits were not finite, or all banned")
+NOT_A_NUMBER = Ending(
+    "abort", error="no token could be sampled: the logits were not finite, or the constraints allow none"
+)
 
 
 class Scheduler:

@@ -1,10 +1,12 @@
 """The many spellings of a structured output, and the llguidance grammars that they stand for."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
+from continuo.managers.structured.schemas import has_inexact_constant, subschemas
 
 Grammar = dict[str, Any]  # one entry of llguidance's "grammars"
 
@@ -18,9 +20,11 @@ _SHORTHANDS = {
     "regex": "regex",
     "ebnf": "grammar",
 }
-SPELLINGS = (*_SHORTHANDS, "response_format")
+SPELLINGS = (*_SHORTHANDS, "response_format", "guided_whitespace_pattern")
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
+# Lark's name for the root, anywhere outside GBNF's strings, classes and comments.
+_GBNF_START = re.compile(r"""("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*)|(?<![\w-])start(?![\w-])""")
 _WHITESPACE = r" |\n[ \t]{0,24}"  # between JSON's tokens; without a bound, a lost model writes nothing else
 
 
@@ -31,11 +35,14 @@ class Constraint(NamedTuple):
 
 def respell(values: dict[str, Any]) -> None:
     """Moves any other spelling to `structured_outputs`."""
+    whitespace = values.pop("guided_whitespace_pattern", None)
     given = [Constraint(name, value) for name in SPELLINGS if (value := values.pop(name, None)) is not None]
     for name, value in given:
         meant = _response_format(value) if name == "response_format" else {_SHORTHANDS[name]: value}
         if meant is None:
             continue
+        if whitespace is not None and isinstance(meant, dict):
+            meant["whitespace_pattern"] = whitespace
         if (earlier := values.get("structured_outputs")) is not None:
             other = earlier.param if isinstance(earlier, Constraint) else "structured_outputs"
             raise InvalidRequestError(f"{other} and {name} both constrain the output; give one of them", name)
@@ -95,7 +102,10 @@ def json_grammar(schema: Any, **options: Any) -> Grammar:
     if not isinstance(schema, Mapping):
         raise TypeError("a JSON schema must be an object")
     guidance = {"whitespace_pattern": _WHITESPACE, **options, **schema.get("x-guidance", {})}
-    return {"json_schema": json.loads(json.dumps({**schema, "x-guidance": guidance}, allow_nan=False))}
+    plain = json.loads(json.dumps({**schema, "x-guidance": guidance}, allow_nan=False))
+    if any(map(has_inexact_constant, subschemas(plain))):
+        raise ValueError("an integer in enum or const is beyond 2**53, and would be rounded; make it a string")
+    return {"json_schema": plain}
 
 
 def _lark(kind: str, value: Any) -> str:
@@ -107,12 +117,15 @@ def _lark(kind: str, value: Any) -> str:
         raise TypeError(f"a {kind} must be a string, and not empty")
     # Imported here, so that a start-up does not pay for it.
     from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
+    value = re.sub("[\ud800-\udfff]", "\ufffd", value)
     if kind == "regex":
         return f"start: /{regex_to_lark(value, 'd')}/"  # \d is 0 to 9, and not every script's digits
+    if re.search(r"(?m)^\s*[?!]?start\s*:(?!:=)", value):
+        return str(value)
     try:
-        return any_to_lark(value)
+        return gbnf_to_lark(_GBNF_START.sub(lambda found: found[1] or "start-rule", value))
     except Exception as error:  # its parser raises plain exceptions
         raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
 

@@ -1,6 +1,7 @@
 """Tool calls and reasoning from random models, which only a grammar can make say anything."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -142,3 +143,26 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(engines):
 def test_bad_tools(engines, options, message):
     with pytest.raises(ValueError, match=message):
         engines["none"].chat(ASK, **options)
+
+
+CITY = {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"], "type": "object"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "keys"),
+    [
+        ({"properties": {"a": {"type": "str", "pattern": "^(?!x).$", "maxLength": 2}}, "required": ["a"]}, ["a"]),
+        ({"$ref": "#/$defs/c", "$defs": {"c": CITY}}, ["city"]),
+        ({"properties": {"in": CITY}, "required": ["in"]}, ["in", "city"]),
+        ({"properties": {}, "allOf": [CITY]}, None),
+        ({"properties": {}, "required": ["city"]}, None),
+        ({"properties": {"a": {"$ref": "#/absent"}}}, None),
+    ],
+)
+def test_parameters_as_agents_write_them(engine, parameters, keys):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    choice, params = {"type": "function", "function": {"name": "f"}}, {"seed": 0, "max_tokens": 200}
+    (result,) = engine.chat([{"role": "user", "content": "Hi"}], params, tools=tools, tool_choice=choice)
+    (call,) = result.tool_calls
+    assert (call.name, result.text) == ("f", "")
+    assert keys in (None, re.findall(r'"(\w+)"\s*:', call.arguments))

@@ -82,6 +82,8 @@ def test_nothing_that_is_in_the_output_file_is_overwritten(batch, tmp_path, caps
         out.write_bytes(earlier)
         assert (batch([line("a", max_tokens=2)]), out.read_bytes()) == (1, earlier)
         assert "line 1 is no result of this input" in capsys.readouterr().err
+    out.unlink()
+    assert [batch([*before, line("a", max_tokens=1)]) for before in ([], [line("a", max_tokens=3)])] == [0, 1]
     for target, words in (("in.jsonl", "is the input file"), ("absent/out.jsonl", "cannot write"), (".", "regular")):
         assert batch([line("a")], "-o", str(tmp_path / target)) == 1
         assert words in capsys.readouterr().err

@@ -77,6 +77,8 @@ def test_a_tool_round_trip_by_id_and_by_history(responses):
     history = [{"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}, *asked.output, *results]
     by_history = responses.create(input=history, **options)
     assert (by_id.output_text, by_id.usage.input_tokens) == (by_history.output_text, by_history.usage.input_tokens)
+    counted = responses.input_tokens.count(input=[*history, {"type": "web_search_call"}], tools=FLAT_TOOLS, **PLAIN)
+    assert counted.input_tokens == by_id.usage.input_tokens
     assert by_id.usage.input_tokens > asked.usage.input_tokens + 10
 
 

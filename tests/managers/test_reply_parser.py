@@ -38,6 +38,9 @@ CALL = '{"name": "f", "arguments": {"a": 12}}'
         ('\n{"name": "f", "parameters": {"a": 12}}; {"name": "g"}', {"tool_format": "llama3_json"}, F + G),
         (f'[TOOL_CALLS] [{CALL}, {{"name": "g", "arguments": {{}}, "id": "x"}}]', {"tool_format": "mistral"}, F + G),
         ('[TOOL_CALLS]f[CALL_ID]x1[ARGS]{"a": 12}[TOOL_CALLS]g[ARGS]', {"tool_format": "mistral_args"}, F + G),
+        (f"<tool_call>{CALL}</tool_call>\n[1] Note", {}, [*F, ("text", "\n[1] Note")]),
+        (f'<tool_call>{CALL}</tool_call>\n{{"name": "Ada"}}', {}, [*F, ("text", '\n{"name": "Ada"}')]),
+        (f'<tool_call>{CALL}</tool_call><tool_call>{{"na', {"has_only_calls": True}, F),
         (f"<tool_call>[{CALL}]", {"tool_format": "granite"}, F),
         ("a <|tool_call|> b", {"tool_format": "granite", "hidden": ("<|tool_call|>",)}, [("text", "a  b")]),
         ("<think>\nHm.\n</think>\n\nYes. ", {"reasoning_tags": THINK}, [("reasoning", "Hm."), ("text", "Yes. ")]),
@@ -60,6 +63,7 @@ def test_what_models_write(text, fields, expected):
         ('<tool_call>\n{"name": 5}\n</tool_call>\n', "hermes"),
         ('<tool_call>\n{"na', "hermes"),
         (' {"name": "Ada", "parameters": {"age": 36}} ', "llama3_json"),
+        ('{"name": "f", "description": "a function"}', "llama3_json"),
         ("[TOOL_CALLS]is a marker", "mistral_args"),
     ],
 )
