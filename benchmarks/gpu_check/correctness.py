@@ -8,7 +8,7 @@ import torch
 
 from continuo.kernels.quantize import quantize
 from support import shapes
-from support.triton_checks import CHECKS, assert_near, new_ops, ragged_decoding
+from support.triton_checks import CHECKS, assert_near, mixture, new_ops, ragged_decoding
 
 
 def kernels(run):
@@ -23,6 +23,10 @@ def kernels(run):
         run.check("decoding 100 long sequences", ragged_decoding, run.device, torch.bfloat16, lengths, 8, 128, [132])
         for bits in (None, 8, 4):
             run.check(f"large products, {bits or 16} bits", large_products, run.device, torch.bfloat16, bits)
+        for bits in (None, 8):  # another device may fit 4-bit levels another way than the reference's
+            run.check(
+                f"32 experts, {bits or 16} bits", mixture, run.device, torch.bfloat16, bits, 2100, 32, 8, 512, 256, 132
+            )
 
 
 def large_products(device, dtype, bits):

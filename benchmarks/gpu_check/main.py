@@ -15,13 +15,15 @@ import sys
 import tempfile
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TOTAL_SECONDS = 470
-# The share of the time that each part may take. What one leaves over goes to those after it.
-PARTS = {"kernels": 5, "models": 5, "throughput": 5, "latency": 4, "transformers": 2}
+# The parts that run together, and their share of the time. What they leave over goes to those after them.
+STAGES = {("kernels", "models", "families", "features"): 8, ("throughput",): 5, ("latency",): 4, ("transformers",): 2}
+PARTS = [part for stage in STAGES for part in stage]
 
 
 def unpack_missing_wheels(target: Path) -> None:
@@ -61,15 +63,18 @@ def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu walks through at toy size")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     began, rows = time.monotonic(), []
     with tempfile.TemporaryDirectory() as folder:
         unpack_missing_wheels(Path(folder) / "wheels")
-        for index, part in enumerate(args.parts):
-            share = PARTS[part] / sum(PARTS[later] for later in args.parts[index:])
-            print(f"== {part}", flush=True)
-            rows += run_part(part, args.device, Path(folder), share * (TOTAL_SECONDS - (time.monotonic() - began)))
+        stages = [(parts, share) for stage, share in STAGES.items() if (parts := [p for p in stage if p in args.parts])]
+        for index, (parts, share) in enumerate(stages):
+            seconds = share / sum(later for _, later in stages[index:]) * (TOTAL_SECONDS - (time.monotonic() - began))
+            print("==", *parts, flush=True)
+            with ThreadPoolExecutor() as pool:
+                running = [pool.submit(run_part, part, args.device, Path(folder), seconds) for part in parts]
+            rows += [row for own in running for row in own.result()]
     table = [["Part", "What", "Result", "Verdict"], *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-MODULES = {"kernels": "correctness", "models": "correctness"}
+MODULES = {"kernels": "correctness", "models": "correctness", "families": "variety", "features": "variety"}
 
 
 class Run:

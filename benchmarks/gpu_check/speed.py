@@ -38,8 +38,8 @@ def tokens_per_second(engine, jobs):
 
 
 def throughput(run):
-    def measure(deterministic):
-        with dummy_engine(run, TOY if run.is_toy else shapes.QWEN3_0_6B, deterministic=deterministic) as engine:
+    def measure(deterministic, shape=TOY if run.is_toy else shapes.QWEN3_0_6B):
+        with dummy_engine(run, shape, deterministic=deterministic) as engine:
             tokens_per_second(
                 engine, [(prompt, 2) for prompt, _ in batch_jobs(run, seed=1)]
             )  # other prompts, to warm up
@@ -51,6 +51,8 @@ def throughput(run):
     exact = measure(deterministic=True)
     cost = 1 - exact / usual
     run.report_speed("the same, --deterministic", f"{exact:,.0f}, {cost:.0%} slower (at most 15%)", cost <= 0.15)
+    if not run.is_toy and torch.cuda.get_device_properties(0).total_memory > 75 << 30:
+        run.report("Qwen3-30B-A3B's shape, the same", f"{measure(False, shapes.QWEN3_30B_A3B):,.0f} output tokens/s")
 
 
 def transformers(run):

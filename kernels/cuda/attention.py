@@ -54,7 +54,7 @@ def _over_keys(
         k = tl.load(slots[:, None] + dims[None, :], mask=stored, other=0.0)
         v = tl.load(slots[:, None] + KV_HEADS * PAGE * DIM + dims[None, :], mask=stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
-        if CAP_LOG2:
+        if CAP_LOG2 > 0:
             scores = capped(scores, CAP_LOG2)
         visible = keys[None, :] <= last_visible
         if WINDOW:

@@ -193,5 +193,5 @@ def test_gpu_check_walks_through_at_toy_size():
     command = ["make", "gpu-check", "DEVICE=cpu", f"GPU_PYTHON={sys.executable}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    for part in ("kernels", "models", "throughput", "transformers", "latency"):
+    for part in ("kernels", "models", "families", "features", "throughput", "transformers", "latency"):
         assert f"| {part} " in done.stdout
