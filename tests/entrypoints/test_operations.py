@@ -198,8 +198,7 @@ def test_the_key_guards_every_route_but_health(tiny, monkeypatch, from_environme
                         method, f"{str(http.base_url).rstrip('/')}{path}", headers={"Authorization": value}
                     )
                     refusal = "authentication_error" if path.startswith("/v1/messages") else "invalid_api_key"
-                    assert reply.status_code == 401
-                    assert ("API key" if (method, path) == ("GET", "/") else refusal) in reply.text
+                    assert (reply.status_code, refusal in reply.text) == (401, True)
         assert http.get("/health").status_code == 200
         with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="sesame") as client:
             assert client.completions.create(model=str(tiny), **SHORT).choices

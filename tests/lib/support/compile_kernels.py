@@ -11,6 +11,7 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
+from continuo.configs.model import Activation
 from continuo.engine.worker import sampler
 from support import shapes
 from support.dry_runs import meta_worker, submit
@@ -38,13 +39,14 @@ def main():
     triton.JITFunction.run = compile_only
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
     # The sampler is slow to compile, and only the vocabulary changes it.
+    both_ways = replace(shapes.GPT2, is_causal=False, activation=Activation("gelu", False))  # as BERT's layers are
     exact, usual, both = [True], [False], [False, True]
     dry_runs = [
         (shapes.LLAMA_3_1_8B, None, both),
         (shapes.QWEN3_30B_A3B, None, usual),
         (shapes.QWEN3_30B_A3B, 4, usual),
     ]
-    for shape, bits, modes in [*dry_runs, (shapes.GEMMA_2_2B, None, usual), (shapes.GPT2, None, exact)]:
+    for shape, bits, modes in [*dry_runs, (shapes.GEMMA_2_2B, None, usual), (both_ways, None, exact)]:
         for deterministic in modes:
             shape = replace(shape, vocab_size=128256)
             worker = meta_worker(shape, deterministic, bits=bits)
