@@ -11,7 +11,8 @@ from continuo.engine.checkpoint.locate import locate_adapter
 
 # Each of these changes what the same tensors mean.
 _UNSUPPORTED = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config", "use_bdlora")
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq")  # until PEFT has converted the adapter
+# PEFT's other ways to initialise an adapter, such as PiSSA, rewrite the base model's weights.
+_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 def fetch_adapters(settings: Settings) -> tuple[AdapterFiles, ...]:
@@ -31,8 +32,8 @@ def _describe(name: str, path: str) -> AdapterFiles:
         raise ValueError(f"its peft_type is {kind!r}, not 'LORA'")
     for option in filter(config.get, _UNSUPPORTED):
         raise ValueError(f"{option} is not supported")
-    if str(start := config.get("init_lora_weights")).startswith(_CHANGES_BASE):
-        raise ValueError(f"init_lora_weights {start!r} changed the base model; have PEFT convert it to a plain LoRA")
+    if (start := config.get("init_lora_weights")) not in _KEEP_THE_BASE:
+        raise ValueError(f"init_lora_weights {start!r} changes the base model; have PEFT convert it to a plain LoRA")
     fields = {"name": name, "folder": os.fsencode(folder), "alpha": config.get("lora_alpha", 8)}
     fields |= {
         "alpha_patterns": config.get("alpha_pattern") or {},

@@ -38,7 +38,7 @@ def shape_of_model(folder: Path, config: Any, wishes: Wishes) -> ModelShape:
         except NoFastPathError as obstacle:
             shape = _through_transformers(config, fields, str(obstacle))
         return _with_task(folder, config, shape, wishes.runner)
-    except (ValueError, AttributeError, KeyError, TypeError) as error:  # a config can lack, or mistype, anything
+    except Exception as error:  # a config can lack or mistype anything, and transformers raises many types
         raise ValueError(f"the architecture {name} is not supported: {error}") from None
 
 
@@ -55,6 +55,10 @@ def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelShape:
     ):
         raise NoFastPathError("it is none of the families on the fast path")
     sizes = common_fields(text) | family.fields(text) | fields | {"family": text.model_type}
+    if not getattr(config, "is_causal", True):
+        if any(sizes["windows"]):
+            raise ValueError("a sliding window with is_causal false is not supported")
+        sizes["is_causal"] = False
     shape = ModelShape(**sizes | rope_fields(text, sizes["head_dim"]))
     if shape.experts and not 0 < shape.experts.per_token <= shape.experts.count:
         raise ValueError("num_experts_per_tok must be from 1 to the number of experts")
@@ -69,7 +73,10 @@ def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelSh
 
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if not causal or causal not in (config.architectures or [causal]) or config.is_encoder_decoder:
-        raise ValueError(f"{obstacle}, and it is no causal model of transformers' own")
+        encoders = ", ".join(name for name, family in FAMILIES.items() if family.layout.segments)
+        raise ValueError(f"{obstacle}, nor a causal model of transformers' own. The encoders that run are {encoders}")
+    if not getattr(config, "is_causal", True):
+        raise ValueError(f"{obstacle}, and its config has is_causal false")
     if fields["stored_quantization"]:
         raise ValueError(f"{obstacle}, and only the fast path reads quantised checkpoints")
     return fallback_shape(config, fields)
@@ -83,7 +90,7 @@ def _with_task(folder: Path, config: Any, shape: ModelShape, runner: str) -> Mod
     if generates and (runner == "generate" or (runner == "auto" and not has_pooling_files(folder))):
         return shape
     if name.endswith(_SCORING):
-        return replace(shape, pooling=scoring_pooling(folder, config, shape.is_causal))
+        return replace(shape, pooling=scoring_pooling(folder, config, is_decoder=not shape.num_segments))
     if not (generates or name.endswith(_EMBEDDING) or not config.architectures):
         raise ValueError("its head is not one for generating, embedding or reranking")
     return replace(shape, pooling=embedding_pooling(folder, shape.is_causal), vision=None)

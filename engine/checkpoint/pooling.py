@@ -36,17 +36,18 @@ def embedding_pooling(folder: Path, is_causal: bool) -> Pooling:
     text = _optional(folder / "sentence_bert_config.json")
     if "message" in (text.get("modality_config") or ()):
         raise ValueError("sentence-transformers would wrap its inputs in a chat template")
-    reading = {"lowercases": bool(text.get("do_lower_case")), "trained_length": text.get("max_seq_length")}
+    length = text.get("max_seq_length") or _optional(folder / "tokenizer_config.json").get("model_max_length")
+    reading: Any = {"lowercases": bool(text.get("do_lower_case")), "trained_length": length and min(int(length), 2**31)}
     return Pooling(methods=methods, projections=tuple(projections), normalizes=normalizes, **reading)
 
 
-def scoring_pooling(folder: Path, config: Any, is_causal: bool) -> Pooling:
+def scoring_pooling(folder: Path, config: Any, is_decoder: bool) -> Pooling:
     if config.num_labels != 1:
         raise ValueError(f"a reranker gives one score, and this classifier has {config.num_labels} labels")
     named = _optional(folder / "config_sentence_transformers.json").get("activation_fn")
     named = named or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
     last = _function(named or getattr(config, "sbert_ce_default_activation_function", None) or "Sigmoid")
-    if is_causal:
+    if is_decoder:
         return Pooling(methods=("lasttoken",), projections=(Projection("score", 1, False, last),), scores_pairs=True)
     names = (
         ("pooler.dense", "classifier") if config.model_type == "bert" else ("classifier.dense", "classifier.out_proj")

@@ -57,6 +57,8 @@ def fallback_shape(config: Any, fields: Fields) -> ModelShape:
 
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise ValueError("its LongRoPE would depend on the longest sequence in the batch")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise ValueError("its attention's temperature would depend on a token's place in the batch")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
@@ -68,7 +70,8 @@ def fallback_shape(config: Any, fields: Fields) -> ModelShape:
 
 
 def _windows(config: Any) -> tuple[int, ...]:
-    window = getattr(config, "sliding_window", None) or 0
+    """transformers ignores a sliding_window in the file of a model that has none."""
+    window = (hasattr(type(config), "sliding_window") and config.sliding_window) or 0
     kinds = getattr(config, "layer_types", None) or [_SLIDING] * config.num_hidden_layers
     if others := set(kinds) - {_FULL, _SLIDING}:
         raise ValueError(f"layers of type {min(others)!r} are not supported")

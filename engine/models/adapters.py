@@ -17,6 +17,8 @@ class Adapter:
     def __init__(self, files: AdapterFiles, tensors: Mapping[str, Tensor]) -> None:
         self._files = files
         self._unused = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in tensors.items()}
+        # Gemma 3's vision tower never runs here, so its part of an adapter can change nothing.
+        self._unused = {name: tensor for name, tensor in self._unused.items() if "vision_tower." not in name}
         if not tensors:
             raise ValueError(f"the adapter {files.name!r} has no weights")
 

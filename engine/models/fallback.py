@@ -78,7 +78,7 @@ class TransformersModel:
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         self._pass = _Pass(batch, state, iter(state.caches), state.adapter_choices(self.ops, batch))
         ids, positions = batch.token_ids[batch.token_rows, batch.positions][None].long(), batch.positions[None].long()
-        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False, "attend": self._attend}
+        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
         try:
             if self.shape.pooling:
                 return self._as_rows(self._model.base_model(**inputs).last_hidden_state)
@@ -140,6 +140,8 @@ class TransformersModel:
             else self._model(trial, use_cache=False).logits
         )
         self._model.set_attn_implementation("continuo")
+        for module in self._model.modules():  # some models do not pass keywords down to their attention
+            module.continuo_attend = self._attend
         length, cut = trial.shape[1], trial.shape[1] * _TRIAL_CUT // _TRIAL_TOKENS
         self.forward(_trial_batch(trial, 0, 1), self.new_state(0, 1))
         if not self._cache_shapes:
@@ -172,9 +174,7 @@ def _load(folder: Path, dtype: torch.dtype, is_random: bool) -> Any:
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    if "attend" not in options:
-        raise ValueError("its layers do not pass their keywords on to the attention")
-    return options.pop("attend")(module, query, key, value, options | {"attention_mask": attention_mask}), None
+    return module.continuo_attend(module, query, key, value, options | {"attention_mask": attention_mask}), None
 
 
 def _check_attention(module: Any, query: Tensor, value: Tensor, options: dict[str, Any], head_dim: int) -> None:
@@ -184,7 +184,7 @@ def _check_attention(module: Any, query: Tensor, value: Tensor, options: dict[st
         raise ValueError(f"its heads are not all of size {head_dim}")
     for name, given in options.items():
         if isinstance(given, Tensor) and name not in ("position_ids", "cache_position"):
-            raise ValueError(f"its attention needs {name}")
+            raise ValueError(f"its attention needs {'attention sinks' if name == 's_aux' else name}")
 
 
 def _trial_batch(trial: Tensor, start: int, end: int) -> Batch:

@@ -100,10 +100,10 @@ class Loader:
         spelled = [([root + name for root in self.layout.roots], size) for name, size in outputs.items()]
         return self.source.adapted(self.ops.pack_matrix(parts, bias, bits), spelled, inputs, order)
 
-    def router(self, module: str, experts: int) -> Linear:
+    def router(self, module: str, experts: int, aliases: Sequence[str]) -> Linear:
         """Never quantised: a small error here picks another expert."""
         matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, experts, self.shape.hidden_size))])
-        spellings = [root + module for root in self.layout.roots]
+        spellings = [root + name for root in self.layout.roots for name in aliases]
         return self.source.adapted(matrix, [(spellings, experts)], self.shape.hidden_size)
 
     def stack(self, members: list[list[Weight]]) -> Stack[Any]:

@@ -30,7 +30,7 @@ class Mixture:
         self._ops, self._experts, self._activation = load.ops, experts, load.shape.activation
         places = [(f"{prefix}.{block}", router) for block in _BLOCKS for router in _ROUTERS]
         block, router = next((place for place in places if ".".join(place) in load), places[0])
-        self._router = load.router(f"{block}.{router}", experts.count)
+        self._router = load.router(f"{block}.{router}", experts.count, [".".join(place) for place in places])
         first, second = _read_experts(load, block, experts)
         self._stacks = load.stack(first), load.stack(second)
 

@@ -59,7 +59,7 @@ def load_model(settings: Settings, files: ModelFiles, platform: Platform, bits: 
     with stack:
         source = Source(ops, weights_in(""), bits, adapters)
         if shape.family:
-            model: Model = (Decoder if shape.is_causal else Encoder)(
+            model: Model = (Encoder if shape.num_segments else Decoder)(
                 Loader(source, shape, FAMILIES[shape.family].layout)
             )
         else:

@@ -17,7 +17,8 @@ _PLAIN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing that could forge a hea
 
 
 def note_reply(scope: Scope, collector: OutputCollector) -> None:
-    scope["continuo.replies"].append(collector)  # a list, because a layer between may have copied the scope
+    if collector.results:
+        scope["continuo.replies"].append(collector)  # a list, because a layer between may copy the scope
 
 
 class RequestLog:

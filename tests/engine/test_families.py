@@ -99,6 +99,8 @@ OTHERS = {
     "opt": {"num_key_value_heads": None, "ffn_dim": 50, "word_embed_proj_dim": 72, "init_std": 0.15},
     "cohere2": {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "nemotron": {},
+    "olmo2": {"sliding_window": 40},  # which it does not have
     "llama": {"hidden_act": "relu"},
 }
 
@@ -126,7 +128,11 @@ def test_the_slower_path_takes_other_settings_too(tiny):
     [
         ("mamba", {}, "MambaForCausalLM is not supported"),
         ("bloom", {}, "BloomForCausalLM is not supported"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "GptOssForCausalLM cannot .* needs s_aux"),
+        (
+            "gpt_oss",
+            {"num_local_experts": 2, "num_experts_per_tok": 1},
+            "GptOssForCausalLM cannot .* needs attention sinks",
+        ),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "Lfm2ForCausalLM is not supported: .*'conv'"),
     ],
 )

@@ -49,7 +49,13 @@ def test_adapters_in_one_batch_each_match_peft(tiny, adapters, settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "modules"), [("phi3", "all-linear"), ("gpt2", "all-linear"), ("granitemoe", ["q_proj", "o_proj"])]
+    ("family", "modules"),
+    [
+        ("phi3", "all-linear"),
+        ("gpt2", "all-linear"),
+        ("granitemoe", ["q_proj", "o_proj"]),
+        ("mixtral", ["q_proj", "gate"]),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_fused_transposed_and_sparse_models(tmp_path, family, modules):

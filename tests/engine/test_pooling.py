@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, PreTrain
 
 from continuo import AsyncEngine, Engine
 from continuo.entrypoints.cli.main import main
-from support.checkpoints import BOS, CORPUS, EOS, byte_level_tokenizer, make_checkpoint
+from support.checkpoints import BOS, CORPUS, EOS, byte_level_tokenizer, edit_json, make_checkpoint
 from support.engines import assert_drained, children, inline, random_prompt
 from support.servers import serving
 
@@ -100,6 +100,17 @@ def test_a_generating_model_embeds_on_request(tiny, engine):
             np.testing.assert_allclose(pooling.embed(prompt)[0].embedding, expected / expected.norm(), atol=1e-4)
 
 
+def test_a_decoder_that_attends_both_ways_and_a_length_in_the_tokenizer(tmp_path):
+    folder, _ = embedder(tmp_path, "qwen3", "mean")
+    edit_json(folder / "config.json", is_causal=False)
+    edit_json(folder / "tokenizer_config.json", model_max_length=40)
+    with inline(folder, dtype="float32") as engine:
+        ours = vectors(engine.embed(TEXTS, truncate_prompt_tokens=-1))
+    np.testing.assert_allclose(
+        ours, [SentenceTransformer(str(folder), device="cpu").encode(own) for own in TEXTS], atol=1e-4
+    )
+
+
 def test_long_and_bad_inputs_and_a_crash(bert):
     folder, oracle = bert
     with Engine(folder, dtype="float32") as engine:
@@ -135,6 +146,8 @@ def test_over_http_and_in_a_batch_file(bert, tmp_path):
         ranked = httpx.post(f"{url}/v1/rerank", content=json.dumps(body)).json()["results"]
         for path, bad in [("embeddings", {"input": []}), ("rerank", {"query": "a", "documents": [1]})]:
             assert httpx.post(f"{url}/v1/{path}", json=bad).status_code == 400
+        for _ in range(2):  # on one connection
+            assert client.post("/rerank", body={"query": "a", "documents": []}, cast_to=object)["results"] == []
         assert asyncio.run(engine.rerank(TEXTS[1], TEXTS))[0].index == 1
     asyncio.run(engine.close())
     np.testing.assert_allclose(vectors(reply.data), expected, atol=1e-4)

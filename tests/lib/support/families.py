@@ -14,7 +14,7 @@ _GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 CONFIGS = {
-    "llama": {"rope_parameters": _YARN},
+    "llama": {"rope_parameters": _YARN, **_WINDOW},  # which it must ignore
     "mistral": _WINDOW,
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1, "rope_parameters": _YARN, **_WINDOW},
     "qwen3": {"head_dim": 24},
