@@ -61,7 +61,7 @@ def test_listens_on_loopback_by_default():
         ({"max_model_len": 5, "context_length": 6}, "given twice"),
         ({"model": None}, "no model"),
         ({"config": "/no/such.yaml"}, "cannot read /no/such.yaml"),
-        ({"quantization": "awq"}, "choose from int8, int4"),
+        ({"quantization": "int3"}, "choose from int8, int4"),
         ({"speculative_config": "ngram"}, "must be a JSON object"),
         ({"speculative_config": {"method": "draft_model"}}, 'needs a "model"'),
         ({"speculative_config": {"method": "eagle"}}, "eagle.*ngram or draft_model"),

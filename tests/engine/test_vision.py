@@ -209,3 +209,12 @@ def test_fetching_stays_within_the_allowed_domains(model, seeing, monkeypatch):
         monkeypatch.setattr("continuo.engine.images.sources.MAX_IMAGE_BYTES", 100)
         with pytest.raises(ValueError, match="larger than 100 bytes"):
             chat(f"{own}/a")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about masked lanes
+def test_the_triton_kernels(model):
+    messages = ask(TALL, "Hi")
+    with inline(model[0], dtype="float32", kernels="triton", kv_cache_tokens=1024, max_num_seqs=2) as engine:
+        (result,) = engine.chat(messages, GREEDY | {"max_tokens": 2})
+    assert largest_error(oracle_of(model[0]), model[1], messages, result) < 1e-3

@@ -40,20 +40,18 @@ def main():
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
     # The sampler is slow to compile, and only the vocabulary changes it.
     both_ways = replace(shapes.GPT2, is_causal=False, activation=Activation("gelu", False))  # as BERT's layers are
-    exact, usual, both = [True], [False], [False, True]
-    dry_runs = [
-        (shapes.LLAMA_3_1_8B, None, both),
-        (shapes.QWEN3_30B_A3B, None, usual),
-        (shapes.QWEN3_30B_A3B, 4, usual),
-    ]
-    for shape, bits, modes in [*dry_runs, (shapes.GEMMA_2_2B, None, usual), (both_ways, None, exact)]:
-        for deterministic in modes:
-            shape = replace(shape, vocab_size=128256)
-            worker = meta_worker(shape, deterministic, bits=bits)
-            for sequence_ids in (range(1), range(1, 256)):  # decoding with split keys, and without
-                submit(worker, sequence_ids)
-                worker.step()
-                worker.step()
+    # A shape, its bits, whether it is deterministic, and whether a large batch follows a lone sequence.
+    dry_runs = [(shapes.LLAMA_3_1_8B, None, False, True), (shapes.QWEN3_30B_A3B, 4, False, False)]
+    dry_runs += [(shapes.GEMMA_2_2B, None, False, False), (both_ways, None, True, False)]
+    if "--every-tile" in sys.argv:
+        each = [(shapes.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]
+        dry_runs = [(*own, deterministic, True) for own in each for deterministic in (False, True)]
+    for shape, bits, deterministic, has_many in dry_runs:
+        worker = meta_worker(replace(shape, vocab_size=128256), deterministic, bits=bits)
+        for sequence_ids in [range(1), range(1, 256)][: 1 + has_many]:
+            submit(worker, sequence_ids)
+            worker.step()
+            worker.step()
     print(
         json.dumps(
             [
