@@ -21,7 +21,8 @@ from continuo import Engine
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.orchestrator import children
-from continuo.engine.worker.startup import start_worker
+from continuo.engine.orders import WorkerState
+from continuo.engine.worker.host import WorkerHost
 from continuo.managers.messages import Choice, Request, Sampling, Submit
 
 RUNNING = 256
@@ -49,7 +50,8 @@ def step_milliseconds():
     """Of the steps with every row taken. Requests end and others are admitted all along."""
     idle_worker.install()
     settings = load_settings(SETTINGS)
-    worker = start_worker(settings, *fetch(settings))
+    description, files = fetch(settings)
+    worker = WorkerHost(settings, description, WorkerState(files))
     for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))

@@ -14,6 +14,13 @@ class InvalidRequestError(ValueError):
         self.code = code
 
 
+class SessionError(InvalidRequestError):
+    """`code` is session_not_found, session_ended, session_busy, session_exists or too_many_sessions."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message, "session_id", code)
+
+
 class EngineError(RuntimeError):
     """The engine is closed or has failed, or it could not finish a request that it had accepted.
 
@@ -23,6 +30,11 @@ class EngineError(RuntimeError):
     def __init__(self, message: str, results: list[Any] | None = None) -> None:
         super().__init__(message)
         self.results = results
+
+
+class AsleepError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("the engine is asleep; wake both its weights and its KV cache first")
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

@@ -124,6 +124,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.experts if self.experts and layer not in self.experts.dense_layers else None
 
     @property
+    def expert_layers(self) -> list[int]:
+        return [layer for layer in range(self.num_layers) if self.experts_in(layer)]
+
+    @property
+    def routes_shape(self) -> tuple[int, int]:
+        """Of one token's experts."""
+        return len(self.expert_layers), self.experts.per_token if self.experts else 0
+
+    @property
     def needs_whole_prompts(self) -> bool:
         """Then a prompt is neither chunked nor cached."""
         return not self.is_causal or bool(self.pooling and self.pooling.methods != ("lasttoken",))
@@ -160,6 +169,8 @@ class ModelFiles(msgspec.Struct, frozen=True):
     folder: bytes  # a path need not be valid Unicode
     draft: "ModelFiles | None" = None
     adapters: tuple[AdapterFiles, ...] = ()
+    is_random: bool = False  # the folder's weights are made up, not read
+    updates: tuple[bytes, ...] = ()  # safetensors files whose tensors replace the folder's, oldest first
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -104,9 +104,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable", "triton", "reference"],
         _about("Which kernels run the model; auto takes the fastest that the device has."),
     ] = "auto"
+    tensor_parallel_size: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=256)] | None,
+        _about("The ranks that share the model. Default: 1, or under spmd the group's size.", "tp", "tp_size"),
+    ] = None
     orchestrator: Annotated[
-        Literal["processes", "inline"], _about("inline runs everything in one process, for debugging.")
+        Literal["processes", "inline", "spmd"],
+        _about("inline runs everything in one process, for debugging; spmd does that on each of torchrun's ranks."),
     ] = "processes"
+    enable_return_routed_experts: Annotated[bool, _about("Let requests ask for each token's experts.")] = False
+    session_timeout: Annotated[Seconds, _about("Seconds after which an idle session ends; 0 is never.")] = 1800.0
+    max_sessions: Annotated[Count, _about("The most sessions that may be open.")] = 4096
+    staging_dir: Annotated[
+        str | None, _about("Where updated weights are kept, such as /dev/shm. Default: the temporary folder.")
+    ] = None
+    ray_address: Annotated[
+        str | None, _about("The Ray cluster to join, if this process has joined none. Default: $RAY_ADDRESS.")
+    ] = None
     watchdog_timeout: Annotated[
         Seconds, _about("Seconds without progress after which a child process is replaced; 0 waits for ever.")
     ] = 20.0
@@ -127,6 +141,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         msgspec.Meta(ge=0, le=2**62),
         _about("Memory for the stored replies of /v1/responses; 0 stores none.", server=True),
     ] = 256 << 20
+    ray_object_timeout: Annotated[
+        Seconds, _about("Seconds for which a reply's Ray object can be fetched.", server=True)
+    ] = 600.0
+    enable_admin: Annotated[bool, _about("Serve the routes that change the engine.", server=True)] = False
     host: Annotated[str, _about("The address to listen on.", server=True)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), _about("The port; 0 picks a free one.", server=True)] = 8000
     served_model_name: Annotated[str | None, _about("The model's name in the API. Default: MODEL.", server=True)] = None
@@ -197,6 +215,8 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
     settings = Settings(**merged)
     if settings.is_embedding and settings.runner == "generate":
         raise ValueError("--is-embedding contradicts --runner generate")
+    if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:
+        raise ValueError("--orchestrator inline has one process, so it has one rank; under torchrun, use spmd")
     adapter_paths(settings), media_domains(settings)  # so that a mistake shows before anything loads
     return settings
 

@@ -2,59 +2,68 @@
 
 import logging
 import os
-import time
-import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.configs.settings import Settings, adapter_paths, media_domains
-from continuo.engine.orchestrator.base import Orchestrator, Pause
-from continuo.engine.routing import Mailbox, Router
-from continuo.managers.collector import OutputCollector
-from continuo.managers.messages import Abort, Submit
-from continuo.managers.outputs import Delta
-from continuo.managers.sampling_params import Params
+from continuo.engine.call import Call
+from continuo.engine.control import Control
+from continuo.engine.orchestrator.base import Orchestrator
+from continuo.engine.routing import Router
+from continuo.engine.sessions import Sessions
+from continuo.managers.messages import WeightVersion
 
 logger = logging.getLogger(__name__)
 
 
 class EngineClient:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, process_group: Any = None, serves: bool = False) -> None:
         configure_logging(settings.log_level)
+        self._is_in_lockstep = settings.orchestrator == "spmd" and not serves
         self.settings, self.adapters = settings, list(adapter_paths(settings))
         self.router = Router()
         self.calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         self._pid = os.getpid()
-        self.orchestrator = _new_orchestrator(settings, self.router)
+        self.orchestrator = _new_orchestrator(settings, self.router, process_group, leads=serves)
+        self.sessions, self.control = Sessions(self), Control(self)
         self._is_loaded = False
         self._close_checker: Callable[[], None] = lambda: None
 
     @property
-    def status(self) -> Literal["starting", "ok", "recovering", "failed"]:
-        if self.router.failure:
-            return "failed"
-        return "starting" if not self._is_loaded else "recovering" if self.orchestrator.is_recovering else "ok"
+    def status(self) -> Literal["starting", "ok", "recovering", "sleeping", "failed"]:
+        if self.router.failure or not self._is_loaded:
+            return "failed" if self.router.failure else "starting"
+        return "recovering" if self.orchestrator.is_recovering else "sleeping" if self.is_asleep else "ok"
+
+    @property
+    def is_asleep(self) -> bool:
+        return not self.orchestrator.steward.state.is_awake
+
+    @property
+    def weight_version(self) -> WeightVersion:
+        return self.orchestrator.steward.ledger.weight_version if self._is_loaded else 0
 
     def load(self) -> None:
         try:
             self._load()
         except BaseException as error:
             self.router.fail(str(error))
-            self.close()
+            self.close(str(error))
             raise
         self._is_loaded = True
 
     def _load(self) -> None:
         # Imported only now that the children have been started, so that their imports run meanwhile.
         from continuo.engine.checkpoint.fetch import fetch
-        from continuo.engine.orchestrator.grammar_check import GrammarChecker
+        from continuo.engine.orchestrator.grammar_check import GrammarChecker, check_in_this_process
         from continuo.managers.tokenizer import TokenizerManager
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
         model, files = fetch(self.settings)
+        self.control.remember_config(files)
         tokenizer = build_tokenizer(model.tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
         self.max_model_len = self.orchestrator.start(self.settings, model, files, self.vocabulary)
@@ -66,8 +75,9 @@ class EngineClient:
             from continuo.engine.images.sources import ImageReader
 
             read_image = ImageReader(media_domains(self.settings), self.settings.max_image_pixels)
-        options = (*parsers, self.adapters, read_image)
-        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, checker.check, *options)
+        check = check_in_this_process(model) if self._is_in_lockstep else checker.check
+        options = (*parsers, self.adapters, read_image, self.settings.enable_return_routed_experts)
+        self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, check, *options)
         self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
         if pooling := model.shape.pooling:
             logger.info(
@@ -82,7 +92,8 @@ class EngineClient:
     def sequence_counts(self) -> dict[str, int]:
         """The size of each process's tables."""
         router = self.router
-        front = {"routed": len(router.routes), "resumable": self.orchestrator.num_sequences}
+        resumable = len(self.orchestrator.steward.ledger.entries) if self._is_loaded else 0
+        front = {"routed": len(router.routes), "resumable": resumable}
         scheduler = {"running": router.stats.running, "waiting": router.stats.waiting}
         return front | scheduler | {"detokenizing": router.open_in_detokenizer}
 
@@ -97,80 +108,25 @@ class EngineClient:
             if call := self.calls.get(key):
                 call.abort()
 
-    def close(self) -> None:
+    def close(self, failure: str | None = None) -> None:
         if os.getpid() == self._pid:  # a fork's exit must not stop its parent's children
             self.router.fail("the engine is closed")
-            self.orchestrator.close()
+            self.orchestrator.close(failure)
+            self.control.close()
             self._close_checker()
 
 
-class Call:
-    """One call's requests, from before they are tokenised until their last piece is read."""
+def _new_orchestrator(settings: Settings, router: Router, process_group: Any, leads: bool) -> Orchestrator:
+    if settings.orchestrator == "spmd":
+        from continuo.engine.orchestrator.spmd import Membership, SpmdOrchestrator
 
-    collector: OutputCollector  # there once `start` has returned
-
-    def __init__(self, client: EngineClient, prompts: Sequence[Any], params: Sequence[Params]) -> None:
-        self.request_id = uuid.uuid4().hex
-        self.mailbox = Mailbox()
-        self._began = time.monotonic()
-        self._client, self._prompts, self._params = client, prompts, params
-        self._sequence_ids: list[int] = []
-        self._aborted = False
-        client.calls[self.request_id] = self
-
-    def start(self) -> None:
-        """Checks every prompt, then submits them all. It may run on any thread, and race with `abort`."""
-        client = self._client
-        client.check_alive()
-        requests = client.tokenizer.prepare(self._prompts, self._params)
-        self.collector = OutputCollector(self.request_id, requests, client.vocabulary)
-        for result, prompt in zip(self.collector.results, self._prompts, strict=True):
-            result.prompt = prompt if isinstance(prompt, str) else None
-        self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
-        client.router.meter.open(requests, self._began)
-        client.router.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
-        try:
-            client.orchestrator.send(Submit(requests))
-        except BaseException:  # such as Ctrl-C, which may have come before the send or after it
-            self.abort()
-            for sequence_id in self._sequence_ids:
-                client.router.routes.pop(sequence_id, None)
-                client.router.meter.forget(sequence_id)
-            raise
-        if self._aborted:
-            self.abort()
-        client.check_alive()  # a failure just now may have missed these routes
-
-    def abort(self) -> None:
-        """Unfinished outputs end with the reason `abort`. A late or repeated abort does nothing."""
-        self._aborted = True
-        if live := [sequence_id for sequence_id in self._sequence_ids if sequence_id in self._client.router.routes]:
-            self._client.orchestrator.send(Abort(live))
-
-    def bound_unread(self, most: int) -> None:
-        """While more pieces than this are unread, the call's sequences leave the worker."""
-        send, sequence_ids = self._client.orchestrator.send, self._sequence_ids
-        self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
-
-    @property
-    def finished(self) -> bool:
-        return not self.collector.num_unfinished
-
-    def poll(self) -> list[Delta]:
-        """What has arrived. If nothing has, `mailbox.wake` will be called when something does."""
-        pieces = self.mailbox.take()
-        if not pieces and not self.finished:
-            self._client.check_alive()
-        elif not pieces:
-            self.collector.raise_any_failure()  # only now, so that the other outputs are whole
-        return self.collector.add(pieces)
-
-
-def _new_orchestrator(settings: Settings, router: Router) -> Orchestrator:
+        return SpmdOrchestrator(router, Membership(settings, process_group), leads)
+    if process_group is not None:
+        raise ValueError('process_group needs orchestrator="spmd"')
     if settings.orchestrator == "inline":
         from continuo.engine.orchestrator.inline import InlineOrchestrator
 
         return InlineOrchestrator(router)
     from continuo.engine.orchestrator.processes import ProcessOrchestrator
 
-    return ProcessOrchestrator(router)
+    return ProcessOrchestrator(settings, router)

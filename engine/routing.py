@@ -1,11 +1,15 @@
 """Routes text from the orchestrator's thread to whoever asked for it."""
 
+import contextlib
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
 
+from continuo.configs.errors import EngineError
 from continuo.managers.messages import Stats, TextBatch, TextPiece
 from continuo.managers.meter import Meter
 
@@ -25,6 +29,9 @@ class Mailbox:
     def bound(self, most_unread: int, set_paused: Callable[[bool], object]) -> None:
         """Pauses the work while the reader is that many pieces behind."""
         self._most_unread, self._set_paused = most_unread, set_paused
+
+    def put(self, piece: TextPiece) -> None:
+        self.pieces.append(piece)
 
     def notify(self) -> None:
         if len(self.pieces) > self._most_unread:
@@ -54,6 +61,16 @@ class Router:
         self.stats = Stats()
         self.meter = Meter()
         self.open_in_detokenizer = 0
+        self._futures: set[Future[Any]] = set()
+
+    def new_future(self) -> Future[Any]:
+        """One that fails if the engine does, so that nobody waits on it for ever."""
+        future = Future[Any]()
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        if self.failure:
+            self.fail(self.failure)
+        return future
 
     def deliver(self, batch: TextBatch) -> None:
         if batch.stats:
@@ -64,13 +81,16 @@ class Router:
             if mailbox := self.routes.get(piece.sequence_id):
                 if piece.ending:
                     self.routes.pop(piece.sequence_id, None)
-                mailbox.pieces.append(piece)
+                mailbox.put(piece)
                 touched.add(mailbox)
         for mailbox in touched:
             mailbox.notify()
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
+        for future in self._futures.copy():
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(EngineError(self.failure))
         while self.routes:
             routes, self.routes = self.routes, {}
             for mailbox in routes.copy().values():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
 from continuo.managers.chat.conversation import Conversation
@@ -10,6 +10,8 @@ from continuo.managers.sampling_params import Params, given_values
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
+Running = Literal["drain", "abort"]  # what becomes of the requests that a change finds
+Tags = str | Sequence[str] | None  # "weights" and "kv_cache"
 
 
 class ChatOptions(TypedDict, total=False):

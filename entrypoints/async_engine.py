@@ -1,84 +1,32 @@
 """The asyncio API: `Engine`, with `await`."""
 
 import asyncio
-import contextlib
-from collections.abc import Sequence
-from typing import Self, Unpack
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar, Unpack
 
 from continuo.entrypoints.arguments import (
     ChatOptions,
     Messages,
     PoolingOptions,
     Prompt,
+    Running,
+    Tags,
     conversation_list,
     pooling_params,
     prompt_list,
     single_prompt,
 )
-from continuo.entrypoints.base_engine import BaseEngine, BaseStream
-from continuo.entrypoints.progress import Progress
-from continuo.managers.outputs import Delta, Embedding, Ranking, Result
+from continuo.entrypoints.async_session import AsyncSession
+from continuo.entrypoints.async_stream import AsyncStream
+from continuo.entrypoints.base_engine import BaseEngine
+from continuo.managers.messages import WeightVersion
+from continuo.managers.outputs import Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, PoolingInput, Reranker
 from continuo.managers.sampling_params import Params
 
-_QUICK_LOGPROBS = 2000
-
-
-class AsyncStream(BaseStream):
-    """An async iterator of `Delta`s. Its request is checked and submitted when it is first awaited."""
-
-    _arrived: asyncio.Event | None = None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Delta:
-        if not self._unread:
-            self._unread += await self._next_deltas()
-        if not self._unread:
-            raise StopAsyncIteration
-        return self._unread.popleft()
-
-    async def _start(self) -> asyncio.Event:
-        if self._arrived is None:
-            loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(arrived.set)
-
-            self._call.mailbox.wake = wake
-            try:
-                await asyncio.to_thread(self._call.start)  # tokenising a long text would stall the loop
-            except BaseException:
-                self.abort()
-                raise
-            self._arrived = arrived
-        return self._arrived
-
-    async def _next_deltas(self) -> list[Delta]:
-        """Empty only at the end."""
-        arrived = await self._start()
-        try:
-            while not (deltas := await self._poll()) and not self._call.finished:
-                await arrived.wait()
-                arrived.clear()
-        except BaseException:  # cancellation, or the failure of one of the call's sequences
-            self.abort()
-            raise
-        return deltas
-
-    async def _poll(self) -> list[Delta]:
-        if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:
-            return self._call.poll()
-        return await asyncio.to_thread(self._call.poll)  # a long prompt's come at once, and would stall the loop
-
-    async def _results(self, use_tqdm: bool) -> list[Result]:
-        await self._start()
-        with Progress(self._call.collector, use_tqdm) as progress:
-            while await self._next_deltas():
-                progress.update()
-        return self._call.collector.results
+T = TypeVar("T")
 
 
 class AsyncEngine(BaseEngine):
@@ -145,6 +93,34 @@ class AsyncEngine(BaseEngine):
         await stream._results(use_tqdm)
         return reranker.rankings(stream._call.collector)
 
+    def session(self, session_id: str | None = None, *, timeout: float | None = None) -> AsyncSession:
+        """See `Engine.session`."""
+        return AsyncSession(self, session_id, timeout)
+
+    async def update_weights(
+        self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
+    ) -> WeightVersion:
+        """See `Engine.update_weights`. The tensors are read on another thread."""
+        return await in_own_thread(self._client.control.update_from_tensors, named_tensors, running, weight_version)
+
+    async def update_weights_from_disk(
+        self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
+    ) -> WeightVersion:
+        """See `Engine.update_weights_from_disk`."""
+        return await in_own_thread(self._client.control.update_from_disk, path, running, weight_version)
+
+    async def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
+        """See `Engine.sleep`."""
+        await in_own_thread(self._client.control.set_awake, tags, False, running)
+
+    async def wake(self, tags: Tags = None) -> None:
+        """See `Engine.wake`."""
+        await in_own_thread(self._client.control.set_awake, tags, True)
+
+    async def flush_cache(self) -> None:
+        """See `Engine.flush_cache`."""
+        await in_own_thread(lambda: self._client.control.change(flushes=True))
+
     async def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """See `Engine.tokenize`."""
         return await asyncio.to_thread(self._client.tokenizer.tokenize, single_prompt(prompt, options))
@@ -166,3 +142,12 @@ class AsyncEngine(BaseEngine):
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+
+async def in_own_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """For a call that may wait long. In asyncio's small pool it would hold up the requests that it waits for."""
+    pool = ThreadPoolExecutor(1, "continuo-control")
+    try:
+        return await asyncio.wrap_future(pool.submit(work, *arguments))
+    finally:
+        pool.shutdown(wait=False)

@@ -9,27 +9,34 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from continuo.configs.settings import Settings, load_settings
-from continuo.engine.client import Call, EngineClient
+from continuo.engine.call import Call
+from continuo.engine.client import EngineClient
 from continuo.entrypoints.arguments import params_list
+from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import Params
 
 
 class BaseEngine:
-    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        """Loads a model by Hub name or from a folder. Any server flag is a keyword, as is `config="FILE.yaml"`."""
-        self._launch(load_settings({"model": model, **settings}))
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, process_group: Any = None, **settings: Any
+    ) -> None:
+        """Loads a model by Hub name or from a folder. Any server flag is a keyword, as is `config="FILE.yaml"`.
+
+        `process_group` is for `orchestrator="spmd"`, where the default is all of torch.distributed's ranks.
+        """
+        self._adopt(EngineClient(load_settings({"model": model, **settings}), process_group))
         self._client.load()
 
-    def _launch(self, settings: Settings) -> None:
-        self._client = EngineClient(settings)
+    def _adopt(self, client: EngineClient) -> None:
+        self._client = client
         weakref.finalize(self, self._client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
     def _in_background(cls, settings: Settings) -> tuple[Self, Future[None]]:
         """An engine that is still loading, for a server that must answer meanwhile."""
         engine, loading = cls.__new__(cls), Future[None]()
-        engine._launch(settings)
+        engine._adopt(EngineClient(settings, serves=True))
 
         def load() -> None:
             try:
@@ -46,15 +53,35 @@ class BaseEngine:
         """The most tokens that a prompt and its output can have together."""
         return self._client.max_model_len
 
+    @property
+    def weight_version(self) -> WeightVersion:
+        """0 at the start, and then the count of updates, or the name that the last one was given."""
+        return self._client.weight_version
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._client.is_asleep
+
     def metrics(self) -> dict[str, float]:
         """The server's metrics, without their prefix. A histogram gives its `_sum` and its `_count`."""
         return self._client.router.meter.values()
 
 
 class BaseStream:
-    def __init__(self, engine: BaseEngine, prompts: Sequence[Any], params: Params | Sequence[Params]) -> None:
+    def __init__(
+        self,
+        engine: BaseEngine,
+        prompts: Sequence[Any],
+        params: Params | Sequence[Params],
+        session_id: str | None = None,
+    ) -> None:
         self._engine = engine  # an engine lives as long as its streams
-        self._call = Call(engine._client, prompts, params_list(params, len(prompts)))
+        client, each = engine._client, params_list(params, len(prompts))
+        self._call = (
+            Call(client, prompts, each)
+            if session_id is None
+            else client.sessions.begin_turn(session_id, prompts[0], each[0])
+        )
         self._unread: deque[Delta] = deque()
         # Leaving a loop over the stream, and so dropping it, stops the work.
         weakref.finalize(self, self._call.abort).atexit = False

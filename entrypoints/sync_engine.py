@@ -1,6 +1,6 @@
 """The blocking API. It needs no event loop and no signal handler, so it works from any thread."""
 
-import threading
+import os
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
@@ -9,56 +9,20 @@ from continuo.entrypoints.arguments import (
     Messages,
     PoolingOptions,
     Prompt,
+    Running,
+    Tags,
     conversation_list,
     pooling_params,
     prompt_list,
     single_prompt,
 )
-from continuo.entrypoints.base_engine import BaseEngine, BaseStream
-from continuo.entrypoints.progress import Progress
-from continuo.managers.outputs import Delta, Embedding, Ranking, Result
+from continuo.entrypoints.base_engine import BaseEngine
+from continuo.entrypoints.sync_session import Session
+from continuo.entrypoints.sync_stream import Stream
+from continuo.managers.messages import WeightVersion
+from continuo.managers.outputs import Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, PoolingInput, Reranker
 from continuo.managers.sampling_params import Params
-
-
-class Stream(BaseStream):
-    """An iterator of `Delta`s."""
-
-    def __init__(self, engine: BaseEngine, prompts: Sequence[Any], params: Params | Sequence[Params]) -> None:
-        super().__init__(engine, prompts, params)
-        self._arrived = threading.Event()
-        self._call.mailbox.wake = self._arrived.set
-        self._call.start()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Delta:
-        if not self._unread:
-            self._unread += self._next_deltas()
-        if not self._unread:
-            raise StopIteration
-        return self._unread.popleft()
-
-    def _next_deltas(self) -> list[Delta]:
-        """Empty only at the end."""
-        try:
-            while not (deltas := self._call.poll()) and not self._call.finished:
-                self._arrived.wait()
-                self._arrived.clear()
-        except BaseException:  # Ctrl-C, or the failure of one of the call's sequences
-            self.abort()
-            raise
-        return deltas
-
-    def _results(self, use_tqdm: bool) -> list[Result]:
-        try:
-            with Progress(self._call.collector, use_tqdm) as progress:
-                while self._next_deltas():
-                    progress.update()
-        finally:
-            self.abort()
-        return self._call.collector.results
 
 
 class Engine(BaseEngine):
@@ -124,6 +88,34 @@ class Engine(BaseEngine):
         stream = Stream(self, reranker.inputs, pooling_params(options))
         stream._results(use_tqdm)
         return reranker.rankings(stream._call.collector)
+
+    def session(self, session_id: str | None = None, *, timeout: float | None = None) -> Session:
+        """Opens a session, or with an id gives another handle to an open one."""
+        return Session(self, session_id, timeout)
+
+    def update_weights(
+        self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
+    ) -> WeightVersion:
+        """Replaces some or all weights, whole or not at all, from pairs of Hugging Face name and tensor."""
+        return self._client.control.update_from_tensors(named_tensors, running, weight_version)
+
+    def update_weights_from_disk(
+        self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
+    ) -> WeightVersion:
+        """Replaces all weights with a checkpoint's. The engine keeps a copy, so the folder is then free."""
+        return self._client.control.update_from_disk(path, running, weight_version)
+
+    def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
+        """Gives back the memory of the weights, of the KV cache, or by default of both."""
+        self._client.control.set_awake(tags, False, running)
+
+    def wake(self, tags: Tags = None) -> None:
+        """Takes it up again. Requests are refused until both are awake."""
+        self._client.control.set_awake(tags, True)
+
+    def flush_cache(self) -> None:
+        """Empties the prefix cache."""
+        self._client.control.change(flushes=True)
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that a text or a conversation would have as a prompt."""

@@ -12,6 +12,7 @@ from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SamplingTables
 
 Matrix = TypeVar("Matrix")
+SCRATCH_BLOCKS = 3  # `record` may write to this many of a cache's first blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,8 @@ class HeadNorm(NamedTuple):
 
 
 Forward = Callable[[Batch], Tensor]
+HostWork = Callable[[Tensor, Tensor], object]  # reads the first, and fills the second
+Join = Callable[[Tensor], Tensor]
 
 
 class Ops(Protocol[Matrix]):
@@ -131,11 +134,16 @@ class Ops(Protocol[Matrix]):
         stacks: tuple[Stack[Matrix], Stack[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         """For each row, the weighted sum of second(activation(first(x))) over its choices, added to any `into`.
 
         `choices` is as `route` gives it. A choice of weight 0 is skipped, and only chosen matrices are read.
+        `join` widens the first products' results, which it gets as [rows, choices * outputs], in no set order.
         """
+
+    def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
+        """As many rows as `x`, of its type, from torch code such as a collective. `work` must not wait for a GPU."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """cap * tanh(x / cap), in place."""
@@ -162,6 +170,14 @@ class Ops(Protocol[Matrix]):
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         """Returns a faster `forward`, for any `capacity.head(...)`. Its result lasts until the next call."""
+
+
+def run_at_once(x: Tensor, width: int, work: HostWork) -> Tensor:
+    """`Ops.on_host`, where nothing is being recorded or torch's own work is recorded too."""
+    out = x.new_empty(len(x), width)
+    if len(x):
+        work(x, out)
+    return out
 
 
 def query_heads(qkv: Tensor, cache: KVCache) -> int:

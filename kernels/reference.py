@@ -12,7 +12,19 @@ from torch.nn import functional
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.model import Activation, Attention
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, PlainMatrix, Stack, query_heads
+from continuo.kernels.ops import (
+    Batch,
+    Forward,
+    HeadNorm,
+    HostWork,
+    Join,
+    KVCache,
+    Norm,
+    PlainMatrix,
+    Stack,
+    query_heads,
+    run_at_once,
+)
 from continuo.kernels.quantize import Weight, as_floats, quantize
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
@@ -78,13 +90,21 @@ class ReferenceOps:
         stacks: tuple[Stack[PlainMatrix], Stack[PlainMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         chosen, weights = choices[:, ::2], choices[:, 1::2]
         out = x.new_zeros(len(x), len(stacks[1].matrices[0].weight)) if into is None else into
-        for index, (first, second) in enumerate(zip(stacks[0].matrices, stacks[1].matrices, strict=True)):
-            rows, slots = torch.where((chosen == index) & (weights != 0))
-            out[rows] += weights[rows, slots, None] * self.linear(self.linear(x[rows], first), second, activation)
+        pairs = [torch.where((chosen == index) & (weights != 0)) for index in range(stacks[0].size)]
+        hidden = x.new_zeros(*chosen.shape, len(stacks[0].matrices[0].weight))
+        for (rows, slots), first in zip(pairs, stacks[0].matrices, strict=True):
+            hidden[rows, slots] = self.linear(x[rows], first)
+        hidden = torch.unflatten(join(hidden.flatten(1)), 1, (chosen.shape[1], -1)) if join else hidden
+        for (rows, slots), second in zip(pairs, stacks[1].matrices, strict=True):
+            out[rows] += weights[rows, slots, None] * self.linear(hidden[rows, slots], second, activation)
         return out
+
+    def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
+        return run_at_once(x, width, work)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return x.div_(cap).tanh_().mul_(cap)

@@ -1,8 +1,10 @@
 """Turns the pieces for one call's requests into deltas, and adds those up into results."""
 
-import secrets
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from continuo.configs.errors import EngineError
 from continuo.managers.chat.reply_parser import Part, ReplyParser
@@ -28,13 +30,16 @@ class _Open:
     output: Output
     parser: ReplyParser | None
     scoring: _Scoring | None  # until its first delta
+    experts: list[bytes] | None  # if they are wanted
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
 
 
 class OutputCollector:
-    def __init__(self, request_id: str, requests: Sequence[Request], vocabulary: Vocabulary) -> None:
-        self._request_id = request_id
+    def __init__(
+        self, request_id: str, requests: Sequence[Request], vocabulary: Vocabulary, routes_shape: tuple[int, int]
+    ) -> None:
+        self._request_id, self._routes_shape = request_id, routes_shape
         self._vocabulary = vocabulary
         self.results: list[Result] = []
         self._open: dict[int, _Open] = {}
@@ -49,12 +54,15 @@ class OutputCollector:
                 output = Output(choice.index, "", [], None if request.sampling.logprobs is None else [])
                 result.outputs.append(output)
                 parser = ReplyParser(request.reply) if request.reply else None
-                self._open[choice.sequence_id] = _Open(len(self._open), result, output, parser, scoring)
+                experts: list[bytes] | None = [] if request.sampling.routed_experts else None
+                self._open[choice.sequence_id] = _Open(len(self._open), result, output, parser, scoring, experts)
+        self.outputs = [own.output for own in self._open.values()]  # by a delta's index
         self.num_outputs = len(self._open)
         self.num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.num_tokens = self.num_reasoning_tokens = self.num_logprobs = 0
         self.keeps_logprobs = True  # in the results, as well as in the deltas
         self.vectors: dict[int, bytes] = {}  # by output, from a model that pools
+        self._prompt_experts: dict[int, bytes] = {}  # by the id of a result that is only scored
         self._failures: list[tuple[Result, str]] = []
 
     @property
@@ -83,6 +91,8 @@ class OutputCollector:
                 self.num_tokens += 1
                 delta.token_ids.append(piece.token_id)
                 output.token_ids.append(piece.token_id)
+                if own.experts is not None and piece.logprobs and piece.logprobs.experts:
+                    own.experts.append(piece.logprobs.experts)
                 if piece.logprobs and output.logprobs is not None:
                     delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
                     if self.keeps_logprobs:
@@ -93,6 +103,7 @@ class OutputCollector:
                 _divide(own, delta, own.parser.feed(piece.text, piece.ending is not None))
             own.texts.append(delta.text)
             if piece.ending:
+                delta.weight_version = result.weight_version = piece.weight_version
                 self._close(self._open.pop(piece.sequence_id), delta, piece.ending)
             deltas.append(delta)
         return deltas
@@ -110,6 +121,8 @@ class OutputCollector:
         # There are none if the request was aborted first.
         scored = zip(own.result.prompt_token_ids[1:], piece.prompt_logprobs or (), strict=False)
         own.result.prompt_logprobs = [None, *(self._logprobs(*pair) for pair in scored)]
+        if piece.prompt_logprobs and (experts := piece.prompt_logprobs[-1].experts):
+            self._prompt_experts[id(own.result)] = experts
         return self.add([piece, *scoring.held])
 
     def _close(self, own: _Open, delta: Delta, ending: Ending) -> None:
@@ -118,6 +131,11 @@ class OutputCollector:
         delta.finish_reason = output.finish_reason = "tool_calls" if has_called else ending.reason
         delta.stop_reason = output.stop_reason = ending.stop_reason
         output.text, output.reasoning = "".join(own.texts), "".join(own.thoughts)
+        if own.experts is not None:
+            data = bytearray().join(own.experts or [self._prompt_experts.get(id(own.result), b"")])
+            delta.routed_experts = output.routed_experts = np.frombuffer(data, np.uint16).reshape(
+                -1, *self._routes_shape
+            )
         if ending.vector:
             self.vectors[own.index] = ending.vector
         if ending.error:
@@ -140,7 +158,8 @@ def _divide(own: _Open, delta: Delta, parts: list[Part]) -> None:
             delta.reasoning += text
             own.thoughts.append(text)
         elif kind == "call":
-            calls.append(ToolCall(len(calls), f"call_{secrets.token_hex(12)}", text, ""))
+            name = hashlib.sha256(f"{delta.request_id} {delta.index} {len(calls)}".encode())  # the same on every rank
+            calls.append(ToolCall(len(calls), f"call_{name.hexdigest()[:24]}", text, ""))
             delta.tool_calls += (ToolCall(calls[-1].index, calls[-1].id, text, ""),)
         else:
             calls[-1].arguments += text

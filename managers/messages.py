@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 FinishReason = Literal["stop", "length", "abort"]
+WeightVersion = int | str
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,6 +31,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] = ()
     grammar: str | None = None  # in llguidance's JSON form
     prolongs_grammar: bool = False  # ignore_eos with a grammar: it ends only where it cannot go on
+    routed_experts: Literal["array", "ray"] | None = None  # the form in which the caller gets them
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -107,6 +109,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    experts: bytes | None = None  # uint16, of the tokens before it that no earlier record has covered
 
 
 class Ending(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -152,6 +155,7 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     ending: Ending | None = None
     num_cached_tokens: int = 0  # the same in each of a sequence's pieces
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first piece of a request's first choice
+    weight_version: WeightVersion = 0  # the ledger sets it, in a sequence's last piece
 
 
 class TextBatch(msgspec.Struct, tag=True, omit_defaults=True):

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from continuo.managers.messages import WeightVersion
+
 FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
@@ -38,6 +40,8 @@ class Delta(msgspec.Struct):
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_logprobs: PromptLogprobs | None = None  # in an output's first delta
+    routed_experts: Any = None  # this and the next are in its last
+    weight_version: WeightVersion | None = None
 
 
 class Output(msgspec.Struct):
@@ -51,6 +55,7 @@ class Output(msgspec.Struct):
     stop_reason: int | str | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    routed_experts: Any = None  # uint16 [prompt + output - 1, layers, experts for a token], or Ray's reference to it
 
     @property
     def message(self) -> dict[str, Any]:
@@ -79,6 +84,7 @@ class Result(msgspec.Struct):
     num_cached_tokens: int = 0
     prompt: str | None = None  # if it was given as text
     prompt_logprobs: PromptLogprobs | None = None
+    weight_version: WeightVersion = 0
 
     @property
     def text(self) -> str:
@@ -95,6 +101,10 @@ class Result(msgspec.Struct):
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.outputs[0].finish_reason
+
+    @property
+    def routed_experts(self) -> Any:
+        return self.outputs[0].routed_experts
 
     @property
     def reasoning(self) -> str:

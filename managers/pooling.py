@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
 from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.limits import CHARS_PER_TOKEN, CUT_SLACK
 from continuo.configs.model import ModelShape, Pooling
 from continuo.managers.collector import OutputCollector
 from continuo.managers.outputs import Embedding, Ranking
 from continuo.managers.validation import Fields, as_list, too_long, well_formed
 
 PARAM_NAMES = ("truncate_prompt_tokens", "priority", "cache_salt", "lora")
-_CHARS_PER_TOKEN, _CUT_SLACK = 8, 64  # as for other prompts
 Vector = NDArray[np.float32]
 
 
@@ -59,10 +59,10 @@ def pooled_ids(
 
 def _encode_beginning(tokenizer: Tokenizer, text: str, most: int) -> Encoding:
     """Enough of a huge text to have more than `most` tokens."""
-    window = _CHARS_PER_TOKEN * (most + _CUT_SLACK)
+    window = CHARS_PER_TOKEN * (most + CUT_SLACK)
     while True:
         (encoding,) = tokenizer.encode_batch_fast([text[:window]], add_special_tokens=False)
-        if window >= len(text) or len(encoding) > most + _CUT_SLACK:
+        if window >= len(text) or len(encoding) > most + CUT_SLACK:
             return encoding
         window *= 2
 

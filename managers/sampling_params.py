@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
 from continuo.managers.structured.constraints import SPELLINGS, respell
@@ -35,6 +35,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    return_routed_experts: bool | Literal["ray"] | None = None
     allowed_token_ids: Sequence[int] | None = None
     structured_outputs: Any = None
     truncate_prompt_tokens: int | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.limits import MAX_COUNTED_TOKENS, MAX_GRAMMAR_CHARS
+from continuo.configs.limits import CHARS_PER_TOKEN, CUT_SLACK, MAX_COUNTED_TOKENS, MAX_GRAMMAR_CHARS
 from continuo.configs.model import ModelDescription
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.chat.images import ImagePlacer, Picture, Placed, take_images
@@ -20,11 +20,10 @@ from continuo.managers.messages import Request, Sampling
 from continuo.managers.pooling import PoolingInput, pooled_ids
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import Grammar, answer_grammar
+from continuo.managers.turns import History, Turn, after_a_reply, ids_after_the_reply
 from continuo.managers.validation import Validator, as_list, too_long, well_formed
 
-_CHARS_PER_TOKEN = 8  # more than ordinary text has
 _ALWAYS_WHOLE = 1 << 16  # characters
-_CUT_SLACK = 64  # a cut changes how the text beside it is tokenised
 
 
 class TokenizerManager:
@@ -40,10 +39,11 @@ class TokenizerManager:
         reasoning_parser: str = "auto",
         adapters: Sequence[str] = (),
         read_image: Callable[[Any], Picture] | None = None,
+        has_routes: bool = False,
     ) -> None:
         """`check_grammar` raises a `ValueError` for one that does not compile."""
         self._tokenizer, self._max_model_len, self._check_grammar = tokenizer, max_model_len, check_grammar
-        self._validator = Validator(model, max_model_len, adapters)
+        self._validator = Validator(model, max_model_len, adapters, has_routes)
         self._pooling, vision = model.shape.pooling, model.shape.vision
         self._images = ImagePlacer(vision, read_image, max_model_len) if vision and read_image else None
         self._sequence_ids = itertools.count()
@@ -53,18 +53,19 @@ class TokenizerManager:
             if spec and spec.chat_template
             else None
         )
-        self._has_text = spec is not None
+        self._has_text, self._eos_token_ids = spec is not None, model.eos_token_ids
         self._can_end = bool(spec and any(token_id < spec.size for token_id in model.eos_token_ids))
 
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
-        """Each prompt is text, token ids or a `Conversation`. One bad prompt refuses them all."""
+        """Each prompt is text, token ids, a `Conversation`, or a `Turn` of one. One bad prompt refuses them all."""
         requests = []
         for index, (prompt, own_params) in enumerate(zip(prompts, params, strict=True)):
             try:
                 requests.append(self._request(prompt, given_values(own_params)))
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if len(prompts) > 1 else ""
-                param = "messages" if error.param == "prompt" and isinstance(prompt, Conversation) else error.param
+                is_chat = isinstance(prompt.prompt if isinstance(prompt, Turn) else prompt, Conversation)
+                param = "messages" if error.param == "prompt" and is_chat else error.param
                 raise InvalidRequestError(well_formed(f"{where}{error}"), param, error.code) from None
         return requests
 
@@ -88,16 +89,27 @@ class TokenizerManager:
         if self._pooling:
             use = "reranking" if self._pooling.scores_pairs else "embeddings and reranking"
             raise InvalidRequestError(f"this model is for {use}, and cannot generate text", "model")
-        truncates, most = "truncate_prompt_tokens" in params, self._max_model_len
+        prompt, history = prompt if isinstance(prompt, Turn) else Turn(prompt)
+        truncates, most, goes_on = "truncate_prompt_tokens" in params, self._max_model_len, bool(history.token_ids)
         param, answer = answer_grammar(params.get("structured_outputs"))
+
+        def encode(text: str, adds_special_tokens: bool = False) -> Any:
+            return self._encode_bounded(text, truncates, adds_special_tokens, most)
+
+        def checked(ids: Any, grammar: str | None, placed: list[Placed]) -> Request:
+            if goes_on:
+                ids = [*history.token_ids, *as_list("prompt", ids, "text or a list of token ids")]
+            request = self._validator.request(ids, params, self._sequence_ids, grammar)
+            return self._with_images(request, history, placed)
+
         if not isinstance(prompt, Conversation):
             prompt, placed = self._plain(prompt)
-            ids = self._encode_bounded(prompt, truncates, True, most) if isinstance(prompt, str) else prompt
-            grammar = self._checked([answer] if answer else [], param)
-            return self._with_images(self._validator.request(ids, params, self._sequence_ids, grammar), placed)
-        (text, reply, tools), placed = self._chat(prompt)
+            ids = encode(prompt, not goes_on) if isinstance(prompt, str) else prompt
+            return checked(ids, self._checked([answer] if answer else [], param), placed)
+        (text, reply, tools), placed = self._chat(after_a_reply(prompt) if goes_on else prompt)
         assert self.prompter is not None
-        ids = self._encode_bounded(text, truncates, False, most)  # the template writes any BOS
+        # The template writes any BOS.
+        ids = ids_after_the_reply(text, history, encode, self._eos_token_ids) if goes_on else encode(text)
         if tools and answer:
             self._checked([answer], param)  # alone first, so that an error names the field at fault
         try:
@@ -106,7 +118,7 @@ class TokenizerManager:
             if not tools:
                 raise
             grammar = self._checked(self.prompter.grammar.build(reply, self._enforceable(tools), answer), "tools")
-        request = self._with_images(self._validator.request(ids, params, self._sequence_ids, grammar), placed)
+        request = checked(ids, grammar, placed)
         if not (reply.reasoning_tags or reply.tool_format):
             return request
         markers = tuple(self.prompter.special_ids[marker] for marker in reply.hidden)
@@ -136,9 +148,10 @@ class TokenizerManager:
                 return self._images.expand(text, list(given) if isinstance(given, list | tuple) else [given], "prompt")
         return prompt, []
 
-    def _with_images(self, request: Request, placed: list[Placed]) -> Request:
-        if not (placed and self._images):
+    def _with_images(self, request: Request, history: History, placed: list[Placed]) -> Request:
+        if not ((placed or history.images) and self._images):
             return request
+        placed = [*self._images.placed(history.images, history.token_ids), *placed]
         return replace(request, extras=replace(request.extras, images=self._images.locate(request, placed)))
 
     def _chat(self, conversation: Conversation) -> tuple[ChatPrompt, list[Placed]]:
@@ -189,14 +202,14 @@ class TokenizerManager:
     def _encode_bounded(self, text: str, truncates: bool, add_special_tokens: bool, most: int) -> Any:
         """Tries ever longer ends of a huge text first, so the cost follows `most` tokens and not the text's length."""
         self._require_text()
-        window = max(_CHARS_PER_TOKEN * most, _ALWAYS_WHOLE)
+        window = max(CHARS_PER_TOKEN * most, _ALWAYS_WHOLE)
         while window < len(text):
             ids = self._encode(text[-window:], add_special_tokens)
-            if len(ids) > most + _CUT_SLACK:
+            if len(ids) > most + CUT_SLACK:
                 if truncates:
                     return ids
                 raise too_long(
-                    f"{len(text)} characters, which is over {len(ids) - _CUT_SLACK} tokens", self._max_model_len
+                    f"{len(text)} characters, which is over {len(ids) - CUT_SLACK} tokens", self._max_model_len
                 )
             window *= 2
         return self._encode(text, add_special_tokens)

@@ -6,7 +6,7 @@ import reprlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -87,8 +87,10 @@ class Fields:
 
 
 class Validator:
-    def __init__(self, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = ()) -> None:
-        self._adapters = list(adapters)
+    def __init__(
+        self, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = (), has_routes: bool = False
+    ) -> None:
+        self._adapters, self._has_routes = list(adapters), has_routes
         self._vocab_size = model.shape.vocab_size
         self._eos_token_ids = model.eos_token_ids
         self._defaults = model.sampling_defaults
@@ -163,6 +165,9 @@ class Validator:
             raise InvalidRequestError(f"min_tokens is {min_tokens}, above max_tokens of {max_tokens}", "min_tokens")
         temperature = fields.number("temperature", 1, 0, 1e6)
         ignores_eos = fields.flag("ignore_eos", False)
+        routes, num_scores = self._routes(fields), self._num_logprobs(fields, "prompt_logprobs")
+        if routes and not min(max_tokens, room):  # with no token to make, only scoring has the prompt read
+            num_scores = num_scores or 0
         return Sampling(
             seed=fields.integer("seed", secrets.randbits(64), -_INT64, 2 * _INT64 - 1),
             max_tokens=min(max_tokens, room),
@@ -177,11 +182,20 @@ class Validator:
             logit_bias=self._logit_bias(fields.values.get("logit_bias", {})),
             stop_token_ids=self._stop_token_ids(fields, ignores_eos and not grammar),
             logprobs=self._num_logprobs(fields, "logprobs"),
-            prompt_logprobs=self._num_logprobs(fields, "prompt_logprobs"),
+            prompt_logprobs=num_scores,
             allowed_token_ids=self._allowed_token_ids(fields),
             grammar=grammar,
             prolongs_grammar=ignores_eos and bool(grammar),
+            routed_experts=routes,
         )
+
+    def _routes(self, fields: Fields) -> Literal["array", "ray"] | None:
+        name = "return_routed_experts"
+        if not (isinstance(given := fields.values.get(name, False), bool | np.bool_ | str) and given in (0, 1, "ray")):
+            raise _refuse(name, 'true, false or "ray"', given)
+        if given and not self._has_routes:
+            raise InvalidRequestError(f"{name} needs an engine started with --enable-return-routed-experts", name)
+        return "ray" if given == "ray" else "array" if given else None
 
     def _num_logprobs(self, fields: Fields, name: str) -> int | None:
         return min(fields.integer(name, 0, 0, limits.MAX_LOGPROBS), self._vocab_size) if name in fields.values else None

@@ -15,8 +15,10 @@ from continuo.engine.checkpoint.locate import locate_description, locate_weights
 def fetch(settings: Settings) -> tuple[ModelDescription, ModelFiles]:
     folder, model = _read_description(settings)
     _check_quantization(settings, model.shape)
+    check_ranks(settings, model.shape)
+    _check_routes(settings, model.shape)
     draft, adapters = _fetch_draft(settings, model.shape), fetch_adapters(settings)
-    return model, ModelFiles(model.shape, _weights_folder(settings, folder), draft, adapters)
+    return model, msgspec.structs.replace(_files(settings, model.shape, folder), draft=draft, adapters=adapters)
 
 
 def _check_quantization(settings: Settings, shape: ModelShape) -> None:
@@ -25,6 +27,21 @@ def _check_quantization(settings: Settings, shape: ModelShape) -> None:
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not"
         )
         raise ValueError(f"{cause}. int8 or int4 rounds it as it loads")
+
+
+def check_ranks(settings: Settings, shape: ModelShape) -> None:
+    ranks, heads, kv_heads = settings.tensor_parallel_size or 1, shape.num_heads, shape.num_kv_heads
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if shape.family and ranks not in fitting:
+        raise ValueError(
+            f"--tensor-parallel-size is {ranks}, but this model's {heads} attention heads and {kv_heads} KV heads "
+            f"cannot be split that many ways; these sizes fit: {', '.join(map(str, fitting))}"
+        )
+
+
+def _check_routes(settings: Settings, shape: ModelShape) -> None:
+    if settings.enable_return_routed_experts and (shape.pooling or not (shape.family and shape.expert_layers)):
+        raise ValueError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 
 
 def _fetch_draft(settings: Settings, main: ModelShape) -> ModelFiles | None:
@@ -36,7 +53,7 @@ def _fetch_draft(settings: Settings, main: ModelShape) -> ModelFiles | None:
         folder, model = _read_description(own)
         if (size := model.shape.vocab_size) != main.vocab_size:
             raise ValueError(f"its vocabulary has {size} tokens, and the main model's has {main.vocab_size}")
-        return ModelFiles(msgspec.structs.replace(model.shape, vision=None), _weights_folder(own, folder))
+        return _files(own, msgspec.structs.replace(model.shape, vision=None), folder)
     except ValueError as error:
         raise ValueError(f"the draft model cannot be used: {error}") from None
 
@@ -46,7 +63,7 @@ def _read_description(settings: Settings) -> tuple[Path, ModelDescription]:
     return folder, describe(folder, settings)
 
 
-def _weights_folder(settings: Settings, described_in: Path) -> bytes:
-    return os.fsencode(
-        described_in if settings.load_format == "dummy" else locate_weights(settings.model, described_in)
-    )
+def _files(settings: Settings, shape: ModelShape, described_in: Path) -> ModelFiles:
+    is_random = settings.load_format == "dummy"
+    folder = described_in if is_random else locate_weights(settings.model, described_in)
+    return ModelFiles(shape, os.fsencode(folder), is_random=is_random)

@@ -1,5 +1,6 @@
 """Turns a Hub name or a path into a local folder."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -27,6 +28,19 @@ def locate_weights(model: str, described_in: Path) -> Path:
 
 def locate_adapter(path: str) -> Path:
     return _as_folder(path) or _download(path, None, ["adapter_config.json", "adapter_model.safetensors"])
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        try:
+            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{index} is not a valid index of shards: {error!r}") from None
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise ValueError(f"{folder} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
 
 
 def _as_folder(model: str) -> Path | None:

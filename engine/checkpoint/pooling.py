@@ -20,11 +20,8 @@ def embedding_pooling(folder: Path, is_causal: bool) -> Pooling:
     methods, projections, normalizes = (), [], False
     for module in _modules(folder):
         kind, path = _kind(module), str(module.get("path", ""))
-        if (
-            normalizes
-            or kind not in ("Transformer", "Pooling", "Dense", "Normalize")
-            or path not in ("", Path(path).name)
-        ):
+        is_inside = path == Path(path).name != ".."
+        if normalizes or kind not in ("Transformer", "Pooling", "Dense", "Normalize") or not is_inside:
             raise ValueError(f"the module {module.get('type')} in modules.json is not supported there")
         if kind == "Pooling":
             methods = _methods(read_json(folder / path / "config.json"))

@@ -14,7 +14,8 @@ class Encoder:
     def __init__(self, load: Loader) -> None:
         self.shape, self.ops = shape, ops = load.shape, load.ops
         layout, hidden, offset = load.layout, shape.hidden_size, shape.position_offset
-        self._embedding = load.table(load.read(f"{layout.embedding}.weight", shape.vocab_size, hidden))
+        self._shards, rows = load.shards, load.shards.rows(shape.vocab_size)
+        self._embedding = load.table(load.read(f"{layout.embedding}.weight", shape.vocab_size, hidden, rows=rows))
         positions = load.read(f"{layout.positions}.weight", offset + shape.max_positions, hidden)[offset:].float()
         segments = load.read(f"{layout.segments}.weight", shape.num_segments, hidden)[:2].float()
         self._places = ops.pack_vector((segments[:, None] + positions).flatten(0, 1))
@@ -27,7 +28,8 @@ class Encoder:
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         ops, adapters = self.ops, state.adapter_choices(self.ops, batch)
         places = batch.positions if state.places is None else state.places[: len(batch.positions)]
-        x = ops.norm(ops.embed(self._embedding, batch), ops.gather_rows(self._places, places), self._first_norm)
+        x = self._shards.embed(ops, self._embedding, batch, self.shape.vocab_size)
+        x = ops.norm(x, ops.gather_rows(self._places, places), self._first_norm)
         for layer in self._layers:
             attended = layer.attend(x, batch, state.caches[0], state, adapters)
             x = ops.norm(x, layer.project(attended, adapters), layer.attention_norm)

@@ -19,6 +19,7 @@ from continuo.configs.model import Attention, ModelShape, Rope
 from continuo.engine.models.loader import TABLE_BITS, Linear, Source
 from continuo.engine.models.model import ModelState
 from continuo.engine.models.rope import rope_table
+from continuo.engine.models.weights import Weights, select_rows
 from continuo.kernels.ops import Batch, KVCache
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class TransformersModel:
 
     def __init__(self, shape: ModelShape, source: Source, folder: Path, dtype: torch.dtype, is_random: bool) -> None:
         self.shape, self.ops = shape, source.ops
-        self._model = _load(folder, dtype, is_random)
+        self._model = load_plain(source.weights, folder, dtype, is_random)
         self._pass: _Pass | None = None
         self._cache_shapes: list[tuple[int, int]] = []
         name = type(self._model).__name__
@@ -112,10 +113,14 @@ class TransformersModel:
             hook.remove()
         head = self._model.get_output_embeddings()
         for own in called:
-            matrix = self.ops.pack_matrix(
-                [own.weight], own.bias, source.bits and (TABLE_BITS if own is head else source.bits)
+            rows, bits = (
+                source.shards.rows(own.out_features),
+                source.bits and (TABLE_BITS if own is head else source.bits),
             )
-            linear = source.adapted(matrix, [([linears[own]], own.out_features)], own.in_features)
+            bias = own.bias if rows is None or own.bias is None else own.bias[rows]
+            matrix = self.ops.pack_matrix([select_rows(own.weight, rows)], bias, bits)
+            linear = source.adapted(matrix, [([linears[own]], own.out_features)], own.in_features, rows)
+            linear = source.joined(linear, own.out_features)
             self._model.set_submodule(
                 linears[own], _PackedLinear(linear, self._sampled_adapters if own is head else self._adapters)
             )
@@ -151,6 +156,17 @@ class TransformersModel:
         ours, expected = self.forward(_trial_batch(trial, cut, length), state).float(), plain[0, cut:].float()
         if not (ours - expected).norm() <= _MOST_TRIAL_ERROR * (expected - expected.mean(0)).norm():
             raise ValueError("its tokens affect one another other than through plain attention")
+
+
+def load_plain(weights: Weights, folder: Path, dtype: torch.dtype, is_random: bool) -> Any:
+    """transformers' own model, with any updates."""
+    model, first_names = _load(folder, dtype, is_random), dict[int, str]()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (first := first_names.setdefault(id(tensor), name)) != name:
+            weights.tie(name, first, *tensor.shape)
+    for name, tensor in model.state_dict().items():
+        weights.overwrite(name, tensor)
+    return model
 
 
 def _load(folder: Path, dtype: torch.dtype, is_random: bool) -> Any:

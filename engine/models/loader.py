@@ -1,7 +1,7 @@
 """Reads a model's parts by name, and packs them for a back end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from continuo.configs.model import Activation, ModelShape
 from continuo.engine.models.adapters import Adapter, fused_updates
 from continuo.engine.models.layouts import Layout
-from continuo.engine.models.weights import Weights
-from continuo.kernels.ops import Norm, Ops, Stack
-from continuo.kernels.quantize import Quantized, Weight, as_floats, bytes_per_weight, rows_of, shape_of
+from continuo.engine.models.sharding import WHOLE, Shards
+from continuo.engine.models.weights import Weights, select_rows
+from continuo.kernels.ops import Join, Norm, Ops, Stack
+from continuo.kernels.quantize import Quantized, Weight, as_floats, bytes_per_weight, shape_of
 
 TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
 
@@ -31,12 +32,15 @@ class Linear:
     ops: Ops[Any]
     matrix: Any
     updates: tuple[Stack[Any], Stack[Any]] | None = None  # the adapters', if any of them changes it
+    join: Join | None = None  # if its outputs are a share, and the caller needs them all
 
     def __call__(self, x: Tensor, adapters: Tensor | None, activation: Activation | None = None) -> Tensor:
         if self.updates is None or adapters is None:
-            return self.ops.linear(x, self.matrix, activation)
-        x = self.ops.activate(x, activation) if activation else x
-        return self.ops.mix(x, adapters, self.updates, into=self.ops.linear(x, self.matrix))
+            out = self.ops.linear(x, self.matrix, activation)
+        else:
+            x = self.ops.activate(x, activation) if activation else x
+            out = self.ops.mix(x, adapters, self.updates, into=self.ops.linear(x, self.matrix))
+        return self.join(out) if self.join else out
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,22 @@ class Source:
     weights: Weights
     bits: int | None = None  # as --quantization asks
     adapters: Sequence[Adapter] = ()
+    shards: Shards = WHOLE
 
     def adapted(
-        self, matrix: Any, parts: Sequence[tuple[Sequence[str], int]], inputs: int, order: Tensor | None = None
+        self, matrix: Any, parts: Sequence[tuple[Sequence[str], int]], inputs: int, rows: Tensor | None = None
     ) -> Linear:
         """`parts` has the spellings of each module in the matrix, and its outputs."""
         pairs = fused_updates([[own.take(*part, inputs) for part in parts] for own in self.adapters])
         if not pairs:
             return Linear(self.ops, matrix)
-        downs, ups = [[down] for down, _ in pairs], [[up if order is None else up[order]] for _, up in pairs]
+        downs, ups = [[down] for down, _ in pairs], [[select_rows(up, rows)] for _, up in pairs]
         return Linear(self.ops, matrix, (self.ops.pack_stack(downs), self.ops.pack_stack(ups)))
+
+    def joined(self, linear: Linear, outputs: int) -> Linear:
+        """For one that was given `shards.rows(outputs)`."""
+        ops, shards = self.ops, self.shards
+        return replace(linear, join=lambda x: shards.join(ops, x, outputs)) if shards.size > 1 else linear
 
 
 class Loader:
@@ -64,20 +74,23 @@ class Loader:
 
     def __init__(self, source: Source, shape: ModelShape, layout: Layout) -> None:
         self.source, self.ops, self.shape, self.layout = source, source.ops, shape, layout
-        self._weights = source.weights
+        self._weights, self.shards = source.weights, source.shards
         first_layer = f"{layout.layers}.0.{layout.attention_out}"
         self._root = next((own for own in layout.roots if self._weights.has_matrix(own + first_layer)), layout.roots[0])
 
     def __contains__(self, name: str) -> bool:
         return self._root + name in self._weights or self._weights.has_matrix(self._root + name)
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        return self._weights.read(self._root + name, *shape)
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
+        return self._weights.read(self._root + name, *shape, rows=rows)
 
-    def read_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
         if self.layout.is_transposed and f"{module}.weight" in self:
-            return self.read(f"{module}.weight", inputs, outputs).T
-        return self._weights.read_matrix(self._root + module, outputs, inputs)
+            return select_rows(self.read(f"{module}.weight", inputs, outputs).T, rows)
+        return self._weights.read_matrix(self._root + module, outputs, inputs, rows)
+
+    def tie(self, head: str, embedding: str, *shape: int) -> None:
+        self._weights.tie(head, self._root + embedding, *shape)
 
     def gains(self, module: str, width: int) -> Tensor:
         return self._vector(module, width, "weight", "gamma").float() + (self.layout.norm == "rms_plus_one")
@@ -89,16 +102,21 @@ class Loader:
         )
         return Norm(pack(self.gains(module, width) * scale), self.shape.norm_eps, bias)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, order: Tensor | None = None) -> Linear:
-        """One matrix for all the named modules. `order` rearranges the outputs inside each."""
+    def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, rows: Tensor | None = None) -> Linear:
+        """One matrix for all the named modules, or these of its rows, which must come module by module."""
         bias = torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()]) if has_bias else None
-        parts = [self.read_matrix(name, size, inputs) for name, size in outputs.items()]
-        if order is not None:
-            bias, pieces = None if bias is None else bias[order], torch.split(order, list(outputs.values()))
-            parts = [rows_of(part, piece - piece.min()) for part, piece in zip(parts, pieces, strict=True)]
+        parts, first = [], 0
+        for name, size in outputs.items():
+            own = None if rows is None else rows[(first <= rows) & (rows < first + size)] - first
+            parts.append(self.read_matrix(name, size, inputs, own))
+            first += size
         (parts,), bits = self._in_one_form([parts])
+        matrix = self.ops.pack_matrix(parts, bias if bias is None or rows is None else bias[rows], bits)
         spelled = [([root + name for root in self.layout.roots], size) for name, size in outputs.items()]
-        return self.source.adapted(self.ops.pack_matrix(parts, bias, bits), spelled, inputs, order)
+        return self.source.adapted(matrix, spelled, inputs, rows)
+
+    def joined_linear(self, module: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
+        return self.source.joined(self.linear({module: outputs}, inputs, has_bias, self.shards.rows(outputs)), outputs)
 
     def router(self, module: str, experts: int, aliases: Sequence[str]) -> Linear:
         """Never quantised: a small error here picks another expert."""

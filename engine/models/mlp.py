@@ -4,6 +4,7 @@ from torch import Tensor
 
 from continuo.configs.model import Experts
 from continuo.engine.models.loader import Loader
+from continuo.engine.models.model import Routes
 from continuo.kernels.quantize import Weight
 
 # Each in every spelling that checkpoints have.
@@ -14,41 +15,54 @@ _SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 class Mlp:
     def __init__(self, load: Loader, prefix: str) -> None:
-        shape, names = load.shape, load.layout.mlp_in
-        self._activation = shape.activation
-        each = (shape.intermediate_size << shape.activation.is_gated) // len(names)
-        self._first = load.linear({f"{prefix}.{name}": each for name in names}, shape.hidden_size, shape.mlp_bias)
-        last = {f"{prefix}.{load.layout.mlp_out}": shape.hidden_size}
-        self._second = load.linear(last, shape.intermediate_size, shape.mlp_bias)
+        shape, names, groups = load.shape, load.layout.mlp_in, 1 + load.shape.activation.is_gated
+        self._ops, self._shards, self._activation = load.ops, load.shards, shape.activation
+        self._inner = inner = shape.intermediate_size
+        outputs = {f"{prefix}.{name}": groups * inner // len(names) for name in names}
+        self._first = load.linear(outputs, shape.hidden_size, shape.mlp_bias, load.shards.rows(inner, groups))
+        self._second = load.joined_linear(f"{prefix}.{load.layout.mlp_out}", shape.hidden_size, inner, shape.mlp_bias)
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        return self._second(self._first(x, adapters), adapters, self._activation)
+    def __call__(self, x: Tensor, adapters: Tensor | None, routes: Routes | None) -> Tensor:
+        if self._shards.size == 1:
+            return self._second(self._first(x, adapters), adapters, self._activation)
+        hidden = self._ops.activate(self._first(x, adapters), self._activation)  # first, so that half as much travels
+        return self._second(self._shards.join(self._ops, hidden, self._inner), adapters)
 
 
 class Mixture:
-    def __init__(self, load: Loader, prefix: str, experts: Experts) -> None:
-        self._ops, self._experts, self._activation = load.ops, experts, load.shape.activation
+    def __init__(self, load: Loader, prefix: str, experts: Experts, place: int) -> None:
+        """`place` counts the mixtures before it."""
+        self._ops, self._shards, self._experts, self._activation = load.ops, load.shards, experts, load.shape.activation
+        self._place = place
         places = [(f"{prefix}.{block}", router) for block in _BLOCKS for router in _ROUTERS]
         block, router = next((place for place in places if ".".join(place) in load), places[0])
         self._router = load.router(f"{block}.{router}", experts.count, [".".join(place) for place in places])
         first, second = _read_experts(load, block, experts)
         self._stacks = load.stack(first), load.stack(second)
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        choices = self._ops.route(self._router(x, adapters), self._experts.per_token, self._experts.renormalizes)
-        return self._ops.mix(x, choices, self._stacks, self._activation)
+    def __call__(self, x: Tensor, adapters: Tensor | None, routes: Routes | None) -> Tensor:
+        ops, shards, experts = self._ops, self._shards, self._experts
+        choices = ops.route(self._router(x, adapters), experts.per_token, experts.renormalizes)
+        if routes:
+            routes.note(ops, self._place, choices)
+
+        def join(hidden: Tensor) -> Tensor:
+            return shards.join(ops, hidden, experts.intermediate_size, groups=2 * experts.per_token)
+
+        out = ops.mix(x, choices, self._stacks, self._activation, join=join if shards.size > 1 else None)
+        return shards.join(ops, out, x.shape[1])
 
 
 def _read_experts(load: Loader, block: str, experts: Experts) -> tuple[list[list[Weight]], list[list[Weight]]]:
-    hidden, inner = load.shape.hidden_size, experts.intermediate_size
+    hidden, inner, rows = load.shape.hidden_size, experts.intermediate_size, load.shards.rows
     for first, second in _STACKED:
         if f"{block}.{first}" in load:
-            gates_and_ups = load.read(f"{block}.{first}", experts.count, 2 * inner, hidden)
-            downs = load.read(f"{block}.{second}", experts.count, hidden, inner)
+            gates_and_ups = load.read(f"{block}.{first}", experts.count, 2 * inner, hidden, rows=rows(inner, 2))
+            downs = load.read(f"{block}.{second}", experts.count, hidden, inner, rows=rows(hidden))
             return [[own] for own in gates_and_ups], [[own] for own in downs]
     *ins, out = next((names for names in _SEPARATE if f"{block}.experts.0.{names[0]}" in load), _SEPARATE[0])
     each = [f"{block}.experts.{index}" for index in range(experts.count)]
     return (
-        [[load.read_matrix(f"{expert}.{name}", inner, hidden) for name in ins] for expert in each],
-        [[load.read_matrix(f"{expert}.{out}", hidden, inner)] for expert in each],
+        [[load.read_matrix(f"{expert}.{name}", inner, hidden, rows(inner)) for name in ins] for expert in each],
+        [[load.read_matrix(f"{expert}.{out}", hidden, inner, rows(hidden))] for expert in each],
     )

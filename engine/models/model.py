@@ -9,6 +9,17 @@ from continuo.configs.model import ModelShape, Rope
 from continuo.kernels.ops import Batch, KVCache, Ops
 
 
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """Where a pass leaves each token's experts."""
+
+    choices: Tensor  # [layers with experts, tokens, 2 * experts for a token], as `Ops.route` gives them
+    counting: Tensor  # [tokens]
+
+    def note(self, ops: Ops[Any], layer: int, choices: Tensor) -> None:
+        ops.gather_rows(choices, self.counting[: len(choices)], into=self.choices[layer, : len(choices)])
+
+
 @dataclass(slots=True)
 class ModelState:
     """The tensors that stay in place from step to step, so that a recorded pass finds them."""
@@ -19,6 +30,7 @@ class ModelState:
     places: Tensor | None = None  # [tokens]: the position, plus `max_positions` in the second text of a pair
     image_features: Tensor | None = None  # [tokens, hidden]: those of this step's image tokens
     image_indices: Tensor | None = None  # [tokens]: into those, or -1
+    routes: Routes | None = None
 
     def adapter_choices(self, ops: Ops[Any], batch: Batch) -> Tensor | None:
         return None if self.adapters is None else ops.gather_rows(self.adapters, batch.token_rows)

@@ -1,11 +1,17 @@
 """What an orchestrator offers to the rest of the caller's process."""
 
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
-from continuo.managers.messages import Abort, Submit, TextBatch
+from continuo.managers.messages import Abort, Submit, TextBatch, WeightVersion
 from continuo.managers.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from continuo.engine.orchestrator.staging import Staged
+    from continuo.engine.orchestrator.steward import Steward
 
 
 class Pause(NamedTuple):
@@ -15,7 +21,25 @@ class Pause(NamedTuple):
     paused: bool
 
 
-Command = Submit | Abort | Pause
+class Change(NamedTuple):
+    """An update, a sleep, a waking or a flush. `None` leaves that part as it is."""
+
+    done: Future[WeightVersion]
+    staged: "Staged | None" = None
+    version: WeightVersion | None = None  # by default, the count of updates
+    has_weights: bool | None = None
+    has_cache: bool | None = None
+    flushes: bool = False
+    aborts: bool = False  # the requests that it would have to wait for
+
+
+class Refusal(NamedTuple):
+    """A call that failed before it became a command. Under SPMD the other ranks must not wait for it."""
+
+    cause: str
+
+
+Command = Submit | Abort | Pause | Change | Refusal
 
 
 class Listener(Protocol):
@@ -35,8 +59,8 @@ class Orchestrator(Protocol):
     def restarts(self) -> int: ...
 
     @property
-    def num_sequences(self) -> int:
-        """In its ledger."""
+    def steward(self) -> "Steward":
+        """There once the model is loaded. Other threads only read it."""
 
     def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
         """Returns the context length once the model is loaded, or raises what stopped it."""
@@ -44,8 +68,13 @@ class Orchestrator(Protocol):
     def send(self, command: Command) -> None:
         """Never blocks. Safe from any thread, and from a finaliser."""
 
+    def new_request_id(self) -> str: ...
+
+    def remove_if_killed(self, folder: Path) -> None:
+        """Has any child that outlives this process remove the folder."""
+
     def pids(self) -> dict[str, int]:
         """The child processes, by role."""
 
-    def close(self) -> None:
-        """Safe to repeat, from any thread, and at any stage of start-up."""
+    def close(self, failure: str | None = None) -> None:
+        """Safe to repeat, from any thread, and at any stage of start-up. Other ranks are told of a `failure`."""

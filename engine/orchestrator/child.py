@@ -21,6 +21,8 @@ def _exit_with_parent(folder: Path) -> None:
     parent = os.getppid()
     while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.5)[0]:
         pass
+    for link in folder.glob("remove-*"):  # the parent's other folders
+        shutil.rmtree(link.resolve(), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

@@ -14,9 +14,9 @@ import psutil
 
 from continuo.engine.orchestrator.interpreter import start_module
 from continuo.engine.orchestrator.links import Beat, Failure, Links, Log, Ready
+from continuo.engine.orders import Verdict
 
 ENTRY_MODULE = "continuo.engine.orchestrator.child"
-ROLES = ("worker", "detokenizer")
 _LONGEST_FOLDER = 80  # a socket's whole path must fit in 104 bytes on macOS, and 108 on Linux
 
 
@@ -26,18 +26,20 @@ class Fault(NamedTuple):
     text: str = ""  # the child's own words, if it had any
     is_bad_input: bool = False
     may_be_a_requests: bool = True
+    is_echo: bool = False
 
 
 class Child:
-    def __init__(self, role: str, serial: int, folder: Path, links: Links) -> None:
-        self.role, self.serial = role, serial
+    def __init__(self, name: str, role: str, serial: int, folder: Path, links: Links) -> None:
+        self.name, self.role, self.serial = name, role, serial
+        self.verdicts: list[Verdict] = []
         self.ready: Ready | None = None
         self.inbox = links.sender("requests" if role == "worker" else "tokens", serial)
         self.control = links.receiver("control", serial)
         self.text = links.receiver("text", serial) if role == "detokenizer" else None
         self._folder = folder
         self._failure: Failure | None = None
-        self._silent_s, self._age_s, self._checked_at = 0.0, 0.0, time.monotonic()
+        self._silent_s, self._loading_s, self._checked_at = 0.0, 0.0, time.monotonic()
         self.process = start_module(ENTRY_MODULE, role, str(folder), str(serial))
 
     def read_control(self) -> None:
@@ -47,34 +49,40 @@ class Child:
                     self._silent_s = 0.0
                 case Ready():
                     self.ready = message
+                case Verdict():
+                    self.verdicts.append(message)
                 case Log():
                     logging.getLogger(message.logger).log(message.level, "%s", message.text)
                 case Failure():
                     self._failure = message
 
-    def fault(self, timeout_s: float, longest_load_s: float) -> Fault | None:
+    def fault(self, timeout_s: float, longest_load_s: float, has_order: bool) -> Fault | None:
         if (code := self.process.poll()) is not None and code >= 0 and not self._failure:
             self.control.socket.poll(100)  # its own last words explain more than its exit code
         self.read_control()
-        subject = f"the {self.role} process"
+        subject = f"the {self.name} process"
         if failure := self._failure:
             cause = f"{subject} failed: {failure.text}"
-            return Fault(cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input)
-        how = self._hang(timeout_s, longest_load_s) if code is None else _describe_exit(code)
+            return Fault(
+                cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input, is_echo=failure.is_echo
+            )
+        how = (
+            self._hang(timeout_s, longest_load_s, has_order or not self.ready) if code is None else _describe_exit(code)
+        )
         # A request can run a worker out of memory, but nothing that a detokenizer is sent gets it killed.
         is_stray = self.role == "detokenizer" and code == -signal.SIGKILL
         return Fault(f"{subject} {how}", f"{subject} {how}", may_be_a_requests=not is_stray) if how else None
 
-    def _hang(self, timeout_s: float, longest_load_s: float) -> str | None:
+    def _hang(self, timeout_s: float, longest_load_s: float, is_loading: bool) -> str | None:
         # Time in which this process did not run either, as in a paused container, does not count.
         now = time.monotonic()
         elapsed, self._checked_at = min(now - self._checked_at, 1.0), now
-        self._age_s += elapsed
+        self._loading_s = self._loading_s + elapsed if is_loading else 0.0
         # A loading child sends no beats: one import can hold the GIL for as long as a slow disk takes.
-        self._silent_s = self._silent_s + elapsed if self.ready or self._is_stopped() else 0.0
+        self._silent_s = self._silent_s + elapsed if not is_loading or self._is_stopped() else 0.0
         if timeout_s and self._silent_s > timeout_s:
             return f"made no progress for {timeout_s:g} s (--watchdog-timeout)"
-        if timeout_s and not self.ready and self._age_s > longest_load_s:
+        if timeout_s and self._loading_s > longest_load_s:
             return f"was still loading after {longest_load_s:.0f} s"
         return None
 

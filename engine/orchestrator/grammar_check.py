@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -61,6 +62,16 @@ class GrammarChecker:
                 self.close()
                 raise
             return msgspec.json.decode(answer, type=str) if answer else _cause_of_death(process.wait())
+
+
+def check_in_this_process(model: ModelDescription) -> Callable[[str], None]:
+    """For SPMD, which has no child process. There the grammars are the trainer's own."""
+    compiler = GrammarCompiler(model)
+
+    def check(grammar: str) -> None:
+        compiler.compile(grammar).result()
+
+    return check
 
 
 def _cause_of_death(code: int) -> str:

@@ -17,11 +17,17 @@ class Heartbeat:
         self.turns = 0  # of the child's loop
         threading.Thread(target=self._run, args=(own_link, progress), daemon=True).start()
 
-    def wait_for(self, link: Receiver | Sender, event: int = zmq.POLLIN) -> None:
-        """Waiting for work, or for room, is no hang."""
+    def turn(self) -> None:
         self.turns += 1
+
+    def wait_for(
+        self, link: Receiver | Sender, event: int = zmq.POLLIN, idle: Callable[[], None] = lambda: None
+    ) -> None:
+        """Waiting for work, or for room, is no hang."""
+        self.turn()
         while not link.socket.poll(int(_INTERVAL_S * 1000), event):
-            self.turns += 1
+            idle()
+            self.turn()
 
     def _run(self, link: Sender, progress: Callable[[], int]) -> None:
         seen = None

@@ -15,15 +15,19 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from continuo.configs.model import ModelDescription, ModelFiles, TokenizerSpec
+from continuo.configs.model import ModelDescription, TokenizerSpec
 from continuo.configs.settings import Settings
+from continuo.engine.orders import Order, Seat, Verdict, WorkerState
 from continuo.managers.messages import Abort, Submit, TextBatch, TokenBatch
 
 
 class LoadModel(msgspec.Struct, tag=True):
     settings: Settings
     description: ModelDescription
-    files: ModelFiles
+    state: WorkerState
+    seat: Seat = Seat()
+    rank: int = 0
+    meeting: str = ""  # the file through which the ranks find one another
 
 
 class LoadTokenizer(msgspec.Struct, tag=True):
@@ -56,14 +60,15 @@ class Failure(msgspec.Struct, tag=True):
     text: str
     traceback: str
     is_bad_input: bool  # the user's to mend, such as a missing weight
+    is_echo: bool = False  # of another rank's failure
 
 
 Link = Literal["requests", "tokens", "text", "control"]
 _CARRIES: dict[Link, Any] = {
-    "requests": LoadModel | Connect | Submit | Abort,
+    "requests": LoadModel | Connect | Submit | Abort | Order,
     "tokens": LoadTokenizer | TokenBatch,
     "text": TextBatch,
-    "control": Ready | Beat | Log | Failure,
+    "control": Ready | Beat | Log | Failure | Verdict,
 }
 _STEPS_AHEAD = 32  # of the receiver, at each end and beyond the socket's own buffer
 

@@ -36,7 +36,7 @@ def run_role(role: str, folder: Path, serial: int) -> None:
         is_bad_input = type(error) is ValueError
         texts = (str(error), "") if is_bad_input else (f"{type(error).__name__}: {error}", traceback.format_exc())
         text, trace = (own.encode(errors="replace").decode() for own in texts)
-        control.send(Failure(text, trace, is_bad_input))
+        control.send(Failure(text, trace, is_bad_input, is_echo=type(error).__name__ == "RankError"))
         links.close(linger_ms=1000)
 
 
@@ -50,32 +50,42 @@ def _run_worker(links: Links, serial: int, control: Sender) -> None:
     requests = links.receiver("requests", serial)
     import torch
 
-    from continuo.engine.worker.resources import usable_cores
-    from continuo.engine.worker.startup import start_worker
+    from continuo.engine.orchestrator.leading import Leader, follow
+    from continuo.engine.orchestrator.ranks import Ranks
+    from continuo.engine.worker.host import WorkerHost
+    from continuo.engine.worker.peers import ALONE
+    from continuo.engine.worker.resources import compute_threads
 
     setup: LoadModel = requests.receive()
-    torch.set_num_threads(setup.settings.threads or usable_cores())
-    worker = start_worker(setup.settings, setup.description, setup.files)
-    tokens = links.sender("tokens", requests.receive().serial)
-    heartbeat = Heartbeat(links.sender("control", serial), worker.progress)
-    _announce(control, Ready(worker.max_model_len))
+    torch.set_num_threads(compute_threads(setup.settings, setup.seat))
+    size = setup.settings.tensor_parallel_size or 1
+    ranks = Ranks.meeting_at(setup.meeting, setup.rank, size) if size > 1 else None
+    if setup.rank:
+        logging.getLogger("continuo").setLevel(logging.ERROR)  # rank 0 says the same
+    host = WorkerHost(setup.settings, setup.description, setup.state, setup.seat, ranks or ALONE)
+    heartbeat = Heartbeat(links.sender("control", serial), host.progress)
+    _announce(control, Ready(host.max_model_len))
+    if ranks and setup.rank:
+        return follow(host, ranks, heartbeat.turn)
+    worker, tokens = Leader(host, ranks), links.sender("tokens", requests.receive().serial)
     is_held = False  # then it may still have endings to report, though it has no work
     while True:
-        if not (worker.has_work or is_held):
-            heartbeat.wait_for(requests)
+        if not (host.has_work or is_held):
+            heartbeat.wait_for(requests, idle=worker.idle)
         while requests.has_message():
-            heartbeat.turns += 1
+            heartbeat.turn()
             if isinstance(message := requests.receive(), Connect):
                 worker.step()  # settles any step in flight; its report is about sequences that will start anew
                 tokens.socket.close(linger=0)
                 tokens = links.sender("tokens", message.serial)
-            else:
-                worker.handle(message)
+            elif verdict := worker.handle(message):
+                control.send(verdict)
         if is_held := not tokens.has_room():
+            worker.idle()
             tokens.socket.poll(_ROOM_WAIT_MS, zmq.POLLOUT)
         elif batch := worker.step():
             tokens.send(batch)
-        heartbeat.turns += 1
+        heartbeat.turn()
 
 
 def _run_detokenizer(links: Links, serial: int, control: Sender) -> None:

@@ -7,7 +7,9 @@ import shutil
 import socket
 import threading
 import time
+import uuid
 from concurrent.futures import Future
+from pathlib import Path
 
 import zmq
 
@@ -17,7 +19,9 @@ from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Command, Listener
 from continuo.engine.orchestrator.children import private_folder
 from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.supervisor import Supervisor
+from continuo.engine.orders import WorkerState
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -26,11 +30,11 @@ _CHECK_INTERVAL_S = 0.1
 
 
 class ProcessOrchestrator:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, settings: Settings, listener: Listener) -> None:
         """Starts the children at once, so that they import while the caller reads the checkpoint."""
         self._listener = listener
         self.folder = private_folder()
-        self.supervisor = Supervisor(self.folder, listener)
+        self.supervisor = Supervisor(self.folder, listener, settings.tensor_parallel_size or 1)
         # ZMQ sockets belong to one thread. Other threads queue their commands and ring this bell.
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
@@ -56,21 +60,28 @@ class ProcessOrchestrator:
         return self.supervisor.restarts
 
     @property
-    def num_sequences(self) -> int:
-        return len(self.supervisor.ledger.entries) if self.supervisor.max_model_len else 0
+    def steward(self) -> Steward:
+        return self.supervisor.steward
 
     def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
-        self._setup.put((LoadModel(settings, model, files), LoadTokenizer(model.tokenizer), vocabulary))
+        self._setup.put((LoadModel(settings, model, WorkerState(files)), LoadTokenizer(model.tokenizer), vocabulary))
         return self._loaded.result()
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
         self._ring()
 
+    def new_request_id(self) -> str:
+        return uuid.uuid4().hex
+
+    def remove_if_killed(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / f"remove-{folder.name}").symlink_to(folder)
+
     def pids(self) -> dict[str, int]:
         return {role: child.process.pid for role, child in self.supervisor.children.items()}
 
-    def close(self) -> None:
+    def close(self, failure: str | None = None) -> None:
         self._closing = True
         self._setup.put(None)
         self._ring()
@@ -116,7 +127,7 @@ class ProcessOrchestrator:
                 else:
                     supervisor.read(source)
             while not self._commands.empty():
-                supervisor.apply(self._commands.get())
+                supervisor.steward.apply(self._commands.get())
             if time.monotonic() >= next_check:
                 supervisor.check()
                 next_check = time.monotonic() + _CHECK_INTERVAL_S

@@ -1,7 +1,8 @@
 """Keeps a worker and a detokenizer running, and keeps every accepted request on its way through them.
 
 A child that dies or hangs is replaced, on new links, so nothing that it sent can arrive late. A new worker gets a
-new detokenizer too. A worker outlives its detokenizer, and keeps its weights and its prefix cache.
+new detokenizer too. A worker's ranks are replaced together. A worker outlives its detokenizer, and keeps its
+weights and its prefix cache.
 """
 
 import itertools
@@ -14,11 +15,13 @@ import zmq
 from msgspec.structs import replace
 
 from continuo.configs.errors import EngineError
-from continuo.engine.orchestrator.base import Command, Listener
-from continuo.engine.orchestrator.children import ROLES, Child, Fault, restore_folder
+from continuo.engine.orchestrator.base import Listener
+from continuo.engine.orchestrator.children import Child, Fault, restore_folder
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orchestrator.links import Connect, Links, LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.suspects import Suspects
+from continuo.engine.orders import Order, Seat
 from continuo.managers.messages import Abort, Stats, TextBatch
 from continuo.managers.vocabulary import Vocabulary
 
@@ -30,8 +33,11 @@ _FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlike
 
 
 class Supervisor:
-    def __init__(self, folder: Path, listener: Listener) -> None:
+    def __init__(self, folder: Path, listener: Listener, num_ranks: int) -> None:
         self._folder, self._listener = folder, listener
+        self._ranks = ["worker", *(f"worker rank {rank}" for rank in range(1, num_ranks))]
+        self._roles = dict.fromkeys(self._ranks, "worker") | {"detokenizer": "detokenizer"}  # by name
+        self._ordered: Order | None = None  # the last that the present worker was sent
         self._links = Links(folder)
         self._serials = itertools.count()
         self.children: dict[str, Child] = {}
@@ -44,17 +50,18 @@ class Supervisor:
 
     def spawn(self) -> None:
         restore_folder(self._folder)
-        for role in ROLES:
-            if role not in self.children:
-                child = Child(role, next(self._serials), self._folder, self._links)
-                self.children = self.children | {role: child}  # a new dict, because other threads read it
+        for name, role in self._roles.items():
+            if name not in self.children:
+                child = Child(name, role, next(self._serials), self._folder, self._links)
+                self.children = self.children | {name: child}  # a new dict, because other threads read it
                 if self.max_model_len:
                     self._set_up(child)
 
     def load(self, model: LoadModel, tokenizer: LoadTokenizer, vocabulary: Vocabulary) -> None:
-        self._setups: dict[str, LoadModel | LoadTokenizer] = {"worker": model, "detokenizer": tokenizer}
+        self._model, self._tokenizer = model, tokenizer
         self._settings, self._began = model.settings, time.monotonic()
         self.ledger = Ledger(vocabulary)
+        self.steward = Steward(self.ledger, model.state)
         self._suspects = Suspects(self.ledger, model.settings.max_num_seqs)
         for child in self.children.values():
             self._set_up(child)
@@ -62,9 +69,6 @@ class Supervisor:
     def sockets(self) -> Iterator[zmq.Socket[bytes]]:
         for child in self.children.values():
             yield from (receiver.socket for receiver in (child.control, child.text) if receiver)
-
-    def apply(self, command: Command) -> None:
-        self.ledger.apply(command)
 
     def read(self, socket: zmq.Socket[bytes]) -> None:
         for child in self.children.values():
@@ -75,52 +79,65 @@ class Supervisor:
 
     def check(self) -> None:
         """Call it several times a second. It raises once there is no way on."""
-        for child in self.children.values():
-            if fault := child.fault(self._settings.watchdog_timeout, self._longest_load_s):
-                return self._recover(child.role, fault, is_failed_load=bool(fault.text and not child.ready))
+        limits, has_order = (self._settings.watchdog_timeout, self._longest_load_s), self.steward.order is not None
+        faults = [(own.fault(*limits, has_order and own.role == "worker"), own) for own in self.children.values()]
+        if found := sorted(((fault, child) for fault, child in faults if fault), key=lambda pair: pair[0].is_echo):
+            fault, child = found[0]
+            return self._recover(child.role, fault, is_failed_load=bool(fault.text and not child.ready))
         now = time.monotonic()
-        if len(self.children) < len(ROLES) and now >= self._respawn_at:
+        if len(self.children) < len(self._roles) and now >= self._respawn_at:
             self.restarts += 1
             try:
                 self.spawn()
             except (OSError, zmq.ZMQError) as error:  # such as no memory to fork with
                 cause = f"a child process could not be started: {error}"
-                self._recover("detokenizer", Fault(cause, cause), is_failed_load=False)
+                is_whole = all(name in self.children for name in self._ranks)
+                self._recover("detokenizer" if is_whole else "worker", Fault(cause, cause), is_failed_load=False)
         elif self._serving_since and now - self._serving_since > _SOUND_AFTER_S and not self.ledger.placed:
             self._failures = 0
 
     def dispatch(self) -> None:
+        if (worker := self.children.get("worker")) and worker.verdicts:
+            self.steward.answer(worker.verdicts.pop())
+        self.steward.advance()
         if endings := self.ledger.take_endings():
             self._listener.deliver(TextBatch(endings))
-        if len(self.children) < len(ROLES) or not all(child.ready for child in self.children.values()):
+        if len(self.children) < len(self._roles) or not all(child.ready for child in self.children.values()):
             return
         if not self._serving_since:
             self._begin_serving()
         for message in self.ledger.take_messages(self._suspects.may_run()):
             self.children["worker"].inbox.send(message)
+        if (order := self.steward.order) and order is not self._ordered:
+            self.children["worker"].inbox.send(order)
+            self._ordered = order
         self.is_recovering = bool(self._suspects.on_trial)
 
     def stop(self) -> None:
-        self._retire(*self.children)
+        self._retire("worker", "detokenizer")
         self._links.close()
 
     def _set_up(self, child: Child) -> None:
         """The worker comes first."""
-        child.inbox.send(self._setups[child.role])
+        worker = self.children["worker"]
         if child.role == "detokenizer":
-            self.children["worker"].inbox.send(Connect(child.serial))
+            child.inbox.send(self._tokenizer)
+            return worker.inbox.send(Connect(child.serial))
+        rank, meeting = self._ranks.index(child.name), str(self._folder / f"ranks-{worker.serial}")
+        seat = Seat(device_index=rank, neighbours=len(self._ranks))
+        child.inbox.send(replace(self._model, state=self.steward.state, seat=seat, rank=rank, meeting=meeting))
+        self._ordered = None
 
     def _begin_serving(self) -> None:
         self._serving_since = time.monotonic()
         if self.max_model_len:
             logger.warning("recovered in %.1f s", self._serving_since - self._failed_at)
             return
-        ready, setup = self.children["worker"].ready, self._setups["worker"]
+        ready = self.children["worker"].ready
         assert ready is not None
-        assert isinstance(setup, LoadModel)
         self.max_model_len = ready.max_model_len
         # Requests were accepted for this length, so a later worker must not settle for less.
-        setup.settings = replace(setup.settings, max_model_len=self.max_model_len)
+        self._model.settings = replace(self._settings, max_model_len=self.max_model_len)
         self._longest_load_s = 10 * max(self._serving_since - self._began, self._settings.watchdog_timeout)
 
     def _deliver(self, batch: TextBatch) -> None:
@@ -147,6 +164,8 @@ class Supervisor:
             logger.error("dropping a request that keeps bringing the %s down", role)
             self._suspects.convict(culprit, fault.cause)
         self._retire(role, "detokenizer")
+        if role == "worker":
+            self.steward.lose_worker(fault.cause)
         if worker := self.children.get("worker"):
             worker.inbox.send(Abort(held))
         self._listener.deliver(TextBatch(stats=Stats()))
@@ -155,7 +174,7 @@ class Supervisor:
         self._failures += _FAILED_LOAD_WEIGHT if is_failed_load else 1
 
     def _retire(self, *roles: str) -> None:
-        retired = [child for role, child in self.children.items() if role in roles]
-        self.children = {role: child for role, child in self.children.items() if role not in roles}
+        retired = [child for child in self.children.values() if child.role in roles]
+        self.children = {name: child for name, child in self.children.items() if child not in retired}
         for child in retired:
             child.stop()

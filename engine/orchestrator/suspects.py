@@ -10,7 +10,7 @@ import itertools
 from dataclasses import dataclass
 
 from continuo.engine.orchestrator.ledger import Entry, Ledger
-from continuo.managers.messages import Choice, Ending, Request, Sampling, Submit
+from continuo.managers.messages import Choice, Ending, Request, Sampling
 
 _TOKENS_TO_CLEAR = 4
 
@@ -52,7 +52,7 @@ class Suspects:
         self._records.clear()
         # If this harmless request is answered, the failures were the culprit's and the engine is sound.
         sampling, choice = Sampling(seed=0, max_tokens=1), Choice(next(self._probe_ids))
-        self._ledger.apply(Submit([Request(prompt_token_ids=[0], choices=[choice], sampling=sampling)]))
+        self._ledger.add(Request(prompt_token_ids=[0], choices=[choice], sampling=sampling), may_be_held=False)
         self._records[self._ledger.entries[choice.sequence_id]] = _Record(strikes=2, cleared_at=1)  # so it runs alone
 
     def may_run(self) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""The first visible NVIDIA GPU."""
+"""An NVIDIA GPU."""
 
 import gc
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 
 from continuo.configs.model import ModelShape
 from continuo.configs.settings import Settings
+from continuo.engine.orders import Seat
 from continuo.engine.worker.capacity import Room, gib
 from continuo.engine.worker.platforms import asked_dtype
 from continuo.kernels.cuda.graphs import cuda_capture
@@ -22,14 +23,16 @@ class CudaPlatform:
     speculative_step_tokens = 128
     overlaps = True
 
-    def __init__(self, settings: Settings, shape: ModelShape) -> None:
-        device = torch.device("cuda", 0)
+    def __init__(self, settings: Settings, shape: ModelShape, seat: Seat) -> None:
+        if seat.device_index >= (visible := torch.cuda.device_count()):
+            raise ValueError(f"each of the {seat.neighbours} worker processes needs a GPU, and {visible} are visible")
+        device = torch.device("cuda", seat.device_index)
         properties = torch.cuda.get_device_properties(device)
         narrow = torch.float16 if shape.stored_dtype == "float16" else torch.bfloat16
         self.weight_dtype = asked_dtype(settings) or narrow
         self._utilization = settings.gpu_memory_utilization
         gc.collect()  # what an earlier engine in this process left in torch's cache is free too
-        torch.cuda.empty_cache()
+        self.give_back_memory()
         self._free_at_start, self._total = torch.cuda.mem_get_info(device)
         self._allowed = min(self._free_at_start, int(self._total * self._utilization))
         self._weight_bytes = 0
@@ -58,6 +61,9 @@ class CudaPlatform:
         torch.cuda.empty_cache()
         room = self._allowed - used
         return Room(room, room, room, self._account(gib(used - self._weight_bytes)))
+
+    def give_back_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def _account(self, working: str) -> str:
         return (

@@ -38,9 +38,7 @@ class SegmentFeed:
     def load(self, step: Step) -> None:
         for admission in step.admissions:
             self._second_from[admission.row] = admission.extras.second_segment or self._stride
-        positions = np.arange(step.counts.sum()) + (step.starts + step.counts - step.counts.cumsum()).repeat(
-            step.counts
-        )
+        positions = step.positions()
         places = positions + self._stride * (positions >= self._second_from[step.rows].repeat(step.counts))
         copy_to(self._places[: len(places)], places.astype(np.int32))
 

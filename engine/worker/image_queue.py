@@ -10,16 +10,17 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from continuo.configs.limits import IDLE_WAIT_S
 from continuo.configs.model import Vision
 from continuo.engine.images.pixels import tiles_of
 from continuo.engine.models.vision import VisionTower
+from continuo.engine.worker.peers import Peers
 from continuo.engine.worker.transfers import upload
 from continuo.managers.messages import Choice, Image, Request
 
 logger = logging.getLogger(__name__)
 
 _CACHE_BYTES = 256 << 20
-_IDLE_WAIT_S = 0.002
 
 
 @dataclass(slots=True, eq=False)
@@ -32,8 +33,8 @@ class _Held:
 class ImageQueue:
     """Features are cached by the image's key, least recently used out first, and stay while a sequence needs them."""
 
-    def __init__(self, tower: VisionTower, vision: Vision, device: torch.device) -> None:
-        self._tower, self._vision, self._device = tower, vision, device
+    def __init__(self, tower: VisionTower, vision: Vision, device: torch.device, peers: Peers) -> None:
+        self._tower, self._vision, self._device, self._peers = tower, vision, device, peers
         self._queue: deque[_Held] = deque()
         self._held: dict[int, _Held] = {}  # by sequence id
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
@@ -106,7 +107,7 @@ class ImageQueue:
 
     def _encode(self, image: Image, adapter: int) -> Generator[None, None, Tensor]:
         cutting = self._cutter.submit(tiles_of, image.data, self._vision)
-        while not concurrent.futures.wait([cutting], _IDLE_WAIT_S * self._is_idle).done:
+        while not all(self._peers.exchange(bool(concurrent.futures.wait([cutting], IDLE_WAIT_S * self._is_idle).done))):
             yield
         parts = []
         for tiles in torch.split(upload(cutting.result(), self._device), self._tower.tiles_at_once):

@@ -49,7 +49,7 @@ class InputBuffers:
         tokens, sequences, samples = int(ends[-1]), len(ends), len(sampled)
         self._pad()
         self._token_rows[:tokens] = step.rows.repeat(step.counts)
-        self._positions[:tokens] = self._counting[:tokens] + (step.starts + step.counts - ends).repeat(step.counts)
+        self._positions[:tokens] = step.positions()
         self._query_starts[1 : sequences + 1] = ends
         self._sample_indices[:samples] = sampled
         copy_to(self._packed, self._staged)

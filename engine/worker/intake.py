@@ -1,12 +1,15 @@
 """Takes requests in. One waits here while its images are encoded and its grammar compiles."""
 
 import concurrent.futures
+import itertools
 import time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from continuo.configs.limits import IDLE_WAIT_S
 from continuo.engine.grammars import GrammarCompiler
+from continuo.engine.worker.peers import ALONE, Peers
 from continuo.managers.messages import Choice, Ending, Request, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Step, TokenMasks
@@ -17,13 +20,17 @@ if TYPE_CHECKING:
 
     from continuo.engine.worker.image_queue import ImageQueue
 
-_IDLE_WAIT_S = 0.002  # then the loop looks for new requests again
-
 
 class Intake:
     def __init__(
-        self, scheduler: Scheduler, guide: Guide, compiler: GrammarCompiler, images: "ImageQueue | None" = None
+        self,
+        scheduler: Scheduler,
+        guide: Guide,
+        compiler: GrammarCompiler,
+        images: "ImageQueue | None" = None,
+        peers: Peers = ALONE,
     ) -> None:
+        self._peers = peers
         self._scheduler, self._guide, self._compiler, self._images = scheduler, guide, compiler, images
         self._compiling: dict[concurrent.futures.Future[LLMatcher], dict[int, tuple[Request, Choice]]] = {}
         self._arrivals: dict[int, float] = {}  # of the sequences that have not run yet
@@ -53,9 +60,12 @@ class Intake:
                 self._refuse(request, failure)
             else:
                 self._compile(request)
-        if self._compiling and not self._scheduler.has_work:
-            concurrent.futures.wait(self._compiling, _IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
-        for compiled in [compiled for compiled, waiting in self._compiling.items() if compiled.done() or not waiting]:
+        if not self._compiling:
+            return
+        if not self._scheduler.has_work:
+            concurrent.futures.wait(self._compiling, IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
+        done = self._peers.exchange([compiled.done() or not waiting for compiled, waiting in self._compiling.items()])
+        for compiled in list(itertools.compress(self._compiling, map(all, zip(*done, strict=True)))):
             for request, choice in self._compiling.pop(compiled).values():
                 if error := compiled.exception():
                     self._refuse(replace(request, choices=[choice]), f"the grammar is invalid: {error}")

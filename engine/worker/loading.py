@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from continuo.configs.model import AdapterFiles, ModelFiles
+from continuo.configs.model import AdapterFiles, ModelFiles, ModelShape
 from continuo.configs.settings import Settings
 from continuo.engine.models.adapters import Adapter
 from continuo.engine.models.decoder import Decoder
@@ -19,10 +19,12 @@ from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.loader import Loader, Source
 from continuo.engine.models.model import Model
 from continuo.engine.models.pooling import Pooler
+from continuo.engine.models.sharding import WHOLE, Shards
 from continuo.engine.models.vision import VisionTower
 from continuo.engine.models.weights import Weights
 from continuo.engine.worker.platforms import Platform, asked_dtype
 from continuo.engine.worker.quantized_weights import QuantizedWeights
+from continuo.engine.worker.updated_weights import UpdatedWeights
 from continuo.engine.worker.weights import RandomWeights, SafetensorsWeights
 
 logger = logging.getLogger(__name__)
@@ -38,42 +40,73 @@ class LoadedModel:
     pooler: Pooler | None = None
 
 
-def load_model(settings: Settings, files: ModelFiles, platform: Platform, bits: int | None) -> LoadedModel:
-    shape, ops, folder = files.shape, platform.ops, Path(os.fsdecode(files.folder))
-    adapters, opened = list(map(_read_adapter, files.adapters)), dict[str, Any]()
-    is_random, stack = settings.load_format == "dummy", contextlib.ExitStack()
-    if is_random:
+class Shelf(contextlib.ExitStack):
+    """A model's weights, from its folder and those inside it. They stay mapped until the `with` block ends."""
+
+    def __init__(self, files: ModelFiles, dtype: torch.dtype | None, device: torch.device) -> None:
+        super().__init__()
+        self.folder = Path(os.fsdecode(files.folder))
+        self._files, self._dtype = files, dtype
+        self._device = device if files.is_random else torch.device("cpu")
+        self._opened: dict[str, SafetensorsWeights] = {}
+
+    @property
+    def unread(self) -> set[str]:
+        return self._opened[""].unread if self._opened else set()
+
+    def stored(self, inner: str = "") -> Weights:
+        shape, folder = self._files.shape, self.folder / inner
+        if self._files.is_random:
+            return RandomWeights(shape, self._dtype, self._device)
+        if inner not in self._opened:
+            stored = shape.stored_quantization
+            own = QuantizedWeights(folder, self._dtype, stored) if stored else SafetensorsWeights(folder, self._dtype)
+            self._opened[inner] = self.enter_context(own)
+        return self._opened[inner]
+
+    def updated(self, num_new: int = 0) -> UpdatedWeights:
+        updates = self._files.updates
+        return self.enter_context(
+            UpdatedWeights(self.stored(), updates, len(updates) - num_new, self._dtype, self._device)
+        )
+
+
+def load_model(
+    settings: Settings, files: ModelFiles, platform: Platform, bits: int | None, shards: Shards = WHOLE
+) -> LoadedModel:
+    shape, adapters = files.shape, list(map(_read_adapter, files.adapters))
+    if files.is_random and not files.updates:
         logger.warning("the weights are random (--load-format dummy), so the output means nothing")
-
-    def weights_in(inner: str) -> Weights:
-        dtype, stored = asked_dtype(settings), shape.stored_quantization
-        if is_random:
-            return RandomWeights(shape, dtype, ops.device)
-        if inner not in opened:
-            own = (
-                QuantizedWeights(folder / inner, dtype, stored) if stored else SafetensorsWeights(folder / inner, dtype)
-            )
-            opened[inner] = stack.enter_context(own)
-        return opened[inner]  # type: ignore[no-any-return]
-
-    with stack:
-        source = Source(ops, weights_in(""), bits, adapters)
+    with Shelf(files, asked_dtype(settings), platform.ops.device) as shelf:
+        source = Source(platform.ops, shelf.updated() if files.updates else shelf.stored(), bits, adapters, shards)
         if shape.family:
-            model: Model = (Encoder if shape.num_segments else Decoder)(
-                Loader(source, shape, FAMILIES[shape.family].layout)
-            )
+            model = build_family(source, shape)
         else:
             from continuo.engine.models.fallback import TransformersModel
 
-            model = TransformersModel(shape, source, folder, platform.weight_dtype, is_random)
-        tower = VisionTower(source, shape, platform.default_max_tokens) if shape.vision else None
-        pooler = Pooler(shape, ops, weights_in) if shape.pooling else None
+            model = TransformersModel(shape, source, shelf.folder, platform.weight_dtype, files.is_random)
+        loaded = LoadedModel(model, bool(adapters), *build_ends(source, shape, shelf, platform.default_max_tokens))
     for adapter in adapters:
         adapter.check_all_used()
-    unread = opened[""].unread if opened and shape.family else ()
-    if unread := [name for name in unread if not (pooler and name.startswith(_SPARE_WHEN_POOLING))]:
+    spare = shelf.unread if shape.family and not files.updates else ()
+    if unread := [name for name in spare if not (shape.pooling and name.startswith(_SPARE_WHEN_POOLING))]:
         logger.warning("the model has no use for %d stored tensors, such as %s", len(unread), min(unread))
-    return LoadedModel(model, bool(adapters), tower, pooler)
+    return loaded
+
+
+def build_family(source: Source, shape: ModelShape) -> Model:
+    assert shape.family
+    return (Encoder if shape.num_segments else Decoder)(Loader(source, shape, FAMILIES[shape.family].layout))
+
+
+def build_ends(
+    source: Source, shape: ModelShape, shelf: Shelf, step_tokens: int
+) -> tuple[VisionTower | None, Pooler | None]:
+    """What comes before and after the model proper. Every rank has the whole of both."""
+    tower = VisionTower(replace(source, shards=WHOLE), shape, step_tokens) if shape.vision else None
+    if not shape.pooling:
+        return tower, None
+    return tower, Pooler(shape, source.ops, lambda inner: shelf.stored(inner) if inner else source.weights)
 
 
 def _read_adapter(files: AdapterFiles) -> Adapter:

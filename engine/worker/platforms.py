@@ -11,8 +11,9 @@ import torch
 
 from continuo.configs.model import ModelShape
 from continuo.configs.settings import Settings
+from continuo.engine.orders import Seat
 from continuo.engine.worker.capacity import Room, gib
-from continuo.engine.worker.resources import free_memory, usable_cores
+from continuo.engine.worker.resources import compute_threads, free_memory, trim_heap
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Ops
 from continuo.kernels.reference import ReferenceOps
@@ -33,6 +34,9 @@ class Platform(Protocol):
     def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
         """Called once the weights are loaded. `largest_step` runs one, and returns what must stay allocated."""
 
+    def give_back_memory(self) -> None:
+        """All that is no longer in use goes back to the system."""
+
 
 def asked_dtype(settings: Settings) -> torch.dtype | None:
     return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -43,8 +47,8 @@ class CpuPlatform:
     speculative_step_tokens = 16
     overlaps = False
 
-    def __init__(self, settings: Settings, shape: ModelShape) -> None:
-        threads = settings.threads or usable_cores()
+    def __init__(self, settings: Settings, shape: ModelShape, seat: Seat) -> None:
+        threads, self._neighbours = compute_threads(settings, seat), seat.neighbours
         self.weight_dtype = asked_dtype(settings) or getattr(torch, shape.stored_dtype)
         self.ops = _cpu_ops(
             settings, torch.float32 if asked_dtype(settings) == torch.float32 else torch.float16, threads
@@ -61,7 +65,13 @@ class CpuPlatform:
     def room_for_cache(self, largest_step: Callable[[], object]) -> Room:
         # The prefix cache fills whatever it is given, and the host's memory is shared with other programs.
         free = free_memory()
-        return Room(free, free // 2, 4 << 30, f"{gib(free)} of memory is free after loading the model.")
+        account = f"{gib(free)} of memory is free after loading the model."
+        return Room(free, free // 2 // self._neighbours, 4 << 30, account)
+
+    def give_back_memory(self) -> None:
+        if isinstance(self.ops, CpuOps):
+            self.ops.close_arena()
+        trim_heap()
 
 
 def _cpu_ops(settings: Settings, narrow: torch.dtype, threads: int) -> Ops[Any]:
@@ -81,7 +91,7 @@ def _as_is(work: Callable[[], object]) -> Callable[[], object]:
     return work
 
 
-def choose_platform(settings: Settings, shape: ModelShape) -> Platform:
+def choose_platform(settings: Settings, shape: ModelShape, seat: Seat) -> Platform:
     if settings.kernels not in ("auto", "triton"):
         if settings.device == "cuda":
             raise ValueError(f"the {settings.kernels} kernels run on CPUs, not with --device cuda")
@@ -89,12 +99,12 @@ def choose_platform(settings: Settings, shape: ModelShape) -> Platform:
         if (obstacle := _why_not_cuda()) is None:
             from continuo.engine.worker.cuda_platform import CudaPlatform
 
-            return CudaPlatform(settings, shape)
+            return CudaPlatform(settings, shape, seat)
         if settings.device == "cuda":
             raise ValueError(f"--device cuda cannot be used: {obstacle}")
         if torch.cuda.is_available():
             logger.warning("running on the CPU, because %s", obstacle)
-    return CpuPlatform(settings, shape)
+    return CpuPlatform(settings, shape, seat)
 
 
 def _why_not_cuda() -> str | None:

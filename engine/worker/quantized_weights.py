@@ -11,7 +11,7 @@ from torch import Tensor
 
 from continuo.configs.model import StoredQuantization
 from continuo.engine.worker.weights import SafetensorsWeights
-from continuo.kernels.quantize import GROUP_SIZES, Quantized, Weight
+from continuo.kernels.quantize import GROUP_SIZES, Quantized, Weight, rows_of
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 # The activations' and the cache's scales, shapes, and the zero biases that older GPTQ tools wrote.
@@ -27,7 +27,11 @@ class QuantizedWeights(SafetensorsWeights):
     def has_matrix(self, module: str) -> bool:
         return any(f"{module}.{name}" in self for name in ("weight", "qweight", "weight_packed"))
 
-    def read_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+        whole = self._whole_matrix(module, outputs, inputs)
+        return whole if rows is None else rows_of(whole, rows)
+
+    def _whole_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         try:
             if f"{module}.qweight" in self:
                 return self._awq_or_gptq(module, outputs, inputs)
@@ -55,7 +59,7 @@ class QuantizedWeights(SafetensorsWeights):
 
     def _packed(self, module: str, outputs: int, inputs: int) -> Weight:
         bits, scales = self._stored.bits, self.raw(f"{module}.weight_scale")
-        levels = _unpack(self.raw(f"{module}.weight_packed"), bits)[:, : -(-inputs * bits // 32) * 32 // bits]
+        levels = _unpack(self.raw(f"{module}.weight_packed"), bits)
         zeros = torch.full(scales.shape, 2 ** (bits - 1))
         if f"{module}.weight_zero_point" in self:
             zeros = _unpack(self.raw(f"{module}.weight_zero_point").T, bits).T[:outputs]

@@ -1,13 +1,27 @@
 """How many cores and how much memory this process may use, a container's limits included."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from continuo.configs.settings import Settings
+from continuo.engine.orders import Seat
+
 _ROOT = Path("/")
+
+
+def compute_threads(settings: Settings, seat: Seat) -> int:
+    return settings.threads or max(1, usable_cores() // seat.neighbours)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for later."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:

@@ -1,18 +1,22 @@
 """Runs the scheduler's steps on a model. Nothing here waits for the device but a step's own result."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from continuo.configs.limits import blocks_for
+from continuo.engine.models.model import Model
 from continuo.engine.worker.capacity import Capacity
 from continuo.engine.worker.feeds import AdapterFeed, Feed, ImageFeed, SegmentFeed
 from continuo.engine.worker.inputs import InputBuffers
 from continuo.engine.worker.loading import LoadedModel
+from continuo.engine.worker.routes import RouteBook, new_route_table
 from continuo.engine.worker.sampler import Sampler
 from continuo.engine.worker.transfers import start_download
-from continuo.kernels.ops import Batch
+from continuo.kernels.ops import SCRATCH_BLOCKS, Batch, KVCache
 from continuo.managers.messages import Image
 from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 
@@ -20,11 +24,28 @@ from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 _WARM_TOKENS, _WARM_BYTES = 8192, 128 << 20
 
 
+@dataclass(frozen=True)
+class KvPool:
+    """What the blocks hold. It can outlive the weights that filled it."""
+
+    caches: list[KVCache]
+    routes: NDArray[np.uint16] | None = None
+
+
+def new_pool(model: Model, num_blocks: int, keeps_routes: bool = False) -> KvPool:
+    caches = model.new_state(num_blocks, 1).caches
+    warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in caches))
+    for cache in caches:
+        cache.data[:warm_blocks].zero_()
+    return KvPool(caches, new_route_table(model.shape, num_blocks) if keeps_routes else None)
+
+
 class ModelRunner:
     def __init__(
         self,
         loaded: LoadedModel,
         capacity: Capacity,
+        pool: KvPool,
         features_of: Callable[[Image], Tensor] | None = None,
         record: bool = True,
     ) -> None:
@@ -32,11 +53,10 @@ class ModelRunner:
         self._ops = ops = model.ops
         self._inputs = InputBuffers(capacity, ops.device)
         self._sampler = Sampler(capacity.num_rows, capacity.max_samples, ops.device)
-        state = model.new_state(capacity.num_blocks, capacity.max_model_len)
-        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in state.caches))
-        for cache in state.caches:
-            cache.data[:warm_blocks].zero_()
-        self._feeds: list[Feed] = []
+        state = model.new_state(1, capacity.max_model_len)
+        state.caches = pool.caches
+        self._routes = None if pool.routes is None else RouteBook(state, capacity, ops.device, pool.routes)
+        self._feeds: list[Feed] = [self._routes] if self._routes else []
         if loaded.has_adapters:
             self._feeds.append(AdapterFeed(state, capacity, ops.device))
         if model.shape.num_segments > 1:
@@ -47,10 +67,11 @@ class ModelRunner:
         def forward(batch: Batch) -> Tensor:
             return model.forward(batch, state)
 
+        scratched = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches]
+        kept = [blocks.clone() for blocks in scratched]
         self._forward = ops.record(forward, self._inputs.capacity) if record and model.is_recordable else forward
-
-    def progress(self) -> int:
-        return self._ops.progress()
+        for blocks, values in zip(scratched, kept, strict=True):
+            blocks.copy_(values)
 
     def forward(self, step: Step) -> tuple[Batch, Tensor]:
         self._sampler.admit(step.admissions)
@@ -67,4 +88,5 @@ class ModelRunner:
             vectors = start_download(self._pooler(logits, batch))
             return lambda: StepResult(np.empty(0, np.int32), vectors=vectors())
         samples = self._ops.sample(logits, self._sampler.tables_with(masks), batch)
-        return self._sampler.start_reading(samples, step)
+        wait = self._sampler.start_reading(samples, step)
+        return self._routes.start_reading(step, wait) if self._routes else wait

@@ -1,6 +1,7 @@
-"""Builds a worker from settings: picks the device, loads the weights and sizes the cache."""
+"""The steps of building a worker: load the weights, size the cache, and put the parts together."""
 
 import logging
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,13 +11,16 @@ from continuo.configs.settings import Settings
 from continuo.engine.grammars import GrammarCompiler
 from continuo.engine.models.loader import weight_bytes
 from continuo.engine.models.rope import log_long_rope
-from continuo.engine.worker.capacity import Capacity, fit_capacity, wanted_capacity
+from continuo.engine.models.sharding import WHOLE
+from continuo.engine.orders import Seat
+from continuo.engine.worker.capacity import Capacity, Room, fit_capacity, wanted_capacity
 from continuo.engine.worker.draft_model import DraftModel
 from continuo.engine.worker.intake import Intake
 from continuo.engine.worker.loading import LoadedModel, load_model
+from continuo.engine.worker.peers import Peers
 from continuo.engine.worker.platforms import choose_platform
-from continuo.engine.worker.resources import usable_cores
-from continuo.engine.worker.runner import ModelRunner
+from continuo.engine.worker.resources import compute_threads
+from continuo.engine.worker.runner import KvPool, ModelRunner, new_pool
 from continuo.engine.worker.worker import Worker
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
@@ -31,47 +35,84 @@ logger = logging.getLogger(__name__)
 _BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 
 
-def start_worker(settings: Settings, description: ModelDescription, files: ModelFiles) -> Worker:
-    shape, platform = files.shape, choose_platform(settings, files.shape)
-    wanted = wanted_capacity(settings, shape, platform.default_max_tokens)
-    config = None if shape.pooling else settings.speculative_config
-    sources = [(files, _BITS.get(settings.quantization))]  # the model, and then any draft model
-    if config and files.draft:
-        sources.append((files.draft, _BITS.get(config.quantization or settings.quantization)))
-    sizes = [weight_bytes(source.shape, platform.weight_dtype, bits) for source, bits in sources]
-    platform.check_weights_fit(sum(sizes))
-    models = [load_model(settings, source, platform, bits) for source, bits in sources]
-    block_bytes = sum(cache.data.nbytes for own in models for cache in own.model.new_state(1, 1).caches)
-    step_tokens = platform.speculative_step_tokens if config else 0
-    room = platform.room_for_cache(lambda: [run_largest_step(model, wanted.widened(step_tokens)) for model in models])
-    capacity = fit_capacity(settings, wanted, block_bytes, room)
-    log_long_rope(shape.rope, capacity.max_model_len)
-    images = None
-    if shape.vision and (tower := models[0].tower):
-        from continuo.engine.worker.image_queue import ImageQueue
+@dataclass(frozen=True)
+class Models:
+    """The model, and then any draft model."""
 
-        images = ImageQueue(tower, shape.vision, platform.ops.device)
-    runner = ModelRunner(models[0], capacity.widened(step_tokens), images.features_of if images else None)
-    drafting = [ModelRunner(model, capacity.widened(step_tokens)) for model in models[1:]]
-    logger.info(
-        "loaded %s: %s, up to %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)",
-        *(settings.model, platform.description, sum(sizes) >> 20, capacity.max_model_len),
-        *(capacity.num_blocks * BLOCK_SIZE, capacity.num_blocks * block_bytes >> 20),
-    )
-    room_in_scheduler = (capacity.num_blocks, capacity.num_rows, capacity.max_tokens)
-    scheduler = Scheduler(*room_in_scheduler, settings.enable_prefix_caching, chunks=not shape.needs_whole_prompts)
-    speculator = None
-    if config:
+    loaded: list[LoadedModel]
+    sizes: list[int]  # in bytes
+
+
+class Builder:
+    def __init__(self, settings: Settings, description: ModelDescription, seat: Seat, peers: Peers) -> None:
+        self._settings, self._description, self._peers = settings, description, peers
+        self._shape = shape = description.shape
+        self.platform = platform = choose_platform(settings, shape, seat)
+        self._wanted = wanted_capacity(settings, shape, platform.default_max_tokens)
+        self._drafting = None if shape.pooling else settings.speculative_config
+        self._step_tokens = platform.speculative_step_tokens if self._drafting else 0
+        self._compiler = GrammarCompiler(description, compute_threads(settings, seat))
+
+    def load(self, files: ModelFiles) -> Models:
+        settings, platform = self._settings, self.platform
+        sources = [(files, _BITS.get(settings.quantization), self._peers.shards)]
+        if self._drafting and files.draft:  # whole on each rank: it is small, and its heads may not split
+            sources.append((files.draft, _BITS.get(self._drafting.quantization or settings.quantization), WHOLE))
+        sizes = [weight_bytes(own.shape, platform.weight_dtype, bits) // shards.size for own, bits, shards in sources]
+        platform.check_weights_fit(sum(sizes))
+        return Models([load_model(settings, own, platform, bits, shards) for own, bits, shards in sources], sizes)
+
+    def capacity(self, models: Models) -> Capacity:
+        settings, platform, largest = self._settings, self.platform, self._wanted.widened(self._step_tokens)
+        block_bytes = sum(cache.data.nbytes for own in models.loaded for cache in own.model.new_state(1, 1).caches)
+        room = platform.room_for_cache(lambda: [run_largest_step(model, largest) for model in models.loaded])
+        rooms = self._peers.exchange([room.most, room.most_by_default, room.usual])
+        most, most_by_default, usual = map(min, zip(*rooms, strict=True))
+        capacity = fit_capacity(settings, self._wanted, block_bytes, Room(most, most_by_default, usual, room.account))
+        log_long_rope(self._shape.rope, capacity.max_model_len)
+        ranks = f", on each of {self._peers.shards.size} ranks" * (self._peers.shards.size > 1)
+        logger.info(
+            "loaded %s: %s, up to %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)%s",
+            *(settings.model, platform.description, sum(models.sizes) >> 20, capacity.max_model_len),
+            *(capacity.num_blocks * BLOCK_SIZE, capacity.num_blocks * block_bytes >> 20, ranks),
+        )
+        return capacity
+
+    def scheduler(self, capacity: Capacity) -> Scheduler:
+        sizes = (capacity.num_blocks, capacity.num_rows, capacity.max_tokens)
+        return Scheduler(*sizes, self._settings.enable_prefix_caching, chunks=not self._shape.needs_whole_prompts)
+
+    def pools(self, models: Models, capacity: Capacity) -> list[KvPool]:
+        routes = (self._settings.enable_return_routed_experts, False)
+        return [
+            new_pool(own.model, capacity.num_blocks, keeps) for own, keeps in zip(models.loaded, routes, strict=False)
+        ]
+
+    def worker(self, models: Models, capacity: Capacity, pools: list[KvPool], scheduler: Scheduler) -> Worker:
+        settings, main, widened = self._settings, models.loaded[0], capacity.widened(self._step_tokens)
+        images = None
+        if self._shape.vision and main.tower:
+            from continuo.engine.worker.image_queue import ImageQueue
+
+            images = ImageQueue(main.tower, self._shape.vision, self.platform.ops.device, self._peers)
+        runner = ModelRunner(main, widened, pools[0], images.features_of if images else None)
+        guide = Guide(scheduler, self._description.num_token_ids, self._compiler.fill_masks)
+        intake = Intake(scheduler, guide, self._compiler, images, self._peers)
+        overlap = self.platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
+        speculator = self._speculator(models, capacity, pools, scheduler)
+        return Worker(scheduler, intake, Scorer(scheduler, widened.max_samples), runner, overlap, speculator)
+
+    def _speculator(
+        self, models: Models, capacity: Capacity, pools: list[KvPool], scheduler: Scheduler
+    ) -> Speculator | None:
+        if not (config := self._drafting):
+            return None
         proposer: Proposer = PromptLookup(config.lookup_lengths)
-        if drafting:
-            proposer = DraftModel(drafting[0], capacity.max_tokens, token_cost=sizes[1] / sizes[0])
-        step_tokens = min(step_tokens, capacity.max_tokens)
-        speculator = Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens, capacity.max_tokens)
-    overlap = platform.overlaps if settings.async_scheduling is None else settings.async_scheduling
-    compiler = GrammarCompiler(description, settings.threads or usable_cores())
-    intake = Intake(scheduler, Guide(scheduler, description.num_token_ids, compiler.fill_masks), compiler, images)
-    scorer = Scorer(scheduler, capacity.widened(step_tokens).max_samples)
-    return Worker(scheduler, intake, scorer, runner, capacity.max_model_len, overlap, speculator)
+        if models.loaded[1:]:
+            runner = ModelRunner(models.loaded[1], capacity.widened(self._step_tokens), pools[1])
+            proposer = DraftModel(runner, capacity.max_tokens, token_cost=models.sizes[1] / models.sizes[0])
+        step_tokens = min(self._step_tokens, capacity.max_tokens)
+        return Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens, capacity.max_tokens)
 
 
 def run_largest_step(model: LoadedModel, capacity: Capacity) -> ModelRunner:
@@ -83,6 +124,6 @@ def run_largest_step(model: LoadedModel, capacity: Capacity) -> ModelRunner:
     scored = np.diff(np.minimum((counts - 1).cumsum(), capacity.max_samples - len(rows)), prepend=0)
     samples = counts < capacity.max_model_len
     step = Step(admissions, np.empty((0, 3), np.int64), rows, rows, rows * 0, counts, samples, scored=scored)
-    runner = ModelRunner(model, capacity, record=False)
+    runner = ModelRunner(model, capacity, new_pool(model.model, capacity.num_blocks), record=False)
     runner.sample(step, *runner.forward(step))()
     return runner

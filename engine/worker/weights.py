@@ -1,6 +1,5 @@
 """The sources of weights: a checkpoint's safetensors files, whole or sharded, or a random generator."""
 
-import json
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from continuo.configs.model import ModelShape
-from continuo.engine.models.weights import Weights
+from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.models.names import BUFFERS
+from continuo.engine.models.weights import Weights, select_rows
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")  # that older versions saved
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class SafetensorsWeights(Weights, ExitStack):
@@ -24,13 +24,10 @@ class SafetensorsWeights(Weights, ExitStack):
         super().__init__()
         self._folder, self._dtype = folder, dtype
         self._files: dict[str, Any] = {}
-        for path in _weight_files(folder):
-            try:
-                file = self.enter_context(safe_open(path, framework="pt"))
-            except (OSError, SafetensorError) as error:
-                raise ValueError(f"cannot read the weights in {path}: {error}") from None
+        for path in weight_files(folder):
+            file = open_weights(path, self)
             self._files |= dict.fromkeys(file.keys(), file)
-        self.unread = {name for name in self._files if not name.endswith(_BUFFERS)}
+        self.unread = {name for name in self._files if not name.endswith(BUFFERS)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -42,26 +39,20 @@ class SafetensorsWeights(Weights, ExitStack):
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         tensor = self.raw(name)
         if tensor.shape != shape:
             raise ValueError(f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             raise ValueError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
-        return tensor.to(self._dtype or tensor.dtype)
+        return select_rows(tensor, rows).to(self._dtype or tensor.dtype)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (whole := folder / "model.safetensors").is_file():
-        return [whole]
-    if (index := folder / "model.safetensors.index.json").is_file():
-        try:
-            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"{index} is not a valid index of shards: {error!r}") from None
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise ValueError(f"{folder} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
+def open_weights(path: Path, stack: ExitStack) -> Any:
+    try:
+        return stack.enter_context(safe_open(path, framework="pt"))
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"cannot read the weights in {path}: {error}") from None
 
 
 class RandomWeights(Weights):
@@ -75,9 +66,9 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return not (self._tied and name.endswith("lm_head.weight"))
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         weight = torch.empty(shape, dtype=self._dtype, device=self._device)
         if len(shape) == 1 and name.endswith(".weight"):  # a norm's
             return weight.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return weight.uniform_(-0.03, 0.03, generator=generator)
+        return select_rows(weight.uniform_(-0.03, 0.03, generator=generator), rows)

@@ -19,7 +19,6 @@ class Worker:
         intake: Intake,
         scorer: Scorer,
         runner: ModelRunner,
-        max_model_len: int,
         overlap: bool,
         speculator: Speculator | None = None,
     ) -> None:
@@ -30,15 +29,10 @@ class Worker:
         self._overlap = overlap
         self._speculator = speculator
         self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
-        self.max_model_len = max_model_len
 
     @property
     def has_work(self) -> bool:
         return self._scheduler.has_work or self._intake.has_work or self._in_flight is not None
-
-    def progress(self) -> int:
-        """See `Ops.progress`."""
-        return self._runner.progress()
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
@@ -56,12 +50,12 @@ class Worker:
             self._intake.note_launch(step)
             step = self._scorer.add_scores(step)
             launched = self._runner.forward(step)
-        self._commit()
+        self.commit()
         if step and launched:
             self._in_flight = step, self._runner.sample(step, *launched, self._intake.masks(step))
         # Where a forward pass blocks, overlap would only delay each token. After drafts, no count is known in advance.
         if not self._overlap or (step and step.drafts is not None):
-            self._commit()
+            self.commit()
         if report := self._scheduler.take_report():
             self._intake.forget_ended(report)
         return report
@@ -69,11 +63,12 @@ class Worker:
     def _schedule(self) -> Step | None:
         if self._in_flight and not (self._speculator and self._speculator.is_keen()):
             return self._scheduler.schedule(self._in_flight[0])
-        self._commit()
+        self.commit()
         step = self._scheduler.schedule()
         return self._speculator.add_drafts(step) if step and self._speculator else step
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
+        """Waits for any step in flight."""
         if self._in_flight:
             (step, wait), self._in_flight = self._in_flight, None
             result = wait()

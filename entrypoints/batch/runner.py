@@ -80,7 +80,7 @@ class _Run:
             await reply.start()
             return {"status_code": 200, "request_id": reply.stream.request_id, "body": msgspec.Raw(await reply.whole())}
         finally:
-            reply.stream.abort()
+            reply.close()
 
     def _write(self, job: Job, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         if error:

@@ -24,6 +24,12 @@ def serve(args: argparse.Namespace) -> None:
     from continuo.engine.orchestrator.ports import claim_port
 
     settings = load_settings(given_settings(args))
+    if "TORCHELASTIC_RUN_ID" in os.environ or settings.orchestrator == "spmd":
+        settings = load_settings(given_settings(args) | {"orchestrator": "spmd"})
+        if os.environ.get("RANK", "0") != "0":
+            from continuo.engine.orchestrator.spmd import follow_server
+
+            return follow_server(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit stops the children first
     with claim_port(settings.host, settings.port) as listener:
         engine, loading = continuo.AsyncEngine._in_background(settings)

@@ -10,12 +10,14 @@ from fastapi import FastAPI, Request, Response
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http.access import middleware
+from continuo.entrypoints.http.admin_routes import add_admin_routes
 from continuo.entrypoints.http.errors import install_error_handlers, json_response
 from continuo.entrypoints.http.exchange import Exchange
 from continuo.entrypoints.http.gate import Gate
 from continuo.entrypoints.http.metrics import Exporter
 from continuo.entrypoints.http.page import page_response
 from continuo.entrypoints.http.reading import read_json
+from continuo.entrypoints.http.session_routes import add_session_routes
 from continuo.entrypoints.protocols import messages, responses, tokens
 from continuo.entrypoints.protocols.bodies import Body, Json, openapi_body
 from continuo.entrypoints.protocols.messages_input import MessagesBody
@@ -43,6 +45,9 @@ def build_app(engine: AsyncEngine, gate: Gate) -> FastAPI:
     service = Service(engine._client, ResponseStore(settings.response_store_bytes))
     _add_work_routes(app, engine, gate, service)
     _add_state_routes(app, gate, service)
+    add_session_routes(app, gate, service)
+    if settings.enable_admin:
+        add_admin_routes(app, engine, gate)
     return app
 
 
@@ -109,6 +114,7 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
     async def server_info() -> Response:
         processes = [{"role": role, "pid": pid} for role, pid in client.orchestrator.pids().items()]
         state = {"status": gate.status, "processes": processes, "restarts": client.orchestrator.restarts}
+        state |= {"weight_version": client.weight_version, "sessions": len(client.sessions)}
         counts = {"open": gate.open_sequences, **client.sequence_counts()}
         load = {"sequences": counts, "kv_blocks_in_use": client.router.stats.blocks_in_use}
         return json_response(names | state | load | {"metrics": client.router.meter.values()})

@@ -22,7 +22,7 @@ _EVENT_HEADERS = [
 class Exchange(Response):
     def __init__(self, engine: AsyncEngine, gate: Gate, translation: Translation) -> None:
         super().__init__()
-        self._admission = gate.admit(len(translation.prompts) * num_choices(translation.params))
+        self._admission = gate.admit(sum(map(num_choices, translation.params_for_each())))
         self._reply, self._streams = Reply(engine, translation), translation.streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +37,7 @@ class Exchange(Response):
                     await Response(await self._reply.whole(), media_type="application/json")(scope, receive, send)
             finally:
                 watcher.cancel()
-                self._reply.stream.abort()
+                self._reply.close()
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
     def __init__(self, engine: AsyncEngine) -> None:
         self._router, settings = engine._client.router, engine._client.settings
         self._gate, self._grace_s = Gate(engine._client), settings.shutdown_timeout
-        self._deadline = float("inf")
+        self._sessions, self._deadline = engine._client.sessions, float("inf")
         access.check_tls(settings)
         self.app = build_app(engine, self._gate)
         self._status_line = StatusLine(self._router.meter, settings.log_stats_interval)
@@ -61,6 +61,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._status_line.tick()
+        self._sessions.sweep()
         if self._gate.is_draining and (not self._has_work() or time.monotonic() >= self._deadline):
             self._router.fail(_SHUTTING_DOWN)
         return await super().on_tick(counter) or self._router.failure is not None

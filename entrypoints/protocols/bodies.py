@@ -22,7 +22,6 @@ _NOWHERE: Unsupported = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "return_routed_experts": (False,),
     "suffix": ("",),
     "use_beam_search": (False,),
     "web_search_options": (),

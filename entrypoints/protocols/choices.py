@@ -50,7 +50,8 @@ class ChoicesTranslation(Translation):
             "created": self._created,
             "model": self._model_name,
         }
-        self._unbegun = dict(enumerate(result for result in collector.results for _ in result.outputs))
+        self._results = [result for result in collector.results for _ in result.outputs]
+        self._unbegun = dict(enumerate(self._results))
 
     def whole(self) -> Json:
         outputs = enumerate(output for result in self._collector.results for output in result.outputs)
@@ -79,6 +80,9 @@ class ChoicesTranslation(Translation):
         choice = {"index": index, **self._content(index, part, prompt), "finish_reason": part.finish_reason}
         if part.finish_reason:
             choice["stop_reason"] = part.stop_reason
+            choice["weight_version"] = self._results[index].weight_version
+        if part.routed_experts is not None:
+            choice["routed_experts"] = self._service.encoded_experts(part.routed_experts)
         if self._returns_ids:
             choice["token_ids"] = part.token_ids
             if prompt:

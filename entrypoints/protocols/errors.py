@@ -3,11 +3,16 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
 from continuo.entrypoints.protocols.bodies import Json
 from continuo.managers.validation import well_formed
 
-_NOT_FOUND = ("model_not_found", "response_not_found")
+_STATUSES: dict[str | None, int] = {  # by a refusal's code
+    **dict.fromkeys(["model_not_found", "response_not_found", "session_not_found"], 404),
+    **dict.fromkeys(["session_busy", "session_exists"], 409),
+    "session_ended": 410,
+    "too_many_sessions": 429,
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -22,13 +27,13 @@ def openai_error(error: Exception) -> tuple[int, Json]:
     """The status and the body."""
     param = code = None
     if isinstance(error, InvalidRequestError):
-        status, message, param, code = 404 if error.code in _NOT_FOUND else 400, str(error), error.param, error.code
+        status, message, param, code = _STATUSES.get(error.code, 400), str(error), error.param, error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, ClientDisconnect):
         status, message = 400, "the connection closed before the whole body arrived"
     elif isinstance(error, EngineError):
-        status, message = 500, str(error)
+        status, message = 503 if isinstance(error, AsleepError) else 500, str(error)
     else:
         status, message = 500, "internal error; the server's log has the cause"
     kind = "server_error" if status >= 500 else "invalid_request_error"

@@ -14,7 +14,12 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class MessagesBody(Body, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"n": (1,), "mcp_servers": ([],), "container": ()}
+    unsupported: ClassVar[Unsupported] = {
+        "n": (1,),
+        "return_routed_experts": (False,),
+        "mcp_servers": ([],),
+        "container": (),
+    }
     messages: list[dict[str, Any]]
     system: str | list[Any] = ""
     stop_sequences: list[Any] | None = None

@@ -7,23 +7,26 @@ import msgspec
 
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.limits import MAX_WHOLE_LOGPROBS
-from continuo.entrypoints.async_engine import AsyncEngine, AsyncStream
+from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.protocols.bodies import Json
 from continuo.entrypoints.protocols.chat import Chat
 from continuo.entrypoints.protocols.completions import Completion
+from continuo.entrypoints.protocols.generate import Generate
 from continuo.entrypoints.protocols.messages import Messages
 from continuo.entrypoints.protocols.pooling import Embeddings, Rerank
 from continuo.entrypoints.protocols.responses import Responses
 from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.outputs import Delta
 
-TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses | Embeddings | Rerank]] = {
+TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses | Embeddings | Rerank | Generate]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
     "/v1/messages": Messages,
     "/v1/responses": Responses,
     "/v1/embeddings": Embeddings,
     **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Rerank),
+    "/generate": Generate,
 }
 _MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
 _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
@@ -32,15 +35,20 @@ _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
 class Reply:
     def __init__(self, engine: AsyncEngine, translation: Translation) -> None:
         self._translation = translation
-        self.stream = AsyncStream(engine, translation.prompts, translation.params | translation.adapter)
+        self.stream = AsyncStream(engine, translation.prompts, translation.params_for_each(), translation.session_id)
 
     async def start(self) -> None:
         """A refusal is raised here, before anything has gone out."""
+        self._translation.claim(self.stream._call)
         await self.stream._start()
         self.collector = self.stream._call.collector
         self._num_scores = self.collector.logprobs_to_come
         self._check_size(self._num_scores, "prompt_logprobs", "score fewer prompts at once")
         self._translation.begin(self.stream.request_id, self.collector)
+
+    def close(self) -> None:
+        self.stream.abort()
+        self._translation.release()
 
     async def whole(self) -> bytes:
         while deltas := await self.stream._next_deltas():
@@ -48,7 +56,8 @@ class Reply:
             self._translation.absorb(deltas)
         entries = self._num_scores + self.collector.num_logprobs + self.collector.num_outputs
         entries += sum(map(len, self.collector.vectors.values())) // 256
-        return await _run(lambda: msgspec.json.encode(self._translation.whole()), entries > _QUICK_ENTRIES)
+        is_large = entries > _QUICK_ENTRIES or any(own.routed_experts is not None for own in self.collector.outputs)
+        return await _run(lambda: msgspec.json.encode(self._translation.whole()), is_large)
 
     async def frames(self) -> AsyncIterator[bytes]:
         """Server-sent events, as many at a time as have come."""
@@ -66,6 +75,7 @@ class Reply:
 
     async def _frames_of(self, deltas: list[Delta]) -> bytes:
         is_large = self._num_scores > _QUICK_ENTRIES and any(delta.prompt_logprobs for delta in deltas)
+        is_large = is_large or any(delta.routed_experts is not None for delta in deltas)
         return await _run(lambda: self._framed(self._translation.events(deltas)), is_large)
 
     def _framed(self, events: list[Json]) -> bytes:

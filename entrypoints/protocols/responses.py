@@ -30,6 +30,7 @@ _REPEATED = (
 class ResponsesBody(Body, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
         "n": (1,),
+        "return_routed_experts": (False,),
         "background": (False,),
         "conversation": (),
         "prompt": (),

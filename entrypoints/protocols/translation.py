@@ -1,15 +1,21 @@
 """What a protocol gives the server and the batch runner, and what they give it."""
 
 import abc
+import base64
+import functools
+import io
 import reprlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 
 from continuo.configs.errors import InvalidRequestError
+from continuo.engine.call import Call
 from continuo.engine.client import EngineClient
+from continuo.engine.orchestrator.ray_shelf import RayShelf
 from continuo.entrypoints.protocols.bodies import Body, Json
 from continuo.entrypoints.protocols.errors import openai_error
 from continuo.entrypoints.protocols.response_store import ResponseStore
@@ -21,6 +27,19 @@ from continuo.managers.outputs import Delta
 class Service:
     client: EngineClient
     store: ResponseStore
+    # The prompts that clients have named, for /abort_request. Each name has a call, and indices of its prompts.
+    named: dict[str, tuple[Call, list[int]]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _shelf(self) -> RayShelf:
+        return RayShelf(self.client.settings.ray_address, self.client.settings.ray_object_timeout)
+
+    def encoded_experts(self, routed_experts: Any) -> str | Json:
+        """It is slow, so call it off the event loop."""
+        if not isinstance(routed_experts, np.ndarray):
+            return self._shelf.share(routed_experts)
+        np.save(file := io.BytesIO(), routed_experts, allow_pickle=False)
+        return base64.b64encode(file.getbuffer()).decode()
 
     @property
     def model_name(self) -> str:
@@ -40,12 +59,22 @@ class Translation(abc.ABC):
     stream_end: ClassVar[bytes] = b""
     prompts: list[Any]
     params: Json
+    session_id: str | None = None
 
     def __init__(self, body: Body, service: Service) -> None:
         service.check_model(body.model)
         self.streams, self._model_name = body.stream, body.model or service.model_name
         self.adapter: Json = {"lora": body.model} if body.model in service.client.adapters else {}
         self._service, self._created = service, int(time.time())
+
+    def params_for_each(self) -> list[Json]:
+        return [self.params | self.adapter] * len(self.prompts)
+
+    def claim(self, call: Call) -> None:  # noqa: B027
+        """Called before anything can be refused, and followed by `release` whatever happens."""
+
+    def release(self) -> None:  # noqa: B027
+        pass
 
     def begin(self, request_id: str, collector: OutputCollector) -> None:
         self._request_id, self._collector = request_id, collector

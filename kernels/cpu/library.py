@@ -29,6 +29,7 @@ class SamplingArgs(ctypes.Structure):
     _fields_ = (("tensors", c_void_p * 6), ("strides", c_int64 * 3))
 
 
+HostCall = ctypes.CFUNCTYPE(None, c_int)
 _P, _MATRIX, _CACHE, _BATCH = c_void_p, POINTER(MatrixArgs), POINTER(CacheArgs), POINTER(BatchArgs)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "processor_level": (c_int,),
@@ -49,6 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "norm": (None, _P, c_int, _P, _P, c_float, _P, c_float, _P, c_int, _P),
     "route": (None, _P, c_int, _P, c_int, c_int, c_int, _P),
     "mix": (None, _P, c_int, _P, _P, c_int, _MATRIX, _MATRIX, c_int, c_int, c_int, c_int, _P),
+    "on_host": (None, _P, c_int, HostCall),
     "soft_cap": (None, _P, c_int, c_float, c_int, _P),
     "select_sampled": (None, _P, _P, _BATCH, c_int, _P),
     "rope_and_cache": (None, _P, _P, _P, _CACHE, c_int, _BATCH, _P, c_float),

@@ -13,7 +13,18 @@ from continuo.configs.model import Activation, Attention
 from continuo.kernels.cpu import library as native
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, Stack, query_heads
+from continuo.kernels.ops import (
+    Batch,
+    Forward,
+    HeadNorm,
+    HostWork,
+    Join,
+    KVCache,
+    Norm,
+    Stack,
+    query_heads,
+    run_at_once,
+)
 from continuo.kernels.quantize import Quantized, Weight, shape_of
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
@@ -86,6 +97,10 @@ class CpuOps:
     def pack_vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(weight.numel(), dtype=torch.float32).view(weight.shape).copy_(weight)
 
+    def close_arena(self) -> None:
+        """So that its last slab goes with the weights in it."""
+        self._arena = Arena()
+
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         block_values = num_kv_heads * 2 * BLOCK_SIZE * _round_up(head_dim, 16)  # as in native/attention.h
         data = map_bytes(num_blocks * block_values * self._cache_dtype.itemsize)
@@ -121,9 +136,21 @@ class CpuOps:
         stacks: tuple[Stack[PanelMatrix], Stack[PanelMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
-        operands = (choices, choices.shape[1] // 2, *stacks, stacks[0].size, *_codes(activation), into is not None)
-        return self._rowwise("mix", stacks[1].matrices[0].outputs, x, *operands, out=into)
+        (first, second), count = stacks, choices.shape[1] // 2
+        rest, width = (first.size, *_codes(activation), into is not None), second.matrices[0].outputs
+        if not join:
+            return self._rowwise("mix", width, x, choices, count, first, second, *rest, out=into)
+        hidden = join(self._rowwise("mix", count * first.matrices[0].outputs, x, choices, count, first, None, *rest))
+        return self._rowwise("mix", width, hidden, choices, count, None, second, *rest, out=into)
+
+    def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
+        if not self._recording:
+            return run_at_once(x, width, work)
+        out = self._output(len(x), width, self._extent_of(x))
+        self._launch("on_host", (0, 0, 0), self._extent_of(x), self._recording.host_call(work, x, out))
+        return out
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         self._launch("soft_cap", (len(x), 0, 0), self._extent_of(x), cap, x.shape[1], x)
@@ -167,6 +194,8 @@ class CpuOps:
         def replay(batch: Batch) -> Tensor:
             sizes = batch.sizes
             self._library.continuo_run(self._context, program.handle, *sizes)
+            if program.errors:
+                raise program.errors.pop()
             return out[: sizes[counted_by]]
 
         return replay

@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from continuo.kernels.cpu.library import HostCall
+from continuo.kernels.ops import HostWork
+
 TOKENS, SAMPLES = 0, 1  # `Extent` in native/library.cpp: which of a step's sizes counts a tensor's rows
 _LINE_FLOATS = 16
 
@@ -22,6 +25,7 @@ class Program:
         self._unused: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._extents: dict[int, int] = {}
         self._operands: list[Any] = []
+        self.errors: list[BaseException] = []  # of a host call, which cannot raise through native code
 
     def new_activation(self, rows: int, width: int, extent: int) -> Tensor:
         """Ops replay in the order they were recorded, so a buffer is free again once Python drops its tensor."""
@@ -40,6 +44,25 @@ class Program:
 
     def extent_of(self, x: Tensor) -> int:
         return self._extents.get(x.data_ptr(), TOKENS)
+
+    def host_call(self, work: HostWork, x: Tensor, out: Tensor) -> Any:
+        source, target, errors = self._alias(x), self._alias(out), self.errors
+
+        def call(rows: int) -> None:
+            try:
+                if rows and not errors:
+                    work(source[:rows], target[:rows])
+            except BaseException as error:
+                errors.append(error)
+
+        return HostCall(call)
+
+    def _alias(self, x: Tensor) -> Tensor:
+        """Holding an activation itself would keep its buffer from being used again."""
+        if x.data_ptr() not in self._extents:
+            return x
+        memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+        return torch.frombuffer(memory, dtype=torch.float32).view(x.shape)
 
     def keep(self, operand: Any) -> None:
         """The native ops hold bare pointers, so what they point at must live as long as they do."""

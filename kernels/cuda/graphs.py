@@ -2,12 +2,13 @@
 
 import bisect
 import logging
+import weakref
 from collections.abc import Callable
 
 import torch
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.kernels.ops import Batch, Forward
+from continuo.kernels.ops import SCRATCH_BLOCKS, Batch, Forward
 
 logger = logging.getLogger(__name__)
 
@@ -17,14 +18,17 @@ _LARGEST_BUCKET = 512  # beyond it, a step outlasts its launches
 
 
 def cuda_capture() -> Capture:
-    pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their memory
+    graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def capture(work: Replay) -> Replay:
+        # The graphs never run at once, so they share their memory. A pool ends with its last graph.
+        pool = next((other.pool() for other in graphs), None)
         work()  # Triton compiles, and cuBLAS sets itself up, outside the capture
         graph = torch.cuda.CUDAGraph()
         usual_stream = torch.cuda.stream(torch.cuda.current_stream())  # a failed capture does not restore it
         with usual_stream, torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             work()
+        graphs.add(graph)
         return graph.replay
 
     return capture
@@ -60,7 +64,7 @@ class BucketedForward:
 
     def agrees_with_eager(self, capacity: Batch) -> bool:
         """On inputs that the capture never saw, so a value that was baked into a graph shows."""
-        count = min(3, self._sizes[-1])
+        count = min(SCRATCH_BLOCKS, self._sizes[-1])
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
         _fill_decode_batch(capacity, count)
         replayed = self(capacity.head(count, count, count)).float().clone()
@@ -81,7 +85,7 @@ def record_graphs(forward: Forward, capacity: Batch, capture: Capture) -> Forwar
 
 
 def _fill_decode_batch(capacity: Batch, count: int) -> None:
-    """`count` sequences, each with a block of its own, and then padding. The cache is still unused."""
+    """`count` sequences, each with a block of its own, and then padding."""
     rows = torch.arange(capacity.sizes[1], dtype=torch.int32, device=capacity.positions.device)
     capacity.token_rows[: len(rows)] = torch.where(rows < count, rows, -1)
     position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2 if count else 0

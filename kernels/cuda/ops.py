@@ -14,7 +14,19 @@ from continuo.kernels.cuda.attention import attention
 from continuo.kernels.cuda.graphs import Capture, record_graphs
 from continuo.kernels.cuda.launch import starts_early
 from continuo.kernels.cuda.quantized import QuantizedMatrix
-from continuo.kernels.ops import Batch, Forward, HeadNorm, KVCache, Norm, PlainMatrix, Stack, query_heads
+from continuo.kernels.ops import (
+    Batch,
+    Forward,
+    HeadNorm,
+    HostWork,
+    Join,
+    KVCache,
+    Norm,
+    PlainMatrix,
+    Stack,
+    query_heads,
+    run_at_once,
+)
 from continuo.kernels.quantize import Weight, as_floats, shape_of
 from continuo.kernels.sampling import SamplingTables
 
@@ -101,6 +113,7 @@ class TritonOps:
         stacks: tuple[Stack[Matrix], Stack[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         count, size = choices.shape[1] // 2, stacks[0].size
         pairs, counts = (x.new_empty(shape, dtype=torch.int32) for shape in ((size, len(x)), (size,)))
@@ -108,10 +121,16 @@ class TritonOps:
         experts.group_pairs[(size,)](choices, pairs, counts, len(x), **options)
         groups = experts.Groups(pairs, counts, len(x) * count)
         hidden = self._product(x, stacks[0].matrices[0], None, groups)
+        if join:
+            joined = join(hidden.view(len(x), count * hidden.shape[1]))
+            hidden = joined.view(len(hidden), joined.shape[1] // count)
         results = self._product(hidden, stacks[1].matrices[0], activation, groups)
         out = self._empty(len(x), results.shape[1]) if into is None else into
         experts.add_choices[_blocks(out)](results, choices, out, ADDS=into is not None, WIDTH=out.shape[1], **options)
         return out
+
+    def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
+        return run_at_once(x, width, work)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         rows.soft_cap[_blocks(x)](x, CAP=cap, WIDTH=x.shape[1], BLOCK=_BLOCK)

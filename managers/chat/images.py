@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from continuo.configs.errors import InvalidRequestError
@@ -74,6 +74,10 @@ class ImagePlacer:
                 raise too_long(f"{total} tokens in its first {index + 1} images alone", self._max_model_len)
             pieces += [placeholder(rows, columns, self._vision), after]
         return "".join(pieces), placed
+
+    def placed(self, images: Sequence[Image], token_ids: Sequence[int]) -> list[Placed]:
+        """The inverse of `locate`."""
+        return [Placed(own.data, token_ids[own.start : own.end].count(self._vision.token_id)) for own in images]
 
     def locate(self, request: Request, placed: list[Placed]) -> tuple[Image, ...]:
         positions = [at for at, token_id in enumerate(request.prompt_token_ids) if token_id == self._vision.token_id]

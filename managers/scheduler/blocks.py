@@ -70,6 +70,12 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
+    def forget(self) -> None:
+        """Nothing that has been published can be found again."""
+        self._empty += self._evictable
+        for table in (self._evictable, self._block_by_hash, self._hash_by_block):
+            table.clear()
+
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
         del self._block_by_hash[self._hash_by_block.pop(block)]

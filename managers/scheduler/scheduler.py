@@ -70,6 +70,9 @@ class Scheduler:
         if sequence := self._sequences.get(sequence_id):
             self._finish(sequence, ending)
 
+    def forget_prefixes(self) -> None:
+        self._pool.forget()
+
     def schedule(self, in_flight: Step | None = None) -> Step | None:
         starts, backlog = self._rows.projected(in_flight)
         grown = self._grow(starts, backlog)

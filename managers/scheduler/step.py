@@ -36,6 +36,12 @@ class Step:
     drafts: NDArray[np.int32] | None = None  # see drafts.py: each entry's drafted token, or -1
     scored: Ints | None = None  # see scoring.py: how many of each entry's first tokens score the token after them
 
+    def positions(self) -> Ints:
+        """Of every token in the step."""
+        ends = self.counts.cumsum()
+        positions: Ints = np.arange(ends[-1]) + (self.starts + self.counts - ends).repeat(self.counts)
+        return positions
+
 
 @dataclass(frozen=True, slots=True)
 class TokenMasks:

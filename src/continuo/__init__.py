@@ -4,20 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from continuo.configs.errors import EngineError
+    from continuo.configs.errors import EngineError, SessionError
     from continuo.entrypoints.async_engine import AsyncEngine
+    from continuo.entrypoints.async_session import AsyncSession
     from continuo.entrypoints.sync_engine import Engine
+    from continuo.entrypoints.sync_session import Session
     from continuo.managers.outputs import Delta, Embedding, Logprob, Output, Ranking, Result, ToolCall
     from continuo.managers.sampling_params import SamplingParams
 
 __all__ = [
-    "AsyncEngine", "Delta", "Embedding", "Engine", "EngineError", "Logprob", "Output", "Ranking", "Result",
-    "SamplingParams", "ToolCall",
+    "AsyncEngine", "AsyncSession", "Delta", "Embedding", "Engine", "EngineError", "Logprob", "Output", "Ranking",
+    "Result", "SamplingParams", "Session", "SessionError", "ToolCall",
 ]  # fmt: skip
 
 # Loaded on first use, because child processes and `--help` import this package too.
 _HOMES = {
     "AsyncEngine": "entrypoints.async_engine",
+    "AsyncSession": "entrypoints.async_session",
+    "Session": "entrypoints.sync_session",
+    "SessionError": "configs.errors",
     "Engine": "entrypoints.sync_engine",
     "EngineError": "configs.errors",
     "SamplingParams": "managers.sampling_params",

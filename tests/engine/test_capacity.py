@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from continuo.configs.settings import Settings
+from continuo.engine.orders import Seat
 from continuo.engine.worker import platforms
 from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.resources import free_memory, usable_cores
@@ -40,7 +41,7 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
 def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
     monkeypatch.setattr(platforms, "free_memory", lambda: free * MIB)
     settings = Settings(model="m")
-    room = platforms.CpuPlatform(settings, QWEN3_0_6B).room_for_cache(None)
+    room = platforms.CpuPlatform(settings, QWEN3_0_6B, Seat()).room_for_cache(None)
     capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, room)
     assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
 

@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 
 from continuo.configs.settings import Settings
+from continuo.engine.orders import Seat
 from continuo.engine.worker import cuda_platform, platforms, sampler, startup
 from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
 from continuo.kernels.cuda import graphs
@@ -142,6 +143,7 @@ def gpu(monkeypatch):
     properties = SimpleNamespace(name="a GPU", multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (memory.free, memory.total))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(cuda_platform, "cuda_capture", lambda: None)
     monkeypatch.setattr(platforms, "_why_not_cuda", lambda: None)
     return memory
@@ -152,7 +154,7 @@ def size_pool(gpu, working_gib, **values):
         gpu.free -= (15 + working_gib) * GIB
 
     settings = Settings(model="m", **values)
-    platform = platforms.choose_platform(settings, LLAMA_3_1_8B)
+    platform = platforms.choose_platform(settings, LLAMA_3_1_8B, Seat())
     platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
     return fit_capacity(
         settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.room_for_cache(largest_step)
@@ -189,6 +191,7 @@ def test_asking_for_an_absent_gpu_is_explained(tiny):
         inline(tiny, device="cuda")
 
 
+@pytest.mark.slow
 def test_gpu_check_walks_through_at_toy_size():
     command = ["make", "gpu-check", "DEVICE=cpu", f"GPU_PYTHON={sys.executable}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -38,7 +38,7 @@ def restarts(engine):
 
 
 def delivered(engine):
-    return sum(len(entry.token_ids) for entry in list(engine._client.orchestrator.supervisor.ledger.entries.values()))
+    return sum(len(entry.token_ids) for entry in list(engine._client.orchestrator.steward.ledger.entries.values()))
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ inline void route_row(const float* logits, int experts, int count, bool renormal
   for (int i = 0; i < count; i++) out[i].weight /= total;
 }
 
+// Without `second`, the output is the first products' rows, in sorted order. Without `first`, the input is.
 struct Mixture {
   std::vector<MatrixArgs> first, second;
   int choices_per_row, function;
@@ -43,12 +44,18 @@ class Mixer {
  public:
   void run(ThreadPool& pool, const Mixture& mixture, const float* x, const Choice* choices, int rows, float* out) {
     const int count = mixture.choices_per_row;
-    const int64_t inputs = mixture.first[0].inputs, middle = mixture.first[0].outputs, width = mixture.second[0].outputs;
-    sort_pairs(choices, rows, count, int(mixture.first.size()));
-    float *hidden = hidden_.of<float>(starts_.back() * middle), *results = results_.of<float>(starts_.back() * width);
-    multiply_all(pool, mixture.first, hidden, [&](int first) { return GatheredRows{x, inputs, &tokens_[first]}; });
+    sort_pairs(choices, rows, count, int(std::max(mixture.first.size(), mixture.second.size())));
+    if (!mixture.first.empty()) {
+      const int64_t inputs = mixture.first[0].inputs, middle = mixture.first[0].outputs;
+      float* hidden = mixture.second.empty() ? out : hidden_.of<float>(starts_.back() * middle);
+      multiply_all(pool, mixture.first, hidden, [&](int first) { return GatheredRows{x, inputs, &tokens_[first]}; });
+      x = hidden;
+    }
+    if (mixture.second.empty()) return;
+    const int64_t inner = mixture.second[0].inputs, width = mixture.second[0].outputs;
+    float* results = results_.of<float>(starts_.back() * width);
     multiply_all(pool, mixture.second, results, [&](int first) {
-      return ActivatedRows{hidden + first * middle, mixture.second[0].inputs, mixture.function, mixture.is_gated};
+      return ActivatedRows{x + (first * inner << mixture.is_gated), inner, mixture.function, mixture.is_gated};
     });
     pool.for_rows(rows, width * count, [&](int64_t row) {
       float* sums = out + row * width;

@@ -181,10 +181,15 @@ EXPORT void continuo_route(Program* program, int extent, const float* logits, in
 EXPORT void continuo_mix(Program* program, int extent, const float* x, const Choice* choices, int count,
                          const MatrixArgs* first, const MatrixArgs* second, int size, int function, int is_gated, int adds,
                          float* out) {
-  Mixture mixture{{first, first + size}, {second, second + size}, count, function, bool(is_gated), bool(adds)};
+  auto all = [=](const MatrixArgs* stack) { return std::vector(stack, stack + (stack ? size : 0)); };
+  Mixture mixture{all(first), all(second), count, function, bool(is_gated), bool(adds)};
   program->push_back([=](Context& context, const Sizes& sizes) {
     context.mixer.run(context.pool, mixture, x, choices, rows_of(sizes, extent), out);
   });
+}
+
+EXPORT void continuo_on_host(Program* program, int extent, void (*work)(int rows)) {
+  program->push_back([=](Context&, const Sizes& sizes) { work(rows_of(sizes, extent)); });
 }
 
 EXPORT void continuo_soft_cap(Program* program, int extent, float cap, int width, float* x) {

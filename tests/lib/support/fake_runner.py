@@ -21,7 +21,7 @@ def next_token(tokens, seed, choice):
 def plain_worker(scheduler, runner, overlap, speculator=None, max_samples=256):
     """One that takes no grammar."""
     intake = Intake(scheduler, Guide(scheduler, 1 << 18, None), None)
-    return Worker(scheduler, intake, Scorer(scheduler, max_samples), runner, 4096, overlap, speculator)
+    return Worker(scheduler, intake, Scorer(scheduler, max_samples), runner, overlap, speculator)
 
 
 class FakeRunner:

@@ -19,6 +19,12 @@ from support.engines import wait_until
 CONTINUO = str(Path(sys.executable).with_name("continuo"))
 
 
+def torchrun(ranks):
+    with claim_port("127.0.0.1", 0) as finder:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(finder.getsockname()[1])]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address]
+
+
 @contextlib.contextmanager
 def serving(engine, middleware=None, drains=False):
     """The real server on a thread, so that a test can look into its engine. Yields the URL."""
@@ -51,9 +57,9 @@ def address(url):
 class ServerProcess(contextlib.AbstractContextManager):
     """`continuo serve`, as a user starts it."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, launcher=(CONTINUO,)):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen([CONTINUO, "serve", *map(str, arguments)], stdout=self._log, stderr=self._log)
+        self.process = subprocess.Popen([*launcher, "serve", *map(str, arguments)], stdout=self._log, stderr=self._log)
 
     @property
     def log(self):

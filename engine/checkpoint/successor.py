@@ -1,0 +1,41 @@
+"""Finds a checkpoint whose weights are to replace a running model's, and checks that it is the same model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from continuo.configs.files import read_json
+from continuo.configs.model import ModelShape
+from continuo.configs.settings import Settings
+from continuo.engine.checkpoint.description import describe
+from continuo.engine.checkpoint.locate import locate_description, locate_weights
+
+_HARMLESS = ("dtype", "transformers_version", "use_cache", "_name_or_path", "_token_id", "dropout", "pdrop")
+_NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
+
+
+def locate_successor(model: str, config: dict[str, Any], shape: ModelShape, settings: Settings) -> Path:
+    """`config` is the running model's. transformers is slow to import, so it is asked only if the two disagree."""
+    folder = locate_description(model, None, with_code=False)
+    ours, theirs = dict(_leaves(config)), dict(_leaves(read_json(folder / "config.json")))
+    differs = any(theirs.get(name, value) != value for name, value in ours.items() if not name.endswith(_HARMLESS))
+    if differs or ours.get("quant_method") != theirs.get("quant_method"):
+        other = describe(folder, replace(settings, skip_tokenizer_init=True)).shape
+        for name, value in asdict(other).items():
+            if name not in _NOT_COMPARED and value != getattr(shape, name):
+                values = (
+                    f" is {value}, not {getattr(shape, name)}" if isinstance(value, int | float | str) else " differs"
+                )
+                raise ValueError(f"{model} is another model: its {name}{values}; nothing was changed")
+    return locate_weights(model, folder)
+
+
+def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Versions of transformers nest RoPE's fields differently, so only a part's own config adds to a name."""
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{name}." if name in ("text_config", "vision_config") else prefix)
+        else:
+            yield prefix + name, value

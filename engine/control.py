@@ -1,0 +1,100 @@
+"""The calls that change a running engine. Each blocks until its change is made or refused."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.files import read_json
+from continuo.configs.model import ModelFiles
+from continuo.engine.orchestrator.base import Change, Refusal
+from continuo.engine.orchestrator.staging import Staged, WeightStore
+from continuo.managers.messages import WeightVersion
+from continuo.managers.validation import Fields, as_list
+
+if TYPE_CHECKING:
+    from continuo.engine.client import EngineClient
+
+_TAGS = {"weights": "has_weights", "kv_cache": "has_cache"}
+_LONGEST_VERSION = 256
+
+
+class Control:
+    def __init__(self, client: "EngineClient") -> None:
+        self._client, self._store = client, WeightStore(client.settings.staging_dir)
+
+    def remember_config(self, files: ModelFiles) -> None:
+        """Now, since a trainer may later save over it."""
+        self._config = read_json(Path(os.fsdecode(files.folder), "config.json"))
+
+    def update_from_tensors(self, named_tensors: Any, running: Any, version: Any) -> WeightVersion:
+        with self.staging() as staged:
+            options = update_options(running, version)
+            staged.add_tensors(named_tensors)
+        return self.change(staged=staged, **options)
+
+    def update_from_disk(self, path: Any, running: Any, version: Any) -> WeightVersion:
+        from continuo.engine.checkpoint.successor import locate_successor
+
+        with self.staging() as staged:
+            options, client = update_options(running, version), self._client
+            if not isinstance(path, str | os.PathLike):
+                raise InvalidRequestError(f"the path must be a folder or a Hub name, not {type(path).__name__}", "path")
+            staged.add_checkpoint(locate_successor(os.fspath(path), self._config, client.shape, client.settings))
+        return self.change(staged=staged, **options)
+
+    def set_awake(self, tags: Any, is_awake: bool, running: Any = "drain") -> None:
+        with self._announcing_failure():
+            names = [tags] if isinstance(tags, str) else _TAGS if tags is None else as_list("tags", tags, "a list")
+            if not names or not all(isinstance(name, str) and name in _TAGS for name in names):
+                raise InvalidRequestError(f'tags must be "weights", "kv_cache" or both, not {tags!r:.100}', "tags")
+            options = update_options(running, None) | {_TAGS[name]: is_awake for name in names}
+        self.change(**options)
+
+    def change(self, **parts: Any) -> WeightVersion:
+        """The parts are those of a `Change`."""
+        done = self._client.router.new_future()
+        self._client.check_alive()
+        self._client.orchestrator.send(Change(done, **parts))
+        version: WeightVersion = done.result()
+        return version
+
+    @contextlib.contextmanager
+    def staging(self, staged: Staged | None = None) -> Iterator[Staged]:
+        """Begins an update, or adds to one. An error discards all of it."""
+        self._client.check_alive()
+        with self._announcing_failure():
+            try:
+                staged = staged or self._store.begin()
+                self._client.orchestrator.remove_if_killed(staged.folder.parent)
+                yield staged
+            except BaseException as error:
+                if staged:
+                    staged.discard()
+                if isinstance(error, OSError):
+                    raise EngineError(f"the update could not be staged (--staging-dir): {error}") from error
+                raise
+
+    def close(self) -> None:
+        self._store.close()
+
+    @contextlib.contextmanager
+    def _announcing_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._client.orchestrator.send(Refusal(str(error)))
+            raise
+
+
+def update_options(running: Any, version: Any) -> dict[str, Any]:
+    if running not in ("drain", "abort"):
+        raise InvalidRequestError(f'running must be "drain" or "abort", not {running!r:.100}', "running")
+    fields = Fields({"weight_version": version})
+    if isinstance(version, str):
+        version = fields.text("weight_version", _LONGEST_VERSION)
+    elif version is not None:
+        version = fields.integer("weight_version", 0, 0, 2**63 - 1)
+    return {"aborts": running == "abort", "version": version}

@@ -1,0 +1,54 @@
+"""Rank 0 takes the messages and decides when to step. It passes both on, and the other ranks do the same."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from continuo.engine.orchestrator.ranks import Ranks
+from continuo.engine.orders import Order, Verdict
+from continuo.engine.worker.host import WorkerHost
+from continuo.managers.messages import Abort, Submit, TokenBatch
+
+
+class _Step(msgspec.Struct, tag=True):
+    pass
+
+
+class _Stop(msgspec.Struct, tag=True):
+    pass
+
+
+_CUES = Submit | Abort | Order | _Step | _Stop | None
+
+
+class Leader:
+    def __init__(self, host: WorkerHost, ranks: Ranks | None) -> None:
+        self.host, self._ranks = host, ranks
+
+    def handle(self, message: Submit | Abort | Order) -> Verdict | None:
+        self._cue(message)
+        return self.host.handle(message)
+
+    def step(self) -> TokenBatch | None:
+        self._cue(_Step())
+        return self.host.step()
+
+    def idle(self) -> None:
+        """Call it a few times a second, so that the others never time out, and one that has gone is noticed."""
+        self._cue(None)
+
+    def stop(self) -> None:
+        self._cue(_Stop())
+
+    def _cue(self, cue: msgspec.Struct | None) -> None:
+        if self._ranks:
+            self._ranks.exchange(cue, _CUES)
+
+
+def follow(host: WorkerHost, ranks: Ranks, note_turn: Callable[[], object] = lambda: None) -> None:
+    while not isinstance(cue := ranks.exchange(None, _CUES)[0], _Stop):
+        note_turn()
+        if isinstance(cue, _Step):
+            host.step()
+        elif cue is not None:
+            host.handle(cue)

@@ -1,0 +1,125 @@
+"""A worker through its whole life: its weights change, and they and its KV cache are let go and taken up again."""
+
+import gc
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from continuo.configs.model import ModelDescription
+from continuo.configs.settings import Settings
+from continuo.engine.orders import Become, Check, Order, Seat, Verdict, WorkerState
+from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.peers import ALONE, Peers
+from continuo.engine.worker.platforms import asked_dtype
+from continuo.engine.worker.runner import KvPool
+from continuo.engine.worker.startup import Builder, Models
+from continuo.engine.worker.update_check import check_update
+from continuo.engine.worker.worker import Worker
+from continuo.managers.messages import Abort, Submit, TokenBatch
+from continuo.managers.scheduler.scheduler import Scheduler
+
+_SURVIVABLE = (ValueError, OSError, MemoryError, torch.OutOfMemoryError)
+_ONLY_SEAT = Seat()
+
+
+class WorkerHost:
+    def __init__(
+        self,
+        settings: Settings,
+        description: ModelDescription,
+        state: WorkerState,
+        seat: Seat = _ONLY_SEAT,
+        peers: Peers = ALONE,
+    ) -> None:
+        self._settings, self._peers, self._state = settings, peers, state
+        self._builder = Builder(settings, description, seat, peers)
+        self._models: Models | None = None
+        self._capacity: Capacity | None = None  # settled once, with the scheduler
+        self._scheduler: Scheduler | None = None
+        self._pools: list[KvPool] = []
+        self._worker: Worker | None = None
+        self.enter_thread()
+        self._load()
+        self._assemble()
+
+    @property
+    def max_model_len(self) -> int:
+        """One that starts asleep is a replacement, and was told its length."""
+        return self._capacity.max_model_len if self._capacity else self._settings.max_model_len or 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._worker and self._worker.has_work)
+
+    def enter_thread(self) -> None:
+        """torch keeps the current GPU for each thread."""
+        if (device := self._builder.platform.ops.device).type == "cuda":
+            torch.cuda.set_device(device)
+
+    def progress(self) -> int:
+        """See `Ops.progress`."""
+        return self._builder.platform.ops.progress()
+
+    def handle(self, message: Submit | Abort | Order) -> Verdict | None:
+        if isinstance(message, Check):
+            return self._together(lambda: check_update(message.files, message.num_new, asked_dtype(self._settings)))
+        if isinstance(message, Become):
+            self._let_go(message.state)
+            return verdict if (verdict := self._together(self._load)).error else self._together(self._assemble)
+        if self._worker:  # or else it is a late abort
+            self._worker.handle(message)
+        return None
+
+    def step(self) -> TokenBatch | None:
+        if self._worker:
+            return self._worker.step()
+        return self._scheduler.take_report() if self._scheduler else None
+
+    def _let_go(self, state: WorkerState) -> None:
+        before, self._state = self._state, state
+        is_stale = state.files != before.files
+        drops_weights = is_stale or not state.has_weights
+        if self._scheduler and (is_stale or state.flushes != before.flushes or not state.has_cache):
+            self._scheduler.forget_prefixes()
+        if state.is_awake and not is_stale:
+            return
+        if self._worker:
+            self._worker.commit()
+        model = weakref.ref(self._models.loaded[0].model) if self._models and drops_weights else None
+        self._worker = None
+        self._models = None if drops_weights else self._models
+        self._pools = self._pools if state.has_cache else []
+        if not state.is_awake or (model and model()):
+            _collect_cycles()
+        self._builder.platform.give_back_memory()
+
+    def _load(self) -> None:
+        if self._state.has_weights and not self._models:
+            self._models = self._builder.load(self._state.files)
+
+    def _assemble(self) -> None:
+        builder, models = self._builder, self._models
+        if models and self._state.has_cache and not self._worker:
+            self._capacity = capacity = self._capacity or builder.capacity(models)
+            self._scheduler = self._scheduler or builder.scheduler(capacity)
+            self._pools = self._pools or builder.pools(models, capacity)
+            self._worker = builder.worker(models, capacity, self._pools, self._scheduler)
+
+    def _together(self, work: Callable[[], list[int] | None]) -> Verdict:
+        """It fails on every rank if it fails on one."""
+        failure, needed = None, None
+        try:
+            needed = work()
+        except _SURVIVABLE as error:
+            failure = [(str(error) or repr(error)).encode(errors="replace").decode(), isinstance(error, ValueError)]
+        failure = next(filter(None, self._peers.exchange(failure)), None)
+        return Verdict(str(failure[0]), bool(failure[1])) if failure else Verdict(needed=tuple(needed or ()))
+
+
+def _collect_cycles() -> None:
+    was_frozen = gc.get_freeze_count()  # as a worker process is, once it has loaded
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()

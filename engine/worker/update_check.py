@@ -1,0 +1,56 @@
+"""Checks new weights while the old ones still serve: it builds the model from them, and packs nothing."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from continuo.configs.model import ModelFiles
+from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.models.loader import Source
+from continuo.engine.models.names import BUFFERS
+from continuo.engine.worker.loading import Shelf, build_ends, build_family
+from continuo.engine.worker.weights import FLOATS, open_weights
+from continuo.kernels.quantize import Weight
+from continuo.kernels.reference import ReferenceOps
+
+
+class _DryOps(ReferenceOps):
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Any:
+        return None
+
+
+def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> list[int]:
+    """The last `num_new` updates are new, or with none the folder is. Returns which updates are still needed."""
+    ops, shape = _DryOps(torch.float32), files.shape
+    with Shelf(files, None, ops.device) as shelf:
+        weights = shelf.updated(num_new)
+        if shape.family:
+            build_family(Source(ops, weights), shape)
+        else:
+            from continuo.engine.models.fallback import load_plain
+
+            load_plain(weights, shelf.folder, dtype or getattr(torch, shape.stored_dtype), files.is_random)
+        build_ends(Source(ops, weights), shape, shelf, step_tokens=1)
+        weights.check_all_used(shelf.unread)
+    new = [Path(os.fsdecode(path)) for path in files.updates[-num_new:]] if num_new else weight_files(shelf.folder)
+    for path in new:
+        _check_values(path, dtype)
+    return weights.needed_files
+
+
+def _check_values(path: Path, dtype: torch.dtype | None) -> None:
+    with contextlib.ExitStack() as stack:
+        file = open_weights(path, stack)
+        for name in file.keys():  # noqa: SIM118 - it is no dict
+            tensor = file.get_tensor(name)
+            if tensor.dtype in FLOATS and tensor.numel() and not name.endswith(BUFFERS):
+                ends = torch.stack(tensor.aminmax())
+                if not ends.isfinite().all():
+                    raise ValueError(f"the weight {name} holds NaN or infinity")
+                if not ends.to(dtype or ends.dtype).isfinite().all():
+                    raise ValueError(f"the weight {name} holds values too large for {dtype}")

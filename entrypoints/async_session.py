@@ -1,0 +1,40 @@
+"""The asyncio API's sessions."""
+
+import asyncio
+from typing import Self, Unpack
+
+from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, single_prompt
+from continuo.entrypoints.async_stream import AsyncStream
+from continuo.entrypoints.base_session import BaseSession
+from continuo.managers.outputs import Result
+from continuo.managers.sampling_params import Params
+
+
+class AsyncSession(BaseSession):
+    """`Session`, with `await`."""
+
+    async def generate(
+        self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
+    ) -> Result:
+        """See `Session.generate`."""
+        return (await self.stream(prompt, sampling_params, **options)._results(use_tqdm=False))[0]
+
+    def stream(
+        self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
+    ) -> AsyncStream:
+        """See `Session.stream`; read it with `async for`."""
+        return AsyncStream(self._engine, [single_prompt(prompt, options)], sampling_params, self.id)
+
+    async def cancel(self) -> Result | None:
+        """See `Session.cancel`."""
+        return await asyncio.to_thread(self._sessions.cancel, self.id)
+
+    async def end(self) -> None:
+        """See `Session.end`."""
+        self._end()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._end()

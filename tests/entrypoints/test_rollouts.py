@@ -1,0 +1,189 @@
+"""The routes that an RL trainer uses."""
+
+import base64
+import io
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save
+
+from continuo import AsyncEngine
+from support.checkpoints import make_checkpoint
+from support.engines import inline, stats, wait_until
+from support.families import CONFIGS
+from support.servers import serving
+
+SAMPLING = {"max_new_tokens": 6, "sampling_seed": 1, "ignore_eos": True}
+OURS = {"max_tokens": 6, "seed": 1, "ignore_eos": True}
+ENDLESS = {"input_ids": [5], "sampling_params": SAMPLING | {"max_new_tokens": 1000, "n": 32}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral", **CONFIGS["mixtral"])
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    engine = AsyncEngine(model, orchestrator="inline", enable_admin=True, enable_return_routed_experts=True)
+    with serving(engine) as url, httpx.Client(base_url=url, timeout=60) as client:
+        yield engine, client
+    engine._client.close()
+
+
+@pytest.fixture(scope="module")
+def oracle(model):
+    with inline(model, enable_return_routed_experts=True) as engine:
+        yield engine
+
+
+def generate(client, **body):
+    reply = client.post("/generate", json={"sampling_params": SAMPLING} | body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def refusal(reply):
+    return reply.status_code, reply.json()["error"]["code"]
+
+
+def as_array(text):
+    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+
+
+def test_generate_has_sglangs_shape(served, oracle):
+    _, client = served
+    asks = {"logprobs": 2, "prompt_logprobs": 2, "return_routed_experts": True}
+    (expected,) = oracle.generate([5, 6, 7], OURS | asks)
+    body = {"input_ids": [5, 6, 7], "rid": "mine", "return_logprob": True, "logprob_start_len": 0}
+    reply = generate(client, **body, top_logprobs_num=2, return_routed_experts=True)
+    meta, pairs = reply["meta_info"], zip(expected.token_ids, expected.logprobs, strict=True)
+    assert (reply["text"], reply["output_ids"], meta["id"]) == (expected.text, expected.token_ids, "mine")
+    assert meta["finish_reason"] == {"type": "length", "length": 6}
+    assert meta["output_token_logprobs"] == [[step[own].logprob, own, None] for own, step in pairs]
+    assert meta["input_token_logprobs"][:2] == [[None, 5, None], [expected.prompt_logprobs[1][6].logprob, 6, None]]
+    assert [len(top) for top in meta["output_top_logprobs"]] == [2] * 6
+    np.testing.assert_array_equal(as_array(meta["routed_experts"]), expected.routed_experts, strict=True)
+    choice = client.post("/v1/completions", json={"prompt": [5, 6, 7], **OURS, **asks}).json()["choices"][0]
+    assert choice["routed_experts"] == meta["routed_experts"]
+    with client.stream("POST", "/generate", json={"sampling_params": SAMPLING, "stream": True} | body) as stream:
+        *events, done = (line.removeprefix("data: ") for line in stream.iter_lines() if line)
+    assert (json.loads(events[-1])["text"], done) == (expected.text, "[DONE]")
+    batch = generate(client, text=["the", "a"], sampling_params=[SAMPLING, SAMPLING | {"max_new_tokens": 2}])
+    assert [own["meta_info"]["completion_tokens"] for own in batch] == [6, 2]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({}, "either text or input_ids"),
+        ({"text": "a", "input_ids": [5]}, "either text or input_ids"),
+        ({"input_ids": [5, 9999]}, "token ids from 0"),
+        ({"text": ["a", "b"], "rid": ["one"]}, "rid has 1 entries"),
+        ({"text": "a", "sampling_params": {"top_p": 7}}, "top_p"),
+        ({"text": "a", "session_params": {"id": "s", "offset": 3}}, "session_params.offset is not supported"),
+        ({"text": "a", "return_hidden_states": True}, "not supported"),
+    ],
+)
+def test_a_bad_generate_is_explained(served, body, message):
+    reply = served[1].post("/generate", json=body)
+    assert (reply.status_code, message in reply.json()["error"]["message"]) == (400, True), reply.text
+
+
+def test_a_session_and_its_errors(served, oracle):
+    engine, client = served
+    session = client.post("/open_session", json={"capacity_of_str_len": 1000}).json()
+    turn = {"session_params": {"id": session}}
+    assert refusal(client.post("/open_session", json={"session_id": session})) == (409, "session_exists")
+    with ThreadPoolExecutor() as pool:
+        others = pool.submit(generate, client, **ENDLESS, rid="others")  # they keep the steps slow
+        wait_until(lambda: stats(engine).running == 32)
+        long = pool.submit(generate, client, input_ids=[5], sampling_params=SAMPLING | {"max_new_tokens": 900}, **turn)
+        wait_until(lambda: stats(engine).running == 33)
+        assert refusal(client.post("/generate", json={"text": "a", **turn})) == (409, "session_busy")
+        assert client.post("/generate", json={"text": "a", "rid": "others"}).status_code == 400
+        for body in ({"session_id": session}, {"rid": "others"}):
+            assert client.post("/abort_request", json=body).json()["found"]
+    assert {own["meta_info"]["finish_reason"]["type"] for own in (long.result(), *others.result())} == {"abort"}
+    made = long.result()["output_ids"] + generate(client, **turn)["output_ids"]
+    assert made == oracle.generate([5], OURS | {"max_tokens": len(made)})[0].token_ids
+    assert not client.post("/abort_request", json={"rid": "others"}).json()["found"]
+    assert client.post("/close_session", json={"session_id": session}).is_success
+    assert refusal(client.post("/generate", json={"text": "a", **turn})) == (410, "session_ended")
+    assert refusal(client.post("/close_session", json={"session_id": "nobody"})) == (404, "session_not_found")
+
+
+def test_a_trainers_round(served, model):
+    engine, client = served
+    before, weights = generate(client, text="the"), load_file(model / "model.safetensors")
+    buckets = [save({name: 1.5 * weights[name] for name in list(weights)[start::3]}) for start in range(3)]
+
+    def send(bucket, update_id="round"):
+        query = {"update_id": update_id, "bucket": bucket, "buckets": 3, "weight_version": "v1"}
+        return client.post("/update_weights_from_tensor", content=buckets[bucket], params=query).status_code
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(generate, client, **ENDLESS)
+        wait_until(lambda: stats(engine).running)
+        assert client.post("/release_memory_occupation", json={"abort_all_requests": True}).is_success
+    assert running.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert (client.post("/generate", json={"text": "a"}).status_code, client.get("/health").json()["status"]) == (
+        503,
+        "sleeping",
+    )
+    assert client.post("/resume_memory_occupation", json={"tags": ["weights"]}).is_success
+    assert [send(1, "abandoned"), send(2), send(2), send(0), send(1)] == [202, 202, 202, 202, 200]
+    assert client.post("/resume_memory_occupation", json={"tags": ["kv_cache"]}).is_success
+    assert client.get("/flush_cache").is_success
+    after = generate(client, text="the")
+    with inline(model) as fresh:
+        fresh.update_weights({name: 1.5 * own for name, own in weights.items()})
+        assert before["output_ids"] != after["output_ids"] == fresh.generate("the", OURS)[0].token_ids
+    assert after["meta_info"]["weight_version"] == client.get("/server_info").json()["weight_version"] == "v1"
+    bad = [
+        client.post("/update_weights_from_tensor", json={"serialized_named_tensors": ["gASV"]}),
+        client.post("/update_weights_from_tensor", content=buckets[0][:-1]),
+        client.post("/update_weights_from_tensor", content=save({"nothing": torch.ones(1)})),
+        client.post("/update_weights_from_tensor?bucket=x", content=buckets[0]),
+        client.post("/update_weights_from_disk", json={"model_path": "/nowhere"}),
+        client.post("/release_memory_occupation", json={"tags": ["all"]}),
+    ]
+    assert [reply.status_code for reply in bad] == [400] * len(bad)
+    assert client.post("/flush_cache", headers={"Origin": "https://example.com"}).status_code == 403
+    assert client.post("/update_weights_from_disk", json={"model_path": str(model)}).json()["weight_version"] == 2
+    assert generate(client, text="the")["output_ids"] == before["output_ids"]
+
+
+def test_without_the_flag_nothing_changes_the_engine(tiny):
+    engine = AsyncEngine(tiny, orchestrator="inline")
+    routes = ["update_weights_from_disk", "update_weights_from_tensor", "release_memory_occupation", "flush_cache"]
+    with serving(engine) as url:
+        assert {httpx.post(f"{url}/{own}").status_code for own in (*routes, "resume_memory_occupation")} == {404}
+        assert httpx.post(f"{url}/abort_request", json={"abort_all": True}).status_code == 403
+    engine._client.close()
+
+
+@pytest.mark.slow
+def test_ray_holds_routed_experts_for_a_while(model, oracle, ray_cluster):
+    import ray
+
+    asks = OURS | {"return_routed_experts": "ray"}
+    expected = oracle.generate([5, 6], asks | {"return_routed_experts": True})[0].routed_experts
+    with inline(model, enable_return_routed_experts=True, ray_address=ray_cluster) as engine:
+        reference = engine.generate([5, 6], asks)[0].routed_experts
+    engine = AsyncEngine(model, orchestrator="inline", enable_return_routed_experts=True, ray_object_timeout=3)
+    with serving(engine) as url:
+        reply = httpx.post(f"{url}/v1/completions", json={"prompt": [5, 6], **asks}, timeout=60).json()
+        handle = reply["choices"][0]["routed_experts"]
+        keeper = ray.get_actor(handle["actor"], handle["namespace"])
+        for own in (reference, reference, keeper.get.remote(handle["key"]), keeper.get.remote(handle["key"])):
+            np.testing.assert_array_equal(ray.get(own), expected, strict=True)
+        time.sleep(3.5)
+        with pytest.raises(KeyError, match="older than 3 s"):
+            ray.get(keeper.get.remote(handle["key"]))
+    engine._client.close()

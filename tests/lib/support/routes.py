@@ -1,0 +1,27 @@
+"""transformers as the oracle for routed experts."""
+
+import numpy as np
+import torch
+
+
+@torch.no_grad()
+def assert_routes_match(oracle, result, tie=1e-4):
+    """Each chosen expert has the logit that transformers has at that rank, so only near-ties may differ.
+
+    Returns the share of choices that are the very same.
+    """
+    logits, ids = [], torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
+    routers = [own for name, own in oracle.named_modules() if name.endswith((".gate", ".router"))]
+    hooks = [
+        router.register_forward_pre_hook(lambda own, inputs: logits.append(inputs[0].flatten(0, -2) @ own.weight.T))
+        for router in routers
+    ]
+    oracle(ids, logits_to_keep=1)
+    for hook in hooks:
+        hook.remove()
+    logits, ours = torch.stack(logits, 1), result.routed_experts
+    best = logits.topk(oracle.config.num_experts_per_tok)
+    assert (ours.dtype, ours.shape) == (np.uint16, best.indices.shape)
+    chosen = torch.from_numpy(ours.astype(np.int64))
+    torch.testing.assert_close(logits.gather(2, chosen), best.values, atol=tie, rtol=0)
+    return (chosen == best.indices).float().mean().item()
