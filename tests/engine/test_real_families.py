@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Pro
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from support.engines import answers, inline, largest_logprob_error, load_oracle
+from support.routes import assert_routes_match
 from support.templates import tool
 from support.vision import ask, largest_error
 
@@ -29,6 +30,13 @@ def test_logprobs_match(model, caplog):
     oracle = load_oracle(model)
     assert max(largest_logprob_error(oracle, result) for result in results) < 1e-3
     assert "no use for" not in caplog.text
+
+
+def test_granites_routed_experts_are_those_of_transformers():
+    with inline(GRANITE, dtype="float32", kv_cache_tokens=1024, enable_return_routed_experts=True) as engine:
+        results = engine.generate(PROMPTS, GREEDY | {"return_routed_experts": True})
+    oracle = load_oracle(GRANITE)
+    assert min(assert_routes_match(oracle, result) for result in results) > 0.999
 
 
 def test_granite_gives_the_same_answer_and_calls_a_tool_in_its_own_format():

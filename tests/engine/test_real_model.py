@@ -44,6 +44,15 @@ def test_auto_is_close_to_transformers_and_identical_under_pressure(oracle):
         assert stats(engine).preemptions > 0
 
 
+def test_a_rollouts_logprobs_are_those_of_scoring_it_afterwards():
+    params = {"max_tokens": 20, "logprobs": 0, "ignore_eos": True}
+    with inline(SMOL) as engine, engine.session() as session:
+        turns = [session.generate(prompt, params) for prompt in PROMPTS]
+        (scored,) = engine.generate(session.token_ids, {"max_tokens": 0, "prompt_logprobs": 0})
+    for turn in turns:
+        assert scored.prompt_logprobs[len(turn.prompt_token_ids) :][:20] == turn.logprobs
+
+
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.01), ("int4", 0.3)])
 def test_quantised_weights_stay_near_transformers(oracle, quantization, most):
     """By the divergence, in nats a token, that the model's own samples estimate."""

@@ -16,6 +16,7 @@ from continuo import AsyncEngine
 from support.checkpoints import make_checkpoint
 from support.engines import inline, stats, wait_until
 from support.families import CONFIGS
+from support.hosts import RAY_ADDRESS, RayNode, on_own_hosts
 from support.servers import serving
 
 SAMPLING = {"max_new_tokens": 6, "sampling_seed": 1, "ignore_eos": True}
@@ -169,12 +170,15 @@ def test_without_the_flag_nothing_changes_the_engine(tiny):
 
 
 @pytest.mark.slow
-def test_ray_holds_routed_experts_for_a_while(model, oracle, ray_cluster):
+@on_own_hosts
+def test_ray_holds_routed_experts_for_a_while(model, oracle, request):
     import ray
 
+    request.addfinalizer(RayNode(0, cpus=1).__exit__)
+    request.addfinalizer(ray.shutdown)
     asks = OURS | {"return_routed_experts": "ray"}
     expected = oracle.generate([5, 6], asks | {"return_routed_experts": True})[0].routed_experts
-    with inline(model, enable_return_routed_experts=True, ray_address=ray_cluster) as engine:
+    with inline(model, enable_return_routed_experts=True, ray_address=RAY_ADDRESS) as engine:
         reference = engine.generate([5, 6], asks)[0].routed_experts
     engine = AsyncEngine(model, orchestrator="inline", enable_return_routed_experts=True, ray_object_timeout=3)
     with serving(engine) as url:

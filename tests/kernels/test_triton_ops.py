@@ -29,8 +29,10 @@ def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("flags", [[], pytest.param(["--every-tile"], marks=pytest.mark.slow)], ids=str)
-def test_every_kernel_compiles_in_bf16_at_real_shapes(flags):
+@pytest.mark.parametrize(
+    ("chips", "flags"), [([90], []), pytest.param([80, 90], ["--every-tile"], marks=pytest.mark.slow)], ids=str
+)
+def test_every_kernel_compiles_in_bf16_at_real_shapes(chips, flags):
     def compile_for(chip):
         environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(__file__).parents[1] / "lib")}
         command = [sys.executable, "-m", "support.compile_kernels", str(chip), *flags]
@@ -39,9 +41,9 @@ def test_every_kernel_compiles_in_bf16_at_real_shapes(flags):
         return json.loads(done.stdout)
 
     with ThreadPoolExecutor() as pool:
-        for limit, binaries in zip(SHARED_MEMORY.values(), pool.map(compile_for, SHARED_MEMORY), strict=True):
+        for chip, binaries in zip(chips, pool.map(compile_for, chips), strict=True):
             assert {binary["name"] for binary in binaries} == KERNELS
             for binary in binaries:
                 assert binary["cubin_bytes"] > 0
-                assert binary["shared_bytes"] <= limit, binary
+                assert binary["shared_bytes"] <= SHARED_MEMORY[chip], binary
                 assert binary["tensor_cores"] == (binary["name"] in PRODUCTS), binary
