@@ -1,6 +1,7 @@
 """Kills and freezes a server's children under load, and checks that no client can tell but by a pause.
 
-Every request runs once undisturbed, and then again amid the faults, while a tenth of the clients hang up.
+Every request runs once undisturbed, and then again amid the faults, while a tenth of the clients hang up. Other
+flags go to the server. With split stages, every other fault kills one end of a transfer that is under way.
 """
 
 import argparse
@@ -8,12 +9,14 @@ import contextlib
 import http.client
 import json
 import random
+import re
 import signal
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
 from servers import MODEL, continuo_command, launched, server_info, wait_until_idle
@@ -56,6 +59,23 @@ def ask(port, path, body, hangs_up=False):
     return sorted(choices, key=lambda choice: choice["index"]), max((b - a for a, b in pairwise(times)), default=0)
 
 
+def catch_a_transfer(port, calls, rng):
+    """Freezes a sender until a fetch is stuck on it. Returns one of the two ends, and the sender."""
+    while not all(call.done() for call in calls):
+        info = server_info(port)
+        pids = {own["role"]: own for own in info["processes"]}
+        sender = pids[rng.choice([own["name"] for own in info["workers"] if own["stage"] == "prefill"])]
+        (process := psutil.Process(sender["pid"])).suspend()
+        time.sleep(0.01)
+        if any(own["inbound"] for own in server_info(port)["workers"]):
+            time.sleep(0.5)  # far longer than any transfer takes
+            if stuck := [own["name"] for own in server_info(port)["workers"] if own["inbound"]]:
+                return rng.choice([sender, pids[stuck[0]]]), process
+        process.resume()
+        time.sleep(rng.random() / 50)
+    raise SystemExit("the work ran out before a transfer was caught")
+
+
 def disturb(port, calls, faults, rng):
     """Spreads the faults over the requests' progress. Returns how long the server took to get over each kind."""
     pauses = {}
@@ -63,14 +83,32 @@ def disturb(port, calls, faults, rng):
         while sum(call.done() for call in calls) < (count + 0.5) * len(calls) / (faults + 2):
             time.sleep(0.005)
         info, blow = server_info(port), signal.SIGSTOP if count % 4 == 3 else signal.SIGKILL
-        victim, began = rng.choice(info["processes"]), time.perf_counter()
+        victim, frozen = rng.choice(info["processes"]), None
+        if count % 2 == 0 and any(own["stage"] == "prefill" for own in info["workers"]):
+            victim, frozen = catch_a_transfer(port, calls, rng)
+        began = time.perf_counter()
         psutil.Process(victim["pid"]).send_signal(blow)
+        if frozen and frozen.pid != victim["pid"]:
+            frozen.resume()
         assert info["sequences"]["open"], "the work ran out before the faults did"
-        while (now := server_info(port))["restarts"] == info["restarts"] or now["status"] != "ok":
+        while (now := server_info(port))["restarts"] == info["restarts"] or not is_whole(now):
             time.sleep(0.01)
-        kind = f"{victim['role']} {'frozen' if blow == signal.SIGSTOP else 'killed'}"
-        pauses.setdefault(kind, []).append(time.perf_counter() - began)
+        how = "frozen" if blow == signal.SIGSTOP else "killed in mid-transfer" if frozen else "killed"
+        pauses.setdefault(f"{re.sub(r'-[0-9]+', '', victim['role'])} {how}", []).append(time.perf_counter() - began)
     return pauses
+
+
+def is_whole(info):
+    return all(own["status"] == "ok" for own in (info, *info["workers"]))
+
+
+def shared_memory():
+    """Named segments, and the rings that any process still maps."""
+    found = set(Path("/dev/shm").glob("*"))
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            found |= {maps} if "continuo-ring" in maps.read_text() else set()
+    return found
 
 
 def main():
@@ -86,6 +124,7 @@ def main():
     requests = [make_request(rng.getrandbits(32), args.max_tokens) for _ in range(args.requests)]
     leavers = set(rng.sample(range(args.requests), args.requests // 10))
     command = continuo_command(args.model, "--watchdog-timeout", args.watchdog_timeout, *flags)
+    memory_before = shared_memory()
     with launched(command) as server, ThreadPoolExecutor(24) as pool:
         expected = [choices for choices, _ in pool.map(lambda request: ask(server.port, *request), requests)]
         assert all(choices[0]["index"] == 0 for choices in expected), "a request failed with no fault"
@@ -93,14 +132,18 @@ def main():
         pauses = disturb(server.port, calls, args.faults, rng)
         outcomes = [call.result() for call in calls]
         wait_until_idle(server.port)
+        workers = server_info(server.port)["workers"]
+    left = shared_memory() - memory_before
     wrong = [i for i, (choices, _) in enumerate(outcomes) if i not in leavers and choices != expected[i]]
     print(f"{args.requests - len(leavers) - len(wrong)} requests unchanged, {len(leavers)} hung up, {len(wrong)} wrong")
     for kind, seconds in sorted(pauses.items()):
         print(f"{kind}, {len(seconds)} times: back in {statistics.median(seconds):.1f} s, at worst {max(seconds):.1f}")
     print(f"The longest pause inside a stream: {max(gap for _, gap in outcomes):.1f} s")
+    done, failed = (sum(own[name] for own in workers) for name in ("transfers_total", "transfer_failures_total"))
+    print(f"{done:.0f} transfers, {failed:.0f} more that failed, and {len(left)} shared-memory segments left behind")
     for i in wrong[:3]:
         print(requests[i], outcomes[i][0], expected[i], sep="\n")
-    return bool(wrong)
+    return bool(wrong or left)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import idle_worker
 from continuo import Engine
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint.fetch import fetch
-from continuo.engine.orchestrator import children
+from continuo.engine.orchestrator import launching
 from continuo.engine.orders import WorkerState
 from continuo.engine.worker.host import WorkerHost
 from continuo.managers.messages import Choice, Request, Sampling, Submit
@@ -68,7 +68,7 @@ def step_milliseconds():
 
 
 def tokens_per_second():
-    children.ENTRY_MODULE = "idle_worker"
+    launching.ENTRY_MODULE = "idle_worker"
     with Engine(**SETTINGS) as engine:
         for seed in range(3):
             prompts, counts = zip(*jobs(4 * RUNNING, seed), strict=True)

@@ -73,9 +73,14 @@ def server_info(port: int) -> dict:
 
 
 def wait_until_idle(port: int) -> None:
-    """Every table of sequences, in every process, must empty, and every KV block be free."""
+    """Every table of sequences, in every process, must empty, and every KV block and slot be free."""
     deadline = time.monotonic() + 30
-    while any((info := server_info(port))["sequences"].values()) or info["kv_blocks_in_use"]:
+    while _holds_work(info := server_info(port)):
         if time.monotonic() > deadline:
             raise SystemExit(f"the server still holds work: {info}")
         time.sleep(0.05)
+
+
+def _holds_work(info: dict) -> bool:
+    in_stages = any(own["inbound"] or own["slots_in_use"] for own in info["workers"])
+    return any(info["sequences"].values()) or info["kv_blocks_in_use"] or in_stages

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
+from continuo.configs.derived import adapter_paths, media_domains, stage_sizes
 from continuo.configs.errors import unknown_name
 from continuo.configs.files import read_config_file
 from continuo.configs.speculation import SpeculativeConfig
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Workers = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
@@ -108,6 +110,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, msgspec.Meta(ge=1, le=256)] | None,
         _about("The ranks that share the model. Default: 1, or under spmd the group's size.", "tp", "tp_size"),
     ] = None
+    data_parallel_size: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)], _about("Replicas behind the one front.", "dp", "dp_size")
+    ] = 1
+    encode_workers: Annotated[Workers, _about("Workers that only encode images.")] = 0
+    prefill_workers: Annotated[Workers, _about("Workers that only read prompts.")] = 0
+    decode_workers: Annotated[Workers, _about("Workers that take sequences over from those.")] = 0
+    transfer_timeout: Annotated[
+        float,
+        msgspec.Meta(gt=0, le=1e6),
+        _about("Seconds that a transfer between stages may stall, before its tensors are computed again."),
+    ] = 10.0
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], _about("mp runs the workers on this machine, and ray on a Ray cluster.")
+    ] = "mp"
+    placement_timeout: Annotated[Seconds, _about("Seconds to wait for Ray to find room for a worker.")] = 300.0
     orchestrator: Annotated[
         Literal["processes", "inline", "spmd"],
         _about("inline runs everything in one process, for debugging; spmd does that on each of torchrun's ranks."),
@@ -217,6 +234,10 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
         raise ValueError("--is-embedding contradicts --runner generate")
     if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:
         raise ValueError("--orchestrator inline has one process, so it has one rank; under torchrun, use spmd")
+    if settings.orchestrator != "processes" and (
+        stage_sizes(settings) != {"worker": 1} or settings.distributed_executor_backend == "ray"
+    ):
+        raise ValueError(f"--orchestrator {settings.orchestrator} has no child process for replicas, stages or Ray")
     adapter_paths(settings), media_domains(settings)  # so that a mistake shows before anything loads
     return settings
 
@@ -267,25 +288,3 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
 def choices_of(info: SettingInfo) -> tuple[str, ...]:
     bare = get_args(info.type)[0]
     return tuple(choice for kind in (bare, *get_args(bare)) for choice in get_args(kind) if isinstance(choice, str))
-
-
-def adapter_paths(settings: Settings) -> dict[str, str]:
-    """By name, in the order that numbers them."""
-    given, paths = settings.lora_modules or (), dict[str, str]()
-    entries = [given] if isinstance(given, str) else given
-    for name, path in given.items() if isinstance(given, dict) else (own.partition("=")[::2] for own in entries):
-        if not (name and path):
-            raise ValueError(f"each of --lora-modules must be NAME=PATH, not {name or path!r}")
-        if name in (*paths, settings.served_model_name or settings.model):
-            raise ValueError(f"--lora-modules has the name {name!r}, which another adapter or the model has already")
-        paths[name] = path
-    return paths
-
-
-def media_domains(settings: Settings) -> frozenset[str]:
-    given = settings.allowed_media_domains or ()
-    hosts = frozenset((given if isinstance(given, str) else " ".join(given)).replace(",", " ").lower().split())
-    for host in hosts:
-        if "/" in host or "*" in host or host.count(":") == 1:
-            raise ValueError(f"--allowed-media-domains takes whole host names such as example.com, not {host!r}")
-    return hosts

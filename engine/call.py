@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
-from continuo.engine.orchestrator.base import Pause, Refusal
+from continuo.engine.orchestrator.base import Pause
 from continuo.engine.orchestrator.ray_cluster import joined_ray
 from continuo.engine.routing import Mailbox
 from continuo.managers.collector import OutputCollector
@@ -37,11 +37,8 @@ class Call:
         """Checks every prompt, then submits them all. It may run on any thread, and race with `abort`."""
         client = self._client
         client.check_alive()
-        try:
+        with client.announcing_failure():
             self.requests = requests = self._prepare()
-        except Exception as error:
-            client.orchestrator.send(Refusal(str(error)))
-            raise
         self.collector = self._new_collector()
         for result, prompt in zip(self.collector.results, self._prompts, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None

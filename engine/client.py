@@ -1,17 +1,19 @@
 """The engine as the caller's process sees it. The sync and async entrypoints add only the waiting."""
 
+import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from continuo.configs.derived import adapter_paths, media_domains
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
-from continuo.configs.settings import Settings, adapter_paths, media_domains
+from continuo.configs.settings import Settings
 from continuo.engine.call import Call
 from continuo.engine.control import Control
-from continuo.engine.orchestrator.base import Orchestrator
+from continuo.engine.orchestrator.base import Orchestrator, Refusal
 from continuo.engine.routing import Router
 from continuo.engine.sessions import Sessions
 from continuo.managers.messages import WeightVersion
@@ -22,7 +24,7 @@ logger = logging.getLogger(__name__)
 class EngineClient:
     def __init__(self, settings: Settings, process_group: Any = None, serves: bool = False) -> None:
         configure_logging(settings.log_level)
-        self._is_in_lockstep = settings.orchestrator == "spmd" and not serves
+        self.is_in_lockstep = settings.orchestrator == "spmd" and not serves
         self.settings, self.adapters = settings, list(adapter_paths(settings))
         self.router = Router()
         self.calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
@@ -40,7 +42,7 @@ class EngineClient:
 
     @property
     def is_asleep(self) -> bool:
-        return not self.orchestrator.steward.state.is_awake
+        return self.orchestrator.steward.is_falling_asleep or not self.orchestrator.steward.state.is_awake
 
     @property
     def weight_version(self) -> WeightVersion:
@@ -75,7 +77,7 @@ class EngineClient:
             from continuo.engine.images.sources import ImageReader
 
             read_image = ImageReader(media_domains(self.settings), self.settings.max_image_pixels)
-        check = check_in_this_process(model) if self._is_in_lockstep else checker.check
+        check = check_in_this_process(model) if self.is_in_lockstep else checker.check
         options = (*parsers, self.adapters, read_image, self.settings.enable_return_routed_experts)
         self.tokenizer = TokenizerManager(model, tokenizer, self.max_model_len, check, *options)
         self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
@@ -102,6 +104,15 @@ class EngineClient:
             raise EngineError(self.router.failure)
         if os.getpid() != self._pid:
             raise EngineError("an engine cannot be used after a fork; build another in this process")
+
+    @contextlib.contextmanager
+    def announcing_failure(self) -> Iterator[None]:
+        """Around whatever may stop a call from becoming a command."""
+        try:
+            yield
+        except Exception as error:
+            self.orchestrator.send(Refusal(str(error)))
+            raise
 
     def abort(self, request_id: str | None) -> None:
         for key in self.calls.copy() if request_id is None else [request_id]:

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from continuo.configs.derived import Stage
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelFiles
-from continuo.engine.orchestrator.base import Change, Refusal
+from continuo.engine.orchestrator.base import AddWorker, Change, Command, DrainWorker
 from continuo.engine.orchestrator.staging import Staged, WeightStore
 from continuo.managers.messages import WeightVersion
 from continuo.managers.validation import Fields, as_list
@@ -46,26 +48,29 @@ class Control:
         return self.change(staged=staged, **options)
 
     def set_awake(self, tags: Any, is_awake: bool, running: Any = "drain") -> None:
-        with self._announcing_failure():
+        with self._client.announcing_failure():
             names = [tags] if isinstance(tags, str) else _TAGS if tags is None else as_list("tags", tags, "a list")
             if not names or not all(isinstance(name, str) and name in _TAGS for name in names):
                 raise InvalidRequestError(f'tags must be "weights", "kv_cache" or both, not {tags!r:.100}', "tags")
             options = update_options(running, None) | {_TAGS[name]: is_awake for name in names}
         self.change(**options)
 
+    def add_worker(self, stage: Stage) -> str:
+        return self._scale(lambda done: AddWorker(done, stage))
+
+    def drain_worker(self, name: str) -> str:
+        return self._scale(lambda done: DrainWorker(done, name))
+
     def change(self, **parts: Any) -> WeightVersion:
         """The parts are those of a `Change`."""
-        done = self._client.router.new_future()
-        self._client.check_alive()
-        self._client.orchestrator.send(Change(done, **parts))
-        version: WeightVersion = done.result()
+        version: WeightVersion = self._wait_for(lambda done: Change(done, **parts))
         return version
 
     @contextlib.contextmanager
     def staging(self, staged: Staged | None = None) -> Iterator[Staged]:
         """Begins an update, or adds to one. An error discards all of it."""
         self._client.check_alive()
-        with self._announcing_failure():
+        with self._client.announcing_failure():
             try:
                 staged = staged or self._store.begin()
                 self._client.orchestrator.remove_if_killed(staged.folder.parent)
@@ -80,13 +85,16 @@ class Control:
     def close(self) -> None:
         self._store.close()
 
-    @contextlib.contextmanager
-    def _announcing_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._client.orchestrator.send(Refusal(str(error)))
-            raise
+    def _scale(self, command: Callable[[Future[Any]], Command]) -> str:
+        if (kind := self._client.settings.orchestrator) != "processes":
+            raise InvalidRequestError(f"--orchestrator {kind} has one worker, which is part of this process")
+        return str(self._wait_for(command))
+
+    def _wait_for(self, command: Callable[[Future[Any]], Command]) -> Any:
+        done = self._client.router.new_future()
+        self._client.check_alive()
+        self._client.orchestrator.send(command(done))
+        return done.result()
 
 
 def update_options(running: Any, version: Any) -> dict[str, Any]:

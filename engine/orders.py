@@ -10,6 +10,7 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
 
     device_index: int = 0
     neighbours: int = 1  # the workers that share the machine's cores and memory, counting this one
+    threads: int | None = None  # if a cluster has set its share
 
 
 class WorkerState(msgspec.Struct, frozen=True):
@@ -43,3 +44,4 @@ class Verdict(msgspec.Struct, frozen=True, tag=True):
     error: str | None = None
     is_bad_input: bool = False
     needed: tuple[int, ...] = ()  # after a `Check`: the updates that later ones have not wholly replaced
+    needs_folder: bool = True  # likewise

@@ -4,21 +4,22 @@ A turn is an ordinary request for the history and the new tokens, and the prefix
 session survives a restart, an eviction or an update, which cost it only a recomputation.
 """
 
+import concurrent.futures
 import contextlib
 import reprlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from continuo.configs.errors import InvalidRequestError, SessionError
 from continuo.engine.call import Call
 from continuo.engine.routing import Mailbox
-from continuo.managers.messages import TextPiece
+from continuo.managers.messages import Request, TextPiece
 from continuo.managers.outputs import Result
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.turns import History, Turn
@@ -76,7 +77,7 @@ class TurnCall(Call):
         return self._over.done()
 
     def start(self) -> None:
-        """Its reader and `cancel` may both call it."""
+        """Its reader and `outcome` may both call it."""
         with self._starting:
             if not self._has_begun:
                 self._has_begun = True
@@ -95,13 +96,15 @@ class TurnCall(Call):
             self._release()
         super().abort()
 
-    def cancel(self) -> Result | None:
-        """Blocks until the turn is over. Its reader gets the same output."""
+    def stop(self) -> None:
+        """Unlike `abort`, it keeps the prompt of a turn that has yet to start. It never blocks."""
+        super().abort()
+
+    def outcome(self) -> Result | None:
+        """After `stop`. It blocks until the turn is over, and its reader gets the same output."""
         if not self.is_over:
-            self.is_aborted = True
             with contextlib.suppress(InvalidRequestError):
                 self.start()
-            self.abort()
         self._over.result()
         if not (log := self._logging.log) or not log[-1].ending:
             return None
@@ -109,6 +112,14 @@ class TurnCall(Call):
         self.export(collector.add(log), collector)
         collector.raise_any_failure()
         return collector.results[0]
+
+    def settle(self) -> None:
+        """If it has been aborted, waits for its last tokens."""
+        if self.is_aborted and self._has_begun:
+            concurrent.futures.wait([self._over])
+
+    def _prepare(self) -> list[Request]:
+        return [replace(request, session=self._session.id) for request in super()._prepare()]
 
     def _wait_for_earlier(self) -> None:
         """Those were aborted, and their last tokens are on their way."""
@@ -125,7 +136,7 @@ class TurnCall(Call):
 
     def _release(self) -> None:
         self._session.idle_since = time.monotonic()
-        with contextlib.suppress(InvalidStateError):
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
             self._over.set_result(None)
 
 
@@ -145,7 +156,7 @@ class Sessions:
         settings = self._client.settings
         self._client.check_alive()
         given = Fields({"timeout": settings.session_timeout if timeout is None else timeout, "session_id": session_id})
-        seconds = given.number("timeout", 0, 0, 1e9)
+        seconds = given.number("timeout", 0, 0, 1e9) * (not self._client.is_in_lockstep)  # ranks' clocks would differ
         name = given.text("session_id", _LONGEST_ID) if session_id else self._client.orchestrator.new_request_id()
         with self._lock:
             self.sweep(at_once=len(self._open) >= settings.max_sessions or name in self._open)
@@ -159,6 +170,8 @@ class Sessions:
             return self._open[name]
 
     def find(self, session_id: str) -> SessionState:
+        if not isinstance(session_id, str):
+            raise InvalidRequestError(f"a session's id is a string, not {type(session_id).__name__}", "session_id")
         with self._lock:
             self.sweep(at_once=session_id in self._open and self._open[session_id].has_expired)
             if session := self._open.get(session_id):
@@ -171,6 +184,8 @@ class Sessions:
     def begin_turn(self, session_id: str, prompt: Any, params: Params) -> TurnCall:
         if given_values(params).get("n", 1) != 1:
             raise InvalidRequestError("a session has one history, so n must be 1", "n")
+        if "truncate_prompt_tokens" in given_values(params):
+            raise InvalidRequestError("a session's history cannot be truncated", "truncate_prompt_tokens")
         with self._lock:
             session = self.find(session_id)
             if session.turn and not (session.turn.is_over or session.turn.is_aborted):
@@ -179,9 +194,11 @@ class Sessions:
             session.turn = TurnCall(self._client, session, prompt, params)
             return session.turn
 
-    def cancel(self, session_id: str) -> Result | None:
-        turn = self.find(session_id).turn
-        return turn.cancel() if turn else None
+    def cancel(self, session_id: str) -> Callable[[], Result | None]:
+        """The function returned waits for the turn's output."""
+        if turn := self.find(session_id).turn:
+            turn.stop()
+        return turn.outcome if turn else lambda: None
 
     def end(self, session_id: str) -> None:
         with self._lock:

@@ -27,7 +27,8 @@ class AsyncSession(BaseSession):
 
     async def cancel(self) -> Result | None:
         """See `Session.cancel`."""
-        return await asyncio.to_thread(self._sessions.cancel, self.id)
+        await asyncio.sleep(0)  # a turn's task may have been made, and not yet have run
+        return await asyncio.to_thread(self._sessions.cancel(self.id))
 
     async def end(self) -> None:
         """See `Session.end`."""

@@ -76,12 +76,13 @@ class BaseStream:
         session_id: str | None = None,
     ) -> None:
         self._engine = engine  # an engine lives as long as its streams
-        client, each = engine._client, params_list(params, len(prompts))
-        self._call = (
-            Call(client, prompts, each)
-            if session_id is None
-            else client.sessions.begin_turn(session_id, prompts[0], each[0])
-        )
+        client = engine._client
+        with client.announcing_failure():
+            each = params_list(params, len(prompts))
+            if session_id is None:
+                self._call = Call(client, prompts, each)
+            else:
+                self._call = client.sessions.begin_turn(session_id, prompts[0], each[0])
         self._unread: deque[Delta] = deque()
         # Leaving a loop over the stream, and so dropping it, stops the work.
         weakref.finalize(self, self._call.abort).atexit = False

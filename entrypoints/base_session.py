@@ -20,6 +20,8 @@ class BaseSession:
     @property
     def token_ids(self) -> list[int]:
         """Every prompt and output of the turns that are over."""
+        if turn := self._state.turn:
+            turn.settle()
         return list(self._state.history.token_ids)
 
     def _end(self) -> None:

@@ -26,7 +26,7 @@ class Session(BaseSession):
 
     def cancel(self) -> Result | None:
         """Stops the latest turn, if it is still running, and returns its output. Any thread may call it."""
-        return self._sessions.cancel(self.id)
+        return self._sessions.cancel(self.id)()
 
     def end(self) -> None:
         """Cancels any turn and closes the session. It can be repeated."""

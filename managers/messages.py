@@ -94,6 +94,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0
     cache_salt: str = ""
     extras: Extras = NO_EXTRAS
+    session: str = ""  # its turns stay on one worker
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):

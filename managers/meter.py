@@ -33,13 +33,32 @@ HISTOGRAMS = {
     "request_prefill_time_seconds": "The time to the first token, less the time in the queue.",
     "request_decode_time_seconds": "From the first token to the last.",
 }
+STAGE_GAUGES = {  # these and the next are for each worker
+    "running": "Sequences in its running batch.",
+    "waiting": "Sequences in its queue.",
+    "inbound": "Sequences whose tensors it has yet to fetch, or whose images it has yet to encode.",
+    "pending_tokens": "The tokens of the sequences that wait for their first token from it.",
+    "kv_usage": "The share of its KV pool that is held, from 0 to 1.",
+    "busy": "The share of the last seconds that it spent computing, from 0 to 1.",
+    "memory_bytes": "What its ranks hold on their GPUs, or on a CPU their resident memory.",
+    "slots_in_use": "Shared-memory slots that it has filled and no receiver has read.",
+}
+STAGE_COUNTERS = {
+    "waiting_seconds_total": "Time that sequences spent in its queue, or waited for it to make room.",
+    "compute_seconds_total": "Time in its steps.",
+    "transfer_seconds_total": "Time that tensors took to reach it.",
+    "handover_seconds_total": "The same, with the steering and the wait for room.",
+    "transfer_bytes_total": "Bytes that it fetched.",
+    "transfer_blocks_skipped_total": "KV blocks that were not sent, since it had them.",
+    "transfers_total": "Transfers that reached it.",
+    "transfer_failures_total": "Transfers that failed or were late, so that their tensors were computed again.",
+}
 BUCKET_BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6))
 _FROM_THE_WORKER = {
     "num_preemptions_total": "preemptions",
     "spec_decode_num_draft_tokens_total": "drafted_tokens",
     "spec_decode_num_accepted_tokens_total": "accepted_drafts",
 }
-_TOTALS = ("generated_tokens", *_FROM_THE_WORKER.values())  # these begin again with a new worker
 _SEQUENCE_ID, _ENDING = attrgetter("sequence_id"), attrgetter("ending")
 
 
@@ -107,8 +126,7 @@ class Meter:
         return values
 
     def _follow(self, stats: Stats) -> None:
-        has_restarted = any(getattr(stats, own) < getattr(self._stats, own) for own in _TOTALS)
-        before, self._stats = Stats() if has_restarted else self._stats, stats
+        before, self._stats = self._stats, stats
         for name, own in _FROM_THE_WORKER.items():
             self.counters[name] += getattr(stats, own) - getattr(before, own)
 

@@ -1,7 +1,9 @@
-"""Kernels that compute nothing, so that only the host's work is left. Run as a module, it is a child with them."""
+"""Kernels that compute nothing, so that only the host's work is left. As a module, it is a child or a server."""
 
+import os
 import random
 import sys
+import time
 
 TOKEN_IDS = range(1000, 20000)
 
@@ -14,6 +16,7 @@ def install():
     from continuo.kernels.reference import ReferenceOps
     from continuo.kernels.sampling import SAMPLE, SAMPLE_WORDS
 
+    step_s = float(os.environ.get("IDLE_STEP_SECONDS", 0))  # as if it waited for a GPU
     records = np.zeros(8192, SAMPLE)
     records["token_id"] = random.Random(0).choices(TOKEN_IDS, k=len(records))
     samples = torch.from_numpy(records.view(np.int32).reshape(-1, SAMPLE_WORDS))
@@ -25,7 +28,7 @@ def install():
             return None
 
         def record(self, forward, capacity):
-            return lambda batch: None
+            return lambda batch: time.sleep(step_s) if step_s else None
 
         def sample(self, logits, tables, batch):
             count = batch.sizes[2]
@@ -37,6 +40,12 @@ def install():
 if __name__ == "__main__":
     from continuo.engine.orchestrator import child
 
+    if sys.argv[1] == "serve":
+        from continuo.engine.orchestrator import launching
+        from continuo.entrypoints.cli.main import main
+
+        launching.ENTRY_MODULE = "idle_worker"
+        sys.exit(main())
     if sys.argv[1] == "worker":
         install()
     child.main()

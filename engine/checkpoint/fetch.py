@@ -9,7 +9,7 @@ from continuo.configs.model import ModelDescription, ModelFiles, ModelShape
 from continuo.configs.settings import Settings
 from continuo.engine.checkpoint.adapters import fetch_adapters
 from continuo.engine.checkpoint.description import describe
-from continuo.engine.checkpoint.locate import locate_description, locate_weights
+from continuo.engine.checkpoint.locate import locate_description, locate_weights, stamp_of
 
 
 def fetch(settings: Settings) -> tuple[ModelDescription, ModelFiles]:
@@ -17,6 +17,8 @@ def fetch(settings: Settings) -> tuple[ModelDescription, ModelFiles]:
     _check_quantization(settings, model.shape)
     check_ranks(settings, model.shape)
     _check_routes(settings, model.shape)
+    if settings.encode_workers and not model.shape.vision:
+        raise ValueError("--encode-workers needs a model that takes images")
     draft, adapters = _fetch_draft(settings, model.shape), fetch_adapters(settings)
     return model, msgspec.structs.replace(_files(settings, model.shape, folder), draft=draft, adapters=adapters)
 
@@ -66,4 +68,6 @@ def _read_description(settings: Settings) -> tuple[Path, ModelDescription]:
 def _files(settings: Settings, shape: ModelShape, described_in: Path) -> ModelFiles:
     is_random = settings.load_format == "dummy"
     folder = described_in if is_random else locate_weights(settings.model, described_in)
-    return ModelFiles(shape, os.fsencode(folder), is_random=is_random)
+    is_elsewhere = settings.distributed_executor_backend == "ray"  # where a copy has times of its own
+    stamp = "" if is_random or is_elsewhere or folder.parent.name == "snapshots" else stamp_of(folder)
+    return ModelFiles(shape, os.fsencode(folder), stamp=stamp, is_random=is_random)

@@ -30,6 +30,19 @@ def locate_adapter(path: str) -> Path:
     return _as_folder(path) or _download(path, None, ["adapter_config.json", "adapter_model.safetensors"])
 
 
+def local_folder(folder: bytes) -> Path:
+    """A worker on another machine has a Hub cache of its own, and fetches the same commit into it."""
+    path = Path(os.fsdecode(folder))
+    if path.is_dir() or path.parent.name != "snapshots" or not path.parents[1].name.startswith("models--"):
+        return path
+    name = path.parents[1].name.removeprefix("models--").replace("--", "/")
+    return _download(name, path.name, _DESCRIPTION_FILES + _WEIGHT_FILES)
+
+
+def stamp_of(folder: Path) -> str:
+    return repr([(path.stat().st_size, path.stat().st_mtime_ns) for path in weight_files(folder) if path.exists()])
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
@@ -40,6 +53,8 @@ def weight_files(folder: Path) -> list[Path]:
             raise ValueError(f"{index} is not a valid index of shards: {error!r}") from None
     if files := sorted(folder.glob("*.safetensors")):
         return files
+    if not folder.is_dir():
+        raise ValueError(f"there is no folder {folder} where the worker runs")
     raise ValueError(f"{folder} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
 
 

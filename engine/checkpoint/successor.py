@@ -13,6 +13,7 @@ from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
 
 _HARMLESS = ("dtype", "transformers_version", "use_cache", "_name_or_path", "_token_id", "dropout", "pdrop")
+_UNSAID = (None, False, "default")
 _NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
 
 
@@ -20,8 +21,11 @@ def locate_successor(model: str, config: dict[str, Any], shape: ModelShape, sett
     """`config` is the running model's. transformers is slow to import, so it is asked only if the two disagree."""
     folder = locate_description(model, None, with_code=False)
     ours, theirs = dict(_leaves(config)), dict(_leaves(read_json(folder / "config.json")))
-    differs = any(theirs.get(name, value) != value for name, value in ours.items() if not name.endswith(_HARMLESS))
-    if differs or ours.get("quant_method") != theirs.get("quant_method"):
+    ours.setdefault("head_dim", shape.head_dim)
+    theirs.setdefault("head_dim", ours["head_dim"])
+    # A version of transformers writes out defaults that another leaves unsaid.
+    pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if not name.endswith(_HARMLESS)}
+    if any(a != b and not (None in (a, b) and a in _UNSAID and b in _UNSAID) for a, b in pairs.values()):
         other = describe(folder, replace(settings, skip_tokenizer_init=True)).shape
         for name, value in asdict(other).items():
             if name not in _NOT_COMPARED and value != getattr(shape, name):

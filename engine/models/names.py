@@ -31,7 +31,12 @@ def plain_name(name: str) -> str:
 def pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Views of a tensor, by plain name: each expert's matrices if it is a stack of them, or else itself."""
     stem, _, last = (name := plain_name(name)).rpartition(".")
-    if not stem.endswith(".experts") or last not in ("gate_up_proj", "down_proj") or tensor.ndim != 3:
+    if (
+        not stem.endswith(".experts")
+        or last not in ("gate_up_proj", "down_proj")
+        or tensor.ndim != 3
+        or not len(tensor)
+    ):
         return {name: tensor}
     kinds = ["down_proj"] if last == "down_proj" else ["gate_proj", "up_proj"]
     return {

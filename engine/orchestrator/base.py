@@ -2,8 +2,9 @@
 
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from continuo.configs.derived import Stage
 from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
 from continuo.managers.messages import Abort, Submit, TextBatch, WeightVersion
@@ -39,7 +40,17 @@ class Refusal(NamedTuple):
     cause: str
 
 
-Command = Submit | Abort | Pause | Change | Refusal
+class AddWorker(NamedTuple):
+    done: Future[str]  # with its name, once it has loaded
+    stage: Stage
+
+
+class DrainWorker(NamedTuple):
+    done: Future[str]  # once it has gone
+    name: str
+
+
+Command = Submit | Abort | Pause | Change | Refusal | AddWorker | DrainWorker
 
 
 class Listener(Protocol):
@@ -73,8 +84,11 @@ class Orchestrator(Protocol):
     def remove_if_killed(self, folder: Path) -> None:
         """Has any child that outlives this process remove the folder."""
 
-    def pids(self) -> dict[str, int]:
-        """The child processes, by role."""
+    def processes(self) -> list[dict[str, Any]]:
+        """Each child's `role` and `pid`, and on a cluster its `host`."""
+
+    def workers(self) -> list[dict[str, Any]]:
+        """The figures of each worker that has processes of its own."""
 
     def close(self, failure: str | None = None) -> None:
         """Safe to repeat, from any thread, and at any stage of start-up. Other ranks are told of a `failure`."""

@@ -1,23 +1,18 @@
 """One child process as its parent sees it: its links, and whether it is dead or hung."""
 
-import contextlib
 import logging
-import os
 import signal
-import subprocess
-import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+import msgspec
 
-from continuo.engine.orchestrator.interpreter import start_module
-from continuo.engine.orchestrator.links import Beat, Failure, Links, Log, Ready
-from continuo.engine.orders import Verdict
-
-ENTRY_MODULE = "continuo.engine.orchestrator.child"
-_LONGEST_FOLDER = 80  # a socket's whole path must fit in 104 bytes on macOS, and 108 on Linux
+from continuo.engine.orchestrator.launching import Process
+from continuo.engine.orchestrator.links import ON_CONTROL, Beat, Contact, Failure, Hello, Log, News, Ready, Usage
+from continuo.engine.orchestrator.sockets import Links, Network, Sender
+from continuo.managers.messages import TextBatch
 
 
 class Fault(NamedTuple):
@@ -29,36 +24,77 @@ class Fault(NamedTuple):
     is_echo: bool = False
 
 
+class Patience(NamedTuple):
+    """In seconds."""
+
+    silence: float  # 0 turns this and the next off
+    loading: float
+    placing: float
+
+
 class Child:
-    def __init__(self, name: str, role: str, serial: int, folder: Path, links: Links) -> None:
-        self.name, self.role, self.serial = name, role, serial
-        self.verdicts: list[Verdict] = []
+    def __init__(
+        self,
+        name: str,
+        role: str,
+        serial: int,
+        links: Links,
+        network: Network | None,
+        start: Callable[[Contact], Process],
+    ) -> None:
+        self.name, self.role, self.serial, self._links = name, role, serial, links
+        self.hello: Hello | None = None
         self.ready: Ready | None = None
-        self.inbox = links.sender("requests" if role == "worker" else "tokens", serial)
-        self.control = links.receiver("control", serial)
-        self.text = links.receiver("text", serial) if role == "detokenizer" else None
-        self._folder = folder
+        self.news: list[News] = []
+        self.usage = Usage()
+        is_detokenizer = role == "detokenizer"  # it always runs on this machine
+        self.control = links.receiver(f"control-{serial}", ON_CONTROL, is_local=is_detokenizer)
+        self.text = (
+            links.receiver(f"text-{serial}", TextBatch, is_paced=True, is_local=True) if is_detokenizer else None
+        )
+        self._inbox: Sender | None = None
+        self._unsent: list[msgspec.Struct] = []
         self._failure: Failure | None = None
-        self._silent_s, self._loading_s, self._checked_at = 0.0, 0.0, time.monotonic()
-        self.process = start_module(ENTRY_MODULE, role, str(folder), str(serial))
+        self._silent_s, self._loading_s, self._unplaced_s, self._checked_at = 0.0, 0.0, 0.0, time.monotonic()
+        try:
+            self.process = start(Contact(self.control.address, self.text.address if self.text else "", network))
+        except BaseException:
+            self._close_links()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid or (self.hello.pid if self.hello else 0)
+
+    def send(self, message: msgspec.Struct) -> None:
+        if self._inbox:
+            return self._inbox.send(message)
+        self._unsent.append(message)
 
     def read_control(self) -> None:
         while self.control.has_message():
             match message := self.control.receive():
                 case Beat():
-                    self._silent_s = 0.0
+                    self._silent_s, self.usage = 0.0, message.usage
+                case Hello():
+                    self.hello, self._inbox = message, self._links.sender(message.inbox)
+                    while self._unsent:
+                        self._inbox.send(self._unsent.pop(0))
                 case Ready():
                     self.ready = message
-                case Verdict():
-                    self.verdicts.append(message)
                 case Log():
                     logging.getLogger(message.logger).log(message.level, "%s", message.text)
                 case Failure():
                     self._failure = message
+                case _:
+                    self.news.append(message)
 
-    def fault(self, timeout_s: float, longest_load_s: float, has_order: bool) -> Fault | None:
-        if (code := self.process.poll()) is not None and code >= 0 and not self._failure:
-            self.control.socket.poll(100)  # its own last words explain more than its exit code
+    def fault(self, patience: Patience, has_order: bool) -> Fault | None:
+        ending = self.process.ending()
+        if ending is None and self._inbox and self._inbox.was_cut():
+            ending = "has dropped its link: it has died, or its machine or the network has"
+        if ending is not None and not (isinstance(ending, int) and ending < 0) and not self._failure:
+            self.control.socket.poll(100)  # its own last words explain more
         self.read_control()
         subject = f"the {self.name} process"
         if failure := self._failure:
@@ -66,59 +102,42 @@ class Child:
             return Fault(
                 cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input, is_echo=failure.is_echo
             )
-        how = (
-            self._hang(timeout_s, longest_load_s, has_order or not self.ready) if code is None else _describe_exit(code)
-        )
+        how = self._hang(patience, has_order or not self.ready) if ending is None else _describe(ending)
         # A request can run a worker out of memory, but nothing that a detokenizer is sent gets it killed.
-        is_stray = self.role == "detokenizer" and code == -signal.SIGKILL
+        is_stray = self.role == "detokenizer" and ending == -signal.SIGKILL
         return Fault(f"{subject} {how}", f"{subject} {how}", may_be_a_requests=not is_stray) if how else None
 
-    def _hang(self, timeout_s: float, longest_load_s: float, is_loading: bool) -> str | None:
+    def stop(self, folder: Path) -> None:
+        self.process.stop()
+        self._close_links()
+        for path in folder.glob(f"*-{self.serial}"):
+            path.unlink(missing_ok=True)
+
+    def _hang(self, patience: Patience, is_loading: bool) -> str | None:
         # Time in which this process did not run either, as in a paused container, does not count.
         now = time.monotonic()
         elapsed, self._checked_at = min(now - self._checked_at, 1.0), now
+        if not (self.hello or self.process.is_placed()):
+            self._unplaced_s += elapsed
+            how = f"found no room on the cluster in {patience.placing:g} s (--placement-timeout)"
+            return how if self._unplaced_s > patience.placing else None
         self._loading_s = self._loading_s + elapsed if is_loading else 0.0
         # A loading child sends no beats: one import can hold the GIL for as long as a slow disk takes.
-        self._silent_s = self._silent_s + elapsed if not is_loading or self._is_stopped() else 0.0
-        if timeout_s and self._silent_s > timeout_s:
-            return f"made no progress for {timeout_s:g} s (--watchdog-timeout)"
-        if timeout_s and self._loading_s > longest_load_s:
-            return f"was still loading after {longest_load_s:.0f} s"
+        self._silent_s = self._silent_s + elapsed if not is_loading or self.process.is_stopped() else 0.0
+        if patience.silence and self._silent_s > patience.silence:
+            return f"made no progress for {patience.silence:g} s (--watchdog-timeout)"
+        if patience.silence and self._loading_s > patience.loading:
+            return f"was still loading after {patience.loading:.0f} s"
         return None
 
-    def _is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return bool(psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
-        return False
-
-    def stop(self) -> None:
-        self.process.kill()  # children hold nothing that needs saving, and this works on a stopped one too
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver, it may never go
-            self.process.wait(30)
-        if self.process.stdin:
-            self.process.stdin.close()
-        for end in (self.inbox, self.control, self.text):
+    def _close_links(self) -> None:
+        for end in (self._inbox, self.control, self.text):
             if end:
-                end.socket.close(linger=0)
-        for path in self._folder.glob(f"*-{self.serial}"):
-            path.unlink(missing_ok=True)
+                end.close()
 
 
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with {code}"
-    hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
-    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
-
-
-def private_folder() -> Path:
-    usual = tempfile.gettempdir()
-    fits = usual.isascii() and len(usual) + len("/continuo-12345678") <= _LONGEST_FOLDER
-    return Path(tempfile.mkdtemp(prefix="continuo-", dir=usual if fits else "/tmp"))
-
-
-def restore_folder(folder: Path) -> None:
-    """A cleaner of temporary files may have removed it."""
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.geteuid():
-        raise PermissionError(f"{folder} now belongs to another user")
+def _describe(ending: int | str) -> str:
+    if isinstance(ending, str) or ending >= 0:
+        return ending if isinstance(ending, str) else f"exited with {ending}"
+    hint = "; it may have run out of memory" if ending == -signal.SIGKILL else ""
+    return f"was killed by signal {-ending} ({signal.strsignal(-ending)}){hint}"

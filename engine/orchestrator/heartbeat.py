@@ -6,16 +6,19 @@ from collections.abc import Callable
 
 import zmq
 
-from continuo.engine.orchestrator.links import Beat, Receiver, Sender
+from continuo.engine.orchestrator.links import Beat, Usage
+from continuo.engine.orchestrator.sockets import Receiver, Sender
 
 _INTERVAL_S = 0.2
 
 
 class Heartbeat:
-    def __init__(self, own_link: Sender, progress: Callable[[], int] = lambda: 0) -> None:
+    def __init__(
+        self, own_link: Sender, progress: Callable[[], int] = lambda: 0, usage: Callable[[], Usage] = Usage
+    ) -> None:
         """`progress` is a count that rises inside a long step."""
         self.turns = 0  # of the child's loop
-        threading.Thread(target=self._run, args=(own_link, progress), daemon=True).start()
+        threading.Thread(target=self._run, args=(own_link, progress, usage), daemon=True).start()
 
     def turn(self) -> None:
         self.turns += 1
@@ -29,10 +32,10 @@ class Heartbeat:
             idle()
             self.turn()
 
-    def _run(self, link: Sender, progress: Callable[[], int]) -> None:
+    def _run(self, link: Sender, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
         seen = None
         while True:
             if (now := (self.turns, progress())) != seen:
-                link.send(Beat())
+                link.send(Beat(usage()))
             seen = now
             time.sleep(_INTERVAL_S)

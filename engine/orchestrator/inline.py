@@ -5,6 +5,7 @@ import queue
 import threading
 import uuid
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -53,8 +54,11 @@ class InlineOrchestrator:
     def remove_if_killed(self, folder: Path) -> None:
         """There is no child to do it."""
 
-    def pids(self) -> dict[str, int]:
-        return {}
+    def processes(self) -> list[dict[str, Any]]:
+        return []
+
+    def workers(self) -> list[dict[str, Any]]:
+        return []
 
     def close(self, failure: str | None = None) -> None:
         self._inbox.put(None)
@@ -62,10 +66,10 @@ class InlineOrchestrator:
             self._thread.join()
             torch.cuda.empty_cache()  # or other processes would never get the GPU's memory back
 
-    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader:
+    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader[WorkerHost]:
         return Leader(WorkerHost(settings, model, state), None)
 
-    def _run(self, worker: Leader, detokenizer: DetokenizerManager) -> None:
+    def _run(self, worker: Leader[WorkerHost], detokenizer: DetokenizerManager) -> None:
         steward, ledger = self.steward, self.steward.ledger
         try:
             worker.host.enter_thread()

@@ -7,14 +7,18 @@ from pathlib import Path
 
 
 def start_module(
-    module: str, *arguments: str, stdout: int | None = None, stderr: int | None = None
+    module: str,
+    *arguments: str,
+    stdout: int | None = None,
+    stderr: int | None = None,
+    variables: dict[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,  # its closing tells the child that we are gone
         stdout=stdout,
         stderr=stderr,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+        env=os.environ | (variables or {}) | {"PYTHONPATH": os.pathsep.join(_import_path())},
         process_group=0,  # out of reach of the terminal's Ctrl-C
     )
 

@@ -1,13 +1,23 @@
 """Rank 0 takes the messages and decides when to step. It passes both on, and the other ranks do the same."""
 
 from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
+from continuo.engine.orchestrator.links import Work
 from continuo.engine.orchestrator.ranks import Ranks
-from continuo.engine.orders import Order, Verdict
-from continuo.engine.worker.host import WorkerHost
-from continuo.managers.messages import Abort, Submit, TokenBatch
+from continuo.engine.orders import Verdict
+from continuo.managers.messages import TokenBatch
+
+
+class Host(Protocol):
+    def handle(self, message: Any) -> Verdict | None: ...
+
+    def step(self) -> TokenBatch | None: ...
+
+
+AnyHost = TypeVar("AnyHost", bound=Host)
 
 
 class _Step(msgspec.Struct, tag=True):
@@ -18,14 +28,14 @@ class _Stop(msgspec.Struct, tag=True):
     pass
 
 
-_CUES = Submit | Abort | Order | _Step | _Stop | None
+_CUES = Work | _Step | _Stop | None
 
 
-class Leader:
-    def __init__(self, host: WorkerHost, ranks: Ranks | None) -> None:
+class Leader(Generic[AnyHost]):
+    def __init__(self, host: AnyHost, ranks: Ranks | None) -> None:
         self.host, self._ranks = host, ranks
 
-    def handle(self, message: Submit | Abort | Order) -> Verdict | None:
+    def handle(self, message: Work) -> Verdict | None:
         self._cue(message)
         return self.host.handle(message)
 
@@ -45,7 +55,7 @@ class Leader:
             self._ranks.exchange(cue, _CUES)
 
 
-def follow(host: WorkerHost, ranks: Ranks, note_turn: Callable[[], object] = lambda: None) -> None:
+def follow(host: Host, ranks: Ranks, note_turn: Callable[[], object] = lambda: None) -> None:
     while not isinstance(cue := ranks.exchange(None, _CUES)[0], _Stop):
         note_turn()
         if isinstance(cue, _Step):

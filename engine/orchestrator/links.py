@@ -1,51 +1,124 @@
-"""The ZMQ links between the processes, and the control messages that only orchestrators exchange.
+"""The links between the processes, and the control messages that only orchestrators exchange.
 
     caller --requests--> worker --tokens--> detokenizer --text--> caller
     worker, detokenizer --control--> caller
 
-The receiving end binds and the sending end connects. A send never blocks and never drops, even before its
-receiver has started: only the tokens and text links have a high-water mark, and their senders take no more work
-until there is room. So a caller that lags holds the worker back, and nothing piles up between them. A link's
-name ends in the serial number of the child that it belongs to, so a replaced child's messages reach nobody.
+The tokens and text links are paced. So a caller that lags holds the worker back, and nothing piles up between them.
+Each child has links of its own, so a replaced child's messages reach nobody.
 """
 
-from pathlib import Path
-from typing import Any, Literal
-
 import msgspec
-import zmq
 
+from continuo.configs.derived import Stage
 from continuo.configs.model import ModelDescription, TokenizerSpec
 from continuo.configs.settings import Settings
+from continuo.engine.orchestrator.sockets import Network
 from continuo.engine.orders import Order, Seat, Verdict, WorkerState
-from continuo.managers.messages import Abort, Submit, TextBatch, TokenBatch
+from continuo.managers.messages import Abort, Extras, Submit, TokenBatch
+
+CONTACT_VARIABLE = "CONTINUO_CONTACT"
+
+
+class Contact(msgspec.Struct, frozen=True):
+    """How a child reaches its caller. It is in the environment, since others may read a command line."""
+
+    control: str
+    text: str = ""
+    network: Network | None = None
 
 
 class LoadModel(msgspec.Struct, tag=True):
     settings: Settings
     description: ModelDescription
     state: WorkerState
+    stage: Stage = "worker"
     seat: Seat = Seat()
     rank: int = 0
-    meeting: str = ""  # the file through which the ranks find one another
 
 
 class LoadTokenizer(msgspec.Struct, tag=True):
     spec: TokenizerSpec | None
 
 
+class Meeting(msgspec.Struct, tag=True):
+    """Where the ranks find one another. Rank 0 chooses it, and the caller passes it on."""
+
+    place: str
+
+
 class Connect(msgspec.Struct, tag=True):
     """Gives the worker a detokenizer. Every sequence that it had before has been aborted."""
 
-    serial: int
+    address: str
+
+
+class Encode(msgspec.Struct, tag=True):
+    """Has the encode stage offer these images' features."""
+
+    shipment: int
+    extras: Extras
+
+
+class Keep(msgspec.Struct, tag=True):
+    """Has a worker offer these blocks and features, as soon as one of the sequences ends."""
+
+    shipment: int
+    sequence_ids: list[int]
+    hashes: list[bytes]
+    images: dict[bytes, int]  # each one's key, with its number of tokens
+
+
+class Fetch(msgspec.Struct, tag=True):
+    """Has a worker make room for what it lacks of them, and then fetch that."""
+
+    shipment: int
+    sources: list[str]  # each rank's dock
+    hashes: list[bytes]
+    images: dict[bytes, int]
+
+
+class Release(msgspec.Struct, tag=True):
+    """Frees all that a shipment holds, at whatever point it is."""
+
+    shipment: int
+
+
+class Moved(msgspec.Struct, tag=True):
+    """The answer to `Encode` or `Fetch`."""
+
+    shipment: int
+    error: str | None = None
+    waited_s: float = 0.0
+    transfer_s: float = 0.0
+    size: int = 0
+    blocks_skipped: int = 0
+
+
+class Hello(msgspec.Struct, tag=True):
+    inbox: str
+    pid: int
+
+
+class Usage(msgspec.Struct, array_like=True):
+    compute_s: float = 0.0
+    memory_bytes: int = 0
+    slots_in_use: int = 0
 
 
 class Beat(msgspec.Struct, tag=True):
-    pass
+    usage: Usage
 
 
 class Ready(msgspec.Struct, tag=True):
     max_model_len: int = 0
+    num_blocks: int = 0
+    dock: str = ""
+
+
+class Severed(msgspec.Struct, tag=True):
+    """The worker's link to this detokenizer has broken."""
+
+    address: str
 
 
 class Log(msgspec.Struct, tag=True):
@@ -63,63 +136,9 @@ class Failure(msgspec.Struct, tag=True):
     is_echo: bool = False  # of another rank's failure
 
 
-Link = Literal["requests", "tokens", "text", "control"]
-_CARRIES: dict[Link, Any] = {
-    "requests": LoadModel | Connect | Submit | Abort | Order,
-    "tokens": LoadTokenizer | TokenBatch,
-    "text": TextBatch,
-    "control": Ready | Beat | Log | Failure | Verdict,
-}
-_STEPS_AHEAD = 32  # of the receiver, at each end and beyond the socket's own buffer
-
-
-class Sender:
-    def __init__(self, socket: zmq.Socket[bytes]) -> None:
-        self.socket = socket
-
-    def send(self, message: msgspec.Struct) -> None:
-        self.socket.send(msgspec.msgpack.encode(message))
-
-    def has_room(self) -> bool:
-        return bool(self.socket.getsockopt(zmq.EVENTS) == zmq.POLLOUT)
-
-
-class Receiver:
-    def __init__(self, socket: zmq.Socket[bytes], carries: Any) -> None:
-        self.socket = socket
-        self._decoder = msgspec.msgpack.Decoder(carries)
-
-    def receive(self) -> Any:
-        return self._decoder.decode(self.socket.recv())
-
-    def has_message(self) -> bool:
-        return bool(self.socket.getsockopt(zmq.EVENTS) == zmq.POLLIN)
-
-
-class Links:
-    """One process's ends of the links, whose socket files are in `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._context = zmq.Context()
-        self._sockets: list[zmq.Socket[bytes]] = []
-
-    def sender(self, link: Link, serial: int) -> Sender:
-        socket = self._socket(zmq.PUSH, link)
-        socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        socket.connect(f"ipc://{self._folder}/{link}-{serial}")
-        return Sender(socket)
-
-    def receiver(self, link: Link, serial: int) -> Receiver:
-        socket = self._socket(zmq.PULL, link)
-        socket.bind(f"ipc://{self._folder}/{link}-{serial}")
-        return Receiver(socket, _CARRIES[link])
-
-    def close(self, linger_ms: int = 0) -> None:
-        self._context.destroy(linger_ms)
-
-    def _socket(self, kind: int, link: Link) -> zmq.Socket[bytes]:
-        socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.set_hwm(_STEPS_AHEAD if link in ("tokens", "text") else 0)
-        self._sockets = [*(other for other in self._sockets if not other.closed), socket]
-        return socket
+Errand = Encode | Keep | Fetch | Release
+Work = Submit | Abort | Order | Errand
+ON_REQUESTS = LoadModel | Meeting | Connect | Work
+ON_TOKENS = LoadTokenizer | TokenBatch
+News = Meeting | Verdict | Moved | Severed  # what a child's crew must hear of
+ON_CONTROL = Hello | Ready | Beat | Log | Failure | News

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.errors import EngineError
-from continuo.engine.orchestrator.base import Change, Command, Pause, Refusal
+from continuo.engine.orchestrator.base import Change, Command, Refusal
 from continuo.engine.orchestrator.ranks import Ranks
 from continuo.engine.orchestrator.steward import Steward
 from continuo.managers.messages import Abort, Submit
@@ -65,7 +65,7 @@ class Lockstep:
         for command in commands:
             if isinstance(command, Abort):
                 self._early_aborts.update(command.sequence_ids)
-            elif not isinstance(command, Pause | None):
+            elif isinstance(command, Submit | Change | Refusal):
                 seeds = [own.sampling.seed for own in command.requests] if isinstance(command, Submit) else []
                 news.calls.append((digest := _digest(command), seeds))
                 self._own[digest].append(_Pending(command, time.monotonic()))
@@ -90,8 +90,16 @@ class Lockstep:
             seeded = zip(command.requests, seeds, strict=True)
             command = Submit([replace(own, sampling=replace(own.sampling, seed=seed)) for own, seed in seeded])
         self._ids |= {next(self._numbers): own for own in _ids(command)}
-        self._steward.apply(command)
         self._stuck_since = None
+        if (
+            isinstance(command, Change)
+            and command.staged
+            and len(set(self._ranks.exchange(command.staged.checksum))) > 1
+        ):
+            command.staged.discard()
+            command.done.set_exception(ValueError("the ranks were given different weights; nothing was changed"))
+        else:
+            self._steward.apply(command)
         return True
 
     def _check_not_stuck(self) -> None:
@@ -116,5 +124,5 @@ def _digest(command: Submit | Change | Refusal) -> bytes:
             for own in command.requests
         ]
     elif isinstance(command, Change):
-        content = [command.staged and len(command.staged.buckets), *command[2:]]
+        content = [bool(command.staged), *command[2:]]
     return hashlib.blake2s(msgspec.msgpack.encode(content), digest_size=16).digest()

@@ -1,4 +1,4 @@
-"""The caller's side of the three processes: one thread that owns the links and runs the supervisor."""
+"""The caller's side of the child processes: one thread that owns the links and runs the supervisor."""
 
 import contextlib
 import logging
@@ -8,8 +8,11 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 import zmq
 
@@ -17,7 +20,7 @@ from continuo.configs.errors import EngineError
 from continuo.configs.model import ModelDescription, ModelFiles
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Command, Listener
-from continuo.engine.orchestrator.children import private_folder
+from continuo.engine.orchestrator.folders import private_folder
 from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.supervisor import Supervisor
@@ -34,7 +37,8 @@ class ProcessOrchestrator:
         """Starts the children at once, so that they import while the caller reads the checkpoint."""
         self._listener = listener
         self.folder = private_folder()
-        self.supervisor = Supervisor(self.folder, listener, settings.tensor_parallel_size or 1)
+        self._settings = settings
+        self._supervisor: Supervisor | None = None
         # ZMQ sockets belong to one thread. Other threads queue their commands and ring this bell.
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
@@ -53,15 +57,16 @@ class ProcessOrchestrator:
 
     @property
     def is_recovering(self) -> bool:
-        return self.supervisor.is_recovering
+        return bool(self._supervisor and self._supervisor.is_recovering)
 
     @property
     def restarts(self) -> int:
-        return self.supervisor.restarts
+        return self._supervisor.restarts if self._supervisor else 0
 
     @property
     def steward(self) -> Steward:
-        return self.supervisor.steward
+        assert self._supervisor
+        return self._supervisor.steward
 
     def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
         self._setup.put((LoadModel(settings, model, WorkerState(files)), LoadTokenizer(model.tokenizer), vocabulary))
@@ -78,8 +83,16 @@ class ProcessOrchestrator:
         with contextlib.suppress(OSError):
             (self.folder / f"remove-{folder.name}").symlink_to(folder)
 
-    def pids(self) -> dict[str, int]:
-        return {role: child.process.pid for role, child in self.supervisor.children.items()}
+    def processes(self) -> list[dict[str, Any]]:
+        found = []
+        for crew in self._supervisor.roster.crews.values() if self._supervisor else ():
+            for child in filter(lambda child: child.pid, crew.children):
+                host = urlsplit(child.hello.inbox).hostname if child.hello else None
+                found.append({"role": child.name, "pid": child.pid} | ({"host": host} if host else {}))
+        return found
+
+    def workers(self) -> list[dict[str, Any]]:
+        return self._supervisor.workers() if self._supervisor and self._supervisor.max_model_len else []
 
     def close(self, failure: str | None = None) -> None:
         self._closing = True
@@ -95,11 +108,12 @@ class ProcessOrchestrator:
     def _run(self) -> None:
         failure: Exception = EngineError("the engine is closed")
         try:
-            self.supervisor.spawn()  # here, because Linux ties a child's life to the thread that started it
+            self._supervisor = supervisor = Supervisor(self._settings, self.folder, self._listener)
+            supervisor.roster.hire_first()  # here, because Linux ties a child's life to the thread that started it
             self._spawned.set()
             if setup := self._setup.get():
-                self.supervisor.load(*setup)
-                self._pump()
+                supervisor.load(*setup)
+                self._pump(supervisor)
         except Exception as error:
             failure = error
             if self._loaded.done():
@@ -108,26 +122,27 @@ class ProcessOrchestrator:
                 self._listener.fail(reason)
         finally:
             self._spawned.set()
-            self.supervisor.stop()
+            if self._supervisor:
+                self._supervisor.stop()
             shutil.rmtree(self.folder, ignore_errors=True)
             self._bell.close()
             self._bell_push.close()
             if not self._loaded.done():
                 self._loaded.set_exception(failure)
 
-    def _pump(self) -> None:
-        supervisor, bell, next_check = self.supervisor, self._bell.fileno(), 0.0
+    def _pump(self, supervisor: Supervisor) -> None:
+        next_check, changes = 0.0, -1
         while not self._closing:
-            poller = zmq.Poller()  # anew, because the children's sockets come and go
-            for source in (bell, *supervisor.sockets()):
-                poller.register(source, zmq.POLLIN)
+            if changes != supervisor.site.changes:
+                changes, poller = supervisor.site.changes, zmq.Poller()
+                readers: dict[Any, Callable[[], object]] = {self._bell.fileno(): lambda: self._bell.recv(4096)}
+                readers |= supervisor.readers()
+                for source in readers:
+                    poller.register(source, zmq.POLLIN)
             for source, _ in poller.poll(int(_CHECK_INTERVAL_S * 1000)):
-                if source == bell:
-                    self._bell.recv(4096)
-                else:
-                    supervisor.read(source)
+                readers[source]()
             while not self._commands.empty():
-                supervisor.steward.apply(self._commands.get())
+                supervisor.apply(self._commands.get())
             if time.monotonic() >= next_check:
                 supervisor.check()
                 next_check = time.monotonic() + _CHECK_INTERVAL_S

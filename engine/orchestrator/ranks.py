@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 from continuo.engine.models.sharding import Shards
+from continuo.engine.orchestrator.ports import claim_port
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # ranks may load at very different speeds
 _FIRST_FRAME = 256  # bytes: a length, and most messages whole
@@ -37,10 +38,6 @@ class Ranks:
         self._shard_name = f"shards {rank // shard_size}"
         if shard_size > 1:
             self._groups["cpu"] = self._gloo(self._shard_name, rank % shard_size, shard_size, host)
-
-    @classmethod
-    def meeting_at(cls, path: str, rank: int, size: int) -> "Ranks":
-        return cls(_dist.FileStore(path, -1), "continuo", rank, size, size)
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -93,3 +90,18 @@ class Ranks:
         options = gloo._Options()
         options._devices, options._timeout, options._threads = [gloo.create_device(hostname=host)], _TIMEOUT, 1
         return gloo(store, rank, size, options)
+
+
+def open_meeting(path: str, host: str | None) -> tuple[Any, str]:
+    """Rank 0's store, and how the others find it: a file on one machine, or else a port."""
+    if not host:
+        return join_meeting(path), path
+    listener = claim_port(host, 0)  # or torch would listen on every address
+    port = listener.getsockname()[1]
+    store = _dist.TCPStore(host, port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach(), use_libuv=False)
+    return store, f"{host}:{port}"
+
+
+def join_meeting(place: str) -> Any:
+    host, _, port = place.rpartition(":")
+    return _dist.FileStore(place, -1) if place.startswith("/") else _dist.TCPStore(host, int(port), timeout=_TIMEOUT)

@@ -82,7 +82,7 @@ class SpmdOrchestrator(InlineOrchestrator):
         super().close()
         self._ranks.close(failure)
 
-    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader:
+    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader[WorkerHost]:
         if not self._leads:
             self._lockstep = Lockstep(self._ranks, self.steward, settings.watchdog_timeout)
         try:

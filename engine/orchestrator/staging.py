@@ -6,12 +6,14 @@ as the engine, so they have no format version.
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import os
 import shutil
 import socket
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from msgspec.structs import replace
 
 from continuo.configs.model import ModelFiles
 from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.orders import Verdict
 
 _BUCKET_BYTES = 64 << 20
 
@@ -57,23 +60,34 @@ class Staged:
             (target := self.folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
 
+    @functools.cached_property
+    def checksum(self) -> int:
+        total = 0
+        for path in sorted(self.folder.rglob("*.safetensors")):
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    total = zlib.crc32(block, total)
+        return total
+
     def over(self, files: ModelFiles) -> ModelFiles:
         if not self.buckets:
-            return replace(files, folder=os.fsencode(self.folder), is_random=False, updates=())
+            return replace(files, folder=os.fsencode(self.folder), stamp="", is_random=False, updates=())
         return replace(files, updates=(*files.updates, *(os.fsencode(self.folder / own) for own in self.buckets)))
 
-    def commit(self, files: ModelFiles, needed: Iterable[int]) -> ModelFiles:
+    def commit(self, files: ModelFiles, check: Verdict) -> ModelFiles:
         committed = self.folder.with_name(self.folder.name.replace("incoming", "version"))
         with contextlib.suppress(OSError):  # then loading fails, in a way that every rank hears of
             self.folder.rename(committed)
         self.folder = committed
         updated = self.over(files)
-        return replace(updated, updates=tuple(updated.updates[index] for index in needed))
+        # Once all its tensors have been replaced, the folder may go: made-up ones stand in, and none is asked for.
+        is_random = updated.is_random or not check.needs_folder
+        return replace(updated, updates=tuple(updated.updates[index] for index in check.needed), is_random=is_random)
 
     def prune_around(self, files: ModelFiles) -> None:
         """Removes whatever a worker that loads `files` does not read."""
         for version in self.folder.parent.glob("version-*"):
-            if os.fsencode(version) != files.folder:
+            if os.fsencode(version) != files.folder or files.is_random:
                 unread = [path for path in version.iterdir() if os.fsencode(path) not in files.updates]
                 if len(unread) == len(list(version.iterdir())):
                     shutil.rmtree(version, ignore_errors=True)
@@ -131,7 +145,12 @@ def _in_buckets(named_tensors: Any) -> Iterator[dict[str, Any]]:
         if name in bucket or size >= _BUCKET_BYTES:
             yield bucket
             bucket, size = {}, 0
-        bucket[name] = torch.as_tensor(given).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        try:
+            bucket[name] = torch.as_tensor(given).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"the weight {name} cannot be copied as a dense tensor: {error}") from None
+        if bucket[name].is_complex():
+            raise ValueError(f"the weight {name} is {given.dtype}, not float32, float16 or bfloat16")
         size += bucket[name].nbytes
     if bucket:
         yield bucket

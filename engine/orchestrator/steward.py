@@ -13,10 +13,10 @@ from concurrent.futures import InvalidStateError
 from msgspec.structs import replace
 
 from continuo.configs.errors import AsleepError, EngineError
-from continuo.engine.orchestrator.base import Change, Command, Refusal
+from continuo.engine.orchestrator.base import Change, Command, Pause
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orders import Become, Check, Order, Verdict, WorkerState
-from continuo.managers.messages import Abort, Ending
+from continuo.managers.messages import Abort, Ending, Submit
 
 _LOSSES_TO_GIVE_UP = 2  # workers lost to one order; the first may be chance
 
@@ -24,6 +24,7 @@ _LOSSES_TO_GIVE_UP = 2  # workers lost to one order; the first may be chance
 class Steward:
     def __init__(self, ledger: Ledger, state: WorkerState) -> None:
         self.ledger, self.state = ledger, state
+        self.is_falling_asleep = False
         self.order: Order | None = None  # until it has its verdict
         self._changes: deque[Change] = deque()
         self._steps: Iterator[None] | None = None
@@ -36,7 +37,7 @@ class Steward:
     def apply(self, command: Command) -> None:
         if isinstance(command, Change):
             self._changes.append(command)
-        elif not isinstance(command, Refusal):
+        elif isinstance(command, Submit | Abort | Pause):
             self.ledger.apply(command)
 
     def answer(self, verdict: Verdict) -> None:
@@ -59,6 +60,7 @@ class Steward:
 
     def _settle(self, change: Change) -> Iterator[None]:
         verdict = yield from self._carry_out(change)
+        self.is_falling_asleep = False
         if self.state.is_awake:
             self.ledger.release()
         with contextlib.suppress(InvalidStateError):  # the engine has been closed meanwhile
@@ -74,11 +76,12 @@ class Steward:
         if staged and (check := (yield from self._ask(Check(staged.over(files), len(staged.buckets))))).error:
             return check
         if staged or False in (change.has_weights, change.has_cache):
+            self.is_falling_asleep = not staged
             yield from self._drain(change.aborts)
         parts = {"has_weights": change.has_weights, "has_cache": change.has_cache}
         self.state = replace(
             before,
-            files=staged.commit(files, check.needed) if staged else files,
+            files=staged.commit(files, check) if staged else files,
             flushes=before.flushes + change.flushes,
             **{name: value for name, value in parts.items() if value is not None},
         )

@@ -1,180 +1,249 @@
-"""Keeps a worker and a detokenizer running, and keeps every accepted request on its way through them.
+"""Keeps the workers running, and keeps every accepted request on its way through them."""
 
-A child that dies or hangs is replaced, on new links, so nothing that it sent can arrive late. A new worker gets a
-new detokenizer too. A worker's ranks are replaced together. A worker outlives its detokenizer, and keeps its
-weights and its prefix cache.
-"""
-
-import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import zmq
 from msgspec.structs import replace
 
-from continuo.configs.errors import EngineError
-from continuo.engine.orchestrator.base import Listener
-from continuo.engine.orchestrator.children import Child, Fault, restore_folder
-from continuo.engine.orchestrator.ledger import Ledger
-from continuo.engine.orchestrator.links import Connect, Links, LoadModel, LoadTokenizer
+from continuo.configs.derived import stage_sizes
+from continuo.configs.errors import EngineError, InvalidRequestError, unknown_name
+from continuo.configs.settings import Settings
+from continuo.engine.orchestrator.base import AddWorker, Command, DrainWorker, Listener
+from continuo.engine.orchestrator.children import Fault, Patience
+from continuo.engine.orchestrator.crew import Crew, Site
+from continuo.engine.orchestrator.dispatcher import Dispatcher
+from continuo.engine.orchestrator.launching import Launcher, LocalLauncher
+from continuo.engine.orchestrator.ledger import Entry, Ledger
+from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.reports import Reports
+from continuo.engine.orchestrator.roster import Roster, settle
+from continuo.engine.orchestrator.sockets import Links, Receiver
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.suspects import Suspects
-from continuo.engine.orders import Order, Seat
-from continuo.managers.messages import Abort, Stats, TextBatch
+from continuo.engine.orders import Become
+from continuo.managers.messages import Abort, TextBatch
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
 _SOUND_AFTER_S = 60.0  # without a failure, even if there was no work to prove it
-_FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlikely to pass
+_FOR_EVER = float("inf")
 
 
 class Supervisor:
-    def __init__(self, folder: Path, listener: Listener, num_ranks: int) -> None:
-        self._folder, self._listener = folder, listener
-        self._ranks = ["worker", *(f"worker rank {rank}" for rank in range(1, num_ranks))]
-        self._roles = dict.fromkeys(self._ranks, "worker") | {"detokenizer": "detokenizer"}  # by name
-        self._ordered: Order | None = None  # the last that the present worker was sent
-        self._links = Links(folder)
-        self._serials = itertools.count()
-        self.children: dict[str, Child] = {}
-        self.max_model_len = 0  # known once the first worker has loaded
+    def __init__(self, settings: Settings, folder: Path, listener: Listener) -> None:
+        self._settings, self._listener, self._began = settings, listener, time.monotonic()
+        launcher: Launcher = LocalLauncher(settings, folder)
+        if settings.distributed_executor_backend == "ray":
+            from continuo.engine.orchestrator.ray_launching import RayLauncher
+
+            launcher = RayLauncher(settings)
+        self.site = Site(folder, Links(folder, launcher.network), launcher)
+        self.roster, self._reports = Roster(settings, self.site), Reports()
+        self.max_model_len = 0  # known once the first workers have loaded
         self.is_recovering = False
         self.restarts = 0
-        self._failures = 0  # since the engine last gave a token
-        self._failed_at = self._respawn_at = self._serving_since = 0.0
-        self._longest_load_s = float("inf")
-
-    def spawn(self) -> None:
-        restore_folder(self._folder)
-        for name, role in self._roles.items():
-            if name not in self.children:
-                child = Child(name, role, next(self._serials), self._folder, self._links)
-                self.children = self.children | {name: child}  # a new dict, because other threads read it
-                if self.max_model_len:
-                    self._set_up(child)
+        self._longest_load_s = _FOR_EVER
 
     def load(self, model: LoadModel, tokenizer: LoadTokenizer, vocabulary: Vocabulary) -> None:
-        self._model, self._tokenizer = model, tokenizer
-        self._settings, self._began = model.settings, time.monotonic()
-        self.ledger = Ledger(vocabulary)
+        settings, self._began = self._settings, time.monotonic()
+        isolates = not settings.enable_prefix_caching and "prefill" in stage_sizes(settings)
+        self._model = replace(model, settings=replace(settings, enable_prefix_caching=True) if isolates else settings)
+        self._tokenizer, self.ledger = tokenizer, Ledger(vocabulary)
         self.steward = Steward(self.ledger, model.state)
-        self._suspects = Suspects(self.ledger, model.settings.max_num_seqs)
-        for child in self.children.values():
-            self._set_up(child)
+        self._suspects = Suspects(self.ledger, settings.max_num_seqs)
+        self._dispatcher = Dispatcher(self.ledger, settings, model.description.shape, isolates)
+        for crew in self.roster.crews.values():
+            crew.set_up(self._model, tokenizer)
 
-    def sockets(self) -> Iterator[zmq.Socket[bytes]]:
-        for child in self.children.values():
-            yield from (receiver.socket for receiver in (child.control, child.text) if receiver)
+    def readers(self) -> dict[zmq.Socket[bytes], Callable[[], None]]:
+        """What to call when each socket has a message. It holds until `site.changes` does."""
+        readers: dict[zmq.Socket[bytes], Callable[[], None]] = {}
+        for crew in self.roster.crews.values():
+            readers |= {child.control.socket: child.read_control for child in crew.children}
+            if crew.detokenizer and (text := crew.detokenizer.text):
+                readers[text.socket] = partial(self._deliver, crew, text)
+        return readers
 
-    def read(self, socket: zmq.Socket[bytes]) -> None:
-        for child in self.children.values():
-            if socket is child.control.socket:
-                child.read_control()
-            elif child.text and socket is child.text.socket:
-                self._deliver(child.text.receive())
+    def apply(self, command: Command) -> None:
+        if isinstance(command, AddWorker):
+            self._add(command)
+        elif isinstance(command, DrainWorker):
+            self._drain(command)
+        else:
+            self.steward.apply(command)
 
     def check(self) -> None:
         """Call it several times a second. It raises once there is no way on."""
-        limits, has_order = (self._settings.watchdog_timeout, self._longest_load_s), self.steward.order is not None
-        faults = [(own.fault(*limits, has_order and own.role == "worker"), own) for own in self.children.values()]
-        if found := sorted(((fault, child) for fault, child in faults if fault), key=lambda pair: pair[0].is_echo):
-            fault, child = found[0]
-            return self._recover(child.role, fault, is_failed_load=bool(fault.text and not child.ready))
-        now = time.monotonic()
-        if len(self.children) < len(self._roles) and now >= self._respawn_at:
-            self.restarts += 1
-            try:
-                self.spawn()
-            except (OSError, zmq.ZMQError) as error:  # such as no memory to fork with
-                cause = f"a child process could not be started: {error}"
-                is_whole = all(name in self.children for name in self._ranks)
-                self._recover("detokenizer" if is_whole else "worker", Fault(cause, cause), is_failed_load=False)
-        elif self._serving_since and now - self._serving_since > _SOUND_AFTER_S and not self.ledger.placed:
-            self._failures = 0
+        now, settings = time.monotonic(), self._settings
+        for crew in self.roster.crews.values():
+            # While others serve, one whose node has gone waits for another for as long as that takes.
+            may_wait = self.max_model_len and self._dispatcher.can_serve and crew not in self.roster.joining
+            placing_s = _FOR_EVER if may_wait else settings.placement_timeout
+            if found := crew.fault(Patience(settings.watchdog_timeout, self._longest_load_s, placing_s)):
+                child, fault = found
+                self._recover(crew, child.role, fault, is_failed_load=bool(fault.text and not child.ready))
+            elif not crew.is_whole and now >= crew.respawn_at:
+                self._respawn(crew)
+            elif crew.is_ready and now - crew.ready_at > _SOUND_AFTER_S and not self.ledger.placed_at[crew.name]:
+                crew.failures = 0
+        self._dispatcher.handovers.sweep()
+        self._reports.tick(self.roster.crews.values())
 
     def dispatch(self) -> None:
-        if (worker := self.children.get("worker")) and worker.verdicts:
-            self.steward.answer(worker.verdicts.pop())
-        self.steward.advance()
+        crews, steward, dispatcher = self.roster.crews, self.steward, self._dispatcher
+        news = [(crew, moved) for crew in crews.values() for moved in crew.take_news()]
+        if not (self.max_model_len or self._begin_serving()):
+            return
+        self._gather_verdicts()
+        steward.advance()
+        dispatcher.use(
+            [own for own in crews.values() if own.is_ready and own.state is steward.state and not own.is_draining]
+        )
+        for crew, moved in news:
+            crew.failures = 0 if crew.stage == "encode" and not moved.error else crew.failures
+            dispatcher.handovers.note(crew, moved)
+        dispatcher.handovers.take_up_read_prompts()
+        if steward.order:  # so that nothing is held when the workers get it
+            dispatcher.handovers.sweep()
+        entries, is_trial = self._suspects.may_run(), bool(self._suspects.on_trial)
+        dispatcher.dispatch(crews, entries, is_trial)
+        for crew in crews.values():
+            before = crew.state
+            crew.follow(steward.order, steward.state)
+            if crew.state is not before:
+                dispatcher.placement.forget(crew.name)
         if endings := self.ledger.take_endings():
             self._listener.deliver(TextBatch(endings))
-        if len(self.children) < len(self._roles) or not all(child.ready for child in self.children.values()):
-            return
-        if not self._serving_since:
-            self._begin_serving()
-        for message in self.ledger.take_messages(self._suspects.may_run()):
-            self.children["worker"].inbox.send(message)
-        if (order := self.steward.order) and order is not self._ordered:
-            self.children["worker"].inbox.send(order)
-            self._ordered = order
-        self.is_recovering = bool(self._suspects.on_trial)
+        self._finish_scaling()
+        self.is_recovering = is_trial or not any(own.is_ready and own.stage != "encode" for own in crews.values())
+
+    def workers(self) -> list[dict[str, Any]]:
+        """Safe from another thread."""
+        inbound: defaultdict[Crew, list[Entry]] = defaultdict(list)
+        for handover in list(self._dispatcher.handovers.open.values()):
+            if not handover.has_arrived and (handover.target or handover.source.stage == "encode"):
+                inbound[handover.target or handover.source] += handover.entries
+        return [
+            self._reports.describe(crew, list(self.ledger.placed_at.get(name, {}).values()), inbound[crew])
+            for name, crew in self.roster.crews.items()
+        ]
 
     def stop(self) -> None:
-        self._retire("worker", "detokenizer")
-        self._links.close()
+        for crew in self.roster.crews.values():
+            self.roster.dismiss(crew, EngineError("the engine is closed"))
+        self.site.links.close()
 
-    def _set_up(self, child: Child) -> None:
-        """The worker comes first."""
-        worker = self.children["worker"]
-        if child.role == "detokenizer":
-            child.inbox.send(self._tokenizer)
-            return worker.inbox.send(Connect(child.serial))
-        rank, meeting = self._ranks.index(child.name), str(self._folder / f"ranks-{worker.serial}")
-        seat = Seat(device_index=rank, neighbours=len(self._ranks))
-        child.inbox.send(replace(self._model, state=self.steward.state, seat=seat, rank=rank, meeting=meeting))
-        self._ordered = None
+    def _begin_serving(self) -> bool:
+        crews = self.roster.crews.values()
+        if not all(crew.is_ready for crew in crews):
+            return False
+        lengths = [ready.max_model_len for crew in crews if (ready := crew.ranks[0].ready) and crew.stage != "encode"]
+        # Requests are accepted for this length, so a later worker must not settle for less.
+        self._model.settings = replace(self._model.settings, max_model_len=min(lengths))
+        self._longest_load_s = 10 * max(time.monotonic() - self._began, self._settings.watchdog_timeout)
+        self.max_model_len = min(lengths)
+        return True
 
-    def _begin_serving(self) -> None:
-        self._serving_since = time.monotonic()
-        if self.max_model_len:
-            logger.warning("recovered in %.1f s", self._serving_since - self._failed_at)
-            return
-        ready = self.children["worker"].ready
-        assert ready is not None
-        self.max_model_len = ready.max_model_len
-        # Requests were accepted for this length, so a later worker must not settle for less.
-        self._model.settings = replace(self._settings, max_model_len=self.max_model_len)
-        self._longest_load_s = 10 * max(self._serving_since - self._began, self._settings.watchdog_timeout)
-
-    def _deliver(self, batch: TextBatch) -> None:
-        batch = self.ledger.record(batch)
-        if self._failures and any(
-            piece.token_id is not None or (piece.ending and piece.ending.vector) for piece in batch.pieces
+    def _deliver(self, crew: Crew, text: Receiver) -> None:
+        batch = self.ledger.record(text.receive(), crew.name)
+        if crew.failures and any(
+            own.token_id is not None or (own.ending and own.ending.vector) for own in batch.pieces
         ):
-            self._failures = 0
-        self._listener.deliver(batch)
+            crew.failures = 0
+        self._listener.deliver(self._reports.add(crew, batch))
 
-    def _recover(self, role: str, fault: Fault, is_failed_load: bool) -> None:
+    def _gather_verdicts(self) -> None:
+        """An order is settled by every worker that is ready. The others catch up when they are."""
+        order, ready = self.steward.order, [crew for crew in self.roster.crews.values() if crew.is_ready]
+        for crew in ready:
+            given, verdict = crew.verdict or (None, None)
+            if (
+                verdict
+                and verdict.error
+                and isinstance(given, Become)
+                and given is not order
+                and given.state is crew.state
+            ):
+                crew.fail(f"{crew.name} could not catch up with the others: {verdict.error}")
+        verdicts = [crew.verdict[1] for crew in ready if crew.verdict and crew.verdict[0] is order]
+        if len(verdicts) == len(ready) and any(crew.stage != "encode" for crew in ready):
+            self.steward.answer(max(verdicts, key=lambda verdict: (bool(verdict.error), len(verdict.needed))))
+
+    def _add(self, command: AddWorker) -> None:
+        if command.stage == "encode" and not self._model.description.shape.vision:
+            return settle(
+                command.done, InvalidRequestError("an encode worker needs a model that takes images", "stage")
+            )
+        if command.stage == "prefill" and not self._model.settings.enable_prefix_caching:
+            cause = "without prefix caching, a prefill worker can be added only to an engine that began with one"
+            return settle(command.done, InvalidRequestError(cause, "stage"))
+        self.roster.joining[self.roster.hire(command.stage)] = command.done
+
+    def _drain(self, command: DrainWorker) -> None:
+        if not (crew := self.roster.crews.get(command.name)):
+            return settle(
+                command.done, InvalidRequestError(unknown_name("worker", command.name, self.roster.crews), "name")
+            )
+        if not self.roster.has_substitute(crew):
+            return settle(command.done, InvalidRequestError(f"{crew.name} is the last that can generate", "name"))
+        crew.is_draining = True
+        self.roster.leaving.setdefault(crew, []).append(command.done)
+
+    def _finish_scaling(self) -> None:
+        roster, handovers = self.roster, self._dispatcher.handovers
+        for crew in [crew for crew in roster.joining if crew.is_ready]:
+            settle(roster.joining.pop(crew), crew.name)
+        for crew in [crew for crew in roster.leaving if not self.ledger.placed_at[crew.name]]:
+            if not any(crew in (own.source, own.target) for own in handovers.open.values()):
+                self._listener.deliver(self._reports.lose(crew, with_ranks=True))
+                self._dismiss(crew)
+
+    def _respawn(self, crew: Crew) -> None:
+        is_restart = bool(crew.failures)
+        try:
+            crew.spawn()
+            crew.set_up(replace(self._model, state=self.steward.state), self._tokenizer)
+        except (OSError, zmq.ZMQError) as error:  # such as no memory to fork with
+            cause = f"a child process could not be started: {error}"
+            self._recover(crew, "detokenizer" if crew.state else "worker", Fault(cause, cause), is_failed_load=False)
+        self.restarts += is_restart
+
+    def _recover(self, crew: Crew, role: str, fault: Fault, is_failed_load: bool) -> None:
+        error = ValueError(fault.text) if fault.is_bad_input else EngineError(fault.report)
         if not self.max_model_len:
-            raise ValueError(fault.text) if fault.is_bad_input else EngineError(fault.report)
-        if self._failures >= self._settings.max_restarts:
-            spent = "; restarts have not helped (--max-restarts)" if self._failures else ""
+            raise error
+        spent = "; restarts have not helped (--max-restarts)" if crew.failures else ""
+        gives_up = crew.failures >= self._settings.max_restarts or crew in self.roster.joining or crew.is_draining
+        if gives_up and not self.roster.has_substitute(crew):
             raise EngineError(f"{fault.cause}{spent}")
-        self.is_recovering = True
-        logger.warning("%s; restarting it (sequences to resume: %d)", fault.report, len(self.ledger.entries))
-        if self._serving_since:
-            self._serving_since, self._failed_at = 0.0, time.monotonic()
-        culprit = self._suspects.strike() if fault.may_be_a_requests else None
-        held = self.ledger.unplace_all()
+        plan = f"{spent}; going on without it" if gives_up else "; restarting it"
+        logger.warning("%s%s (sequences to resume: %d)", fault.report, plan, len(self.ledger.placed_at[crew.name]))
+        with_ranks = role == "worker" or gives_up
+        culprit = self._suspects.strike(crew.name) if fault.may_be_a_requests else None
+        held = self.ledger.unplace_all(crew.name)
         if culprit:
             logger.error("dropping a request that keeps bringing the %s down", role)
             self._suspects.convict(culprit, fault.cause)
-        self._retire(role, "detokenizer")
-        if role == "worker":
+        self.is_recovering |= not self.roster.has_substitute(crew)
+        self._dispatcher.handovers.lose(crew)
+        self._listener.deliver(self._reports.lose(crew, with_ranks))
+        if gives_up:
+            return self._dismiss(crew, error)
+        if with_ranks:
+            self._dispatcher.placement.forget(crew.name)
             self.steward.lose_worker(fault.cause)
-        if worker := self.children.get("worker"):
-            worker.inbox.send(Abort(held))
-        self._listener.deliver(TextBatch(stats=Stats()))
-        delay = min(_FIRST_DELAY_S * 2 ** min(self._failures - 1, 16), _LONGEST_DELAY_S) if self._failures else 0
-        self._respawn_at = time.monotonic() + delay
-        self._failures += _FAILED_LOAD_WEIGHT if is_failed_load else 1
+        crew.retire(with_ranks)
+        crew.send(Abort(held))
+        crew.back_off(is_failed_load)
 
-    def _retire(self, *roles: str) -> None:
-        retired = [child for child in self.children.values() if child.role in roles]
-        self.children = {name: child for name, child in self.children.items() if child not in retired}
-        for child in retired:
-            child.stop()
+    def _dismiss(self, crew: Crew, failure: Exception | None = None) -> None:
+        self._dispatcher.placement.forget(crew.name)
+        self.ledger.placed_at.pop(crew.name, None)
+        self.roster.dismiss(crew, failure)

@@ -32,10 +32,10 @@ class Suspects:
     def on_trial(self) -> list[Entry]:
         return [entry for entry, record in self._records.items() if record.strikes >= 2 and not entry.is_paused]
 
-    def strike(self) -> Entry | None:
+    def strike(self, place: str = "") -> Entry | None:
         """Call it on a failure, while the sequences are still placed. Returns the culprit, if that is now known."""
         self._forget_cleared()
-        placed = self._ledger.placed.values()
+        placed = self._ledger.placed_at[place].values()
         for entry in heapq.nsmallest(self._most_running, placed, key=lambda entry: (entry.request.priority, entry.id)):
             record = self._records.setdefault(entry, _Record())
             record.strikes += 1
@@ -48,7 +48,7 @@ class Suspects:
     def convict(self, culprit: Entry, cause: str) -> None:
         ending = Ending("abort", error=f"this request was dropped, because each time that it ran, {cause}")
         for entry in [entry for entry in self._ledger.entries.values() if entry.request is culprit.request]:
-            self._ledger.end(entry, ending)
+            self._ledger.drop(entry, ending)
         self._records.clear()
         # If this harmless request is answered, the failures were the culprit's and the engine is sound.
         sampling, choice = Sampling(seed=0, max_tokens=1), Choice(next(self._probe_ids))
@@ -65,7 +65,12 @@ class Suspects:
             if entry not in on_trial:
                 ledger.recall(entry)
         # A prompt that has yet to give a token is the likeliest cause.
-        return [] if ledger.placed else [min(on_trial, key=lambda entry: (bool(entry.token_ids), entry.id))]
+        on_trial = [entry for entry in on_trial if entry.id in ledger.waiting]
+        return (
+            []
+            if ledger.placed or not on_trial
+            else [min(on_trial, key=lambda entry: (bool(entry.token_ids), entry.id))]
+        )
 
     def _forget_cleared(self) -> None:
         self._records = {

@@ -3,13 +3,17 @@
 import gc
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from continuo.configs.model import ModelDescription
 from continuo.configs.settings import Settings
 from continuo.engine.orders import Become, Check, Order, Seat, Verdict, WorkerState
 from continuo.engine.worker.capacity import Capacity
+from continuo.engine.worker.features import FeatureCache
 from continuo.engine.worker.peers import ALONE, Peers
 from continuo.engine.worker.platforms import asked_dtype
 from continuo.engine.worker.runner import KvPool
@@ -21,6 +25,15 @@ from continuo.managers.scheduler.scheduler import Scheduler
 
 _SURVIVABLE = (ValueError, OSError, MemoryError, torch.OutOfMemoryError)
 _ONLY_SEAT = Seat()
+
+
+class Stores(NamedTuple):
+    """What may travel between workers."""
+
+    scheduler: Scheduler
+    blocks: list[Tensor]  # each is [blocks, ...]
+    features: FeatureCache
+    feature_row: Tensor  # of no rows
 
 
 class WorkerHost:
@@ -52,10 +65,29 @@ class WorkerHost:
     def has_work(self) -> bool:
         return bool(self._worker and self._worker.has_work)
 
+    @property
+    def num_blocks(self) -> int:
+        return self._capacity.num_blocks if self._capacity else 0
+
+    @property
+    def device(self) -> torch.device:
+        return self._builder.platform.ops.device
+
+    def stores(self) -> Stores:
+        """It must be awake."""
+        assert self._worker
+        assert self._scheduler
+        pool, images, ops = self._pools[0], self._worker.intake.images, self._builder.platform.ops
+        blocks = [cache.data for cache in pool.caches]
+        if pool.routes is not None:
+            blocks.append(torch.from_numpy(pool.routes.view(np.int16)).view(len(blocks[0]), -1))
+        row = torch.empty(0, self._state.files.shape.hidden_size, dtype=ops.dtype, device=ops.device)
+        return Stores(self._scheduler, blocks, images.cache if images else FeatureCache(), row)
+
     def enter_thread(self) -> None:
         """torch keeps the current GPU for each thread."""
-        if (device := self._builder.platform.ops.device).type == "cuda":
-            torch.cuda.set_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def progress(self) -> int:
         """See `Ops.progress`."""
@@ -81,7 +113,7 @@ class WorkerHost:
         is_stale = state.files != before.files
         drops_weights = is_stale or not state.has_weights
         if self._scheduler and (is_stale or state.flushes != before.flushes or not state.has_cache):
-            self._scheduler.forget_prefixes()
+            self._scheduler.pool.forget()
         if state.is_awake and not is_stale:
             return
         if self._worker:
@@ -106,15 +138,19 @@ class WorkerHost:
             self._pools = self._pools or builder.pools(models, capacity)
             self._worker = builder.worker(models, capacity, self._pools, self._scheduler)
 
-    def _together(self, work: Callable[[], list[int] | None]) -> Verdict:
-        """It fails on every rank if it fails on one."""
-        failure, needed = None, None
-        try:
-            needed = work()
-        except _SURVIVABLE as error:
-            failure = [(str(error) or repr(error)).encode(errors="replace").decode(), isinstance(error, ValueError)]
-        failure = next(filter(None, self._peers.exchange(failure)), None)
-        return Verdict(str(failure[0]), bool(failure[1])) if failure else Verdict(needed=tuple(needed or ()))
+    def _together(self, work: Callable[[], Verdict | None]) -> Verdict:
+        return verdict_on(work, self._peers)
+
+
+def verdict_on(work: Callable[[], Verdict | None], peers: Peers = ALONE) -> Verdict:
+    """It fails on every rank if it fails on one."""
+    failure, verdict = None, None
+    try:
+        verdict = work()
+    except _SURVIVABLE as error:
+        failure = [(str(error) or repr(error)).encode(errors="replace").decode(), isinstance(error, ValueError)]
+    failure = next(filter(None, peers.exchange(failure)), None)
+    return Verdict(str(failure[0]), bool(failure[1])) if failure else verdict or Verdict()
 
 
 def _collect_cycles() -> None:

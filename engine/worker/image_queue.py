@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import logging
-from collections import Counter, OrderedDict, deque
+from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
@@ -14,13 +14,12 @@ from continuo.configs.limits import IDLE_WAIT_S
 from continuo.configs.model import Vision
 from continuo.engine.images.pixels import tiles_of
 from continuo.engine.models.vision import VisionTower
+from continuo.engine.worker.features import FeatureCache
 from continuo.engine.worker.peers import Peers
 from continuo.engine.worker.transfers import upload
 from continuo.managers.messages import Choice, Image, Request
 
 logger = logging.getLogger(__name__)
-
-_CACHE_BYTES = 256 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -31,16 +30,13 @@ class _Held:
 
 
 class ImageQueue:
-    """Features are cached by the image's key, least recently used out first, and stay while a sequence needs them."""
-
     def __init__(self, tower: VisionTower, vision: Vision, device: torch.device, peers: Peers) -> None:
         self._tower, self._vision, self._device, self._peers = tower, vision, device, peers
         self._queue: deque[_Held] = deque()
         self._held: dict[int, _Held] = {}  # by sequence id
-        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.cache = FeatureCache()
         self._needs: dict[int, list[bytes]] = {}  # by sequence id, from when its encoding begins
-        self._users: Counter[bytes] = Counter()
-        self._bytes, self._is_idle = 0, True
+        self._is_idle = True
         self._cutter = concurrent.futures.ThreadPoolExecutor(1, "continuo-images")
 
     @property
@@ -48,12 +44,12 @@ class ImageQueue:
         return bool(self._held)
 
     def features_of(self, image: Image) -> Tensor:
-        return self._cache[image.key]
+        return self.cache[image.key]
 
     def add(self, request: Request) -> None:
         held = _Held(request, {choice.sequence_id: choice for choice in request.choices})
         self._held |= dict.fromkeys(held.choices, held)
-        is_known = all(image.key in self._cache for image in request.extras.images)
+        is_known = all(image.key in self.cache for image in request.extras.images)
         if is_known:  # it need not wait for others' images
             self._begin(held)
         self._queue.insert(0 if is_known else len(self._queue), held)
@@ -66,7 +62,7 @@ class ImageQueue:
 
     def release(self, sequence_id: int) -> None:
         if sequence_id in self._needs and sequence_id not in self._held:
-            self._users -= Counter(self._needs.pop(sequence_id))
+            self.cache.unpin(self._needs.pop(sequence_id))
 
     def advance(self, is_idle: bool) -> Iterator[tuple[Request, str | None]]:
         """Does a little encoding. Yields the requests that are ready, each with the cause if it has failed."""
@@ -74,7 +70,7 @@ class ImageQueue:
         while self._queue:
             held, failure = self._queue[0], None
             if held.choices and held.work is None:
-                if not self._make_room() and not is_idle:
+                if not self.cache.make_room() and not is_idle:
                     return  # running sequences hold the whole cache
                 self._begin(held)
             try:
@@ -93,17 +89,15 @@ class ImageQueue:
     def _begin(self, held: _Held) -> None:
         keys = [image.key for image in held.request.extras.images]
         for sequence_id in held.choices:
-            self._users -= Counter(self._needs.get(sequence_id, ()))  # an id can be back already, after a recovery
+            self.cache.unpin(self._needs.get(sequence_id, ()))  # an id can be back already, after a recovery
             self._needs[sequence_id] = keys
-            self._users.update(keys)
+            self.cache.pin(keys)
         held.work = self._encode_all(held.request)
 
     def _encode_all(self, request: Request) -> Iterator[None]:
         for image in request.extras.images:
-            if image.key not in self._cache:
-                self._cache[image.key] = features = yield from self._encode(image, request.extras.adapter)
-                self._bytes += features.nbytes
-            self._cache.move_to_end(image.key)
+            if image.key not in self.cache:
+                self.cache.add(image.key, (yield from self._encode(image, request.extras.adapter)))
 
     def _encode(self, image: Image, adapter: int) -> Generator[None, None, Tensor]:
         cutting = self._cutter.submit(tiles_of, image.data, self._vision)
@@ -114,9 +108,3 @@ class ImageQueue:
             parts.append((yield from self._tower.encode(tiles, adapter)))
         logger.debug("encoded an image of %d tiles", len(cutting.result()))
         return torch.cat(parts)
-
-    def _make_room(self) -> bool:
-        for key in [key for key in self._cache if key not in self._users] if self._bytes > _CACHE_BYTES else ():
-            if self._bytes > _CACHE_BYTES:
-                self._bytes -= self._cache.pop(key).nbytes
-        return self._bytes <= _CACHE_BYTES

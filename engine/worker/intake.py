@@ -31,22 +31,22 @@ class Intake:
         peers: Peers = ALONE,
     ) -> None:
         self._peers = peers
-        self._scheduler, self._guide, self._compiler, self._images = scheduler, guide, compiler, images
+        self._scheduler, self._guide, self._compiler, self.images = scheduler, guide, compiler, images
         self._compiling: dict[concurrent.futures.Future[LLMatcher], dict[int, tuple[Request, Choice]]] = {}
         self._arrivals: dict[int, float] = {}  # of the sequences that have not run yet
 
     @property
     def has_work(self) -> bool:
-        return bool(self._compiling or (self._images and self._images.has_work))
+        return bool(self._compiling or (self.images and self.images.has_work))
 
     def add(self, request: Request) -> None:
         self._arrivals |= dict.fromkeys((choice.sequence_id for choice in request.choices), time.monotonic())
-        if self._images and request.extras.images:
-            return self._images.add(request)
+        if self.images and request.extras.images:
+            return self.images.add(request)
         self._compile(request)
 
     def abort(self, sequence_id: int) -> None:
-        if self._images and (request := self._images.take(sequence_id)):
+        if self.images and (request := self.images.take(sequence_id)):
             self._scheduler.add(request)
         for waiting in self._compiling.values():
             if held := waiting.pop(sequence_id, None):
@@ -55,7 +55,7 @@ class Intake:
 
     def admit_ready(self) -> None:
         is_idle = not (self._scheduler.has_work or self._compiling)
-        for request, failure in self._images.advance(is_idle) if self._images else ():
+        for request, failure in self.images.advance(is_idle) if self.images else ():
             if failure:
                 self._refuse(request, failure)
             else:
@@ -87,8 +87,8 @@ class Intake:
         self._guide.close(ended)
         for sequence_id in ended:
             self._arrivals.pop(sequence_id, None)
-            if self._images and not any(sequence_id in waiting for waiting in self._compiling.values()):
-                self._images.release(sequence_id)
+            if self.images and not any(sequence_id in waiting for waiting in self._compiling.values()):
+                self.images.release(sequence_id)
 
     def _compile(self, request: Request) -> None:
         if request.sampling.grammar is None:

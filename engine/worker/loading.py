@@ -1,10 +1,9 @@
 """Builds a model from its files."""
 
 import contextlib
+import functools
 import logging
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 
 from continuo.configs.model import AdapterFiles, ModelFiles, ModelShape
 from continuo.configs.settings import Settings
+from continuo.engine.checkpoint.locate import local_folder, stamp_of
 from continuo.engine.models.adapters import Adapter
 from continuo.engine.models.decoder import Decoder
 from continuo.engine.models.encoder import Encoder
@@ -45,7 +45,7 @@ class Shelf(contextlib.ExitStack):
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype | None, device: torch.device) -> None:
         super().__init__()
-        self.folder = Path(os.fsdecode(files.folder))
+        self.folder = local_folder(files.folder)
         self._files, self._dtype = files, dtype
         self._device = device if files.is_random else torch.device("cpu")
         self._opened: dict[str, SafetensorsWeights] = {}
@@ -53,6 +53,19 @@ class Shelf(contextlib.ExitStack):
     @property
     def unread(self) -> set[str]:
         return self._opened[""].unread if self._opened else set()
+
+    @property
+    def is_needed(self) -> bool:
+        """After a load: whether the updates leave any of the folder's tensors to be read."""
+        return not self._files.shape.family or any(own.was_read for own in self._opened.values())
+
+    @functools.cached_property
+    def refusal(self) -> str | None:
+        if self._files.stamp and self._files.stamp != stamp_of(self.folder):
+            return (
+                f"the weights in {self.folder} have changed since they were loaded; update_weights_from_disk takes them"
+            )
+        return None
 
     def stored(self, inner: str = "") -> Weights:
         shape, folder = self._files.shape, self.folder / inner
@@ -62,6 +75,7 @@ class Shelf(contextlib.ExitStack):
             stored = shape.stored_quantization
             own = QuantizedWeights(folder, self._dtype, stored) if stored else SafetensorsWeights(folder, self._dtype)
             self._opened[inner] = self.enter_context(own)
+            own.refusal = self.refusal
         return self._opened[inner]
 
     def updated(self, num_new: int = 0) -> UpdatedWeights:
@@ -84,6 +98,8 @@ def load_model(
         else:
             from continuo.engine.models.fallback import TransformersModel
 
+            if shelf.refusal:
+                raise ValueError(shelf.refusal)
             model = TransformersModel(shape, source, shelf.folder, platform.weight_dtype, files.is_random)
         loaded = LoadedModel(model, bool(adapters), *build_ends(source, shape, shelf, platform.default_max_tokens))
     for adapter in adapters:
@@ -92,6 +108,12 @@ def load_model(
     if unread := [name for name in spare if not (shape.pooling and name.startswith(_SPARE_WHEN_POOLING))]:
         logger.warning("the model has no use for %d stored tensors, such as %s", len(unread), min(unread))
     return loaded
+
+
+def load_tower(settings: Settings, files: ModelFiles, platform: Platform, bits: int | None) -> VisionTower:
+    with Shelf(files, asked_dtype(settings), platform.ops.device) as shelf:
+        source = Source(platform.ops, shelf.updated(), bits, list(map(_read_adapter, files.adapters)))
+        return VisionTower(source, files.shape, platform.default_max_tokens)
 
 
 def build_family(source: Source, shape: ModelShape) -> Model:
@@ -110,7 +132,7 @@ def build_ends(
 
 
 def _read_adapter(files: AdapterFiles) -> Adapter:
-    path = Path(os.fsdecode(files.folder), "adapter_model.safetensors")
+    path = local_folder(files.folder) / "adapter_model.safetensors"
     try:
         return Adapter(files, load_file(path))
     except (OSError, SafetensorError) as error:

@@ -15,7 +15,7 @@ _ROOT = Path("/")
 
 
 def compute_threads(settings: Settings, seat: Seat) -> int:
-    return settings.threads or max(1, usable_cores() // seat.neighbours)
+    return settings.threads or seat.threads or max(1, usable_cores() // seat.neighbours)
 
 
 def trim_heap() -> None:

@@ -32,7 +32,7 @@ from continuo.managers.structured.guide import Guide
 
 logger = logging.getLogger(__name__)
 
-_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
+BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Builder:
 
     def load(self, files: ModelFiles) -> Models:
         settings, platform = self._settings, self.platform
-        sources = [(files, _BITS.get(settings.quantization), self._peers.shards)]
+        sources = [(files, BITS.get(settings.quantization), self._peers.shards)]
         if self._drafting and files.draft:  # whole on each rank: it is small, and its heads may not split
-            sources.append((files.draft, _BITS.get(self._drafting.quantization or settings.quantization), WHOLE))
+            sources.append((files.draft, BITS.get(self._drafting.quantization or settings.quantization), WHOLE))
         sizes = [weight_bytes(own.shape, platform.weight_dtype, bits) // shards.size for own, bits, shards in sources]
         platform.check_weights_fit(sum(sizes))
         return Models([load_model(settings, own, platform, bits, shards) for own, bits, shards in sources], sizes)

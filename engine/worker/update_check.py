@@ -13,6 +13,7 @@ from continuo.configs.model import ModelFiles
 from continuo.engine.checkpoint.locate import weight_files
 from continuo.engine.models.loader import Source
 from continuo.engine.models.names import BUFFERS
+from continuo.engine.orders import Verdict
 from continuo.engine.worker.loading import Shelf, build_ends, build_family
 from continuo.engine.worker.weights import FLOATS, open_weights
 from continuo.kernels.quantize import Weight
@@ -24,23 +25,25 @@ class _DryOps(ReferenceOps):
         return None
 
 
-def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> list[int]:
-    """The last `num_new` updates are new, or with none the folder is. Returns which updates are still needed."""
+def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> Verdict:
+    """The last `num_new` updates are new, or with none the folder is."""
     ops, shape = _DryOps(torch.float32), files.shape
     with Shelf(files, None, ops.device) as shelf:
+        new = [Path(os.fsdecode(own)) for own in files.updates[-num_new:]] if num_new else weight_files(shelf.folder)
+        for path in new:
+            _check_values(path, dtype)
         weights = shelf.updated(num_new)
         if shape.family:
             build_family(Source(ops, weights), shape)
         else:
             from continuo.engine.models.fallback import load_plain
 
+            if shelf.refusal:
+                raise ValueError(shelf.refusal)
             load_plain(weights, shelf.folder, dtype or getattr(torch, shape.stored_dtype), files.is_random)
         build_ends(Source(ops, weights), shape, shelf, step_tokens=1)
-        weights.check_all_used(shelf.unread)
-    new = [Path(os.fsdecode(path)) for path in files.updates[-num_new:]] if num_new else weight_files(shelf.folder)
-    for path in new:
-        _check_values(path, dtype)
-    return weights.needed_files
+        has_spare = weights.check_all_used(shelf.unread)
+    return Verdict(needed=tuple(weights.needed_files), needs_folder=shelf.is_needed or has_spare)
 
 
 def _check_values(path: Path, dtype: torch.dtype | None) -> None:

@@ -45,12 +45,15 @@ class UpdatedWeights(Weights, ExitStack):
     def needed_files(self) -> list[int]:
         return sorted({piece.file for key, piece in self._pieces.items() if key in self._used})
 
-    def check_all_used(self, spare: set[str]) -> None:
-        """`spare` has the checkpoint's own tensors that the model has no use for."""
-        known = self._used | set(map(plain_name, spare))
-        for key, piece in self._pieces.items():
-            if key not in known and piece.file >= self._first_new and not key.endswith(BUFFERS):
+    def check_all_used(self, unread: set[str]) -> bool:
+        """`unread` has the checkpoint's own tensors that were not read. Returns whether some are of no use."""
+        spare = {key for name in unread if name not in self._asked and (key := plain_name(name)) not in self._used}
+        new = {key: piece for key, piece in self._pieces.items() if piece.file >= self._first_new}
+        changes_nothing = self._used.isdisjoint(new)
+        for key, piece in new.items():
+            if key not in self._used and key not in spare and (changes_nothing or not key.endswith(BUFFERS)):
                 raise ValueError(unknown_name("weight", piece.name, self._asked))
+        return bool(spare)
 
     def __contains__(self, name: str) -> bool:
         return name in self._base
@@ -106,7 +109,9 @@ class UpdatedWeights(Weights, ExitStack):
     def _newer(self, first: _Piece | None, second: _Piece) -> _Piece:
         if first is None or first is second:
             return second
-        if min(first.file, second.file) >= self._first_new and not torch.equal(first.values, second.values):
+        if min(first.file, second.file) >= self._first_new and not torch.equal(
+            first.values.float(), second.values.float()
+        ):
             names = first.name if first.name == second.name else f"{first.name}, which is also {second.name},"
             raise ValueError(f"the update has two different values for the weight {names}".removesuffix(","))
         return max(first, second, key=lambda piece: piece.file)

@@ -24,6 +24,8 @@ class SafetensorsWeights(Weights, ExitStack):
         super().__init__()
         self._folder, self._dtype = folder, dtype
         self._files: dict[str, Any] = {}
+        self.refusal: str | None = None  # if its names may be looked at, but its values must not be used
+        self.was_read = False
         for path in weight_files(folder):
             file = open_weights(path, self)
             self._files |= dict.fromkeys(file.keys(), file)
@@ -35,6 +37,9 @@ class SafetensorsWeights(Weights, ExitStack):
     def raw(self, name: str) -> Tensor:
         if name not in self._files:
             raise ValueError(f"the weight {name} is missing from {self._folder}")
+        if self.refusal:
+            raise ValueError(self.refusal)
+        self.was_read = True
         self.unread.discard(name)
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor

@@ -23,7 +23,7 @@ class Worker:
         speculator: Speculator | None = None,
     ) -> None:
         self._scheduler = scheduler
-        self._intake = intake
+        self.intake = intake
         self._scorer = scorer
         self._runner = runner
         self._overlap = overlap
@@ -32,32 +32,32 @@ class Worker:
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work or self._intake.has_work or self._in_flight is not None
+        return self._scheduler.has_work or self.intake.has_work or self._in_flight is not None
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests:
-                self._intake.add(request)
+                self.intake.add(request)
         else:
             for sequence_id in message.sequence_ids:
-                self._intake.abort(sequence_id)
+                self.intake.abort(sequence_id)
 
     def step(self) -> TokenBatch | None:
         """Launches the next forward pass before it waits for the last step, so the device is never idle."""
-        self._intake.admit_ready()
+        self.intake.admit_ready()
         launched = None
         if step := self._schedule():
-            self._intake.note_launch(step)
+            self.intake.note_launch(step)
             step = self._scorer.add_scores(step)
             launched = self._runner.forward(step)
         self.commit()
         if step and launched:
-            self._in_flight = step, self._runner.sample(step, *launched, self._intake.masks(step))
+            self._in_flight = step, self._runner.sample(step, *launched, self.intake.masks(step))
         # Where a forward pass blocks, overlap would only delay each token. After drafts, no count is known in advance.
         if not self._overlap or (step and step.drafts is not None):
             self.commit()
         if report := self._scheduler.take_report():
-            self._intake.forget_ended(report)
+            self.intake.forget_ended(report)
         return report
 
     def _schedule(self) -> Step | None:

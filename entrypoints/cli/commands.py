@@ -24,7 +24,7 @@ def serve(args: argparse.Namespace) -> None:
     from continuo.engine.orchestrator.ports import claim_port
 
     settings = load_settings(given_settings(args))
-    if "TORCHELASTIC_RUN_ID" in os.environ or settings.orchestrator == "spmd":
+    if settings.orchestrator == "spmd" or (args.orchestrator is None and _is_torchruns_child()):
         settings = load_settings(given_settings(args) | {"orchestrator": "spmd"})
         if os.environ.get("RANK", "0") != "0":
             from continuo.engine.orchestrator.spmd import follow_server
@@ -94,6 +94,17 @@ def bench_throughput(args: argparse.Namespace) -> None:
     from continuo.entrypoints.bench import commands
 
     commands.throughput(args)
+
+
+def _is_torchruns_child() -> bool:
+    """A server that one of torchrun's ranks has started inherits its variables, but is no rank."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return "TORCHELASTIC_RUN_ID" not in psutil.Process(os.getppid()).environ()
+    return False
 
 
 def _lines(interactive: bool) -> Iterable[str]:

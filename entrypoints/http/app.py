@@ -87,7 +87,7 @@ def _add_work_routes(app: FastAPI, engine: AsyncEngine, gate: Gate, service: Ser
 def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
     client, settings, created = service.client, service.client.settings, int(time.time())
     names = {"model_path": settings.model, "served_model_name": service.model_name}
-    exporter = Exporter(client.router.meter, settings.metrics_prefix, service.model_name)
+    exporter = Exporter(client.router.meter, client.orchestrator.workers, settings.metrics_prefix, service.model_name)
 
     async def card(name: str) -> Json:
         await gate.wait_until_loaded()
@@ -101,6 +101,7 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
         return page_response()
 
     @app.get("/health")
+    @app.get("/health_generate", include_in_schema=False)
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         status = gate.status  # and no cause, since this route needs no key
@@ -110,10 +111,22 @@ def _add_state_routes(app: FastAPI, gate: Gate, service: Service) -> None:
     async def metrics(request: Request) -> Response:
         return exporter.response(request.headers.get("accept", ""))
 
+    @app.get("/model_info")
+    @app.get("/get_model_info", include_in_schema=False)
+    async def model_info() -> Response:
+        await gate.wait_until_loaded()
+        kind = {"is_generation": not client.shape.pooling, "has_image_understanding": bool(client.shape.vision)}
+        return json_response(
+            names | kind | {"tokenizer_path": settings.model, "weight_version": str(client.weight_version)}
+        )
+
     @app.get("/server_info")
+    @app.get("/get_server_info", include_in_schema=False)
     async def server_info() -> Response:
-        processes = [{"role": role, "pid": pid} for role, pid in client.orchestrator.pids().items()]
-        state = {"status": gate.status, "processes": processes, "restarts": client.orchestrator.restarts}
+        orchestrator = client.orchestrator
+        state = {"status": gate.status, "processes": orchestrator.processes(), "restarts": orchestrator.restarts}
+        state |= {"workers": orchestrator.workers(), "tp_size": settings.tensor_parallel_size or 1}
+        state["dp_size"] = 1  # a router would address each of several, and replicas here are behind one front
         state |= {"weight_version": client.weight_version, "sessions": len(client.sessions)}
         counts = {"open": gate.open_sequences, **client.sequence_counts()}
         load = {"sequences": counts, "kv_blocks_in_use": client.router.stats.blocks_in_use}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 
+from continuo.configs.derived import stage_sizes
 from continuo.configs.errors import InvalidRequestError
 from continuo.engine.client import EngineClient
 
@@ -15,7 +16,9 @@ _RETRY_SOON = {"Retry-After": "1"}
 class Gate:
     def __init__(self, client: EngineClient) -> None:
         self._client = client
-        self._capacity = client.settings.max_num_seqs + client.settings.max_queued_requests
+        settings = client.settings
+        decoders = sum(size for stage, size in stage_sizes(settings).items() if stage in ("worker", "decode"))
+        self._capacity = decoders * settings.max_num_seqs + settings.max_queued_requests
         self.open_sequences = 0
         self.is_draining = False
 

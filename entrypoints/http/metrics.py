@@ -3,12 +3,12 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from fastapi import Response
 
-from continuo.managers.meter import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, Meter
+from continuo.managers.meter import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, STAGE_COUNTERS, STAGE_GAUGES, Meter
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 class Exporter:
     """prometheus-client is imported at the first scrape, and not at start-up."""
 
-    def __init__(self, meter: Meter, prefix: str, model_name: str) -> None:
-        self._meter, self._prefix, self._model_name = meter, prefix, model_name
+    def __init__(self, meter: Meter, workers: Callable[[], list[dict[str, Any]]], prefix: str, model_name: str) -> None:
+        self._meter, self._workers, self._prefix, self._model_name = meter, workers, prefix, model_name
 
     def response(self, accept: str) -> Response:
         from prometheus_client.exposition import choose_encoder
@@ -36,6 +36,13 @@ class Exporter:
             for name, about in names.items():
                 family = kind(f"{self._prefix}:{name}", about, labels=labels)
                 family.add_metric(own, values[name])
+                yield family
+        workers = self._workers()
+        for kind, names in ((GaugeMetricFamily, STAGE_GAUGES), (CounterMetricFamily, STAGE_COUNTERS)):
+            for name, about in names.items() if workers else ():
+                family = kind(f"{self._prefix}:stage_{name}", about, labels=[*labels, "stage", "worker"])
+                for worker in workers:
+                    family.add_metric([*own, worker["stage"], worker["name"]], worker[name])
                 yield family
         about = "Sequences that ended, by reason."
         endings = CounterMetricFamily(

@@ -54,7 +54,7 @@ def add_session_routes(app: FastAPI, gate: Gate, service: Service) -> None:
         elif body.session_id:
             turn = client.sessions.find(body.session_id).turn
             if found := bool(turn and not turn.is_over):
-                await asyncio.to_thread(client.sessions.cancel, body.session_id)
+                await asyncio.to_thread(client.sessions.cancel(body.session_id))
         elif not body.rid:
             raise InvalidRequestError("give rid, session_id or abort_all", "rid")
         elif body.rid in service.named:

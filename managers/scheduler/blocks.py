@@ -40,9 +40,9 @@ class BlockPool:
             found.append(block)
         return found
 
-    def take(self, shared: list[int], num_new: int) -> list[int] | None:
-        """Holds the `shared` blocks and `num_new` others, or changes nothing if there is no room."""
-        if num_new + sum(block in self._evictable for block in shared) > self.num_free:
+    def take(self, shared: list[int], num_new: int, spare: int = 0) -> list[int] | None:
+        """Holds the `shared` blocks and `num_new` others, or changes nothing if `spare` would not be left free."""
+        if num_new + spare + sum(block in self._evictable for block in shared) > self.num_free:
             return None
         for block in shared:
             self._evictable.pop(block, None)

@@ -35,7 +35,7 @@ class Scheduler:
         """Without `chunks`, a prompt runs in one step, so the budget must hold the longest."""
         self._num_blocks, self._budget = num_blocks, token_budget
         self._prefix_caching, self._chunks = prefix_caching and chunks, chunks
-        self._pool = BlockPool(num_blocks)
+        self.pool = BlockPool(num_blocks)
         self._rows = Rows(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
@@ -70,9 +70,6 @@ class Scheduler:
         if sequence := self._sequences.get(sequence_id):
             self._finish(sequence, ending)
 
-    def forget_prefixes(self) -> None:
-        self._pool.forget()
-
     def schedule(self, in_flight: Step | None = None) -> Step | None:
         starts, backlog = self._rows.projected(in_flight)
         grown = self._grow(starts, backlog)
@@ -101,8 +98,8 @@ class Scheduler:
         sequence, added = self._rows.sequence[row], []
         known, blocks = len(sequence.token_ids), sequence.blocks
         count = min(count, sequence.max_length - 1 - known)
-        while len(blocks) < blocks_for(known + count) and self._pool.num_free > len(self._sequences):
-            blocks.append(self._pool.take_one())
+        while len(blocks) < blocks_for(known + count) and self.pool.num_free > len(self._sequences):
+            blocks.append(self.pool.take_one())
             added.append((row, len(blocks) - 1, blocks[-1]))
         self._rows.num_blocks[row] = len(blocks)
         return min(count, len(blocks) * BLOCK_SIZE - known), added
@@ -152,23 +149,27 @@ class Scheduler:
             self.report = report
             return None
         self._generated_tokens += len(report.token_ids)
-        running = len(self._rows.ranked)
-        waiting = len(self._sequences) - running
-        totals = (self._preemptions, self._generated_tokens, self._drafted, self._accepted)
-        report.stats = Stats(running, waiting, self._pool.num_in_use, *totals, self._num_blocks)
+        report.stats = self.stats()
         return report
+
+    def stats(self) -> Stats:
+        running, totals = (
+            len(self._rows.ranked),
+            (self._preemptions, self._generated_tokens, self._drafted, self._accepted),
+        )
+        return Stats(running, len(self._sequences) - running, self.pool.num_in_use, *totals, self._num_blocks)
 
     def _grow(self, starts: Ints, backlog: Ints) -> list[Sequence]:
         """Gives a block to each sequence that has filled its last, at the cost of the lowest ranked if need be."""
         rows, order, grown = self._rows, self._rows.order, []
         short = (backlog > 0) & (starts + backlog > rows.num_blocks * BLOCK_SIZE)
         needy = [rows.sequence[row] for row in order[short[order]].tolist()]
-        is_tight = len(needy) > self._pool.num_free
+        is_tight = len(needy) > self.pool.num_free
         for sequence in needy:
-            while is_tight and sequence.row is not None and not self._pool.num_free:
+            while is_tight and sequence.row is not None and not self.pool.num_free:
                 self._preempt(rows.ranked[-1])
             if sequence.row is not None:
-                sequence.blocks.append(self._pool.take_one())
+                sequence.blocks.append(self.pool.take_one())
                 rows.num_blocks[sequence.row] = len(sequence.blocks)
                 grown.append(sequence)
         return grown
@@ -188,7 +189,7 @@ class Scheduler:
             if backlog[ahead].sum() + (1 if self._chunks else len(sequence.token_ids)) > self._budget:
                 break
             reusable = sequence.num_skippable // BLOCK_SIZE * self._prefix_caching
-            hit = self._pool.find_prefix(sequence.block_hashes(reusable)[:reusable])
+            hit = self.pool.find_prefix(sequence.block_hashes(reusable)[:reusable])
             if len(hit) < reusable and self._is_being_computed(sequence, len(hit), ahead):
                 deferred.append(heapq.heappop(self._waiting))
             elif blocks := self._claim(sequence, hit):
@@ -221,12 +222,12 @@ class Scheduler:
         if self._rows.is_full:
             return None
         needed = blocks_for(min(len(sequence.token_ids) + 1, sequence.max_length - 1))
-        return self._pool.take(hit, needed - len(hit))
+        return self.pool.take(hit, needed - len(hit))
 
     def _publish(self, sequence: Sequence, row: int) -> None:
         first, end = sequence.num_published, int(self._rows.computed[row]) // BLOCK_SIZE
         if self._prefix_caching and end > first:
-            self._pool.publish(sequence.blocks[first:end], sequence.block_hashes(end)[first:end])
+            self.pool.publish(sequence.blocks[first:end], sequence.block_hashes(end)[first:end])
             sequence.num_published = end
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -246,5 +247,5 @@ class Scheduler:
         if sequence.row is not None:
             self._publish(sequence, sequence.row)
             self._rows.vacate(sequence.row)
-            self._pool.release(sequence.blocks)
+            self.pool.release(sequence.blocks)
             sequence.blocks = []

@@ -22,10 +22,10 @@ def prefill_on_the_reference(monkeypatch):
     """The interpreter is too slow for a long prompt, so the reference fills its cache, and it takes the last tokens."""
     load = startup.load_model
 
-    def load_both(settings, files, platform, bits):
-        loaded, plain = load(settings, files, platform, bits), object.__new__(CpuPlatform)
+    def load_both(settings, files, platform, *rest):
+        loaded, plain = load(settings, files, platform, *rest), object.__new__(CpuPlatform)
         plain.__dict__ = vars(platform) | {"ops": ReferenceOps(torch.float32)}
-        own_forward, reference = loaded.model.forward, load(settings, files, plain, bits).model
+        own_forward, reference = loaded.model.forward, load(settings, files, plain, *rest).model
 
         def forward(batch, state):
             if batch.sizes[0] < 8:

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from continuo import Engine, EngineError
-from continuo.engine.orchestrator import children as children_module
+from continuo.engine.orchestrator import launching
 from support import faulty_child as faults
 from support.engines import answers, assert_drained, children, inline, is_gone, random_prompt, stats, wait_until
 
@@ -30,7 +30,7 @@ PARAMS = [
 
 @pytest.fixture
 def faulty(monkeypatch):
-    monkeypatch.setattr(children_module, "ENTRY_MODULE", faults.__name__)
+    monkeypatch.setattr(launching, "ENTRY_MODULE", faults.__name__)
 
 
 def restarts(engine):

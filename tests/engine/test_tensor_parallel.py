@@ -121,8 +121,8 @@ def test_ranks_at_different_speeds_get_the_same_results(tiny, monkeypatch):
         stream = session.stream([5], {"ignore_eos": True})
         next(stream), time.sleep(0.1 * (1 - rank))
         cancelled = session.cancel()
-        with pytest.raises(ValueError, match="NaN"):  # on one rank only
-            engine.update_weights({name: own / rank for name, own in NORM.items()})
+        with pytest.raises(ValueError, match="different weights"):
+            engine.update_weights({name: own * rank for name, own in NORM.items()})
         engine.update_weights(NORM)
         return results, cancelled, session.generate(None, {"max_tokens": 3})
 

@@ -99,7 +99,7 @@ def test_random_weights_can_be_replaced_through_one_reused_buffer(tiny):
 def test_a_bad_update_changes_nothing_and_stops_no_request(tiny, tmp_path):
     good, ones = [(EMBEDDING, torch.zeros(421, 72))], torch.ones(72)
     other_rope, cut = (shutil.copytree(tiny, tmp_path / name) for name in ("rope", "cut"))
-    edit_json(other_rope / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
+    edit_json(other_rope / "config.json", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0})
     (cut / "model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:-9])
     bad_tensors = {
         f"unknown weight 'model.nrom.weight'; did you mean '{NORM}'": [*good, ("model.nrom.weight", ones)],
@@ -111,6 +111,9 @@ def test_a_bad_update_changes_nothing_and_stops_no_request(tiny, tmp_path):
         "must be a tensor": [*good, (NORM, [1.0])],
         "pairs of a name and a tensor": [ones],
         "no tensors": [],
+        "unknown weight 'typo.position_ids'": [("typo.position_ids", ones)],
+        "is torch.float8": [(NORM, ones), (NORM, ones.to(torch.float8_e4m3fn))],
+        "dense tensor": [(NORM, ones.to_sparse())],
     }
     bad_folders = {
         "another model: its rope": other_rope,
@@ -181,6 +184,21 @@ def test_a_restarted_or_woken_worker_has_the_latest_weights(tiny, tmp_path):
         children(engine)["worker"].kill()
         assert outputs(engine) == expected
     assert not list(staging.iterdir())
+
+
+def test_a_trainer_may_write_over_the_first_checkpoint(tiny_copy, tmp_path):
+    changed, tensors = trained(tiny_copy, tmp_path / "changed")
+    with inline(tiny_copy) as engine:
+        shutil.copy(changed / "model.safetensors", tiny_copy)
+        engine.sleep()
+        for needs_it in (engine.wake, lambda: engine.update_weights({NORM: tensors[NORM]})):
+            with pytest.raises(ValueError, match="have changed since they were loaded"):
+                needs_it()
+        engine.update_weights(tensors)  # all of them, so the folder is no longer read
+        shutil.rmtree(tiny_copy)
+        engine.update_weights({NORM: tensors[NORM]})
+        engine.wake()
+        assert outputs(engine) == fresh(changed)
 
 
 def test_sleep_gives_back_each_part(tmp_path):

@@ -125,7 +125,7 @@ def test_a_trainers_round(served, model):
     buckets = [save({name: 1.5 * weights[name] for name in list(weights)[start::3]}) for start in range(3)]
 
     def send(bucket, update_id="round"):
-        query = {"update_id": update_id, "bucket": bucket, "buckets": 3, "weight_version": "v1"}
+        query = {"update_id": update_id, "bucket": bucket, "buckets": 3} | ({} if bucket else {"weight_version": "v1"})
         return client.post("/update_weights_from_tensor", content=buckets[bucket], params=query).status_code
 
     with ThreadPoolExecutor() as pool:
@@ -138,7 +138,8 @@ def test_a_trainers_round(served, model):
         "sleeping",
     )
     assert client.post("/resume_memory_occupation", json={"tags": ["weights"]}).is_success
-    assert [send(1, "abandoned"), send(2), send(2), send(0), send(1)] == [202, 202, 202, 202, 200]
+    assert [send(1, "abandoned"), send(2), send(0, "abandoned")] == [202, 202, 409]
+    assert [send(2), send(0), send(1)] == [202, 202, 200]
     assert client.post("/resume_memory_occupation", json={"tags": ["kv_cache"]}).is_success
     assert client.get("/flush_cache").is_success
     after = generate(client, text="the")

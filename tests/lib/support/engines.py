@@ -57,7 +57,7 @@ def assert_drained(engine):
 
 
 def children(engine):
-    return {role: psutil.Process(pid) for role, pid in engine._client.orchestrator.pids().items()}
+    return {own["role"]: psutil.Process(own["pid"]) for own in engine._client.orchestrator.processes()}
 
 
 def is_gone(process):

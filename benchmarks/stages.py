@@ -1,0 +1,73 @@
+"""Times the gaps between tokens under a stream of long prompts: split stages against two whole replicas.
+
+Each worker has one thread, and on Linux a core of its own. Requests arrive at the same moments in both runs.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+from servers import MODEL, checked, continuo_command, launched, server_info
+
+from continuo.entrypoints.bench.workload import Job
+
+TOPOLOGIES = {"unsplit": ["--data-parallel-size", "2"], "split": ["--prefill-workers", "1", "--decode-workers", "1"]}
+
+
+def pin(info):
+    cores, pids = sorted(os.sched_getaffinity(0)), {own["role"]: own["pid"] for own in info["processes"]}
+    for worker, core in zip(info["workers"], cores, strict=False):
+        for thread in psutil.Process(pids[worker["name"]]).threads():
+            os.sched_setaffinity(thread.id, {core})
+
+
+def run(server, jobs):
+    def ask(job):
+        time.sleep(max(began + job[0] - time.perf_counter(), 0))
+        return server.send(job[1])
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return checked(list(pool.map(ask, jobs)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--requests", type=int, default=16)
+    parser.add_argument("--prompt-tokens", type=int, default=1000)
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--interval", type=float, default=3.0, help="the mean seconds between arrivals")
+    args, flags = parser.parse_known_args()
+    rng, worst = random.Random(0), {}
+    moments = sorted(rng.uniform(0, args.requests * args.interval) for _ in range(args.requests))
+    jobs = [(own, Job(rng.choices(range(100, 20000), k=args.prompt_tokens), args.max_tokens)) for own in moments]
+    for name, topology in TOPOLOGIES.items():
+        with launched(continuo_command(args.model, "--threads", "1", *topology, *flags)) as server:
+            with contextlib.suppress(AttributeError):
+                pin(server_info(server.port))
+            timings = run(server, jobs)
+            stages = {own["stage"]: own for own in server_info(server.port)["workers"]}
+        gaps = [1000 * (after - before) for timing in timings for before, after in pairwise(timing.chunks)]
+        worst[name], first = (
+            statistics.quantiles(gaps, n=100)[-1],
+            statistics.median(timing.chunks[0] for timing in timings),
+        )
+        usual = statistics.median(gaps)
+        print(f"{name}: gaps of {usual:.0f} ms, 99% within {worst[name]:.0f}; first token in {first:.1f} s")
+    reading, decoder = stages["prefill"]["compute_seconds_total"], stages["decode"]
+    moving, whole = decoder["transfer_seconds_total"] / reading, decoder["handover_seconds_total"] / reading
+    print(f"The 99th percentile is {worst['split'] / worst['unsplit']:.2f} of unsplit's (at most 0.5)")
+    print(f"Transfers take {moving:.1%} of the prompts' time (under 5%), and with all steering {whole:.1%}")
+    return worst["split"] > worst["unsplit"] / 2 or moving >= 0.05 or bool(decoder["transfer_failures_total"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

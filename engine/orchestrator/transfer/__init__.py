@@ -1,0 +1,1 @@
+"""Moves rows of tensors between processes. It knows nothing of what they mean."""

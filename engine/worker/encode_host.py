@@ -1,0 +1,37 @@
+"""A worker of the encode stage. It holds the vision tower and nothing else."""
+
+import torch
+
+from continuo.configs.settings import Settings
+from continuo.engine.orders import Become, Order, Seat, Verdict, WorkerState
+from continuo.engine.worker.host import verdict_on
+from continuo.engine.worker.image_queue import ImageQueue
+from continuo.engine.worker.loading import load_tower
+from continuo.engine.worker.peers import ALONE
+from continuo.engine.worker.platforms import choose_platform
+from continuo.engine.worker.startup import BITS
+
+
+class EncodeHost:
+    def __init__(self, settings: Settings, state: WorkerState, seat: Seat) -> None:
+        self._settings, self._state = settings, state
+        self.platform = choose_platform(settings, state.files.shape, seat)
+        self.images: ImageQueue | None = None
+        if self.platform.ops.device.type == "cuda":
+            torch.cuda.set_device(self.platform.ops.device)
+        self._load()
+
+    def obey(self, order: Order) -> Verdict:
+        if not isinstance(order, Become):
+            return Verdict()  # the workers that hold the whole model check an update
+        before, self._state = self._state, order.state
+        if before.files != self._state.files or not self._state.has_weights:
+            self.images = None
+            self.platform.give_back_memory()
+        return verdict_on(self._load)
+
+    def _load(self) -> None:
+        files, vision = self._state.files, self._state.files.shape.vision
+        if vision and self._state.has_weights and not self.images:
+            tower = load_tower(self._settings, files, self.platform, BITS.get(self._settings.quantization))
+            self.images = ImageQueue(tower, vision, self.platform.ops.device, ALONE)

@@ -1,0 +1,221 @@
+"""Encoding, prompt reading and decoding as stages, in real processes."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from continuo import Engine
+from continuo.engine.orchestrator import launching
+from support import stalling_child
+from support.checkpoints import make_checkpoint
+from support.engines import answers, children, inline, random_prompt, wait_until
+from support.families import CONFIGS
+from support.topologies import PARAMS, PROMPTS, alone, assert_all_free, everything, from_example, workers
+from support.vision import ask, make_vision_checkpoint, picture
+
+SEEDED = {"max_tokens": 20, "seed": 1, "logprobs": 1, "ignore_eos": True}
+SMALL = {"kv_cache_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    make_vision_checkpoint(folder := tmp_path_factory.mktemp("vision"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def single(model):
+    with inline(model, **SMALL) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def switch(tmp_path_factory):
+    return tmp_path_factory.mktemp("switch") / "stall"
+
+
+@pytest.fixture(scope="module")
+def shared_stages(model, switch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launching, "ENTRY_MODULE", stalling_child.__name__)
+        patch.setenv("TRANSFERS_STALL_WHILE", str(switch))
+        with from_example("encode-prefill-decode", model, transfer_timeout=1, **SMALL) as engine:
+            yield engine
+
+
+@pytest.fixture
+def stages(shared_stages, switch):
+    named = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    yield shared_stages
+    for path in switch.parent.iterdir():
+        path.unlink()
+    wait_until(lambda: {own["status"] for own in workers(shared_stages).values()} == {"ok"})
+    assert_all_free(shared_stages)
+    assert not any("continuo" in name for name in set(os.listdir("/dev/shm")) - named)  # noqa: PTH208
+
+
+def growth(engine, name="decode-0"):
+    """A function that gives how much each of a worker's counters has grown since now."""
+    before = workers(engine)[name]
+    return lambda key: workers(engine)[name][f"{key}_total"] - before[f"{key}_total"]
+
+
+def chats(seed):
+    first, second = picture(100, 60, seed), picture(20, 20, seed + 1)
+    return [
+        ask(first, "the fox"),
+        ask("a", second, "and", first),
+        ask("no image, but a text of some length"),
+        ask(second),
+    ]
+
+
+def test_images_and_every_feature_give_one_workers_bits(stages, single):
+    reader, decoder = growth(stages, "prefill-0"), growth(stages)
+    assert everything(stages) == everything(single)
+    assert answers(stages.chat(chats(0), SEEDED | {"n": 2})) == answers(single.chat(chats(0), SEEDED | {"n": 2}))
+    assert (decoder("transfers") >= 8, reader("transfers") >= 2) == (True, True)
+    assert (decoder("transfer_failures"), reader("transfer_failures")) == (0, 0)
+    wait_until(lambda: all(own["compute_seconds_total"] and own["memory_bytes"] for own in workers(stages).values()))
+
+
+def test_a_stream_has_one_workers_deltas_and_a_session_goes_on(stages, single):
+    def deltas(engine):
+        with engine.session() as session:
+            turns = [
+                (chats(7)[0], SEEDED),
+                (PROMPTS[7], PARAMS[7] | {"n": 1}),
+                (PROMPTS[5], SEEDED | {"temperature": 5}),
+            ]
+            return [(own.text, own.token_ids, own.finish_reason) for turn in turns for own in session.stream(*turn)]
+
+    assert deltas(stages) == deltas(single)
+
+
+def test_blocks_that_the_decoder_has_are_not_sent(stages):
+    prefix, grown = random_prompt(160, 77), growth(stages)
+    stages.generate([[*prefix, *random_prompt(32, seed)] for seed in range(3)], SEEDED)
+    assert (grown("transfers"), grown("transfer_blocks_skipped")) == (3, 2 * 10)
+    assert grown("transfer_bytes") == (10 + 3 * 2) * 4096  # two layers of 2,048 bytes a block
+
+
+def test_a_full_decoder_pushes_back(stages, single):
+    prompts, params, grown = (
+        [random_prompt(200, seed) for seed in range(8)],
+        SEEDED | {"max_tokens": 150},
+        growth(stages),
+    )
+    assert answers(stages.generate(prompts, params)) == answers(single.generate(prompts, params))
+    assert (grown("transfers"), grown("transfer_failures"), grown("waiting_seconds") > 0) == (8, 0, True)
+
+
+def test_an_abort_frees_every_stage(stages, switch):
+    with ThreadPoolExecutor() as pool:
+        switch.touch()
+        many = [chat for seed in range(10, 20, 2) for chat in chats(seed)]
+        call = pool.submit(stages.chat, many, {"ignore_eos": True, "n": 2})
+        wait_until(switch.with_suffix(".reached").exists)
+        stages.abort()
+        switch.unlink()
+        assert {output.finish_reason for result in call.result() for output in result.outputs} == {"abort"}
+
+
+@pytest.mark.parametrize(
+    ("has_image", "victim"),
+    [
+        (False, "prefill-0"),
+        (False, "decode-0"),
+        (False, "decode-0 detokenizer"),
+        (True, "encode-0"),
+        pytest.param(True, "prefill-0", marks=pytest.mark.slow),
+    ],
+)
+def test_a_kill_in_mid_transfer_costs_only_a_recomputation(stages, single, switch, has_image, victim):
+    seed, receiver = 100 + len(victim), "prefill-0" if has_image else "decode-0"
+    chat = ask(picture(90, 90, seed), "the") if has_image else ask(f"{victim} is about to be killed, in a transfer")
+    grown = growth(stages, receiver)
+    with ThreadPoolExecutor() as pool:
+        switch.touch()
+        call = pool.submit(stages.chat, chat, SEEDED)
+        wait_until(switch.with_suffix(".reached").exists)
+        children(stages)[victim].kill()
+        wait_until(lambda: grown("transfer_failures") == 1)
+        switch.unlink()
+        assert answers(call.result()) == answers(single.chat(chat, SEEDED))
+
+
+def test_a_late_transfer_is_given_up(stages, single, caplog):
+    prompts, reader, decoder = [random_prompt(50, 88)], children(stages)["prefill-0"], children(stages)["decode-0"]
+    decoder.suspend()
+    stream = stages.stream(prompts[0], SEEDED)
+    first = next(stream)
+    reader.suspend(), decoder.resume()
+    try:
+        assert [own.token_ids[0] for own in (first, *stream)] == single.generate(prompts, SEEDED)[0].token_ids
+    finally:
+        reader.resume()
+    assert "nothing came for 1 s" in caplog.text
+
+
+def test_an_update_reaches_the_encoder_too(stages, single, model):
+    name = "model.vision_model.post_layernorm.weight"
+    before = answers(stages.chat(chats(0), SEEDED))
+    for engine in (stages, single):
+        engine.sleep(), engine.update_weights({name: torch.full((32,), 3.0)}), engine.wake()
+    assert before != answers(stages.chat(chats(0), SEEDED)) == answers(single.chat(chats(0), SEEDED))
+    for engine in (stages, single):
+        engine.update_weights_from_disk(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "settings"),
+    [
+        ("prefill-decode", {"tensor_parallel_size": 2, "quantization": "int8"}),
+        ("prefill-decode", {"enable_prefix_caching": False, "async_scheduling": True, "data_parallel_size": 2}),
+        ("prefill-decode", {"speculative_config": {"method": "ngram"}, "max_num_seqs": 2, "decode_workers": 2}),
+        ("tensor-parallel", {"data_parallel_size": 2}),
+    ],
+    ids=str,
+)
+def test_the_features_compose(tmp_path, example, settings):
+    def work(engine):
+        routed = engine.generate(PROMPTS, SEEDED | {"return_routed_experts": True})
+        return everything(engine), np.concatenate([own.routed_experts for own in routed]).tolist()
+
+    model = make_checkpoint(tmp_path, "mixtral", **CONFIGS["mixtral"])
+    common = {"enable_return_routed_experts": True, "quantization": settings.get("quantization")}
+    with from_example(example, model, **settings | common) as engine:
+        assert work(engine) == alone(model, work, **common)
+        assert engine.generate(PROMPTS[9], SEEDED)[0].num_cached_tokens == 288 * settings.get(
+            "enable_prefix_caching", 1
+        )
+        figures = workers(engine).values()
+        assert any(own["transfers_total"] for own in figures) == (example == "prefill-decode")
+        assert not any(own["transfer_failures_total"] for own in figures)
+        assert_all_free(engine)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_smolvlm_across_all_three_stages():
+    def work(engine):
+        return answers(engine.chat(ask(picture(640, 150), "What is this?"), SEEDED))
+
+    with from_example("encode-prefill-decode", None) as engine:
+        ours, figures = work(engine), workers(engine)
+    assert ours == alone("HuggingFaceTB/SmolVLM-256M-Instruct", work)
+    assert [figures[name]["transfers_total"] for name in ("prefill-0", "decode-0")] == [1, 1]
+
+
+def test_a_topology_that_cannot_be_is_explained(tiny, monkeypatch):
+    with pytest.raises(ValueError, match="--encode-workers needs a model that takes images"):
+        Engine(tiny, encode_workers=1)
+    with pytest.raises(ValueError, match="inline has no child process for replicas"):
+        inline(tiny, dp=2)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(ValueError, match="no Ray cluster"):
+        from_example("ray", tiny)

@@ -1,0 +1,150 @@
+"""The transfer layer alone, with tensors that mean nothing, over real sockets and real shared memory."""
+
+import itertools
+import shutil
+import time
+import zlib
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import zmq
+
+from continuo.engine.orchestrator.folders import private_folder
+from continuo.engine.orchestrator.links import ON_REQUESTS, Release
+from continuo.engine.orchestrator.sockets import Links, Network
+from continuo.engine.orchestrator.transfer import dock as dock_module
+from continuo.engine.orchestrator.transfer.dock import Dock
+from continuo.engine.orchestrator.transfer.records import Wanted
+from continuo.engine.orchestrator.transfer.ring import NUM_SLOTS, SLOT_BYTES, Ring
+from continuo.engine.orchestrator.transfer.rows import Rows
+from support.engines import wait_until
+
+NETWORK = Network("127.0.0.1", *zmq.curve_keypair())
+
+
+@pytest.fixture
+def docks(request, monkeypatch):
+    """A sender and a receiver: on one host, or as if on two."""
+    folder, is_apart = private_folder(), getattr(request, "param", "") == "two hosts"
+    if is_apart:
+        monkeypatch.setattr(dock_module, "host_id", lambda: "")
+    pair = [Dock(Links(folder, NETWORK if is_apart else None), name, 1.0) for name in "ab"]
+    yield pair
+    for dock in pair:
+        dock.close()
+    shutil.rmtree(folder)
+
+
+def rings():
+    return Path("/proc/self/maps").read_text().count("continuo-ring")
+
+
+def move(docks, source, target, shipment=0):
+    docks[0].offer(shipment, {b"x": Rows(source)})
+    return docks[1].fetch(shipment, docks[0].address, {b"x": Wanted(Rows(target))}).result(10)
+
+
+@pytest.mark.parametrize("docks", ["one host", "two hosts"], indirect=True)
+def test_only_the_wanted_rows_arrive_in_their_places(docks):
+    sender, receiver = docks
+    source = [torch.randn(9, 3, SLOT_BYTES // 16), torch.randn(9, 5).bfloat16(), torch.randn(9, 1) > 0]
+    target, wide = [torch.zeros_like(own) for own in source], torch.randn(2, SLOT_BYTES // 3)  # a row beyond a slot
+    wanted = {b"some": Wanted(Rows(target, range(8)), first=1), b"wide": Wanted(Rows([copy := torch.zeros_like(wide)]))}
+    sender.offer(7, None)
+    fetch = receiver.fetch(7, sender.address, wanted)
+    time.sleep(0.1)
+    assert not fetch.done()  # it waits for the promise
+    sender.offer(7, {b"some": Rows(source, range(8, -1, -1)), b"wide": Rows([wide])})
+    outcome = fetch.result(10)
+    assert (outcome.error, outcome.size) == (None, 7 * sum(own[0].nbytes for own in source) + wide.nbytes)
+    for ours, theirs in zip(target, source, strict=True):
+        assert (torch.equal(ours[1:8], theirs.flip(0)[1:8]), ours[[0, 8]].any()) == (True, False)
+    assert (torch.equal(copy, wide), bool(rings())) == (True, sender.address.startswith("ipc"))
+    wait_until(lambda: not sender.slots_in_use)
+
+
+def test_more_fetches_than_slots_take_turns_and_the_ring_goes_when_idle(docks):
+    sender, receiver = docks
+    source, targets = torch.randn(64, 1000), torch.zeros(5 * NUM_SLOTS, 64, 1000)
+    for shipment in range(len(targets)):
+        sender.offer(shipment, {b"x": Rows([source])})
+    fetches = [receiver.fetch(i, sender.address, {b"x": Wanted(Rows([own]))}) for i, own in enumerate(targets)]
+    assert ({fetch.result(10).error for fetch in fetches}, (targets == source).all()) == ({None}, True)
+    wait_until(lambda: not rings(), 5)
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ([torch.zeros(4, 3, 2)], "rows are torch.float32 [2, 3], not torch.float32 [3, 2]"),
+        ([torch.zeros(4, 2, 3).int()], "not torch.int32"),
+        ([torch.zeros(5, 2, 3)], "lacks some of the rows"),
+        ([torch.zeros(4, 2, 3)] * 2, "has 1 tensors"),
+    ],
+)
+def test_another_shape_is_refused(docks, target, error):
+    assert error in move(docks, [torch.ones(4, 2, 3)], target).error
+    assert not target[0].any()
+
+
+@pytest.mark.parametrize("docks", ["two hosts"], indirect=True)
+def test_a_changed_byte_fails_the_checksum(docks, monkeypatch):
+    def checksum_and_then_damage(data):
+        checksum = crc32(data)
+        if isinstance(data.obj, np.ndarray):  # the sender's
+            data[0] ^= 1
+        return checksum
+
+    crc32, target = zlib.crc32, torch.zeros(4, 9000)
+    monkeypatch.setattr(zlib, "crc32", checksum_and_then_damage)
+    assert ("checksum" in move(docks, [torch.ones(4, 9000)], [target]).error, target.any()) == (True, False)
+
+
+def test_a_slot_that_was_filled_again_is_noticed(docks, monkeypatch):
+    def write_late(rows, *piece):
+        docks[0].withdraw(0)
+        docks[0]._ring.take(1)
+
+    monkeypatch.setattr(Rows, "write", write_late)
+    assert "taken back" in move(docks, [torch.ones(4, 3)], [torch.zeros(4, 3)]).error
+
+
+def test_a_ring_that_cannot_be_opened_gives_way_to_frames(docks):
+    docks[0]._ring, target = Ring(), torch.zeros(4, 3)
+    docks[0]._ring._path, docks[0]._ring.taken = "/nowhere", {}
+    docks[0]._peer(docks[1].address)  # or an idle ring would be dropped
+    assert (move(docks, [torch.ones(4, 3)], [target]).error, target.all()) == (None, True)
+
+
+def test_a_fetch_ends_when_it_is_late_or_withdrawn(docks):
+    sender, receiver = docks
+    wanted = {b"x": Wanted(Rows([torch.zeros(4, 3)]))}
+    for shipment in range(3):
+        sender.offer(shipment, None)
+    late, dropped, called_off = (receiver.fetch(shipment, sender.address, wanted) for shipment in range(3))
+    receiver.withdraw(1), sender.withdraw(2)
+    assert ("withdrawn" in dropped.result(0).error, "lacks" in called_off.result(5).error) == (True, True)
+    assert "nothing came for 1 s" in late.result(5).error
+
+
+def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
+    ours, context = Links(None, NETWORK), zmq.Context()
+    inbox, strangers = ours.receiver("inbox", ON_REQUESTS), []
+    for kind, has_keys in itertools.product([zmq.PUSH, zmq.PULL], [False, True]):
+        strangers.append(socket := context.socket(kind))
+        if has_keys:  # of its own, and it even knows the public one
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.curve_serverkey = NETWORK.public_key
+        socket.connect(inbox.address)
+        if kind == zmq.PUSH:
+            socket.send(msgspec.msgpack.encode(Release(666)))
+    impostor = context.socket(zmq.PULL)  # on a port that a dead child has left
+    ours.sender(f"tcp://127.0.0.1:{impostor.bind_to_random_port('tcp://127.0.0.1')}").send(Release(2))
+    time.sleep(0.5)
+    ours.sender(inbox.address).send(Release(1))
+    assert (inbox.receive(), inbox.has_message()) == (Release(1), False)
+    assert not any(socket.poll(0) for socket in (impostor, *strangers))
+    context.destroy(0), ours.close()

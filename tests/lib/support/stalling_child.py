@@ -1,0 +1,28 @@
+"""A child that stops halfway through a fetch while a certain file exists. It says so with another."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def stall_transfers(switch):
+    from continuo.engine.orchestrator.transfer.rows import Rows
+
+    write = Rows.write
+
+    def stalling(rows, *piece):
+        write(rows, *piece)
+        while switch.exists():
+            switch.with_suffix(".reached").touch()
+            time.sleep(0.01)
+
+    Rows.write = stalling
+
+
+if __name__ == "__main__":
+    from continuo.engine.orchestrator import child
+
+    if sys.argv[1] == "worker":
+        stall_transfers(Path(os.environ["TRANSFERS_STALL_WHILE"]))
+    child.main()

@@ -1,0 +1,47 @@
+"""Engines with several workers, built from the example configs."""
+
+from pathlib import Path
+
+from continuo import Engine
+from support.engines import answers, assert_drained, inline, random_prompt, wait_until
+
+CONFIGS = Path(__file__).parents[3] / "configs"
+_COMMON = {"max_tokens": 12, "ignore_eos": True, "seed": 1}
+_FEATURES = [
+    {"temperature": 0},
+    {"n": 3, "logprobs": 2, "temperature": 3},  # stray bytes
+    {"prompt_logprobs": 1, "repetition_penalty": 1.3, "presence_penalty": 0.5},
+    {"max_tokens": 1},
+    {"max_tokens": 0},
+    {"regex": "[a-z]{20}", "ignore_eos": False},
+    {"allowed_token_ids": [70], "stop": ["c", "ccc"]},  # a stop string at the very first token
+    {"allowed_token_ids": [70], "stop": "ccc", "n": 2},  # one that begins there
+    {"allowed_token_ids": [2, 70], "ignore_eos": False, "n": 8},  # EOS, for some at once
+    {"allowed_token_ids": [2, 70], "ignore_eos": False, "min_tokens": 3},
+]
+PROMPTS = [random_prompt(length, length) for length in (5, 16, 17, 31, 32, 33, 100, 48, 64, 300)]
+PARAMS = [_COMMON | own for own in _FEATURES]
+
+
+def from_example(name, model, **settings):
+    return Engine(model, config=CONFIGS / f"{name}.yaml", **settings)
+
+
+def everything(engine, prompts=PROMPTS, params=PARAMS):
+    results = engine.generate(prompts, params)
+    return answers(results), [result.prompt_logprobs for result in results]
+
+
+def alone(model, work=everything, **settings):
+    with inline(model, **settings) as engine:
+        return work(engine)
+
+
+def workers(engine):
+    return {own["name"]: own for own in engine._client.orchestrator.workers()}
+
+
+def assert_all_free(engine):
+    assert_drained(engine)
+    held = ("running", "waiting", "inbound", "pending_tokens", "kv_usage", "slots_in_use")
+    wait_until(lambda: not any(own[name] for own in workers(engine).values() for name in held))
