@@ -78,7 +78,9 @@ def main():
         "| Replicas | Replies | Tokens a second | Of what they offer | The front's share of a core | At a whole core |"
     )
     for replicas in args.replicas:
-        command = shlex.join([sys.executable, "-m", "idle_worker", "serve", MODEL, "--dp", str(replicas)])
+        command = shlex.join(
+            [sys.executable, "-c", "import idle_worker; idle_worker.serve()", "serve", MODEL, "--dp", str(replicas)]
+        )
         with launched(f"{command} {SETTINGS} --port {{port}}") as server:
             for streams in (False, True):
                 rate, share = asyncio.run(measure(server, replicas, streams, args.seconds))

@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=1000)
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--interval", type=float, default=3.0, help="the mean seconds between arrivals")
+    parser.add_argument("--interval", type=float, default=5.0, help="the mean seconds between arrivals")
     args, flags = parser.parse_known_args()
     rng, worst = random.Random(0), {}
     moments = sorted(rng.uniform(0, args.requests * args.interval) for _ in range(args.requests))

@@ -32,7 +32,11 @@ class EngineError(RuntimeError):
         self.results = results
 
 
-class AsleepError(EngineError):
+class UnavailableError(EngineError):
+    """The model cannot take requests, though the server is up."""
+
+
+class AsleepError(UnavailableError):
     def __init__(self) -> None:
         super().__init__("the engine is asleep; wake both its weights and its KV cache first")
 

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.limits import MAX_JSON_DEPTH
+
 CONFIG_FORMAT_VERSION = 1
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -71,9 +73,38 @@ def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
             values[name] = node.value
             continue
         try:
-            values[name] = yaml.constructor.SafeConstructor().construct_document(node)
+            values[name] = (
+                _nested(node) if name == "models" else yaml.constructor.SafeConstructor().construct_document(node)
+            )
         except (yaml.YAMLError, ValueError) as error:
             raise ValueError(f"{where} is not valid YAML: {error}") from None
     if (version := values.pop("version", CONFIG_FORMAT_VERSION)) not in (CONFIG_FORMAT_VERSION, "1"):
         raise ValueError(f"{path} has format version {version}, and this Continuo reads {CONFIG_FORMAT_VERSION}")
     return values
+
+
+def _nested(node: Any, depth: int = 0) -> Any:
+    """As strict as the top level: no name twice, and a number that YAML would respell stays text."""
+    import yaml
+
+    if depth > MAX_JSON_DEPTH:
+        raise ValueError("it is nested too deeply, or contains itself")
+    if isinstance(node, yaml.SequenceNode):
+        return [_nested(own, depth + 1) for own in node.value]
+    if isinstance(node, yaml.MappingNode):
+        merged, values = dict[str, Any](), dict[str, Any]()
+        for key, own in node.value:
+            value = _nested(own, depth + 1)
+            if key.tag.endswith(":merge") and isinstance(value, dict):
+                merged |= value
+            elif (name := str(key.value)) in values:
+                raise ValueError(f"{name} is given twice, on line {key.start_mark.line + 1}")
+            else:
+                values[name] = value
+        return merged | values
+    value = yaml.constructor.SafeConstructor().construct_document(node)
+    return (
+        value
+        if isinstance(value, bool | None) or (type(value) in (int, float) and str(value) == node.value)
+        else node.value
+    )

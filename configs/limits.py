@@ -16,6 +16,7 @@ MAX_COUNTED_TOKENS = 1 << 18  # when only tokenising, unless the context is long
 MAX_WHOLE_LOGPROBS = 5_000_000  # in an HTTP reply that is not streamed
 CHARS_PER_TOKEN = 8  # more than ordinary text has; a huge text is tokenised in windows sized by it
 CUT_SLACK = 64  # tokens: a window's cut changes how the text beside it is tokenised
+MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
 IDLE_WAIT_S = 0.002  # that a worker waits for a thread of its own, before it looks for new requests again
 MAX_JSON_DEPTH = 64
 MAX_JSON_ITEMS = 4_000_000

@@ -164,6 +164,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     enable_admin: Annotated[bool, _about("Serve the routes that change the engine.", server=True)] = False
     host: Annotated[str, _about("The address to listen on.", server=True)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), _about("The port; 0 picks a free one.", server=True)] = 8000
+    grpc_port: Annotated[
+        Annotated[int, msgspec.Meta(ge=0, le=65535)] | None,
+        _about("A port for gRPC; 0 picks a free one. Default: none.", server=True),
+    ] = None
+    max_audio_seconds: Annotated[Seconds, _about("The longest audio to transcribe at once.", server=True)] = 3600.0
+    video_store_bytes: Annotated[
+        int, msgspec.Meta(ge=1, le=2**62), _about("Memory for finished videos; the oldest go first.", server=True)
+    ] = 1 << 30
     served_model_name: Annotated[str | None, _about("The model's name in the API. Default: MODEL.", server=True)] = None
     api_key: Annotated[
         str | None, _about("The key that every route but /health needs. Default: $CONTINUO_API_KEY.", server=True)
@@ -222,11 +230,13 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"config must be a file's path, not {path!r}")
         stored = read_config_file(path)
+        if "models" in stored:
+            raise ValueError(f"{path} lists several models, which only `continuo serve` can host")
         try:
-            merged = _checked(stored)
+            merged = checked_settings(stored)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-    merged |= _checked(values)
+    merged |= checked_settings(values)
     if not merged.get("model"):
         raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
     settings = Settings(**merged)
@@ -242,7 +252,7 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for spelling, given in values.items():
         name = str(spelling).replace("-", "_")

@@ -52,7 +52,7 @@ class EngineClient:
         try:
             self._load()
         except BaseException as error:
-            self.router.fail(str(error))
+            self.router.fail(str(error) or repr(error))
             self.close(str(error))
             raise
         self._is_loaded = True

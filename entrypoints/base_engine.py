@@ -1,11 +1,11 @@
 """What `Engine` and `AsyncEngine` have in common."""
 
+import contextlib
 import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, Self
 
 from continuo.configs.settings import Settings, load_settings
@@ -33,20 +33,17 @@ class BaseEngine:
         weakref.finalize(self, self._client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
-    def _in_background(cls, settings: Settings) -> tuple[Self, Future[None]]:
-        """An engine that is still loading, for a server that must answer meanwhile."""
-        engine, loading = cls.__new__(cls), Future[None]()
+    def _in_background(cls, settings: Settings) -> Self:
+        """An engine that is still loading, for a server that must answer meanwhile. Its status tells how that ends."""
+        engine = cls.__new__(cls)
         engine._adopt(EngineClient(settings, serves=True))
 
         def load() -> None:
-            try:
+            with contextlib.suppress(Exception):
                 engine._client.load()
-                loading.set_result(None)
-            except Exception as error:
-                loading.set_exception(error)
 
         threading.Thread(target=load, name="continuo-load", daemon=True).start()
-        return engine, loading
+        return engine
 
     @property
     def max_model_len(self) -> int:

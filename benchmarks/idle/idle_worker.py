@@ -1,4 +1,4 @@
-"""Kernels that compute nothing, so that only the host's work is left. As a module, it is a child or a server."""
+"""Kernels that compute nothing, so that only the host's work is left. Run as a module, it is a child with them."""
 
 import os
 import random
@@ -37,15 +37,17 @@ def install():
     platforms._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
 
 
+def serve():
+    from continuo.engine.orchestrator import launching
+    from continuo.entrypoints.cli.main import main
+
+    launching.ENTRY_MODULE = __name__
+    sys.exit(main())
+
+
 if __name__ == "__main__":
     from continuo.engine.orchestrator import child
 
-    if sys.argv[1] == "serve":
-        from continuo.engine.orchestrator import launching
-        from continuo.entrypoints.cli.main import main
-
-        launching.ENTRY_MODULE = "idle_worker"
-        sys.exit(main())
     if sys.argv[1] == "worker":
         install()
     child.main()

@@ -14,6 +14,13 @@ from continuo.engine.orchestrator.links import ON_CONTROL, Beat, Contact, Failur
 from continuo.engine.orchestrator.sockets import Links, Network, Sender
 from continuo.managers.messages import TextBatch
 
+FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlikely to pass
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
+
+
+def restart_delay(failures: int) -> float:
+    return min(_FIRST_DELAY_S * 2.0 ** min(failures - 1, 16), _LONGEST_DELAY_S) if failures else 0
+
 
 class Fault(NamedTuple):
     cause: str

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from continuo.configs.derived import Stage
-from continuo.engine.orchestrator.children import Child, Fault, Patience
+from continuo.engine.orchestrator.children import FAILED_LOAD_WEIGHT, Child, Fault, Patience, restart_delay
 from continuo.engine.orchestrator.folders import restore_folder
 from continuo.engine.orchestrator.launching import Launcher, LocalProcess
 from continuo.engine.orchestrator.links import Connect, LoadModel, LoadTokenizer, Meeting, Moved, Severed
@@ -25,9 +25,6 @@ from continuo.engine.orders import Become, Order, Verdict, WorkerState
 from continuo.managers.messages import Stats
 
 logger = logging.getLogger(__name__)
-
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
-_FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlikely to pass
 
 
 @dataclass
@@ -106,7 +103,7 @@ class Crew:
             elif isinstance(message, Meeting):
                 for rank in self.ranks[1:]:
                     rank.send(message)
-            else:
+            elif isinstance(message, Severed):
                 self._note_cut(message)
         if self.ranks:
             self.ranks[0].news = []
@@ -145,9 +142,8 @@ class Crew:
         now = time.monotonic()
         if self.ready_at:
             self.ready_at, self.failed_at = 0.0, now
-        delay = min(_FIRST_DELAY_S * 2 ** min(self.failures - 1, 16), _LONGEST_DELAY_S) if self.failures else 0
-        self.respawn_at = now + delay
-        self.failures += _FAILED_LOAD_WEIGHT if is_failed_load else 1
+        self.respawn_at = now + restart_delay(self.failures)
+        self.failures += FAILED_LOAD_WEIGHT if is_failed_load else 1
 
     def dismiss(self) -> None:
         self.retire(with_ranks=True)

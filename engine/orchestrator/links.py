@@ -7,9 +7,12 @@ The tokens and text links are paced. So a caller that lags holds the worker back
 Each child has links of its own, so a replaced child's messages reach nobody.
 """
 
+from typing import Literal
+
 import msgspec
 
 from continuo.configs.derived import Stage
+from continuo.configs.hosting import ModelEntry
 from continuo.configs.model import ModelDescription, TokenizerSpec
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.sockets import Network
@@ -94,6 +97,42 @@ class Moved(msgspec.Struct, tag=True):
     blocks_skipped: int = 0
 
 
+class LoadPlugin(msgspec.Struct, tag=True):
+    entry: ModelEntry
+    stage: str  # empty if its category has none
+    worker: int
+    transfer_timeout: float
+
+
+class Parcel(msgspec.Struct):
+    """The tensors that a stage has left on its dock."""
+
+    dock: str
+    shipment: int
+    layouts: dict[str, tuple[str, tuple[int, ...]]]  # each one's type and shape
+
+
+class Run(msgspec.Struct, tag=True):
+    """One attempt at one stage of a plugin's call. `Release` cancels it, or frees what it has left."""
+
+    shipment: int
+    request: bytes
+    skip: int  # the replies that earlier attempts delivered
+    parcel: Parcel | None = None
+
+
+class Replied(msgspec.Struct, tag=True):
+    shipment: int
+    reply: bytes
+
+
+class Ran(msgspec.Struct, tag=True):
+    shipment: int
+    error: str | None = None
+    blame: Literal["request", "plugin", "parcel"] = "plugin"
+    parcel: Parcel | None = None
+
+
 class Hello(msgspec.Struct, tag=True):
     inbox: str
     pid: int
@@ -140,5 +179,6 @@ Errand = Encode | Keep | Fetch | Release
 Work = Submit | Abort | Order | Errand
 ON_REQUESTS = LoadModel | Meeting | Connect | Work
 ON_TOKENS = LoadTokenizer | TokenBatch
-News = Meeting | Verdict | Moved | Severed  # what a child's crew must hear of
+ON_CALLS = LoadPlugin | Run | Release
+News = Meeting | Verdict | Moved | Severed | Replied | Ran  # what a child's keeper must hear of
 ON_CONTROL = Hello | Ready | Beat | Log | Failure | News

@@ -12,6 +12,7 @@ import zmq
 from continuo.engine.orchestrator.heartbeat import Heartbeat
 from continuo.engine.orchestrator.links import (
     CONTACT_VARIABLE,
+    ON_CALLS,
     ON_REQUESTS,
     ON_TOKENS,
     Contact,
@@ -42,8 +43,8 @@ class Line:
         self.contact = msgspec.json.decode(os.environ.pop(CONTACT_VARIABLE), type=Contact)
         self.folder, self.serial, self.links = folder, serial, Links(folder, self.contact.network)
         self.control = self.new_control()
-        is_worker = role == "worker"
-        self.inbox = self.links.receiver(f"inbox-{serial}", ON_REQUESTS if is_worker else ON_TOKENS, not is_worker)
+        carries = {"worker": ON_REQUESTS, "detokenizer": ON_TOKENS, "plugin": ON_CALLS}[role]
+        self.inbox = self.links.receiver(f"inbox-{serial}", carries, is_paced=role == "detokenizer")
 
     def new_control(self) -> Sender:
         return self.links.sender(self.contact.control, heals=False)
@@ -67,6 +68,10 @@ def run_role(role: str, folder: Path | None, serial: int) -> None:
             from continuo.engine.orchestrator.worker_loop import run_worker
 
             run_worker(line)
+        elif role == "plugin":
+            from continuo.engine.orchestrator.plugin_loop import PluginLoop
+
+            PluginLoop(line).run()
         else:
             _run_detokenizer(line)
     except Exception as error:

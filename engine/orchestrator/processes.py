@@ -4,17 +4,12 @@ import contextlib
 import logging
 import queue
 import shutil
-import socket
 import threading
-import time
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
-
-import zmq
 
 from continuo.configs.errors import EngineError
 from continuo.configs.model import ModelDescription, ModelFiles
@@ -22,14 +17,13 @@ from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.base import Command, Listener
 from continuo.engine.orchestrator.folders import private_folder
 from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.pump import Pump
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.supervisor import Supervisor
 from continuo.engine.orders import WorkerState
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-
-_CHECK_INTERVAL_S = 0.1
 
 
 class ProcessOrchestrator:
@@ -39,11 +33,7 @@ class ProcessOrchestrator:
         self.folder = private_folder()
         self._settings = settings
         self._supervisor: Supervisor | None = None
-        # ZMQ sockets belong to one thread. Other threads queue their commands and ring this bell.
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
-        self._closing = False
+        self._pump = Pump()
         self._setup: queue.SimpleQueue[tuple[LoadModel, LoadTokenizer, Vocabulary] | None] = queue.SimpleQueue()
         self._loaded: Future[int] = Future()
         self._spawned = threading.Event()
@@ -73,8 +63,7 @@ class ProcessOrchestrator:
         return self._loaded.result()
 
     def send(self, command: Command) -> None:
-        self._commands.put(command)
-        self._ring()
+        self._pump.send(command)
 
     def new_request_id(self) -> str:
         return uuid.uuid4().hex
@@ -95,15 +84,10 @@ class ProcessOrchestrator:
         return self._supervisor.workers() if self._supervisor and self._supervisor.max_model_len else []
 
     def close(self, failure: str | None = None) -> None:
-        self._closing = True
+        self._pump.stop()
         self._setup.put(None)
-        self._ring()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
-
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # full, so it is ringing already; or closed
-            self._bell_push.send(b"\0")
 
     def _run(self) -> None:
         failure: Exception = EngineError("the engine is closed")
@@ -113,7 +97,7 @@ class ProcessOrchestrator:
             self._spawned.set()
             if setup := self._setup.get():
                 supervisor.load(*setup)
-                self._pump(supervisor)
+                self._pump.run(supervisor, lambda: self._note_loaded(supervisor))
         except Exception as error:
             failure = error
             if self._loaded.done():
@@ -125,27 +109,10 @@ class ProcessOrchestrator:
             if self._supervisor:
                 self._supervisor.stop()
             shutil.rmtree(self.folder, ignore_errors=True)
-            self._bell.close()
-            self._bell_push.close()
+            self._pump.close()
             if not self._loaded.done():
                 self._loaded.set_exception(failure)
 
-    def _pump(self, supervisor: Supervisor) -> None:
-        next_check, changes = 0.0, -1
-        while not self._closing:
-            if changes != supervisor.site.changes:
-                changes, poller = supervisor.site.changes, zmq.Poller()
-                readers: dict[Any, Callable[[], object]] = {self._bell.fileno(): lambda: self._bell.recv(4096)}
-                readers |= supervisor.readers()
-                for source in readers:
-                    poller.register(source, zmq.POLLIN)
-            for source, _ in poller.poll(int(_CHECK_INTERVAL_S * 1000)):
-                readers[source]()
-            while not self._commands.empty():
-                supervisor.apply(self._commands.get())
-            if time.monotonic() >= next_check:
-                supervisor.check()
-                next_check = time.monotonic() + _CHECK_INTERVAL_S
-            supervisor.dispatch()
-            if supervisor.max_model_len and not self._loaded.done():
-                self._loaded.set_result(supervisor.max_model_len)
+    def _note_loaded(self, supervisor: Supervisor) -> None:
+        if supervisor.max_model_len and not self._loaded.done():
+            self._loaded.set_result(supervisor.max_model_len)

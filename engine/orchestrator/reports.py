@@ -14,10 +14,20 @@ from continuo.managers.meter import STAGE_COUNTERS
 _BUSY_WINDOW_S = 2.0
 
 
+class BusyShare:
+    def __init__(self) -> None:
+        self.value, self._at, self._compute_s = 0.0, time.monotonic(), 0.0
+
+    def mark(self, compute_s: float) -> None:
+        if (elapsed := time.monotonic() - self._at) >= _BUSY_WINDOW_S:
+            self.value = min(max((compute_s - self._compute_s) / elapsed, 0), 1)
+            self._at, self._compute_s = self._at + elapsed, compute_s
+
+
 class Reports:
     def __init__(self) -> None:
         self._stats, self._open_sequences = Stats(), 0
-        self._marks: dict[str, tuple[float, float, float]] = {}  # a time, the computing by then, and the busy share
+        self._busy: dict[Crew, BusyShare] = {}
 
     def add(self, crew: Crew, batch: TextBatch) -> TextBatch:
         """Gives the batch the whole engine's figures, in place of its worker's."""
@@ -42,12 +52,9 @@ class Reports:
         return batch
 
     def tick(self, crews: Iterable[Crew]) -> None:
-        now, marks = time.monotonic(), {}
-        for crew in crews:
-            then, before, _ = marks[crew.name] = self._marks.get(crew.name, (now, _compute_s(crew), 0.0))
-            if now - then >= _BUSY_WINDOW_S:
-                marks[crew.name] = now, _compute_s(crew), min(max((_compute_s(crew) - before) / (now - then), 0), 1)
-        self._marks = marks
+        self._busy = {crew: self._busy.get(crew) or BusyShare() for crew in crews}
+        for crew, share in self._busy.items():
+            share.mark(_compute_s(crew))
 
     def describe(self, crew: Crew, placed: list[Entry], inbound: list[Entry]) -> dict[str, Any]:
         """Safe from another thread."""
@@ -62,7 +69,7 @@ class Reports:
             "inbound": len(inbound),
             "pending_tokens": sum(len(own.request.prompt_token_ids) + len(own.token_ids) for own in unread),
             "kv_usage": stats.blocks_in_use / max(stats.num_blocks, 1),
-            "busy": self._marks.get(crew.name, (0, 0, 0.0))[2],
+            "busy": self._busy.get(crew, BusyShare()).value,
             "memory_bytes": sum(rank.usage.memory_bytes for rank in ranks),
             "slots_in_use": sum(rank.usage.slots_in_use for rank in ranks),
         }

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from continuo.engine.orchestrator.dispatcher import Dispatcher
 from continuo.engine.orchestrator.launching import Launcher, LocalLauncher
 from continuo.engine.orchestrator.ledger import Entry, Ledger
 from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
+from continuo.engine.orchestrator.pump import Readers
 from continuo.engine.orchestrator.reports import Reports
 from continuo.engine.orchestrator.roster import Roster, settle
 from continuo.engine.orchestrator.sockets import Links, Receiver
@@ -62,9 +62,12 @@ class Supervisor:
         for crew in self.roster.crews.values():
             crew.set_up(self._model, tokenizer)
 
-    def readers(self) -> dict[zmq.Socket[bytes], Callable[[], None]]:
-        """What to call when each socket has a message. It holds until `site.changes` does."""
-        readers: dict[zmq.Socket[bytes], Callable[[], None]] = {}
+    @property
+    def changes(self) -> int:
+        return self.site.changes
+
+    def readers(self) -> Readers:
+        readers: Readers = {}
         for crew in self.roster.crews.values():
             readers |= {child.control.socket: child.read_control for child in crew.children}
             if crew.detokenizer and (text := crew.detokenizer.text):
@@ -80,7 +83,6 @@ class Supervisor:
             self.steward.apply(command)
 
     def check(self) -> None:
-        """Call it several times a second. It raises once there is no way on."""
         now, settings = time.monotonic(), self._settings
         for crew in self.roster.crews.values():
             # While others serve, one whose node has gone waits for another for as long as that takes.

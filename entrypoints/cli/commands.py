@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, cast
 import continuo
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.files import decode_text, encoding_of
+from continuo.configs.hosting import Hosting, load_hosting
 from continuo.configs.settings import load_settings
 from continuo.entrypoints.cli.flags import given_sampling, given_settings
 
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
 def serve(args: argparse.Namespace) -> None:
     from continuo.engine.orchestrator.ports import claim_port
 
-    settings = load_settings(given_settings(args))
+    hosting = load_hosting(given_settings(args))
+    settings = hosting.settings if hosting else load_settings(given_settings(args))
     if settings.orchestrator == "spmd" or (args.orchestrator is None and _is_torchruns_child()):
         settings = load_settings(given_settings(args) | {"orchestrator": "spmd"})
         if os.environ.get("RANK", "0") != "0":
@@ -32,13 +35,16 @@ def serve(args: argparse.Namespace) -> None:
             return follow_server(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit stops the children first
     with claim_port(settings.host, settings.port) as listener:
-        engine, loading = continuo.AsyncEngine._in_background(settings)
-        from continuo.entrypoints.http import server
+        engine = None if hosting else continuo.AsyncEngine._in_background(settings)  # before the slow imports
+        from continuo.entrypoints.hosting.catalog import Catalog
 
-        server.serve(engine, listener, loading)
-        if not loading.done():  # Python would wait for a download's threads
-            engine._client.close()
-            os._exit(0)
+        catalog = Catalog.around(engine) if engine else Catalog.listed(cast("Hosting", hosting))
+        with contextlib.closing(catalog):
+            from continuo.entrypoints.http import server
+
+            server.serve(catalog, listener)
+    if any(thread.name == "continuo-load" for thread in threading.enumerate()):  # Python would wait for a download
+        os._exit(0)
 
 
 def generate(args: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import ssl
+from collections.abc import Iterable
 
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -20,26 +21,33 @@ from continuo.entrypoints.http.page import page_response
 logger = logging.getLogger(__name__)
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
+class Key:
+    def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()  # digests are compared, so not even its length shows
 
+    def opens(self, headers: Iterable[tuple[bytes, bytes]]) -> bool:
+        return any(self._is_in(*header) for header in headers)
+
+    def _is_in(self, name: bytes, value: bytes) -> bool:
+        if name == b"authorization" and value[:7].lower() == b"bearer ":
+            value = value[7:]
+        elif name != b"x-api-key":
+            return False
+        return hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest)
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, Key(key)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or any(self._opens(*header) for header in scope["headers"]):
+        if scope["path"] == "/health" or self._key.opens(scope["headers"]):
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         challenge = {"WWW-Authenticate": "Bearer"}
         if scope["path"] == "/" and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
             return await page_response(401, challenge)(scope, receive, send)  # it holds no data, and asks for the key
         await error_response(HTTPException(401, message, challenge), scope["path"])(scope, receive, send)
-
-    def _opens(self, name: bytes, value: bytes) -> bool:
-        if name == b"authorization" and value[:7].lower() == b"bearer ":
-            value = value[7:]
-        elif name != b"x-api-key":
-            return False
-        return hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest)
 
 
 def api_key(settings: Settings) -> str | None:

@@ -13,10 +13,10 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.engine.control import update_options
 from continuo.entrypoints.async_engine import AsyncEngine, in_own_thread
 from continuo.entrypoints.http.errors import json_response
-from continuo.entrypoints.http.gate import Gate
 from continuo.entrypoints.http.reading import read_body
+from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.uploads import Bucket, Uploads
-from continuo.entrypoints.protocols.bodies import Body, openapi_body
+from continuo.entrypoints.protocols.bodies import AnyBody, Body, openapi_body
 
 
 class _Changing(Body, kw_only=True):
@@ -44,64 +44,78 @@ class DrainBody(Body, kw_only=True):
     name: str
 
 
-def add_admin_routes(app: FastAPI, engine: AsyncEngine, gate: Gate) -> None:
-    settings, control, uploads = engine._client.settings, engine._client.control, Uploads(engine._client)
+def add_admin_routes(app: FastAPI, services: Services) -> None:
+    uploads: dict[AsyncEngine, Uploads] = {}
+    router = APIRouter(dependencies=[Depends(_refuse_web_pages)])
 
-    async def admit(request: Request) -> None:
-        # A page on any site can make a browser send a form to loopback.
-        if request.headers.get("sec-fetch-site", "none") != "none" or "origin" in request.headers:
-            raise HTTPException(403, "a web page cannot call the routes that change the engine")
-        await gate.wait_until_loaded()
-
-    async def reply(change: Awaitable[object]) -> Response:
-        with _as_refusals():
-            await change
-        return json_response({"success": True, "weight_version": engine.weight_version})
-
-    router = APIRouter(dependencies=[Depends(admit)])
+    async def read(request: Request, kind: type[AnyBody]) -> tuple[AsyncEngine, AnyBody]:
+        body = await read_body(request, services.catalog.settings.max_body_bytes, kind)
+        return (await services.named(body.model or request.query_params.get("model", "")))[0], body
 
     @router.post("/update_weights_from_disk", openapi_extra=openapi_body(DiskBody, samples=False))
     async def update_weights_from_disk(request: Request) -> Response:
-        body = await read_body(request, settings.max_body_bytes, DiskBody)
-        options = {"running": body.running, "weight_version": body.weight_version}
-        return await reply(engine.update_weights_from_disk(body.model_path, **options))
+        engine, body = await read(request, DiskBody)
+        update = engine.update_weights_from_disk(
+            body.model_path, running=body.running, weight_version=body.weight_version
+        )
+        return await _reply(engine, update)
 
     @router.post("/update_weights_from_tensor")
-    async def update_weights_from_tensor(request: Request) -> Response:
+    async def update_weights_from_tensor(request: Request, model: str = "") -> Response:
         with _as_refusals():
             query = msgspec.convert(dict(request.query_params), Bucket, strict=False)
-        upload = await uploads.receive(request, query)
+        engine, service = await services.named(model)
+        upload = await uploads.setdefault(engine, Uploads(service.client)).receive(request, query)
         if upload.num_missing:
             return json_response({"success": True, "missing_buckets": upload.num_missing}, 202)
         options = update_options("abort" if upload.aborts else "drain", upload.weight_version)
-        return await reply(in_own_thread(lambda: control.change(staged=upload.staged, **options)))
+        return await _reply(
+            engine, in_own_thread(lambda: service.client.control.change(staged=upload.staged, **options))
+        )
 
     @router.post("/release_memory_occupation", openapi_extra=openapi_body(MemoryBody, samples=False))
     async def release_memory_occupation(request: Request) -> Response:
-        body = await read_body(request, settings.max_body_bytes, MemoryBody)
-        return await reply(engine.sleep(body.tags or None, running=body.running))
+        engine, body = await read(request, MemoryBody)
+        return await _reply(engine, engine.sleep(body.tags or None, running=body.running))
 
     @router.post("/resume_memory_occupation", openapi_extra=openapi_body(MemoryBody, samples=False))
     async def resume_memory_occupation(request: Request) -> Response:
-        return await reply(engine.wake((await read_body(request, settings.max_body_bytes, MemoryBody)).tags or None))
+        engine, body = await read(request, MemoryBody)
+        return await _reply(engine, engine.wake(body.tags or None))
 
     @router.post("/flush_cache")
     @router.get("/flush_cache", include_in_schema=False)
-    async def flush_cache() -> Response:
-        return await reply(engine.flush_cache())
+    async def flush_cache(request: Request) -> Response:
+        engine, _ = await read(request, Body)
+        return await _reply(engine, engine.flush_cache())
 
     @router.post("/add_worker", openapi_extra=openapi_body(AddBody, samples=False))
     async def add_worker(request: Request) -> Response:
-        body = await read_body(request, settings.max_body_bytes, AddBody)
+        engine, body = await read(request, AddBody)
         with _as_refusals():
-            return json_response({"success": True, "name": await in_own_thread(control.add_worker, body.stage)})
+            name = await in_own_thread(engine._client.control.add_worker, body.stage)
+        return json_response({"success": True, "name": name})
 
     @router.post("/drain_worker", openapi_extra=openapi_body(DrainBody, samples=False))
     async def drain_worker(request: Request) -> Response:
-        body = await read_body(request, settings.max_body_bytes, DrainBody)
-        return json_response({"success": True, "name": await in_own_thread(control.drain_worker, body.name)})
+        engine, body = await read(request, DrainBody)
+        return json_response(
+            {"success": True, "name": await in_own_thread(engine._client.control.drain_worker, body.name)}
+        )
 
     app.include_router(router)
+
+
+async def _refuse_web_pages(request: Request) -> None:
+    """A page on any site can make a browser send a form to loopback."""
+    if request.headers.get("sec-fetch-site", "none") != "none" or "origin" in request.headers:
+        raise HTTPException(403, "a web page cannot call the routes that change the engine")
+
+
+async def _reply(engine: AsyncEngine, change: Awaitable[object]) -> Response:
+    with _as_refusals():
+        await change
+    return json_response({"success": True, "weight_version": engine.weight_version})
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from continuo.entrypoints.async_engine import AsyncEngine
-from continuo.entrypoints.http.gate import Gate
+from continuo.entrypoints.hosting.gate import Gate
 from continuo.entrypoints.http.request_log import note_reply
 from continuo.entrypoints.protocols.reply import Reply
 from continuo.entrypoints.protocols.translation import Translation

@@ -3,11 +3,12 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fastapi import Response
 
+from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.managers.meter import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, STAGE_COUNTERS, STAGE_GAUGES, Meter
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ logger = logging.getLogger(__name__)
 class Exporter:
     """prometheus-client is imported at the first scrape, and not at start-up."""
 
-    def __init__(self, meter: Meter, workers: Callable[[], list[dict[str, Any]]], prefix: str, model_name: str) -> None:
-        self._meter, self._workers, self._prefix, self._model_name = meter, workers, prefix, model_name
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._prefix = catalog, catalog.settings.metrics_prefix
 
     def response(self, accept: str) -> Response:
         from prometheus_client.exposition import choose_encoder
@@ -31,38 +32,41 @@ class Exporter:
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-        values, labels, own = self._meter.values(), ["model_name"], [self._model_name]
+        meters = {name: engine._client.router.meter for name, engine in self._catalog.engines.items()}
+        values, labels = {name: meter.values() for name, meter in meters.items()}, ["model_name"]
         for kind, names in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, about in names.items():
                 family = kind(f"{self._prefix}:{name}", about, labels=labels)
-                family.add_metric(own, values[name])
+                for model, own in values.items():
+                    family.add_metric([model], own[name])
                 yield family
-        workers = self._workers()
+        workers = [(model.name, worker) for model in self._catalog.models for worker in model.workers()]
         for kind, names in ((GaugeMetricFamily, STAGE_GAUGES), (CounterMetricFamily, STAGE_COUNTERS)):
             for name, about in names.items() if workers else ():
                 family = kind(f"{self._prefix}:stage_{name}", about, labels=[*labels, "stage", "worker"])
-                for worker in workers:
-                    family.add_metric([*own, worker["stage"], worker["name"]], worker[name])
+                for model, worker in workers:
+                    family.add_metric([model, worker["stage"], worker["name"]], worker[name])
                 yield family
         about = "Sequences that ended, by reason."
         endings = CounterMetricFamily(
             f"{self._prefix}:request_success_total", about, labels=[*labels, "finished_reason"]
         )
-        for reason, count in self._meter.endings.items():
-            endings.add_metric([*own, reason], count)
+        for model, meter in meters.items():
+            for reason, count in meter.endings.items():
+                endings.add_metric([model, reason], count)
         yield endings
         bounds = [*map(str, BUCKET_BOUNDS), "+Inf"]
-        for name, histogram in self._meter.histograms.items():
-            times = HistogramMetricFamily(f"{self._prefix}:{name}", HISTOGRAMS[name], labels=labels)
-            times.add_metric(
-                own, list(zip(bounds, itertools.accumulate(histogram.counts), strict=True)), histogram.total
-            )
+        for name, about in HISTOGRAMS.items():
+            times = HistogramMetricFamily(f"{self._prefix}:{name}", about, labels=labels)
+            for model, meter in meters.items():
+                counts = itertools.accumulate(meter.histograms[name].counts)
+                times.add_metric([model], list(zip(bounds, counts, strict=True)), meter.histograms[name].total)
             yield times
 
 
 class StatusLine:
-    def __init__(self, meter: Meter, interval_s: float) -> None:
-        self._meter, self._interval_s = meter, interval_s
+    def __init__(self, meter: Meter, interval_s: float, label: str = "") -> None:
+        self._meter, self._interval_s, self._label = meter, interval_s, label
         self._last, self._last_at = meter.values(), time.monotonic()
 
     def tick(self) -> None:
@@ -77,8 +81,8 @@ class StatusLine:
         self._last, self._last_at = now, self._last_at + seconds
         if prompt or generated or running or waiting:
             logger.info(
-                "%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV pool %.1f%% used, "
+                "%s%.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV pool %.1f%% used, "
                 "prefix hits %.0f%%, %d preempted",
-                *(prompt / seconds, generated / seconds, running, waiting, 100 * usage),
+                *(self._label, prompt / seconds, generated / seconds, running, waiting, 100 * usage),
                 *(100 * hits / max(prompt, 1), preemptions),
             )

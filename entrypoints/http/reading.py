@@ -1,11 +1,13 @@
 """Reads a request's body, within limits that keep it from stalling the server."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
 
 from continuo.configs.limits import MAX_JSON_ITEMS
 from continuo.entrypoints.protocols.bodies import AnyBody, Json, parse_body, parse_json
@@ -14,13 +16,7 @@ T = TypeVar("T")
 _QUICK_BYTES = 1 << 16
 
 
-async def read_body(request: Request, most_bytes: int, kind: type[AnyBody]) -> AnyBody:
-    """For a route whose body may be left out."""
-    return await read_json(request, most_bytes, lambda parsed: parse_body(parsed, kind)[0], if_empty=b"{}")
-
-
-async def read_json(request: Request, most_bytes: int, then: Callable[[Json], T], if_empty: bytes = b"") -> T:
-    """`then` takes the parsed body. For a large one both run off the event loop."""
+async def read_bytes(request: Request, most_bytes: int) -> bytearray:
     too_large = HTTPException(413, f"the body is larger than {most_bytes} bytes (--max-body-bytes)")
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
@@ -29,10 +25,59 @@ async def read_json(request: Request, most_bytes: int, then: Callable[[Json], T]
         data += chunk
         if len(data) > most_bytes:
             raise too_large
+    request.state.is_large = len(data) > _QUICK_BYTES
+    return data
 
-    def parse() -> T:
+
+async def sized(request: Request, work: Callable[[], T]) -> T:
+    """Off the event loop, if the body was large."""
+    return await asyncio.to_thread(work) if request.state.is_large else work()
+
+
+async def read_json(request: Request, most_bytes: int, if_empty: bytes = b"") -> Json:
+    data = await read_bytes(request, most_bytes) or bytearray(if_empty)
+
+    def parse() -> Json:
         if sum(map(data.count, (b"[", b"{", b","))) > MAX_JSON_ITEMS:  # the parser holds the GIL, so count first
             raise HTTPException(413, f"the body has more than {MAX_JSON_ITEMS} commas and opening brackets")
-        return then(parse_json(data or bytearray(if_empty), "the body"))
+        return parse_json(data, "the body")
 
-    return parse() if len(data) <= _QUICK_BYTES else await asyncio.to_thread(parse)
+    return await sized(request, parse)
+
+
+async def read_body(request: Request, most_bytes: int, kind: type[AnyBody]) -> AnyBody:
+    """For a route whose body may be left out."""
+    return parse_body(await read_json(request, most_bytes, if_empty=b"{}"), kind)[0]
+
+
+async def read_form(request: Request, most_bytes: int, kind: type[AnyBody]) -> AnyBody:
+    """From multipart form data, or from JSON. A file is given as its bytes."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await read_body(request, most_bytes, kind)
+    data, fields = await read_bytes(request, most_bytes), dict[str, Any]()
+
+    async def again() -> Message:
+        return {"type": "http.request", "body": bytes(data)}
+
+    async with Request(request.scope, again).form(max_files=4, max_fields=64) as form:
+        for name, value in form.multi_items():
+            own = value if isinstance(value, str) else await value.read()
+            fields[name.removesuffix("[]")] = [*fields.get(name[:-2], ()), own] if name.endswith("[]") else own
+    return parse_body({name: own for name, own in fields.items() if own != ""}, kind, strict=False)[0]
+
+
+async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Once the body has been read. A client that leaves cancels the work."""
+
+    async def leaving() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    task, watcher = asyncio.create_task(work), asyncio.create_task(leaving())
+    try:
+        if task not in (await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED))[0]:
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        watcher.cancel()

@@ -1,39 +1,43 @@
-"""Runs the app on uvicorn: while the model loads, and until a signal has drained it or the engine has failed."""
+"""Runs the app on uvicorn: while the models load, and until a signal has drained it or every model has failed."""
 
+import asyncio
 import gc
 import logging
 import socket
 import time
-from concurrent.futures import Future
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from continuo.configs.errors import EngineError
 from continuo.engine.orchestrator.ports import BACKLOG, allow_many_connections
-from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http import access
 from continuo.entrypoints.http.app import build_app
-from continuo.entrypoints.http.gate import Gate
 from continuo.entrypoints.http.metrics import StatusLine
 from continuo.entrypoints.http.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from continuo.entrypoints.grpc.server import GrpcServer
 
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 120  # longer than clients' pools keep a connection, so that they are the ones to close it
-_SHUTTING_DOWN = "the server shut down before this request finished"
 
 
 class Server(uvicorn.Server):
     """It listens on while it drains, so that /health can say so."""
 
-    def __init__(self, engine: AsyncEngine) -> None:
-        self._router, settings = engine._client.router, engine._client.settings
-        self._gate, self._grace_s = Gate(engine._client), settings.shutdown_timeout
-        self._sessions, self._deadline = engine._client.sessions, float("inf")
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._gate, settings = catalog, catalog.gate, catalog.settings
+        self._grace_s, self._deadline = settings.shutdown_timeout, float("inf")
+        self._status_lines: dict[str, StatusLine] = {}
+        self._announcements: list[str] = []
+        self.grpc: GrpcServer | None = None
+        self.has_failed = False
         access.check_tls(settings)
-        self.app = build_app(engine, self._gate)
-        self._status_line = StatusLine(self._router.meter, settings.log_stats_interval)
+        self.app = build_app(catalog)
         config = uvicorn.Config(
             RequestLog(self.app),  # outermost, so that every error has an id too
             log_level="warning" if settings.log_level == "info" else settings.log_level,
@@ -59,27 +63,53 @@ class Server(uvicorn.Server):
         unsent = (connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
         return self._gate.open_sequences > 0 or any(unsent)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        settings, (host, port) = self._catalog.settings, sockets[0].getsockname()[:2]
+        shown = f"[{host}]" if ":" in host else host
+        if settings.grpc_port is not None:
+            self.grpc = _grpc_server(self._catalog, shown)
+            await self.grpc.start()
+            self._announcements.append(f"gRPC is on {shown}:{self.grpc.port}")
+        self._announcements.append(f"serving on {'https' if settings.ssl_certfile else 'http'}://{shown}:{port}")
+        await super().startup(sockets)
+
     async def on_tick(self, counter: int) -> bool:
-        self._status_line.tick()
-        self._sessions.sweep()
-        if self._gate.is_draining and (not self._has_work() or time.monotonic() >= self._deadline):
-            self._router.fail(_SHUTTING_DOWN)
-        return await super().on_tick(counter) or self._router.failure is not None
-
-
-def serve(engine: AsyncEngine, listener: socket.socket, loading: Future[None]) -> None:
-    allow_many_connections()
-    server, settings = Server(engine), engine._client.settings
-    host, port = listener.getsockname()[:2]
-    access.warn_if_open(settings, host)
-
-    def announce(loaded: Future[None]) -> None:
-        if not loaded.exception():
+        catalog = self._catalog
+        catalog.log_changes()
+        for name, engine in catalog.engines.items():
+            engine._client.sessions.sweep()
+            if name not in self._status_lines:
+                interval_s, label = catalog.settings.log_stats_interval, f"{name}: " * catalog.is_listed
+                self._status_lines[name] = StatusLine(engine._client.router.meter, interval_s, label)
+            self._status_lines[name].tick()
+        if self.grpc:
+            await self.grpc.update_health()
+        self.has_failed = all(model.failure for model in catalog.models)
+        if self._announcements and not (catalog.is_starting or self.has_failed):
             gc.freeze()
-            scheme = "https" if settings.ssl_certfile else "http"
-            logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+            while self._announcements:
+                logger.info("%s", self._announcements.pop(0))
+        if is_over := self._gate.is_draining and (not self._has_work() or time.monotonic() >= self._deadline):
+            catalog.close()
+        return await super().on_tick(counter) or is_over or self.has_failed
 
-    loading.add_done_callback(announce)
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.gather(super().shutdown(sockets), *([self.grpc.stop()] if self.grpc else []))
+
+
+def _grpc_server(catalog: Catalog, host: str) -> "GrpcServer":
+    try:
+        from continuo.entrypoints.grpc.server import GrpcServer
+    except ImportError as error:
+        raise ValueError(f'--grpc-port needs the extra, from pip install ".[grpc]": {error}') from None
+    return GrpcServer(catalog, host)
+
+
+def serve(catalog: Catalog, listener: socket.socket) -> None:
+    allow_many_connections()
+    server = Server(catalog)
+    access.warn_if_open(catalog.settings, listener.getsockname()[0])
     server.run([listener])
-    if (failure := engine._client.router.failure) not in (None, _SHUTTING_DOWN):
-        raise EngineError(failure)
+    if server.has_failed:
+        raise EngineError("every model has failed" if catalog.is_listed else str(catalog.models[0].failure))

@@ -6,10 +6,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import InvalidRequestError, SessionError
+from continuo.engine.sessions import Sessions
 from continuo.entrypoints.http.errors import json_response
-from continuo.entrypoints.http.gate import Gate
 from continuo.entrypoints.http.reading import read_body
+from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.protocols.bodies import Body, openapi_body
 from continuo.entrypoints.protocols.translation import Service
 
@@ -29,40 +30,53 @@ class AbortBody(Body, kw_only=True):
     abort_all: bool = False
 
 
-def add_session_routes(app: FastAPI, gate: Gate, service: Service) -> None:
-    client, most_bytes = service.client, service.client.settings.max_body_bytes
+def add_session_routes(app: FastAPI, services: Services) -> None:
+    catalog, settings = services.catalog, services.catalog.settings
 
     @app.post("/open_session", openapi_extra=openapi_body(OpenBody, samples=False))
     async def open_session(request: Request) -> Response:
-        await gate.wait_until_loaded()
-        body = await read_body(request, most_bytes, OpenBody)
-        return json_response(client.sessions.open(body.session_id, body.timeout).id)
+        body = await read_body(request, settings.max_body_bytes, OpenBody)
+        _, service = await services.named(body.model)
+        return json_response(service.client.sessions.open(body.session_id, body.timeout).id)
 
     @app.post("/close_session", openapi_extra=openapi_body(CloseBody, samples=False))
     async def close_session(request: Request) -> Response:
-        client.sessions.end((await read_body(request, most_bytes, CloseBody)).session_id)
+        body = await read_body(request, settings.max_body_bytes, CloseBody)
+        sessions_of(body.model).end(body.session_id)
         return json_response({"success": True})
 
     @app.post("/abort_request", openapi_extra=openapi_body(AbortBody, samples=False))
     async def abort_request(request: Request) -> Response:
-        body = await read_body(request, most_bytes, AbortBody)
-        found = True
+        body, found = await read_body(request, settings.max_body_bytes, AbortBody), True
         if body.abort_all:
-            if not client.settings.enable_admin:
+            if not settings.enable_admin:
                 raise HTTPException(403, "abort_all stops other clients' requests, so it needs --enable-admin")
-            client.abort(None)
+            for name, engine in catalog.engines.items():
+                if not body.model or name == services.find(body.model).name:
+                    await engine.abort()
         elif body.session_id:
-            turn = client.sessions.find(body.session_id).turn
+            turn = sessions_of(body.model).find(body.session_id).turn
             if found := bool(turn and not turn.is_over):
-                await asyncio.to_thread(client.sessions.cancel(body.session_id))
-        elif not body.rid:
+                await asyncio.to_thread(sessions_of(body.model).cancel(body.session_id))
+        elif body.rid:
+            found = sum(_abort(service, body.rid) for service in services.in_use.values()) > 0
+        else:
             raise InvalidRequestError("give rid, session_id or abort_all", "rid")
-        elif body.rid in service.named:
-            call, prompts = service.named[body.rid]
-            for index in prompts:
-                call.abort_prompt(index)
-        else:  # the id of a reply, which may have a prefix
-            request_id = body.rid.replace("_", "-").rpartition("-")[2]
-            found = request_id in client.calls
-            client.abort(request_id)
         return json_response({"success": True, "found": found})
+
+    def sessions_of(name: str) -> Sessions:
+        """Even while the server drains."""
+        if not (engine := catalog.engines.get(services.find(name).name)):
+            raise SessionError("that model has no session", "session_not_found")
+        return engine._client.sessions
+
+
+def _abort(service: Service, rid: str) -> bool:
+    if rid in service.named:
+        call, prompts = service.named[rid]
+        for index in prompts:
+            call.abort_prompt(index)
+        return True
+    request_id = rid.replace("_", "-").rpartition("-")[2]  # a reply's id may have a prefix
+    service.client.abort(request_id)
+    return request_id in service.client.calls

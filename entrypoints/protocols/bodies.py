@@ -61,7 +61,7 @@ def _is_deeper_than(value: Any, depth: int) -> bool:
     return bool(level)
 
 
-def parse_body(parsed: Json, kind: type[AnyBody]) -> tuple[AnyBody, Json]:
+def parse_body(parsed: Json, kind: type[AnyBody], strict: bool = True) -> tuple[AnyBody, Json]:
     """The protocol's own fields, and the sampling parameters. Null means unset, and unknown fields are ignored."""
     given = without_nulls(parsed)
     unsupported = {name: own for name, own in _NOWHERE.items() if name not in kind.__struct_fields__} | kind.unsupported
@@ -70,7 +70,7 @@ def parse_body(parsed: Json, kind: type[AnyBody]) -> tuple[AnyBody, Json]:
             raise InvalidRequestError(f"{name} is not supported", name, "unsupported_parameter")
     own = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
     try:
-        body = msgspec.convert(own, kind)
+        body = msgspec.convert(own, kind, strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:
         field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
         raise InvalidRequestError(str(error), field[1] if field else None) from None

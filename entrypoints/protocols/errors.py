@@ -3,12 +3,12 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
+from continuo.configs.errors import EngineError, InvalidRequestError, UnavailableError
 from continuo.entrypoints.protocols.bodies import Json
 from continuo.managers.validation import well_formed
 
 _STATUSES: dict[str | None, int] = {  # by a refusal's code
-    **dict.fromkeys(["model_not_found", "response_not_found", "session_not_found"], 404),
+    **dict.fromkeys(["model_not_found", "response_not_found", "session_not_found", "video_not_found"], 404),
     **dict.fromkeys(["session_busy", "session_exists"], 409),
     "session_ended": 410,
     "too_many_sessions": 429,
@@ -31,9 +31,9 @@ def openai_error(error: Exception) -> tuple[int, Json]:
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, ClientDisconnect):
-        status, message = 400, "the connection closed before the whole body arrived"
+        status, message = 400, "the client closed its connection"
     elif isinstance(error, EngineError):
-        status, message = 503 if isinstance(error, AsleepError) else 500, str(error)
+        status, message = 503 if isinstance(error, UnavailableError) else 500, str(error)
     else:
         status, message = 500, "internal error; the server's log has the cause"
     kind = "server_error" if status >= 500 else "invalid_request_error"

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.configs.limits import MAX_WHOLE_LOGPROBS
+from continuo.configs.limits import MAX_WHOLE_LOGPROBS, MOST_UNREAD
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.protocols.bodies import Json
@@ -28,7 +28,6 @@ TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses | Embeddin
     **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Rerank),
     "/generate": Generate,
 }
-_MOST_UNREAD = 2048  # tokens that a stream may run ahead of its client, beyond what the sockets hold
 _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
 
 
@@ -63,7 +62,7 @@ class Reply:
         """Server-sent events, as many at a time as have come."""
         translation = self._translation
         self.collector.keeps_logprobs = False
-        self.stream._call.bound_unread(_MOST_UNREAD + 16 * self.collector.num_outputs)
+        self.stream._call.bound_unread(MOST_UNREAD + 16 * self.collector.num_outputs)
         yield self._framed(translation.opening())
         try:
             while deltas := await self.stream._next_deltas():

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from continuo.engine.orchestrator.ports import claim_port
+from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http.server import Server
 from support.engines import wait_until
 
@@ -28,7 +29,7 @@ def torchrun(ranks):
 @contextlib.contextmanager
 def serving(engine, middleware=None, drains=False):
     """The real server on a thread, so that a test can look into its engine. Yields the URL."""
-    server = Server(engine)
+    server = Server(engine if isinstance(engine, Catalog) else Catalog.around(engine))
     if middleware:
         server.app.middleware("http")(middleware)
     with claim_port("127.0.0.1", 0) as listener:

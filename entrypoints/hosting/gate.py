@@ -1,6 +1,5 @@
-"""Admits requests: not while draining, not beyond the queue's depth, and only once the model is loaded."""
+"""Admits requests: not while draining, and not beyond the queue's depth."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 
@@ -8,34 +7,22 @@ from starlette.exceptions import HTTPException
 
 from continuo.configs.derived import stage_sizes
 from continuo.configs.errors import InvalidRequestError
-from continuo.engine.client import EngineClient
+from continuo.configs.settings import Settings
 
 _RETRY_SOON = {"Retry-After": "1"}
 
 
 class Gate:
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-        settings = client.settings
+    def __init__(self, settings: Settings) -> None:
         decoders = sum(size for stage, size in stage_sizes(settings).items() if stage in ("worker", "decode"))
         self._capacity = decoders * settings.max_num_seqs + settings.max_queued_requests
         self.open_sequences = 0
         self.is_draining = False
 
-    @property
-    def status(self) -> str:
-        return "draining" if self.is_draining else self._client.status
-
-    async def wait_until_loaded(self) -> None:
-        while self.status == "starting":
-            await asyncio.sleep(0.01)
-        self._refuse_if_draining()
-        self._client.check_alive()
-
     @contextlib.contextmanager
     def admit(self, sequences: int) -> Iterator[None]:
         """The room is taken before tokenising, so that a burst cannot slip past the limit."""
-        self._refuse_if_draining()
+        self.refuse_if_draining()
         if sequences > self._capacity:
             message = f"this request asks for {sequences} outputs, and the server holds at most {self._capacity}"
             raise InvalidRequestError(f"{message} (--max-queued-requests)", "n")
@@ -47,6 +34,6 @@ class Gate:
         finally:
             self.open_sequences -= sequences
 
-    def _refuse_if_draining(self) -> None:
+    def refuse_if_draining(self) -> None:
         if self.is_draining:
             raise HTTPException(503, "the server is shutting down", _RETRY_SOON | {"Connection": "close"})

@@ -1,0 +1,135 @@
+"""Times spoken conversations with configs/voice.yaml: the wait for a reply, and how soon one stops when spoken over.
+
+Each caller's microphone runs in real time, with questions that the server itself has spoken. One caller is timed alone.
+Then two ask at the same moment, and one of them interrupts the reply while the other hears theirs out.
+"""
+
+import argparse
+import asyncio
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from continuo.entrypoints.grpc.schema import messages, services
+
+# isort: split
+import grpc
+
+CONFIG = Path(__file__).resolve().parents[1] / "configs/voice.yaml"
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Tell me about the moon.",
+    "How do I make a cup of tea?",
+    "What is a computer?",
+    "Where do whales live?",
+    "Why do we sleep at night?",
+]
+RATE, CHUNK_S, LOUD = 22_050, 0.02, 1000
+CHUNK = round(RATE * CHUNK_S)
+
+
+class Caller:
+    def __init__(self, channel):
+        self.unsaid, self.is_open = np.zeros(0, np.int16), True
+        self.times = defaultdict(list)  # of each kind of event, and of each loud chunk from the microphone
+        self.played_by = 0.0  # when a player that drops nothing runs out
+        self.listening = asyncio.create_task(
+            self.listen(services.ConversationStub(channel).Converse(self.microphone()))
+        )
+
+    async def microphone(self):
+        sampling = {"temperature": 0, "max_tokens": 40}
+        yield messages.ConverseRequest(config={"sample_rate": RATE, "language": "en", "sampling": sampling})
+        due = time.perf_counter()
+        while self.is_open:
+            chunk, self.unsaid = np.pad(self.unsaid[:CHUNK], (0, CHUNK))[:CHUNK], self.unsaid[CHUNK:]
+            if chunk.max() > LOUD:
+                self.times["loud"].append(time.perf_counter())
+            await asyncio.sleep((due := due + CHUNK_S) - time.perf_counter())
+            yield messages.ConverseRequest(audio=chunk.tobytes())
+
+    async def listen(self, call):
+        async for event in call:
+            self.times[event.Kind.Name(event.kind)].append(now := time.perf_counter())
+            if event.audio:
+                self.played_by = max(self.played_by, now) + len(event.audio) / 2 / 24_000
+
+    async def until(self, kind):
+        while not self.times[kind]:
+            assert not self.listening.done(), self.listening.result()
+            await asyncio.sleep(0.005)
+        return self.times[kind][0]
+
+    async def ask(self, question, figures, label):
+        self.unsaid = question
+        first_audio, ended = await self.until("AUDIO"), self.times["loud"][-1]
+        figures[f"{label}: end of speech to first audio"].append(first_audio - ended)
+        figures[f"{label}:   the pause that ends a turn"].append(self.times["SPEECH_ENDED"][-1] - ended)
+        figures[f"{label}:   transcribing"].append(self.times["TRANSCRIPT"][0] - self.times["SPEECH_ENDED"][-1])
+        figures[f"{label}:   writing and speaking a sentence"].append(first_audio - self.times["TRANSCRIPT"][0])
+
+    async def interrupt(self, question, figures):
+        self.times.clear()
+        self.unsaid = question
+        detected = await self.until("INTERRUPTED")
+        await asyncio.sleep(0.5)
+        assert max(self.times["AUDIO"]) <= detected, "audio came after the interruption"
+        figures["first sound of the interruption to its detection"].append(detected - self.times["loud"][0])
+        figures["detection to silence, playing all that was sent"].append(max(self.played_by - detected, 0))
+        self.listening.cancel()
+
+
+async def measure(address):
+    figures = defaultdict(list)
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        speak, questions = services.SynthesisStub(channel).Synthesize, []
+        for text in QUESTIONS:
+            questions.append(
+                np.frombuffer(
+                    b"".join([own.pcm async for own in speak(messages.SynthesizeRequest(text=text))]), np.int16
+                )
+            )
+        for number, question in enumerate([questions[0], *questions]):
+            await (caller := Caller(channel)).ask(question, figures if number else defaultdict(list), "one caller")
+            caller.listening.cancel()
+            await asyncio.sleep(1)
+        for question, other in zip(questions, [*questions[1:], questions[0]], strict=True):
+            rude, polite = Caller(channel), Caller(channel)
+
+            async def speak_over(caller=rude, question=question):
+                await caller.ask(question, figures, "two callers")
+                await caller.interrupt(question, figures)
+
+            await asyncio.gather(speak_over(), polite.ask(other, figures, "two callers"))
+            polite.is_open = False
+            await polite.listening
+            assert polite.times["TURN_ENDED"], "the other conversation did not end"
+            assert not polite.times["INTERRUPTED"], "the other conversation was interrupted"
+    print("| Milliseconds | Median | Worst |")
+    for name, seconds in figures.items():
+        print(f"| {name} | {1000 * statistics.median(seconds):.0f} | {1000 * max(seconds):.0f} |")
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    command = [sys.executable, "-m", "continuo", "serve", "--config", CONFIG, "--port", "0", "--grpc-port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            while not (found := re.search(r"gRPC is on (\S+)", log)):
+                if not (line := server.stderr.readline()):
+                    raise SystemExit(f"the server did not start:\n{log}")
+                log += line
+            asyncio.run(measure(found[1]))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Audio and video, through the libraries of the speech and diffusion extras."""

@@ -1,0 +1,125 @@
+"""Decodes, resamples and encodes audio, with PyAV. All PCM here is 16-bit mono."""
+
+import io
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.managers.plugins import SPEECH_RATE, Audio
+
+OUTPUT_RATE = 24_000  # OpenAI's
+# Each format's container, codec and media type.
+FORMATS = {
+    "mp3": ("mp3", "libmp3lame", "audio/mpeg"),
+    "opus": ("ogg", "libopus", "audio/ogg"),
+    "aac": ("adts", "aac", "audio/aac"),
+    "flac": ("flac", "flac", "audio/flac"),
+    "wav": ("wav", "pcm_s16le", "audio/wav"),
+    "pcm": ("s16le", "pcm_s16le", "audio/pcm"),
+}
+# Some of FFmpeg's other formats are playlists, which would have it open the files and addresses that they name.
+_ONLY_MEDIA = {
+    "format_whitelist": "wav,w64,mp3,flac,ogg,mov,matroska,aac,mpeg,aiff,caf,amr",
+    "protocol_whitelist": "none",
+}
+
+
+def decode(data: bytes, most_seconds: float) -> bytes:
+    """At the rate that transcription takes."""
+    pcm, resampler = bytearray(), Resampler(SPEECH_RATE)
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=_ONLY_MEDIA, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise InvalidRequestError("the file has no audio in it", "file")
+            for frame in container.decode(container.streams.audio[0]):
+                pcm += resampler.convert(frame)
+                if len(pcm) > 2 * SPEECH_RATE * most_seconds:
+                    raise InvalidRequestError(
+                        f"the audio is longer than {most_seconds:g} s (--max-audio-seconds)", "file"
+                    )
+    except InvalidRequestError:
+        raise
+    except (av.FFmpegError, ValueError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidRequestError(
+            f"the file is not audio as wav, mp3, flac, ogg, m4a, mp4 or webm: {cause}", "file"
+        ) from None
+    return bytes(pcm + resampler.flush())
+
+
+class Resampler:
+    def __init__(self, rate: int) -> None:
+        self._rate, self._odd_byte = rate, b""
+        self._source: tuple[str, str, int] | None = None
+        self._resampler: Any = None
+
+    def feed(self, pcm: bytes, rate: int) -> bytes:
+        """A chunk may end in the middle of a sample."""
+        pcm = self._odd_byte + pcm
+        pcm, self._odd_byte = pcm[: len(pcm) & ~1], pcm[len(pcm) & ~1 :]
+        return self.convert(_frame(pcm, rate)) if pcm else b""
+
+    def convert(self, frame: Any) -> bytes:
+        before, frame.pts = b"", None
+        if self._source != (source := (frame.format.name, frame.layout.name, frame.sample_rate)):  # as in joined files
+            before = self.flush()
+            self._source, self._resampler = source, av.AudioResampler("s16", "mono", self._rate)
+        return before + self._drain(frame)
+
+    def flush(self) -> bytes:
+        rest, self._source = self._drain(None) if self._source else b"", None
+        return rest
+
+    def _drain(self, frame: Any) -> bytes:
+        return b"".join(own.to_ndarray().tobytes() for own in self._resampler.resample(frame))
+
+
+class _Sink:
+    """It cannot seek, so a container's header goes out first and is never rewritten."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, data: bytes) -> int:
+        self.data += data
+        return len(data)
+
+
+class Encoder:
+    """Each call returns the bytes that are ready to send."""
+
+    def __init__(self, form: str, rate: int = OUTPUT_RATE) -> None:
+        container, codec, self.media_type = FORMATS[form]
+        self._sink, self._rate, self._resampler, self._samples = _Sink(), rate, Resampler(rate), 0
+        options = {"flush_packets": "1", "fflags": "+bitexact"} | (
+            {"page_duration": "100000"} if form == "opus" else {}
+        )
+        self._container: Any = av.open(self._sink, "w", container, container_options=options)
+        self._stream: Any = self._container.add_stream(codec, rate, layout="mono")
+
+    def add(self, audio: Audio) -> bytes:
+        return self._encode(self._resampler.feed(audio.pcm, audio.sample_rate))
+
+    def finish(self) -> bytes:
+        self._container.start_encoding()  # if there was no audio at all
+        last = self._encode(self._resampler.flush())
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
+        return last + self._encode(b"")
+
+    def _encode(self, pcm: bytes) -> bytes:
+        if pcm:
+            frame = _frame(pcm, self._rate)
+            frame.pts, self._samples = self._samples, self._samples + frame.samples
+            self._container.mux(self._stream.encode(frame))
+        ready, self._sink.data = bytes(self._sink.data), bytearray()
+        return ready
+
+
+def _frame(pcm: bytes, rate: int) -> Any:
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, np.int16)[None], "s16", "mono")
+    frame.sample_rate, frame.time_base = rate, Fraction(1, rate)
+    return frame

@@ -1,0 +1,118 @@
+"""A plugin process's loop. Its calls take turns, a reply at a time."""
+
+import itertools
+import logging
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import psutil
+
+from continuo.engine.orchestrator.heartbeat import Heartbeat
+from continuo.engine.orchestrator.links import LoadPlugin, Moved, Parcel, Ran, Ready, Replied, Run, Usage
+from continuo.engine.orchestrator.loops import Line
+from continuo.engine.orchestrator.sockets import Links
+from continuo.engine.plugins.registry import build_plugin, find_category
+from continuo.managers.plugins import Stage
+
+if TYPE_CHECKING:
+    from continuo.engine.orchestrator.transfer.dock import Dock
+
+logger = logging.getLogger(__name__)
+
+
+class PluginLoop:
+    def __init__(self, line: Line) -> None:
+        setup: LoadPlugin = line.inbox.receive()
+        self._line, self._entry, category = line, setup.entry, find_category(setup.entry.category)
+        self._plugin = build_plugin(setup.entry, Stage(setup.stage, setup.worker) if setup.stage else None)
+        self._requests, self._replies = (msgspec.msgpack.Decoder(own) for own in (category.request, category.reply))
+        self._dock: Dock | None = None
+        if setup.stage:
+            from continuo.engine.orchestrator.transfer import dock
+
+            self._dock = dock.Dock(Links(line.folder), f"dock-{line.serial}", setup.transfer_timeout)
+        self._calls: dict[int, Generator[None, None, Ran]] = {}  # the next to take a turn is first
+        self._compute_s, self._step_began, self._ticks = 0.0, 0.0, itertools.count(1)
+
+    def run(self) -> None:
+        line = self._line
+        heartbeat = Heartbeat(line.new_control(), self._progress, self._usage)
+        line.announce(Ready())
+        while True:
+            if not self._calls:
+                heartbeat.wait_for(line.inbox)
+            while line.inbox.has_message():
+                if isinstance(message := line.inbox.receive(), Run):
+                    self._calls = {message.shipment: self._call(message)} | self._calls  # for a quick first reply
+                else:
+                    self._timed(self._release, message.shipment)
+            if self._calls:
+                self._timed(self._take_turn, next(iter(self._calls)))
+            heartbeat.turn()
+
+    def _timed(self, work: Any, shipment: int) -> None:
+        self._step_began = time.monotonic()
+        work(shipment)
+        self._compute_s, self._step_began = self._compute_s + time.monotonic() - self._step_began, 0.0
+
+    def _take_turn(self, shipment: int) -> None:
+        call = self._calls.pop(shipment)
+        try:
+            next(call)
+            self._calls[shipment] = call
+        except StopIteration as end:
+            self._line.control.send(end.value)
+        except Exception as error:
+            is_refusal = isinstance(error, ValueError) and not isinstance(error, msgspec.MsgspecError)
+            if not is_refusal:
+                logger.exception("%s failed a call", self._entry.name)
+            text = (str(error) if is_refusal else f"{type(error).__name__}: {error}").encode(errors="replace").decode()
+            self._line.control.send(Ran(shipment, text or "it was refused", "request" if is_refusal else "plugin"))
+
+    def _release(self, shipment: int) -> None:
+        if self._dock:
+            self._dock.withdraw(shipment)
+        if call := self._calls.pop(shipment, None):
+            call.close()
+
+    def _call(self, run: Run) -> Generator[None, None, Ran]:
+        arguments, send = [self._requests.decode(run.request)], self._line.control.send
+        if dock := self._dock:
+            from continuo.engine.orchestrator.transfer.parcels import fetch_parcel, offer_parcel
+
+            tensors: dict[str, Any] = {}
+            if parcel := run.parcel:
+                tensors, outcome = fetch_parcel(dock, parcel.dock, parcel.shipment, parcel.layouts)
+                send(Moved(run.shipment, outcome.error, transfer_s=outcome.seconds, size=outcome.size))
+                if outcome.error:
+                    return Ran(run.shipment, outcome.error, "parcel")
+            arguments.append(tensors)
+        replies = iter(self._plugin.run(*arguments))
+        try:
+            for count in itertools.count():
+                reply = msgspec.msgpack.encode(next(replies))
+                self._replies.decode(reply)  # here, so that one of the wrong type is this plugin's error
+                if count >= run.skip:
+                    send(Replied(run.shipment, reply))
+                yield
+        except StopIteration as end:
+            if dock and end.value:
+                return Ran(
+                    run.shipment, parcel=Parcel(dock.address, run.shipment, offer_parcel(dock, run.shipment, end.value))
+                )
+        finally:
+            getattr(replies, "close", lambda: None)()
+        return Ran(run.shipment)
+
+    def _progress(self) -> int:
+        """Nothing shows from inside a plugin's step, so one counts as progress until it is overdue."""
+        began = self._step_began
+        return next(self._ticks) if began and time.monotonic() - began < self._entry.step_timeout else 0
+
+    def _usage(self) -> Usage:
+        busy = time.monotonic() - began if (began := self._step_began) else 0
+        return Usage(
+            self._compute_s + busy, psutil.Process().memory_info().rss, self._dock.slots_in_use if self._dock else 0
+        )

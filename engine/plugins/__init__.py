@@ -1,0 +1,1 @@
+"""Finds plugins, and holds the built-in ones."""

@@ -1,0 +1,65 @@
+"""Text to speech, with Piper's voices. The piper-tts library is under the GPL, and only this process imports it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from continuo.configs.errors import unknown_name
+from continuo.configs.files import read_json
+from continuo.engine.media.onnx import open_session
+from continuo.engine.worker.resources import usable_cores
+from continuo.managers.plugins import Audio, Plugin, SpeechRequest
+from continuo.managers.speech.sentences import SentenceCutter
+
+# isort: split
+from piper import PiperConfig, PiperVoice, SynthesisConfig  # only now, since it imports ONNX Runtime
+
+_VOICES = "rhasspy/piper-voices"
+_Variation = Annotated[float, msgspec.Meta(ge=0, le=2)]  # times the noise that the voice draws
+_NOT_SPOKEN = re.compile(r"[\x00-\x08\x0e-\x1f\[\]]")  # Piper reads what is in double brackets as phonemes
+
+
+class Piper(Plugin[SpeechRequest, Audio]):
+    category = "tts"
+
+    def __init__(
+        self, voice: str, revision: str = "main", variation: _Variation = 1.0, threads: int | None = None
+    ) -> None:
+        """`voice` is a name such as en_US-ljspeech-medium, or an .onnx file with its .onnx.json beside it."""
+        path = _locate(voice, revision)
+        config = PiperConfig.from_dict(read_json(path.with_suffix(".onnx.json")))
+        config.noise_scale *= variation
+        config.noise_w_scale *= variation
+        self._voice = PiperVoice(config=config, session=open_session(path, threads or usable_cores()))
+        self._speakers: dict[str, int | None] = {path.stem: None, **(config.speaker_id_map or {})}
+
+    def run(self, request: SpeechRequest) -> Iterator[Audio]:
+        if request.voice is not None and request.voice not in self._speakers:
+            own = next(iter(self._speakers))
+            raise ValueError(f"{unknown_name('voice', request.voice[:100], self._speakers)} (this model's is {own})")
+        options = SynthesisConfig(
+            self._speakers.get(request.voice or ""), self._voice.config.length_scale / request.speed
+        )
+        for sentence in SentenceCutter().feed(_NOT_SPOKEN.sub(" ", request.text), is_last=True):
+            pcm = b"".join(chunk.audio_int16_bytes for chunk in self._voice.synthesize(sentence, options))
+            yield Audio(pcm, self._voice.config.sample_rate)
+
+
+def _locate(voice: str, revision: str) -> Path:
+    if voice.endswith(".onnx"):
+        if not (path := Path(voice).expanduser()).is_file():
+            raise ValueError(f"there is no file {path}")
+        return path
+    if not (parts := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", voice)):
+        raise ValueError(f"{voice!r} is neither an .onnx file nor a name such as en_US-ljspeech-medium")
+    from huggingface_hub import hf_hub_download
+
+    name = "/".join([*parts.group(2, 1, 3, 4), voice])
+    try:
+        hf_hub_download(_VOICES, f"{name}.onnx.json", revision=revision)
+        return Path(hf_hub_download(_VOICES, f"{name}.onnx", revision=revision))
+    except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
+        raise ValueError(f"the voice {voice} could not be fetched from {_VOICES}: {error}") from None

@@ -1,0 +1,92 @@
+"""Serves gRPC on the HTTP server's event loop, with its key, its limits and its TLS."""
+
+import logging
+from pathlib import Path
+
+from continuo.entrypoints.grpc import schema  # first, since it sets up how grpc is imported
+
+# isort: split
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from continuo.engine.plugins.registry import find_category
+from continuo.entrypoints.grpc import speech_services, text_services
+from continuo.entrypoints.grpc.guard import Guard
+from continuo.entrypoints.hosting.catalog import USABLE, Catalog
+from continuo.entrypoints.http.access import Key, api_key
+
+logger = logging.getLogger(__name__)
+
+_SERVICES = {  # with the categories that each needs
+    text_services.Generation: ("llm",),
+    text_services.Embeddings: ("embedding",),
+    speech_services.Transcription: ("asr",),
+    speech_services.Synthesis: ("tts",),
+    speech_services.Conversation: ("asr", "llm", "tts"),
+}
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would share the port unnoticed
+    "grpc.keepalive_time_ms": 30_000,  # a client that has vanished is noticed, and its work stops
+    "grpc.keepalive_timeout_ms": 10_000,
+    "grpc.http2.ping_timeout_ms": 10_000,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # how often clients may ping
+}
+_LAST_WORDS_S = 1.0  # for calls that draining has ended to send their errors
+
+
+class GrpcServer:
+    """Build it on the running loop."""
+
+    def __init__(self, catalog: Catalog, host: str) -> None:
+        self._catalog, settings = catalog, catalog.settings
+        options = _OPTIONS | {"grpc.max_receive_message_length": settings.max_body_bytes}
+        guard = Guard(Key(key) if (key := api_key(settings)) else None)
+        self._server = grpc.aio.server(interceptors=[guard], options=list(options.items()))
+        self._needs: dict[str, tuple[str, ...]] = {}
+        for kind, categories in _SERVICES.items():
+            getattr(schema.services, f"add_{kind.__name__}Servicer_to_server")(kind(catalog), self._server)
+            self._needs[f"continuo.v1.{kind.__name__}"] = categories
+        for category in dict.fromkeys(model.category for model in catalog.models if not model.failure):
+            self._add_own_services(category)
+        self._health, self._known = health.aio.HealthServicer(), dict[str, bool]()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([*self._needs, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self.port = self._listen(f"{host}:{settings.grpc_port}")
+
+    async def start(self) -> None:
+        await self.update_health()
+        await self._server.start()
+
+    async def update_health(self) -> None:
+        """For the whole server, for each service by its default models, and for each model by its name."""
+        catalog = self._catalog
+        states = {model.name: model.status in USABLE for model in catalog.models}
+        defaults = {model.category: states[model.name] for model in reversed(catalog.models)}
+        states |= {name: all(map(defaults.get, categories)) for name, categories in self._needs.items()}
+        for name, is_usable in (states | {"": catalog.status in ("ok", "degraded")}).items():
+            if self._known.get(name) != (serves := is_usable and not catalog.gate.is_draining):
+                self._known[name], statuses = serves, health_pb2.HealthCheckResponse
+                await self._health.set(name, statuses.SERVING if serves else statuses.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._server.stop(_LAST_WORDS_S)
+
+    def _add_own_services(self, category: str) -> None:
+        try:
+            if add := find_category(category).add_grpc_services:
+                self._needs |= dict.fromkeys(add(self._server, self._catalog), (category,))
+        except Exception:  # another package's code may raise anything
+            logger.exception("the gRPC services of the category %s could not be added", category)
+
+    def _listen(self, address: str) -> int:
+        certificate, key = self._catalog.settings.ssl_certfile, self._catalog.settings.ssl_keyfile
+        try:
+            if not certificate:
+                return int(self._server.add_insecure_port(address))
+            pair = Path(key or certificate).read_bytes(), Path(certificate).read_bytes()
+            return int(self._server.add_secure_port(address, grpc.ssl_server_credentials([pair])))
+        except RuntimeError:
+            raise ValueError(f"cannot listen for gRPC on {address}; is it taken?") from None

@@ -1,0 +1,93 @@
+"""Video jobs. They run whether or not their client waits, and their files are kept in memory."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.entrypoints.hosting.catalog import Catalog
+from continuo.managers.plugins import DiffusionRequest, Picture, Progress
+
+logger = logging.getLogger(__name__)
+
+_MOST_FINISHED = 1024
+_DENOISING_SHARE = 90  # percent
+
+
+@dataclass(eq=False)
+class Video:
+    model: str
+    request: DiffusionRequest
+    fps: int
+    id: str = field(default_factory=lambda: f"video_{uuid.uuid4().hex}")
+    created_at: int = field(default_factory=lambda: int(time.time()))
+    completed_at: int | None = None
+    status: str = "queued"
+    progress: int = 0
+    size: tuple[int, int] | None = None
+    error: tuple[str, str] | None = None  # a code and a message
+    file: bytes = b""
+    task: asyncio.Task[None] | None = None
+
+
+class Videos:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.jobs: dict[str, Video] = {}  # oldest first
+
+    def begin(self, model: str, request: DiffusionRequest, fps: int) -> Video:
+        video, admission = (
+            Video(self._catalog.model_for("diffusion", model, request).name, request, fps, size=request.size),
+            contextlib.ExitStack(),
+        )
+        admission.enter_context(self._catalog.gate.admit(1))
+        self.jobs[video.id], video.task = video, asyncio.create_task(self._make(video))
+        video.task.add_done_callback(lambda _: admission.close())
+        return video
+
+    def find(self, video_id: str) -> Video:
+        if video_id not in self.jobs:
+            message = f"there is no video {video_id[:100]!r}; it may have been dropped (--video-store-bytes)"
+            raise InvalidRequestError(message, "video_id", "video_not_found")
+        return self.jobs[video_id]
+
+    def cancel(self, video: Video) -> None:
+        if video.task and not video.completed_at:
+            video.task.cancel()
+            self._end(video, ("cancelled", "the job was cancelled"))
+
+    async def _make(self, video: Video) -> None:
+        from continuo.engine.media.video import mp4
+
+        frames: list[Picture] = []
+        try:
+            async with contextlib.aclosing(
+                self._catalog.run_admitted("diffusion", video.model, video.request)
+            ) as replies:
+                async for reply in replies:
+                    video.status = "in_progress"
+                    if isinstance(reply, Progress):
+                        video.progress = min(_DENOISING_SHARE * reply.done // max(reply.total, 1), _DENOISING_SHARE)
+                    else:
+                        frames.append(reply)
+            video.size, video.file = (
+                (frames[0].width, frames[0].height),
+                await asyncio.to_thread(mp4, frames, video.fps),
+            )
+            video.progress = 100
+            self._end(video, None)
+        except (InvalidRequestError, EngineError) as error:
+            self._end(video, ("invalid_request" if isinstance(error, ValueError) else "server_error", str(error)))
+        except Exception:
+            logger.exception("%s failed", video.id)
+            self._end(video, ("server_error", "internal error; the server's log has the cause"))
+
+    def _end(self, video: Video, error: tuple[str, str] | None) -> None:
+        video.status, video.error, video.completed_at = "failed" if error else "completed", error, int(time.time())
+        older = [own for own in self.jobs.values() if own.completed_at and own is not video]
+        held = len(video.file) + sum(len(own.file) for own in older)
+        while older and (held > self._catalog.settings.video_store_bytes or len(older) >= _MOST_FINISHED):
+            held -= len(self.jobs.pop(older.pop(0).id).file)

@@ -1,0 +1,143 @@
+"""What a plugin is, and the requests and replies of the built-in categories. `continuo.plugins` exports all of it."""
+
+import abc
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+Tensors = dict[str, Any]  # of torch
+SPEECH_RATE = 16_000
+
+
+class Plugin(abc.ABC, Generic[Request, Reply]):
+    """Pure computation, in a process of its own. Its constructor takes the config's parameters, and loads the model."""
+
+    category: ClassVar[str]
+
+    @abc.abstractmethod
+    def run(self, request: Request) -> Iterator[Reply]:
+        """At each reply the call may be cancelled, or another may take a turn. A `ValueError` refuses the request.
+
+        After a crash it is run again, and as many replies as were delivered are skipped.
+        """
+
+
+class Stage(NamedTuple):
+    name: str
+    worker: int  # from 0, among those of this stage
+
+
+class StagedPlugin(abc.ABC, Generic[Request, Reply]):
+    """For a category with stages. Its constructor gets a `Stage` first, and loads only what that one needs."""
+
+    category: ClassVar[str]
+
+    @abc.abstractmethod
+    def run(self, request: Request, tensors: Tensors) -> Generator[Reply, None, Tensors | None]:
+        """Like `Plugin.run`. It gets the tensors that the stage before returned."""
+
+
+class Models(Protocol):
+    """The server's models, as a gRPC service of a plugin's own sees them."""
+
+    def run(self, category: str, model: str, request: Any) -> AsyncGenerator[Any, None]:
+        """An empty `model` is the category's default. Closing the generator cancels the call."""
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    request: Any  # a type that msgspec can encode
+    reply: Any
+    stages: tuple[str, ...] = ()
+    # Adds services to a grpc.aio.Server, and returns their full names.
+    add_grpc_services: Callable[[Any, Models], Sequence[str]] | None = None
+
+
+class TextRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """It has a prompt or messages."""
+
+    prompt: str | list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+    params: dict[str, Any] = {}  # by the names of `SamplingParams`
+
+
+class TextDelta(msgspec.Struct, frozen=True):
+    text: str
+    token_ids: Sequence[int] = ()
+    finish_reason: str | None = None
+    prompt_tokens: int = 0  # in the last
+    reasoning: str = ""
+
+
+class EmbeddingRequest(msgspec.Struct, frozen=True):
+    texts: list[str]
+    dimensions: int | None = None
+
+
+class Vector(msgspec.Struct, frozen=True):
+    """One for each text, in order."""
+
+    values: list[float]
+    prompt_tokens: int = 0
+
+
+class TranscriptionRequest(msgspec.Struct, frozen=True):
+    pcm: bytes  # 16-bit mono, at 16 kHz
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float = 0.0
+
+    def samples(self) -> NDArray[np.float32]:
+        """From -1 to 1."""
+        return np.frombuffer(self.pcm, "<i2").astype(np.float32) / np.float32(32768)
+
+
+class Segment(msgspec.Struct, frozen=True):
+    text: str  # with any space that parts it from the one before
+    start: float  # in seconds
+    end: float
+    language: str = ""
+
+
+class SpeechRequest(msgspec.Struct, frozen=True):
+    text: str
+    voice: str | None = None  # None is the model's default
+    speed: float = 1.0
+
+
+class Audio(msgspec.Struct, frozen=True):
+    pcm: bytes  # 16-bit mono
+    sample_rate: int
+
+
+class DiffusionRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """`None` is the model's default."""
+
+    prompt: str
+    seed: int
+    negative_prompt: str | None = None
+    size: tuple[int, int] | None = None  # width and height
+    count: int = 1
+    frames: int | None = None  # set for a video
+    steps: int | None = None
+    guidance: float | None = None
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    done: int
+    total: int
+
+
+class Picture(msgspec.Struct, frozen=True, tag=True):
+    """An image, or a video's next frame."""
+
+    rgb: bytes
+    width: int
+    height: int

@@ -1,0 +1,1 @@
+"""Where sentences and spoken turns begin and end."""

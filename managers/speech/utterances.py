@@ -1,0 +1,57 @@
+"""Finds utterances in a stream of audio, from each frame's probability of being speech."""
+
+from collections import deque
+from typing import NamedTuple
+
+from continuo.managers.plugins import SPEECH_RATE
+
+FRAME_SAMPLES = 512
+FRAME_S = FRAME_SAMPLES / SPEECH_RATE
+_SPEECH_ABOVE, _SILENCE_BELOW = 0.5, 0.35  # between them, nothing changes
+_FRAMES_TO_BEGIN = 3  # a click or a cough is shorter
+_FRAMES_BEFORE = 12  # kept from before it was detected, so that its first sound is whole
+_LONGEST_FRAMES = int(29 / FRAME_S)  # what Whisper hears at once
+
+
+class Began(NamedTuple):
+    at: float  # seconds into the stream
+
+
+class Utterance(NamedTuple):
+    pcm: bytes
+    start: float  # of `pcm`
+    is_cut: bool = False  # it was too long, and goes on in the next
+
+
+class UtteranceFinder:
+    def __init__(self, silence_s: float) -> None:
+        self._silence_frames = max(round(silence_s / FRAME_S), 1)
+        self._frames: deque[bytes] = deque()
+        self._seen = self._streak = 0  # the streak is of frames that would change the state
+        self._is_speaking = False
+
+    def feed(self, frame: bytes, probability: float) -> Began | Utterance | None:
+        self._frames.append(frame)
+        self._seen += 1
+        if not self._is_speaking:
+            self._streak = self._streak + 1 if probability >= _SPEECH_ABOVE else 0
+            if len(self._frames) > _FRAMES_BEFORE:
+                self._frames.popleft()
+            if self._streak < _FRAMES_TO_BEGIN:
+                return None
+            self._is_speaking, self._streak = True, 0
+            return Began((self._seen - _FRAMES_TO_BEGIN) * FRAME_S)
+        is_silent = probability < (_SPEECH_ABOVE if self._streak else _SILENCE_BELOW)
+        self._streak = self._streak + 1 if is_silent else 0
+        if self._streak >= self._silence_frames:
+            return self.finish()
+        return self._take(is_cut=True) if len(self._frames) >= _LONGEST_FRAMES else None
+
+    def finish(self) -> Utterance | None:
+        was_speaking, self._is_speaking, self._streak = self._is_speaking, False, 0
+        return self._take(is_cut=False) if was_speaking else None
+
+    def _take(self, is_cut: bool) -> Utterance:
+        utterance = Utterance(b"".join(self._frames), (self._seen - len(self._frames)) * FRAME_S, is_cut)
+        self._frames.clear()
+        return utterance

@@ -1,0 +1,11 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _servers_find_the_test_plugins():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "lib"), prepend=os.pathsep)
+        yield

@@ -1,0 +1,57 @@
+"""Plugins that load at once, and misbehave on request."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from continuo.plugins import Plugin, TextDelta, Vector
+
+
+class Parrot(Plugin):
+    """It says the prompt back, a word at a time. Some words are orders."""
+
+    category = "llm"
+
+    def __init__(self, suffix: str = "", pause: float = 0.0, notes: Path | None = None):
+        self.suffix, self.pause, self.notes = suffix, pause, notes
+
+    def run(self, request):
+        words = (request.prompt or request.messages[-1]["content"]).split()
+        try:
+            for number, word in enumerate(words):
+                self.obey(word)
+                time.sleep(self.pause)
+                yield Vector([]) if word == "MISTYPE" else TextDelta(f"{word}{self.suffix} ", [number])
+        except GeneratorExit:
+            if self.notes:
+                (self.notes / f"cancelled-{words[0]}").touch()
+            raise
+        yield TextDelta("", finish_reason="stop", prompt_tokens=len(words))
+
+    def obey(self, word):
+        if word == "REFUSE":
+            raise ValueError("that word is refused")
+        if word == "RAISE":
+            raise RuntimeError("a bug in the plugin")
+        if word == "DIE" or (word.endswith("ONCE") and not (self.notes / word).exists()):
+            (self.notes / word).touch()
+            time.sleep(0.1)  # so that what it has said arrives
+            time.sleep(1000) if word == "HANG_ONCE" else os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Lengths(Plugin):
+    category = "embedding"
+
+    def run(self, request):
+        yield from (Vector([float(len(text)), 1.0], 1) for text in request.texts)
+
+
+class Unloadable(Plugin):
+    category = "tts"
+
+    def __init__(self):
+        raise OSError("the voice file is missing")
+
+    def run(self, request):
+        yield from ()
