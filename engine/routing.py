@@ -20,6 +20,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.wake: Callable[[], object] = lambda: None
         self.pieces: deque[TextPiece] = deque()
+        self.worth_waking_for = 1  # pieces, unless one is a sequence's last
         self._woken = False
         self._most_unread = sys.maxsize
         self._set_paused: Callable[[bool], object] = lambda paused: None
@@ -82,7 +83,8 @@ class Router:
                 if piece.ending:
                     self.routes.pop(piece.sequence_id, None)
                 mailbox.put(piece)
-                touched.add(mailbox)
+                if piece.ending or len(mailbox.pieces) >= mailbox.worth_waking_for:
+                    touched.add(mailbox)
         for mailbox in touched:
             mailbox.notify()
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# uvloop accepts one connection from each listener in a turn, and a busy server's turns are long.
+_ACCEPTS_AT_ONCE = 32
 _KEEP_ALIVE_S = 120  # longer than clients' pools keep a connection, so that they are the ones to close it
 
 
@@ -72,7 +74,7 @@ class Server(uvicorn.Server):
             await self.grpc.start()
             self._announcements.append(f"gRPC is on {shown}:{self.grpc.port}")
         self._announcements.append(f"serving on {'https' if settings.ssl_certfile else 'http'}://{shown}:{port}")
-        await super().startup(sockets)
+        await super().startup([*sockets, *(sockets[0].dup() for _ in range(_ACCEPTS_AT_ONCE - 1))])
 
     async def on_tick(self, counter: int) -> bool:
         catalog = self._catalog

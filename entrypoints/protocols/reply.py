@@ -28,6 +28,7 @@ TRANSLATIONS: dict[str, type[Chat | Completion | Messages | Responses | Embeddin
     **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Rerank),
     "/generate": Generate,
 }
+_PIECES_AT_ONCE = 32  # for a reply that is not streamed; waking costs more than a token does
 _QUICK_ENTRIES = 1000  # a larger reply is built off the event loop
 
 
@@ -50,6 +51,7 @@ class Reply:
         self._translation.release()
 
     async def whole(self) -> bytes:
+        self.stream._call.mailbox.worth_waking_for = _PIECES_AT_ONCE
         while deltas := await self.stream._next_deltas():
             self._check_size(self.collector.num_logprobs, "logprobs", "stream it")
             self._translation.absorb(deltas)
