@@ -23,6 +23,7 @@ from servers import MODEL, continuo_command, launched, server_info, wait_until_i
 
 from continuo.entrypoints.bench.workload import WORDS
 
+STAGES = ("prefill", "decode")
 FEATURES = [
     {"temperature": 0},
     {"n": 3, "top_p": 0.9},
@@ -60,19 +61,25 @@ def ask(port, path, body, hangs_up=False):
 
 
 def catch_a_transfer(port, calls, rng):
-    """Freezes a sender until a fetch is stuck on it. Returns one of the two ends, and the sender."""
+    """Holds a receiver until a fetch is due, and then lets it begin on a frozen sender. Returns an end, and the sender."""
+
+    def has_inbound():
+        return next(own["inbound"] for own in server_info(port)["workers"] if own["name"] == names[1])
+
     while not all(call.done() for call in calls):
         info = server_info(port)
-        pids = {own["role"]: own for own in info["processes"]}
-        sender = pids[rng.choice([own["name"] for own in info["workers"] if own["stage"] == "prefill"])]
-        (process := psutil.Process(sender["pid"])).suspend()
-        time.sleep(0.01)
-        if any(own["inbound"] for own in server_info(port)["workers"]):
-            time.sleep(0.5)  # far longer than any transfer takes
-            if stuck := [own["name"] for own in server_info(port)["workers"] if own["inbound"]]:
-                return rng.choice([sender, pids[stuck[0]]]), process
-        process.resume()
-        time.sleep(rng.random() / 50)
+        names = [rng.choice([own["name"] for own in info["workers"] if own["stage"] == stage]) for stage in STAGES]
+        ends = [next(own for own in info["processes"] if own["role"] == name) for name in names]
+        sender, receiver = (psutil.Process(own["pid"]) for own in ends)
+        receiver.suspend()
+        time.sleep(0.1)
+        if is_due := has_inbound():
+            sender.suspend()
+        receiver.resume()
+        time.sleep(0.3 if is_due else 0.02)  # far longer than any transfer takes
+        if is_due and has_inbound():
+            return rng.choice(ends), sender
+        sender.resume()
     raise SystemExit("the work ran out before a transfer was caught")
 
 

@@ -1,6 +1,6 @@
 """Times the gaps between tokens under a stream of long prompts: split stages against two whole replicas.
 
-Each worker has one thread, and on Linux a core of its own. Requests arrive at the same moments in both runs.
+Each worker has one thread, and on Linux a core of its own. Requests arrive at the same random moments in both runs.
 """
 
 import argparse
@@ -44,16 +44,22 @@ def main():
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=1000)
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--interval", type=float, default=5.0, help="the mean seconds between arrivals")
+    parser.add_argument("--load", type=float, default=0.7, help="the share of one core that the prompts alone take")
     args, flags = parser.parse_known_args()
     rng, worst = random.Random(0), {}
-    moments = sorted(rng.uniform(0, args.requests * args.interval) for _ in range(args.requests))
-    jobs = [(own, Job(rng.choices(range(100, 20000), k=args.prompt_tokens), args.max_tokens)) for own in moments]
+    first_job, *jobs = (
+        Job(rng.choices(range(100, 20000), k=args.prompt_tokens), args.max_tokens) for _ in range(args.requests + 1)
+    )
+    moments = []
     for name, topology in TOPOLOGIES.items():
         with launched(continuo_command(args.model, "--threads", "1", *topology, *flags)) as server:
             with contextlib.suppress(AttributeError):
                 pin(server_info(server.port))
-            timings = run(server, jobs)
+            interval = server.send(Job(first_job.prompt, 1)).seconds / args.load
+            if not moments:
+                moments = sorted(rng.uniform(0, args.requests * interval) for _ in jobs)
+                print(f"A prompt arrives every {interval:.1f} s on average")
+            timings = run(server, list(zip(moments, jobs, strict=True)))
             stages = {own["stage"]: own for own in server_info(server.port)["workers"]}
         gaps = [1000 * (after - before) for timing in timings for before, after in pairwise(timing.chunks)]
         worst[name], first = (
