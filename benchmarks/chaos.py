@@ -61,7 +61,7 @@ def ask(port, path, body, hangs_up=False):
 
 
 def catch_a_transfer(port, calls, rng):
-    """Holds a receiver until a fetch is due, and then lets it begin on a frozen sender. Returns an end, and the sender."""
+    """Holds a receiver until a fetch is due, then lets it begin on a frozen sender. Returns an end, and the sender."""
 
     def has_inbound():
         return next(own["inbound"] for own in server_info(port)["workers"] if own["name"] == names[1])
