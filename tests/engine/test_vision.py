@@ -87,7 +87,7 @@ def test_an_image_is_encoded_once_and_keys_its_prefix(model, caplog):
 
 
 def test_the_same_answer_under_pressure_with_no_room_for_features(model, seeing, monkeypatch):
-    monkeypatch.setattr("continuo.engine.worker.image_queue._CACHE_BYTES", 1)
+    monkeypatch.setattr("continuo.engine.worker.features.CACHE_BYTES", 1)
     params = [GREEDY | {"max_tokens": 90, "ignore_eos": True, "regex": "[a-z]+" if i % 2 else None} for i in range(6)]
     tight = {"kv_cache_tokens": 400, "max_num_batched_tokens": 7, "speculative_config": {"model": model[0]}}
     with inline(model[0], dtype="float32", async_scheduling=True, enable_prefix_caching=False, **tight) as engine:

@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from continuo import AsyncEngine
+from continuo.engine.orchestrator.reports import Reports
 from continuo.managers.messages import Stats, TextBatch
 from continuo.managers.meter import Meter
 from support.engines import assert_drained, random_prompt, wait_until
@@ -67,9 +69,11 @@ def test_metrics_count_what_happened(server):
 
 
 def test_gauges_follow_the_worker_and_counters_outlive_it():
-    meter = Meter()
-    for stats in (Stats(preemptions=3, generated_tokens=9), Stats(2, 1, 5, 3, generated_tokens=1, num_blocks=20)):
-        meter.observe(TextBatch(stats=stats), 0.0)
+    meter, reports = Meter(), Reports()
+    lost, living = (Mock(stats=Stats(), open_sequences=0, ranks=[]) for _ in range(2))
+    meter.observe(reports.add(lost, TextBatch(stats=Stats(7, 7, 7, 3, num_blocks=10))), 0.0)
+    meter.observe(reports.add(living, TextBatch(stats=Stats(2, 1, 5, 3, num_blocks=20))), 0.0)
+    meter.observe(reports.lose(lost, with_ranks=True), 0.0)
     names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "num_preemptions_total")
     assert [meter.values()[name] for name in names] == [2, 1, 0.25, 6]
 
