@@ -135,7 +135,9 @@ def main():
     with launched(command) as server, ThreadPoolExecutor(24) as pool:
         expected = [choices for choices, _ in pool.map(lambda request: ask(server.port, *request), requests)]
         assert all(choices[0]["index"] == 0 for choices in expected), "a request failed with no fault"
-        calls = [pool.submit(ask, server.port, *request, i in leavers) for i, request in enumerate(requests)]
+        # On the first run's cache, no prompt would be read or transferred again.
+        cold = [(path, body | {"cache_salt": "disturbed"}) for path, body in requests]
+        calls = [pool.submit(ask, server.port, *request, i in leavers) for i, request in enumerate(cold)]
         pauses = disturb(server.port, calls, args.faults, rng)
         outcomes = [call.result() for call in calls]
         wait_until_idle(server.port)
