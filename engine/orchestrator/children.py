@@ -29,6 +29,7 @@ class Fault(NamedTuple):
     is_bad_input: bool = False
     may_be_a_requests: bool = True
     is_echo: bool = False
+    last_heard: float = float("inf")  # of a child that fell silent
 
 
 class Patience(NamedTuple):
@@ -53,7 +54,7 @@ class Child:
         self.hello: Hello | None = None
         self.ready: Ready | None = None
         self.news: list[News] = []
-        self.usage = Usage()
+        self.usage, self.heard_at = Usage(), time.monotonic()
         is_detokenizer = role == "detokenizer"  # it always runs on this machine
         self.control = links.receiver(f"control-{serial}", ON_CONTROL, is_local=is_detokenizer)
         self.text = (
@@ -80,6 +81,7 @@ class Child:
 
     def read_control(self) -> None:
         while self.control.has_message():
+            self.heard_at = time.monotonic()
             match message := self.control.receive():
                 case Beat():
                     self._silent_s, self.usage = 0.0, message.usage
@@ -112,7 +114,8 @@ class Child:
         how = self._hang(patience, has_order or not self.ready) if ending is None else _describe(ending)
         # A request can run a worker out of memory, but nothing that a detokenizer is sent gets it killed.
         is_stray = self.role == "detokenizer" and ending == -signal.SIGKILL
-        return Fault(f"{subject} {how}", f"{subject} {how}", may_be_a_requests=not is_stray) if how else None
+        cause = f"{subject} {how}"
+        return Fault(cause, cause, may_be_a_requests=not is_stray, last_heard=self.heard_at) if how else None
 
     def stop(self, folder: Path) -> None:
         self.process.stop()

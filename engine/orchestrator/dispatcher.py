@@ -15,6 +15,7 @@ from continuo.managers.messages import Abort, Request, Submit
 from continuo.managers.scheduler.lending import hashes_of
 
 _ENCODED_IMAGES = 256  # about as many as an encoder's cache holds
+_SHORT_TURN_BLOCKS = 8  # read by the session's decoder, since no reader has the last answer
 
 
 class Dispatcher:
@@ -28,6 +29,7 @@ class Dispatcher:
         self._encoders: list[Crew] = []
         self._readers: list[Crew] = []
         self._decoders: list[Crew] = []
+        ledger.on_turn_end = self._note_turn
 
     @property
     def can_serve(self) -> bool:
@@ -39,26 +41,25 @@ class Dispatcher:
         self._readers = [crew for crew in crews if crew.stage == "prefill"]
         self._decoders = [crew for crew in crews if crew.stage in ("decode", "worker")]
 
-    def dispatch(self, crews: dict[str, Crew], entries: list[Entry], is_trial: bool) -> None:
-        """A sequence on trial runs in one place, so that a failure there is its own."""
+    def dispatch(self, crews: dict[str, Crew], entries: list[Entry]) -> None:
         for name, sequence_ids in self._ledger.take_aborts().items():
             if name in crews:
                 crews[name].send(Abort(sequence_ids))
         requests: defaultdict[Crew, list[Request]] = defaultdict(list)
         for siblings in sibling_groups(entries) if self.can_serve else ():
-            if placed := self._route(siblings, is_trial):
+            if placed := self._route(siblings):
                 requests[placed[0]].append(placed[1])
         for crew, own in requests.items():
             crew.send(Submit(own))
         self.handovers.send_releases()
 
-    def _route(self, siblings: list[Entry], is_trial: bool) -> tuple[Crew, Request] | None:
+    def _route(self, siblings: list[Entry]) -> tuple[Crew, Request] | None:
         ledger, first = self._ledger, siblings[0]
         if self._isolates and not first.epoch and first.bound_for is None:
             request = replace(first.request, cache_salt=secrets.token_hex(16))
             for entry in siblings:
                 entry.request = request
-        if self._encoders and first.request.extras.images and first.bound_for is None and not is_trial:
+        if self._encoders and first.request.extras.images and first.bound_for is None:
             images = self._images(first.request)
             self.handovers.encode(siblings, self._choose(self._encoders, list(images), ""), images)
             return None
@@ -66,21 +67,23 @@ class Dispatcher:
         if crew and crew in self._decoders:
             return crew, ledger.place(siblings, crew.name)
         hashes = self._hashes(first)
-        crew = crew or self._first_stop(first, hashes, is_trial)
-        hands_over = crew in self._readers and self._may_hand_over(first) and not is_trial
+        crew = crew or self._first_stop(first, hashes)
+        if first.bound_for is None and self.handovers.queue_behind(siblings, crew):
+            return None
+        hands_over = crew in self._readers and self._may_hand_over(first)
         if hands_over:
             self.handovers.read(siblings, crew, hashes, self._images(first.request))
         return crew, ledger.place(siblings, crew.name, hands_over)
 
-    def _first_stop(self, entry: Entry, hashes: list[bytes], is_trial: bool = False) -> Crew:
+    def _first_stop(self, entry: Entry, hashes: list[bytes]) -> Crew:
         session = entry.request.session
         if not self._decoders or (self._readers and self._shape.pooling):
             return self._choose(self._readers + self._decoders, hashes, session)
-        if self._readers and not is_trial:
+        if self._readers:
             # Where a decoder has every full block there is nothing to send it, and little left to read.
             cached = self.placement.match(self._peek(self._decoders, hashes, session).name, hashes)
             is_scored = entry.request.sampling.prompt_logprobs is not None and not entry.token_ids
-            if is_scored or cached < len(hashes):
+            if is_scored or len(hashes) - cached > (_SHORT_TURN_BLOCKS if session and cached else 0):
                 return self._choose(self._readers, hashes, session)
         return self._choose(self._decoders, hashes, session)
 
@@ -95,13 +98,19 @@ class Dispatcher:
         return self._open[self.placement.choose(crews[0].stage, loads, hashes, session)]
 
     def _choose(self, crews: list[Crew], hashes: list[bytes], session: str) -> Crew:
-        crew = self._peek(crews, hashes, session)
+        self._note(crew := self._peek(crews, hashes, session), hashes)
+        return crew
+
+    def _note_turn(self, entry: Entry) -> None:
+        if (crew := self._open.get(entry.place)) and crew.is_ready:
+            self._note(crew, self._hashes(entry))
+
+    def _note(self, crew: Crew, hashes: list[bytes]) -> None:
         ready = crew.ranks[0].ready
         capacity = (
             _ENCODED_IMAGES if crew.stage == "encode" else max(ready.num_blocks if ready else 0, crew.stats.num_blocks)
         )
         self.placement.note(crew.name, hashes if self._has_caches or crew.stage == "encode" else [], capacity)
-        return crew
 
     def _may_hand_over(self, entry: Entry) -> bool:
         return bool(self._decoders) and entry.request.sampling.max_tokens > len(entry.token_ids) + 1

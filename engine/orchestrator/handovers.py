@@ -29,6 +29,10 @@ class Handover:
     offered_at: float = 0.0
     has_arrived: bool = False
 
+    @property
+    def priority(self) -> int:
+        return self.entries[0].request.priority
+
 
 class Handovers:
     def __init__(self, ledger: Ledger, choose_target: Callable[[Handover], Crew | None]) -> None:
@@ -49,6 +53,21 @@ class Handovers:
         """Call it before they are submitted there."""
         source.send(Keep(self._open(siblings, source, hashes, images), [own.id for own in siblings], hashes, images))
 
+    def queue_behind(self, siblings: list[Entry], target: Crew) -> bool:
+        """Has them wait for the last fetch that is due there, if any. Otherwise they would keep taking its room."""
+        due = [
+            own
+            for own in (self.open.values() if self.inbound[target.name] else ())
+            if own.target is target and not own.has_arrived and own.priority <= siblings[0].request.priority
+        ]
+        if last := max(due, key=lambda own: (own.priority, own.offered_at), default=None):
+            last.entries = [*last.entries, *siblings]
+            self._of |= dict.fromkeys(siblings, last)
+            self.inbound[target.name] += len(siblings)
+            for entry in siblings:
+                self._ledger.park(entry)
+        return last is not None
+
     def take_up_read_prompts(self) -> None:
         while self._ledger.handed_over:
             entries, self._ledger.handed_over = self._ledger.handed_over, []
@@ -57,7 +76,7 @@ class Handovers:
                     continue
                 if not (handover := self._of.get(entry)):
                     self._ledger.unpark(entry, None)
-                elif handover.has_arrived:  # with a sibling
+                elif handover.has_arrived:
                     self._ledger.unpark(entry, handover.target.name if handover.target else "")
                 elif not handover.target:
                     self._fetch(handover)
@@ -67,7 +86,8 @@ class Handovers:
             return
         crew.totals["waiting_seconds_total"] += moved.waited_s
         if crew is handover.source:
-            self._fetch(handover) if not moved.error else self._arrive(handover)
+            if not handover.target:  # or else its first token came sooner
+                self._fetch(handover) if not moved.error else self._arrive(handover)
             return
         if moved.error:
             logger.warning(
@@ -112,7 +132,7 @@ class Handovers:
         self._count(handover, -1)
         handover.target, handover.offered_at = target, time.monotonic()
         self._count(handover, 1)
-        target.send(Fetch(handover.id, handover.source.docks, handover.hashes, handover.images))
+        target.send(Fetch(handover.id, handover.source.docks, handover.hashes, handover.images, handover.priority))
 
     def _arrive(self, handover: Handover, is_prepared: bool = True) -> None:
         if handover.has_arrived:

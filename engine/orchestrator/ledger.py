@@ -7,8 +7,9 @@ sequences are *held*. One that is between two stages is *parked*.
 """
 
 import itertools
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -41,6 +42,7 @@ class Entry:
     epoch: int = 0
     place: str = ""  # the worker that has it
     placed_length: int = 0  # of its output, then
+    placed_time: float = 0.0
     hands_over: bool = False  # that worker is to make one token, and the next stage the rest
     bound_for: str | None = None  # the worker that a handover has prepared; empty if it found none
     is_paused: bool = False
@@ -61,6 +63,7 @@ class Ledger:
         self.handed_over: list[Entry] = []  # newly parked, by their first token
         self.held: dict[int, Entry] = {}
         self.weight_version: WeightVersion = 0
+        self.on_turn_end: Callable[[Entry], None] = lambda _: None  # for a session's sequences
         self._is_holding = False
         self._arrivals = itertools.count()
         self._vocabulary, self._detokenizer = vocabulary, DetokenizerManager(vocabulary)
@@ -121,6 +124,8 @@ class Ledger:
             else:
                 del self.placed[entry.id], self.placed_at[entry.place][entry.id], self.entries[entry.id]
                 piece.weight_version = self.weight_version
+                if entry.request.session:
+                    self.on_turn_end(entry)
             kept.append(piece)
         batch.pieces = kept
         return batch
@@ -135,7 +140,7 @@ class Ledger:
         request = replace(siblings[0].request, choices=[entry.choice() for entry in siblings])
         for entry in siblings:
             entry.place, entry.placed_length, entry.hands_over = place, len(entry.token_ids), hands_over
-            entry.bound_for = None
+            entry.bound_for, entry.placed_time = None, time.monotonic()
             self.placed[entry.id] = self.placed_at[place][entry.id] = self.waiting.pop(entry.id)
         if hands_over:
             return replace(request, sampling=replace(request.sampling, max_tokens=len(siblings[0].token_ids) + 1))

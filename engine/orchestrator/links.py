@@ -78,6 +78,7 @@ class Fetch(msgspec.Struct, tag=True):
     sources: list[str]  # each rank's dock
     hashes: list[bytes]
     images: dict[bytes, int]
+    priority: int
 
 
 class Release(msgspec.Struct, tag=True):
@@ -87,7 +88,7 @@ class Release(msgspec.Struct, tag=True):
 
 
 class Moved(msgspec.Struct, tag=True):
-    """The answer to `Encode` or `Fetch`."""
+    """The answer to `Encode`, `Keep` or `Fetch`."""
 
     shipment: int
     error: str | None = None

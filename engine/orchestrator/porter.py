@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Porter:
         self._host, self._dock, self._peers, self._report = host, dock, peers, report
         self._holdings: dict[int, _Holding] = {}  # by shipment
         self._kept: dict[int, _Holding] = {}  # by the id of a sequence that has yet to end
-        self._queue: dict[int, _Holding] = {}  # fetches that wait for room, in order
+        self._queue: dict[int, Fetch] = {}  # those that wait for room, in order of arrival
         self._imports: dict[int, _Import] = {}
         self._new_stats: Callable[[], Stats] | None = None  # set when blocks have moved with no step to report it
 
@@ -64,7 +65,7 @@ class Porter:
             holding = self._holdings[message.shipment] = _Holding(message, self._host.stores())
             holding.stores.features.pin(message.images)
             if isinstance(message, Fetch):
-                self._queue[message.shipment] = holding
+                self._queue[message.shipment] = message
             else:
                 self._kept |= dict.fromkeys(message.sequence_ids, holding)
                 self._dock.offer(message.shipment, None)
@@ -74,8 +75,8 @@ class Porter:
 
     def step(self) -> TokenBatch | None:
         self._finish_imports()
-        while self._queue and self._begin_import(next(iter(self._queue.values()))):
-            del self._queue[next(iter(self._queue))]
+        while self._queue and self._begin_import(fetch := min(self._queue.values(), key=attrgetter("priority"))):
+            del self._queue[fetch.shipment]
         report = self._host.step()
         for sequence_id, ending in report.endings.items() if report and self._kept else ():
             # An abort may be of the same id's earlier placing.
@@ -91,14 +92,15 @@ class Porter:
         holding.blocks, self._new_stats = lend(stores.scheduler, order.hashes), stores.scheduler.stats
         features = {key: Rows([stores.features[key]]) for key in order.images if key in stores.features}
         self._dock.offer(order.shipment, features | {_BLOCKS: Rows(stores.blocks, holding.blocks)})
+        # Its sequence may end with this token, and the siblings may need these very blocks to run.
+        self._report(Moved(order.shipment))
 
-    def _begin_import(self, holding: _Holding) -> bool:
-        order, stores = holding.order, holding.stores
-        assert isinstance(order, Fetch)
+    def _begin_import(self, order: Fetch) -> bool:
+        stores = (holding := self._holdings[order.shipment]).stores
         lacking = {key: count for key, count in order.images.items() if key not in stores.features}
         if self._is_on_its_way(order, lacking) or (lacking and not stores.features.make_room() and self._host.has_work):
             return False
-        if not (room := reserve(stores.scheduler, order.hashes)):
+        if not (room := reserve(stores.scheduler, order.hashes, order.priority)):
             return False
         holding.blocks, row = room.blocks, stores.feature_row
         features = {key: row.new_empty(count, row.shape[1]) for key, count in lacking.items()}

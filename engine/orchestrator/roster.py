@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 
 from continuo.configs.derived import Stage, stage_sizes
+from continuo.configs.model import ModelFiles
 from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.crew import Crew, Site
 from continuo.engine.orchestrator.launching import num_ranks
@@ -19,6 +20,15 @@ class Roster:
         self.crews: dict[str, Crew] = {}  # always a new dict, because other threads read it
         self.joining: dict[Crew, Future[str]] = {}
         self.leaving: dict[Crew, list[Future[str]]] = {}
+
+    @property
+    def serving(self) -> list[Crew]:
+        """Those that can generate now, and are staying."""
+        return [own for own in self.crews.values() if own.is_ready and own.stage != "encode" and not own.is_draining]
+
+    def files_in_use(self) -> list[ModelFiles]:
+        """A worker that is loading may still need weights that the others have left behind."""
+        return [own.state.files for own in self.crews.values() if own.state]
 
     def hire_first(self) -> None:
         sizes = stage_sizes(self._settings)

@@ -84,11 +84,13 @@ class Staged:
         is_random = updated.is_random or not check.needs_folder
         return replace(updated, updates=tuple(updated.updates[index] for index in check.needed), is_random=is_random)
 
-    def prune_around(self, files: ModelFiles) -> None:
-        """Removes whatever a worker that loads `files` does not read."""
+    def prune_around(self, in_use: list[ModelFiles]) -> None:
+        """Removes whatever no worker reads that loads one of these."""
+        folders = {files.folder for files in in_use if not files.is_random}
+        updates = {update for files in in_use for update in files.updates}
         for version in self.folder.parent.glob("version-*"):
-            if os.fsencode(version) != files.folder or files.is_random:
-                unread = [path for path in version.iterdir() if os.fsencode(path) not in files.updates]
+            if os.fsencode(version) not in folders:
+                unread = [path for path in version.iterdir() if os.fsencode(path) not in updates]
                 if len(unread) == len(list(version.iterdir())):
                     shutil.rmtree(version, ignore_errors=True)
                 for path in unread:

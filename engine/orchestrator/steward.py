@@ -7,12 +7,13 @@ worker cannot reach its new state, it goes back to the old one before any reques
 
 import contextlib
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import InvalidStateError
 
 from msgspec.structs import replace
 
 from continuo.configs.errors import AsleepError, EngineError
+from continuo.configs.model import ModelFiles
 from continuo.engine.orchestrator.base import Change, Command, Pause
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orders import Become, Check, Order, Verdict, WorkerState
@@ -22,8 +23,8 @@ _LOSSES_TO_GIVE_UP = 2  # workers lost to one order; the first may be chance
 
 
 class Steward:
-    def __init__(self, ledger: Ledger, state: WorkerState) -> None:
-        self.ledger, self.state = ledger, state
+    def __init__(self, ledger: Ledger, state: WorkerState, files_in_use: Callable[[], list[ModelFiles]] = list) -> None:
+        self.ledger, self.state, self._files_in_use = ledger, state, files_in_use
         self.is_falling_asleep = False
         self.order: Order | None = None  # until it has its verdict
         self._changes: deque[Change] = deque()
@@ -92,7 +93,7 @@ class Steward:
         elif staged:
             self._updates += 1
             self.ledger.weight_version = self._updates if change.version is None else change.version
-            staged.prune_around(self.state.files)
+            staged.prune_around([self.state.files, *self._files_in_use()])
         return verdict
 
     def _drain(self, aborts: bool) -> Iterator[None]:

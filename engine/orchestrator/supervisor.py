@@ -27,7 +27,7 @@ from continuo.engine.orchestrator.sockets import Links, Receiver
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.suspects import Suspects
 from continuo.engine.orders import Become
-from continuo.managers.messages import Abort, TextBatch
+from continuo.managers.messages import Abort, Submit, TextBatch
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Supervisor:
         isolates = not settings.enable_prefix_caching and "prefill" in stage_sizes(settings)
         self._model = replace(model, settings=replace(settings, enable_prefix_caching=True) if isolates else settings)
         self._tokenizer, self.ledger = tokenizer, Ledger(vocabulary)
-        self.steward = Steward(self.ledger, model.state)
+        self.steward = Steward(self.ledger, model.state, self.roster.files_in_use)
         self._suspects = Suspects(self.ledger, settings.max_num_seqs)
         self._dispatcher = Dispatcher(self.ledger, settings, model.description.shape, isolates)
         for crew in self.roster.crews.values():
@@ -86,7 +86,7 @@ class Supervisor:
         now, settings = time.monotonic(), self._settings
         for crew in self.roster.crews.values():
             # While others serve, one whose node has gone waits for another for as long as that takes.
-            may_wait = self.max_model_len and self._dispatcher.can_serve and crew not in self.roster.joining
+            may_wait = self.max_model_len and self.roster.serving and crew not in self.roster.joining
             placing_s = _FOR_EVER if may_wait else settings.placement_timeout
             if found := crew.fault(Patience(settings.watchdog_timeout, self._longest_load_s, placing_s)):
                 child, fault = found
@@ -105,17 +105,19 @@ class Supervisor:
             return
         self._gather_verdicts()
         steward.advance()
-        dispatcher.use(
-            [own for own in crews.values() if own.is_ready and own.state is steward.state and not own.is_draining]
-        )
+        able = [own for own in crews.values() if own.is_ready and own.state is steward.state and not own.is_draining]
+        suspect = self._suspects.hold_court([own.name for own in able if own.stage != "encode"])
+        court = crews.get(self._suspects.court or "")
+        dispatcher.use([own for own in able if own is not court])
         for crew, moved in news:
             crew.failures = 0 if crew.stage == "encode" and not moved.error else crew.failures
             dispatcher.handovers.note(crew, moved)
         dispatcher.handovers.take_up_read_prompts()
         if steward.order:  # so that nothing is held when the workers get it
             dispatcher.handovers.sweep()
-        entries, is_trial = self._suspects.may_run(), bool(self._suspects.on_trial)
-        dispatcher.dispatch(crews, entries, is_trial)
+        dispatcher.dispatch(crews, self._suspects.unsuspected())
+        if court and suspect:  # it runs whole in one place, so that a failure there is its own
+            court.send(Submit([self.ledger.place([suspect], court.name)]))
         for crew in crews.values():
             before = crew.state
             crew.follow(steward.order, steward.state)
@@ -124,7 +126,7 @@ class Supervisor:
         if endings := self.ledger.take_endings():
             self._listener.deliver(TextBatch(endings))
         self._finish_scaling()
-        self.is_recovering = is_trial or not any(own.is_ready and own.stage != "encode" for own in crews.values())
+        self.is_recovering = all(own is court for own in self.roster.serving)
 
     def workers(self) -> list[dict[str, Any]]:
         """Safe from another thread."""
@@ -193,7 +195,7 @@ class Supervisor:
             return settle(
                 command.done, InvalidRequestError(unknown_name("worker", command.name, self.roster.crews), "name")
             )
-        if not self.roster.has_substitute(crew):
+        if not self.roster.has_substitute(crew) or self.roster.serving == [crew]:
             return settle(command.done, InvalidRequestError(f"{crew.name} is the last that can generate", "name"))
         crew.is_draining = True
         self.roster.leaving.setdefault(crew, []).append(command.done)
@@ -228,7 +230,7 @@ class Supervisor:
         plan = f"{spent}; going on without it" if gives_up else "; restarting it"
         logger.warning("%s%s (sequences to resume: %d)", fault.report, plan, len(self.ledger.placed_at[crew.name]))
         with_ranks = role == "worker" or gives_up
-        culprit = self._suspects.strike(crew.name) if fault.may_be_a_requests else None
+        culprit = self._suspects.strike(crew.name, fault.last_heard) if fault.may_be_a_requests else None
         held = self.ledger.unplace_all(crew.name)
         if culprit:
             logger.error("dropping a request that keeps bringing the %s down", role)

@@ -36,7 +36,7 @@ class MemoryBody(_Changing, kw_only=True):
     tags: list[str] | None = None
 
 
-class AddBody(Body, kw_only=True):
+class AddBody(Body, kw_only=True, forbid_unknown_fields=True):  # or a typo would start the wrong kind
     stage: Stage = "worker"
 
 

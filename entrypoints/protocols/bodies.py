@@ -69,6 +69,7 @@ def parse_body(parsed: Json, kind: type[AnyBody], strict: bool = True) -> tuple[
         if given[name] not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported", name, "unsupported_parameter")
     own = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
+    own |= given if kind.__struct_config__.forbid_unknown_fields else {}
     try:
         body = msgspec.convert(own, kind, strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:

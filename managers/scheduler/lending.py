@@ -24,10 +24,11 @@ def lend(scheduler: Scheduler, hashes: list[bytes]) -> list[int]:
     return scheduler.pool.take(scheduler.pool.find_prefix(hashes), 0) or []
 
 
-def reserve(scheduler: Scheduler, hashes: list[bytes]) -> Reservation | None:
-    """Holds room for these blocks, unless sequences wait already, or running ones would have no room to grow."""
-    pool, stats = scheduler.pool, scheduler.stats()
-    known = pool.find_prefix(hashes)
-    if stats.waiting or (blocks := pool.take(known, len(hashes) - len(known), spare=stats.running)) is None:
+def reserve(scheduler: Scheduler, hashes: list[bytes], priority: int) -> Reservation | None:
+    """Holds room for these blocks, unless sequences as urgent wait already, or running ones would have none to grow."""
+    if scheduler.has_waiting(priority):
+        return None
+    known = scheduler.pool.find_prefix(hashes)
+    if (blocks := scheduler.pool.take(known, len(hashes) - len(known), spare=len(scheduler.running))) is None:
         return None
     return Reservation(blocks, len(known))

@@ -56,6 +56,10 @@ class Scheduler:
     def holds(self, sequence_id: int) -> bool:
         return sequence_id in self._sequences
 
+    def has_waiting(self, priority: int) -> bool:
+        """Whether any sequence of this priority, or a more urgent one, waits."""
+        return any(rank[0] <= priority and sequence_id in self._sequences for rank, sequence_id in self._waiting)
+
     def add(self, request: Request) -> None:
         self._may_end.update(request.sampling.stop_token_ids)
         for choice in request.choices:

@@ -98,11 +98,12 @@ def test_ranks_on_two_nodes_and_a_cluster_that_is_too_small(tiny):
 
 
 @on_own_hosts
-def test_plain_servers_work_behind_sglang_router(tiny, engine):
+@pytest.mark.parametrize("policy", ["round_robin", "cache_aware"])
+def test_plain_servers_work_behind_sglang_router(tiny, engine, policy):
     pytest.importorskip("sglang_router")
     with contextlib.ExitStack() as stack:
         urls = [stack.enter_context(ServerProcess(tiny, "--port", 0)).wait_for_url() for _ in range(2)]
-        flags = ["--host", "127.0.0.1", "--port", "30000", "--prometheus-host", "127.0.0.1", "--policy", "round_robin"]
+        flags = ["--host", "127.0.0.1", "--port", "30000", "--prometheus-host", "127.0.0.1", "--policy", policy]
         router = subprocess.Popen([sys.executable, "-m", "sglang_router.launch_router", *flags, "--worker-urls", *urls])
         stack.callback(router.wait), stack.callback(router.kill)
         client = stack.enter_context(httpx.Client(base_url="http://127.0.0.1:30000", timeout=60))
@@ -123,4 +124,5 @@ def test_plain_servers_work_behind_sglang_router(tiny, engine):
             assert client.post("/generate", json=body).json()["text"] == text
         streamed = client.post("/v1/chat/completions", json=params | {"messages": messages, "stream": True}).text
         assert streamed.strip().endswith("data: [DONE]")
-        assert all(httpx.get(f"{url}/server_info").json()["metrics"]["request_success_total"] >= 3 for url in urls)
+        served = [httpx.get(f"{url}/server_info").json()["metrics"]["request_success_total"] for url in urls]
+        assert min(served) >= 3 if policy == "round_robin" else sum(served) >= 7

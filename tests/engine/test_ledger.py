@@ -40,7 +40,9 @@ class Pipeline:
         self.detokenizer, self.in_transit = DetokenizerManager(VOCABULARY), deque()
 
     def turn(self, lag):
-        for message in self.ledger.take_messages(self.suspects.may_run()):
+        suspect = self.suspects.hold_court([""])
+        entries = self.suspects.unsuspected() if self.suspects.court is None else filter(None, [suspect])
+        for message in self.ledger.take_messages(entries):
             self.worker.handle(message)
         if tokens := self.worker.step():
             self.in_transit.append(self.detokenizer.process(tokens))
@@ -96,3 +98,27 @@ def test_pieces_from_an_earlier_epoch_are_dropped():
         ledger.take_messages(ledger.waiting.values())
     pieces = [TextPiece(0, 0, "stale", 5), TextPiece(0, 1, "fresh", 5), TextPiece(99, 1, "unknown", 5)]
     assert [piece.text for piece in ledger.record(TextBatch(pieces)).pieces] == ["fresh"]
+
+
+def test_a_trial_takes_the_idlest_worker_and_leaves_the_others_alone():
+    ledger, suspects = (pipeline := Pipeline()).ledger, pipeline.suspects
+    for sequence_id, place in ((1, "busy"), (2, "busy"), (3, "idle")):
+        ledger.place([ledger.entries[sequence_id]], place)
+    for _ in range(2):
+        ledger.place([ledger.entries[0]], "lost"), suspects.strike("lost"), ledger.unplace_all("lost")
+    assert (suspects.hold_court(["busy", "idle"]), suspects.court, ledger.take_aborts()) == (
+        None,
+        "idle",
+        {"idle": [3]},
+    )
+    ledger.unplace_all("idle")
+    assert suspects.hold_court(["busy", "idle"]).id == 0
+    assert {entry.id for entry in suspects.unsuspected()} == {3, 4, 5}
+
+
+def test_a_sequence_is_not_blamed_for_a_worker_that_was_silent_before_it_came():
+    ledger, suspects = (pipeline := Pipeline()).ledger, pipeline.suspects
+    for silent_s, on_trial in ((3, 0), (3, 0), (0.2, 0), (0.2, 1)):
+        ledger.place([entry := ledger.entries[0]])
+        suspects.strike(last_heard=entry.placed_time - silent_s), ledger.unplace_all()
+        assert len(suspects.on_trial) == on_trial

@@ -44,15 +44,20 @@ def test_a_prompt_finds_its_prefix_and_a_session_stays_put(replicas):
 
 def test_a_dead_replicas_requests_move_at_once_and_changes_reach_all(replicas, tiny):
     with inline(tiny) as single, ThreadPoolExecutor() as pool:
+        for engine in (replicas, single):  # its file must outlast the next update, for the one that is loading it
+            engine.update_weights({name: own.flip(0) for name, own in NORM.items()})
         call = pool.submit(replicas.generate, PROMPTS[:4], LONG)
         wait_until(lambda: all(own["running"] for own in workers(replicas).values()))
         children(replicas)["worker-1"].kill()
         wait_until(lambda: replicas._client.orchestrator.restarts)
         (loading := children(replicas)["worker-1"]).suspend()  # so only the other can have finished them
         assert (answers(call.result()), replicas._client.status) == (answers(single.generate(PROMPTS[:4], LONG)), "ok")
+        with pytest.raises(ValueError, match="worker-0 is the last that can generate"):
+            replicas._client.control.drain_worker("worker-0")
         single.update_weights(NORM), replicas.update_weights(NORM)
         loading.resume()  # it was told to load the old weights
         wait_until(lambda: workers(replicas)["worker-1"]["status"] == "ok")
+        assert replicas._client.orchestrator.restarts == 1
         before = workers(replicas)["worker-1"]["compute_seconds_total"]
         assert everything(replicas) == everything(single)
         wait_until(lambda: workers(replicas)["worker-1"]["compute_seconds_total"] > before)
@@ -75,6 +80,7 @@ def test_workers_are_added_and_drained_while_serving(tiny):
         asking, first = [pool.submit(keep_asking) for _ in range(2)], children(engine)
         try:
             refused = [("drain", {"name": "worker"}), ("drain", {"name": "x"}), ("add", {"stage": "encode"})]
+            refused.append(("add", {"stge": "decode"}))
             assert {client.post(f"/{verb}_worker", json=body).status_code for verb, body in refused} == {400}
             assert client.post("/add_worker").json()["name"] == "worker-1"
             assert client.post("/drain_worker", json={"name": "worker"}).is_success
@@ -99,6 +105,15 @@ def test_a_request_that_kills_every_replica_is_dropped_alone(tiny, monkeypatch):
             engine.generate([[faults.KILLS], *PROMPTS], params)
         assert answers(failure.value.results[1:]) == alone(tiny, lambda own: answers(own.generate(PROMPTS, params)))
         assert_all_free(engine)
+
+
+@pytest.mark.slow
+def test_a_request_survives_three_replicas_that_fall_silent(tiny):
+    with from_example("replicas", tiny, data_parallel_size=4, watchdog_timeout=4) as engine:
+        for number in range(3):
+            children(engine)[f"worker-{number}"].suspend()
+            time.sleep(0.3)
+        assert engine.generate(PROMPTS[6], {"max_tokens": 5, "ignore_eos": True})[0].finish_reason == "length"
 
 
 @pytest.mark.slow

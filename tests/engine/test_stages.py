@@ -1,6 +1,8 @@
 """Encoding, prompt reading and decoding as stages, in real processes."""
 
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,6 +112,44 @@ def test_a_full_decoder_pushes_back(stages, single):
     )
     assert answers(stages.generate(prompts, params)) == answers(single.generate(prompts, params))
     assert (grown("transfers"), grown("transfer_failures"), grown("waiting_seconds") > 0) == (8, 0, True)
+
+
+def test_short_prompts_do_not_keep_a_fetch_from_its_room(stages):
+    def keep_asking(seed):
+        while not done.is_set():
+            stages.generate(random_prompt(8, seed), SEEDED | {"max_tokens": 100})
+
+    done = threading.Event()
+    with ThreadPoolExecutor(13) as pool:
+        try:
+            asking = [pool.submit(keep_asking, seed) for seed in range(12)]
+            wait_until(lambda: workers(stages)["decode-0"]["waiting"])
+            long = pool.submit(stages.generate, random_prompt(400, 61), SEEDED)
+            assert len(long.result(timeout=30)[0].token_ids) == 20
+        finally:
+            done.set()
+    assert [call.result() for call in asking] == [None] * 12
+
+
+@pytest.mark.timeout(60)
+def test_blocks_are_fetched_though_the_first_choice_stops_at_once(stages):
+    """Or the reader would hold them for good, while the other choices queue behind a prompt that needs them."""
+    stopping = {"n": 128, "max_tokens": 4, "stop": [stages.detokenize([70])], "allowed_token_ids": [70]}
+    reader = children(stages)["prefill-0"]
+    stream = stages.stream(random_prompt(250, 62), stopping)
+    first = next(stream)
+    reader.suspend()
+    urgent = stages.stream(random_prompt(300, 63), {"max_tokens": 4, "priority": -1})
+    time.sleep(0.1)
+    reader.resume()
+    assert list(urgent)[-1].finish_reason
+    assert [own.finish_reason for own in (first, *stream)] == ["stop"] * 128
+
+
+def test_a_short_turn_goes_straight_to_its_sessions_decoder(stages):
+    params = {"max_tokens": 60, "ignore_eos": True}
+    with stages.session() as session:
+        assert [session.generate(random_prompt(20, 64), params).num_cached_tokens for _ in range(3)] == [0, 64, 144]
 
 
 def test_an_abort_frees_every_stage(stages, switch):

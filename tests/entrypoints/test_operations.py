@@ -260,7 +260,14 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["chaos.py", "--requests", "120", "--faults", "4"], ["soak.py", "--requests", "4000", "--concurrency", "400"]],
+    [
+        ["chaos.py", "--requests", "120", "--faults", "4"],
+        ["soak.py", "--requests", "4000", "--concurrency", "400"],
+        pytest.param(["chaos.py", "--faults", "4", "--data-parallel-size", "2"], marks=pytest.mark.slow),
+        pytest.param(
+            ["chaos.py", "--faults", "4", "--prefill-workers", "1", "--decode-workers", "1"], marks=pytest.mark.slow
+        ),
+    ],
     ids=lambda arguments: arguments[0],
 )
 def test_the_short_form_of(tiny, arguments):
