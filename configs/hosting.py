@@ -29,6 +29,7 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     lazy: bool = False
     workers: _Workers = 1
     stages: dict[str, StageEntry] = {}
+    load_timeout: Annotated[float, msgspec.Meta(gt=0)] = 3600.0  # for a plugin's first load, with any download
     step_timeout: Annotated[float, msgspec.Meta(gt=0)] = 600.0  # seconds between two of a call's replies
 
 

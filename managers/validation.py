@@ -1,6 +1,7 @@
 """The one validator. Whatever it accepts is safe to hand to the worker."""
 
 import contextlib
+import itertools
 import re
 import reprlib
 import secrets
@@ -224,6 +225,18 @@ class Validator:
                     keys[i] = int(key)
         biases = [Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
         return dict(zip(self.token_ids("logit_bias", keys), biases, strict=True))
+
+
+class _AnyModelsValidator(Validator):
+    def __init__(self) -> None:
+        self._adapters, self._has_routes, self._has_text = [], False, True
+        self._eos_token_ids, self._defaults = (), {}
+        self._vocab_size = self._max_model_len = 2**31
+
+
+def check_for_any_model(params: Params) -> None:
+    """Types and ranges, where the vocabulary and the context are not known."""
+    _AnyModelsValidator().request([0], params, itertools.count())
 
 
 def num_choices(params: Mapping[str, Any]) -> int:

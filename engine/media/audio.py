@@ -1,6 +1,7 @@
 """Decodes, resamples and encodes audio, with PyAV. All PCM here is 16-bit mono."""
 
 import io
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +12,7 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.managers.plugins import SPEECH_RATE, Audio
 
 OUTPUT_RATE = 24_000  # OpenAI's
+_MOST_CHANNELS = 8  # FFmpeg knows no way to mix more down
 # Each format's container, codec and media type.
 FORMATS = {
     "mp3": ("mp3", "libmp3lame", "audio/mpeg"),
@@ -34,7 +36,7 @@ def decode(data: bytes, most_seconds: float) -> bytes:
         with av.open(io.BytesIO(data), "r", container_options=_ONLY_MEDIA, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise InvalidRequestError("the file has no audio in it", "file")
-            for frame in container.decode(container.streams.audio[0]):
+            for frame in _sound_frames(container):
                 pcm += resampler.convert(frame)
                 if len(pcm) > 2 * SPEECH_RATE * most_seconds:
                     raise InvalidRequestError(
@@ -48,6 +50,24 @@ def decode(data: bytes, most_seconds: float) -> bytes:
             f"the file is not audio as wav, mp3, flac, ogg, m4a, mp4 or webm: {cause}", "file"
         ) from None
     return bytes(pcm + resampler.flush())
+
+
+def _sound_frames(container: Any) -> Iterator[Any]:
+    """Like a player, it skips damaged packets, such as a cut-off end or the tag between two joined files."""
+    stream, damage, has_frames = container.streams.audio[0], None, False
+    if stream.channels > _MOST_CHANNELS:
+        raise InvalidRequestError(
+            f"the audio has {stream.channels} channels, and the limit is {_MOST_CHANNELS}", "file"
+        )
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError as error:
+            damage, frames = error, []
+        has_frames |= bool(frames)
+        yield from frames
+    if damage and not has_frames:
+        raise damage
 
 
 class Resampler:

@@ -24,9 +24,10 @@ def start_module(
 
 
 def _import_path() -> list[str]:
-    """Ours, less the user's own folders: a script there named like a module that torch imports would be run."""
+    """Ours, less the user's own folders, unless PYTHONPATH names them: a script there could shadow torch's imports."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     users = {os.path.realpath(Path(script).parent if script else ""), os.path.realpath("")}
+    users -= {os.path.realpath(named) for named in os.environ.get("PYTHONPATH", "").split(os.pathsep) if named}
     return [
         entry or "."
         for entry in map(str, sys.path)

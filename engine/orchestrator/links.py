@@ -119,12 +119,24 @@ class Run(msgspec.Struct, tag=True):
     shipment: int
     request: bytes
     skip: int  # the replies that earlier attempts delivered
+    room: int  # once its replies weigh this much, it waits for `More`
     parcel: Parcel | None = None
+
+
+class More(msgspec.Struct, tag=True):
+    """The caller has read replies of this weight."""
+
+    shipment: int
+    room: int
 
 
 class Replied(msgspec.Struct, tag=True):
     shipment: int
     reply: bytes
+
+
+def weight_of(reply: bytes) -> int:
+    return len(reply) + 256  # what holding even an empty one costs
 
 
 class Ran(msgspec.Struct, tag=True):
@@ -180,6 +192,6 @@ Errand = Encode | Keep | Fetch | Release
 Work = Submit | Abort | Order | Errand
 ON_REQUESTS = LoadModel | Meeting | Connect | Work
 ON_TOKENS = LoadTokenizer | TokenBatch
-ON_CALLS = LoadPlugin | Run | Release
+ON_CALLS = LoadPlugin | Run | More | Release
 News = Meeting | Verdict | Moved | Severed | Replied | Ran  # what a child's keeper must hear of
 ON_CONTROL = Hello | Ready | Beat | Log | Failure | News

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.engine.orchestrator.links import Parcel, Ran, Release, Replied, Run
+from continuo.engine.orchestrator.links import More, Parcel, Ran, Release, Replied, Run, weight_of
 
 MOST_ATTEMPTS = 3
+MOST_UNREAD_BYTES = 1 << 20  # of one call; then it waits for its caller
 _CALLS_AT_ONCE = 8  # on one worker, where there are no stages
 _WAITING_FOR_A_WORKER = 2  # then the stage before it takes no more
 
@@ -24,7 +25,7 @@ class Desk:
 
     name: str
     stage: int
-    send: Callable[[Run | Release], None]
+    send: Callable[[Run | More | Release], None]
     is_ready: bool = False
     jobs: dict[int, "Job"] = field(default_factory=dict)  # by shipment
     totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -37,6 +38,7 @@ class Job:
     arrival: int = 0
     stage: int = 0
     delivered: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # by stage
+    unread: int = 0  # the weight of replies
     failures: int = 0
     running: tuple[Desk, int] | None = None
     parcel: tuple[Desk, Parcel] | None = None
@@ -73,13 +75,20 @@ class Jobs:
                 job.running = desk, (shipment := next(self._numbers))
                 desk.jobs[shipment] = job
                 desk.totals["waiting_seconds_total"] += time.monotonic() - job.since
-                desk.send(Run(shipment, job.request, job.delivered[stage], job.parcel[1] if job.parcel else None))
+                room, parcel = MOST_UNREAD_BYTES - job.unread, job.parcel[1] if job.parcel else None
+                desk.send(Run(shipment, job.request, job.delivered[stage], room, parcel))
+
+    def mark_read(self, job: Job, weight: int) -> None:
+        job.unread -= weight
+        if job.running:
+            job.running[0].send(More(job.running[1], weight))
 
     def note(self, desk: Desk, news: Replied | Ran) -> None:
         if not (job := desk.jobs.get(news.shipment)):
             return
         if isinstance(news, Replied):
             job.delivered[job.stage] += 1
+            job.unread += weight_of(news.reply)
             job.tell(news.reply)
             return
         del desk.jobs[news.shipment]
@@ -116,8 +125,9 @@ class Jobs:
         """A job that has failed runs alone, so that it takes no other down with it again."""
 
         def has_room(desk: Desk) -> bool:
-            is_shared = job.failures or any(other.failures for other in desk.jobs.values())
-            return len(desk.jobs) < (1 if is_shared else self._at_once)
+            # One whose caller has stopped reading keeps no other waiting. A stage's callers always read.
+            busy = [own for own in desk.jobs.values() if self._at_once == 1 or own.unread < MOST_UNREAD_BYTES]
+            return len(busy) < (1 if job.failures or any(own.failures for own in busy) else self._at_once)
 
         return [desk for desk in self._desks if desk.stage == job.stage and desk.is_ready and has_room(desk)]
 

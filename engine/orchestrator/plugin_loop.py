@@ -10,7 +10,18 @@ import msgspec
 import psutil
 
 from continuo.engine.orchestrator.heartbeat import Heartbeat
-from continuo.engine.orchestrator.links import LoadPlugin, Moved, Parcel, Ran, Ready, Replied, Run, Usage
+from continuo.engine.orchestrator.links import (
+    LoadPlugin,
+    More,
+    Moved,
+    Parcel,
+    Ran,
+    Ready,
+    Replied,
+    Run,
+    Usage,
+    weight_of,
+)
 from continuo.engine.orchestrator.loops import Line
 from continuo.engine.orchestrator.sockets import Links
 from continuo.engine.plugins.registry import build_plugin, find_category
@@ -34,6 +45,7 @@ class PluginLoop:
 
             self._dock = dock.Dock(Links(line.folder), f"dock-{line.serial}", setup.transfer_timeout)
         self._calls: dict[int, Generator[None, None, Ran]] = {}  # the next to take a turn is first
+        self._room: dict[int, int] = {}  # for each call's replies
         self._compute_s, self._step_began, self._ticks = 0.0, 0.0, itertools.count(1)
 
     def run(self) -> None:
@@ -41,16 +53,22 @@ class PluginLoop:
         heartbeat = Heartbeat(line.new_control(), self._progress, self._usage)
         line.announce(Ready())
         while True:
-            if not self._calls:
+            if self._next_call() is None:
                 heartbeat.wait_for(line.inbox)
             while line.inbox.has_message():
                 if isinstance(message := line.inbox.receive(), Run):
                     self._calls = {message.shipment: self._call(message)} | self._calls  # for a quick first reply
-                else:
+                    self._room[message.shipment] = message.room
+                elif not isinstance(message, More):
                     self._timed(self._release, message.shipment)
-            if self._calls:
-                self._timed(self._take_turn, next(iter(self._calls)))
+                elif message.shipment in self._calls:
+                    self._room[message.shipment] += message.room
+            if (shipment := self._next_call()) is not None:
+                self._timed(self._take_turn, shipment)
             heartbeat.turn()
+
+    def _next_call(self) -> int | None:
+        return next((shipment for shipment in self._calls if self._room[shipment] > 0), None)
 
     def _timed(self, work: Any, shipment: int) -> None:
         self._step_began = time.monotonic()
@@ -62,6 +80,7 @@ class PluginLoop:
         try:
             next(call)
             self._calls[shipment] = call
+            return
         except StopIteration as end:
             self._line.control.send(end.value)
         except Exception as error:
@@ -70,12 +89,17 @@ class PluginLoop:
                 logger.exception("%s failed a call", self._entry.name)
             text = (str(error) if is_refusal else f"{type(error).__name__}: {error}").encode(errors="replace").decode()
             self._line.control.send(Ran(shipment, text or "it was refused", "request" if is_refusal else "plugin"))
+        del self._room[shipment]
 
     def _release(self, shipment: int) -> None:
         if self._dock:
             self._dock.withdraw(shipment)
         if call := self._calls.pop(shipment, None):
-            call.close()
+            del self._room[shipment]
+            try:
+                call.close()
+            except Exception:
+                logger.exception("%s failed while a call was cancelled", self._entry.name)
 
     def _call(self, run: Run) -> Generator[None, None, Ran]:
         arguments, send = [self._requests.decode(run.request)], self._line.control.send
@@ -96,6 +120,7 @@ class PluginLoop:
                 self._replies.decode(reply)  # here, so that one of the wrong type is this plugin's error
                 if count >= run.skip:
                     send(Replied(run.shipment, reply))
+                    self._room[run.shipment] -= weight_of(reply)
                 yield
         except StopIteration as end:
             if dock and end.value:

@@ -14,7 +14,7 @@ from continuo.configs.settings import Settings
 from continuo.engine.orchestrator.children import FAILED_LOAD_WEIGHT, Child, Fault, Patience, restart_delay
 from continuo.engine.orchestrator.folders import private_folder, restore_folder
 from continuo.engine.orchestrator.launching import LocalProcess
-from continuo.engine.orchestrator.links import LoadPlugin, Moved, Ran, Release, Replied, Run, Usage
+from continuo.engine.orchestrator.links import LoadPlugin, More, Moved, Ran, Release, Replied, Run, Usage
 from continuo.engine.orchestrator.plugin_jobs import Desk, Job, Jobs
 from continuo.engine.orchestrator.pump import Pump, Readers
 from continuo.engine.orchestrator.reports import BusyShare
@@ -31,6 +31,11 @@ class _Cancel(NamedTuple):
     job: Job
 
 
+class _Read(NamedTuple):
+    job: Job
+    weight: int
+
+
 class _Worker:
     def __init__(self, name: str, stage: int, setup: LoadPlugin) -> None:
         self.desk, self.setup, self.busy = Desk(name, stage, self._send), setup, BusyShare()
@@ -45,13 +50,13 @@ class _Worker:
     def compute_s(self) -> float:
         return self.desk.totals.get("compute_seconds_total", 0) + self.usage.compute_s
 
-    def _send(self, message: Run | Release) -> None:
+    def _send(self, message: Run | More | Release) -> None:
         if self.child and self.desk.is_ready:
             self.child.send(message)
 
 
 class PluginPool:
-    """`submit`, `cancel`, `close` and what only reads are safe from any thread."""
+    """`submit`, `mark_read`, `cancel`, `close` and what only reads are safe from any thread."""
 
     def __init__(self, entry: ModelEntry, category: Category, settings: Settings) -> None:
         for name in entry.stages.keys() - set(category.stages):
@@ -63,7 +68,7 @@ class PluginPool:
                 self._workers.append(_Worker(name, index, LoadPlugin(entry, stage, number, settings.transfer_timeout)))
         self._jobs = Jobs([worker.desk for worker in self._workers], bool(category.stages))
         self._pump, self._serials, self._began = Pump(), itertools.count(), time.monotonic()
-        self._longest_load_s = float("inf")  # until the first has ended
+        self._longest_load_s, self._has_loaded = entry.load_timeout, False
         self._open: set[Job] = set()
         self.changes = self.restarts = 0
         self.failure: str | None = None
@@ -72,7 +77,7 @@ class PluginPool:
 
     @property
     def status(self) -> str:
-        if self.failure or self._longest_load_s == float("inf"):
+        if self.failure or not self._has_loaded:
             return "failed" if self.failure else "starting"
         ready = {worker.desk.stage for worker in self._workers if worker.desk.is_ready}
         return "ok" if len(ready) == len(self._jobs.waiting) else "recovering"
@@ -83,6 +88,9 @@ class PluginPool:
         self._pump.send(job)
         if self.failure:
             job.tell(UnavailableError(self.failure))
+
+    def mark_read(self, job: Job, weight: int) -> None:
+        self._pump.send(_Read(job, weight))
 
     def cancel(self, job: Job) -> None:
         self._open.discard(job)
@@ -102,7 +110,9 @@ class PluginPool:
     def readers(self) -> Readers:
         return {child.control.socket: child.read_control for worker in self._workers if (child := worker.child)}
 
-    def apply(self, command: Job | _Cancel) -> None:
+    def apply(self, command: Job | _Read | _Cancel) -> None:
+        if isinstance(command, _Read):
+            return self._jobs.mark_read(*command)
         self._jobs.add(command) if isinstance(command, Job) else self._jobs.remove(command.job)
 
     def check(self) -> None:
@@ -121,7 +131,8 @@ class PluginPool:
             if worker.child and worker.child.ready and not worker.desk.is_ready:
                 worker.desk.is_ready, worker.ready_at = True, time.monotonic()
             self._take_news(worker)
-        if self._longest_load_s == float("inf") and all(worker.desk.is_ready for worker in self._workers):
+        if not self._has_loaded and all(worker.desk.is_ready for worker in self._workers):
+            self._has_loaded = True
             self._longest_load_s = 10 * max(time.monotonic() - self._began, self._settings.watchdog_timeout)
         self._jobs.dispatch()
 
@@ -167,15 +178,18 @@ class PluginPool:
         self.restarts += bool(worker.respawn_at)
 
     def _recover(self, worker: _Worker, child: Child, fault: Fault) -> None:
-        if self._longest_load_s == float("inf"):
+        if not self._has_loaded and fault.text:
             raise EngineError(fault.text if fault.is_bad_input else fault.report)
+        if not self._has_loaded and time.monotonic() - self._began > self._longest_load_s:
+            raise EngineError(f"{fault.cause} (load_timeout)")
         if worker.failures >= self._settings.max_restarts:
             raise EngineError(f"{fault.cause}; restarts have not helped (--max-restarts)")
         logger.warning("%s; restarting it (calls to run again: %d)", fault.report, len(worker.desk.jobs))
         self._take_news(worker)
         worker.respawn_at = time.monotonic() + restart_delay(worker.failures)
         # A call that brings it down has only so many attempts, and must not use up the model's.
-        worker.failures += 0 if worker.desk.jobs else FAILED_LOAD_WEIGHT if fault.text and not child.ready else 1
+        is_failed_load = not child.ready and bool(fault.text or not self._has_loaded)
+        worker.failures += 0 if worker.desk.jobs else FAILED_LOAD_WEIGHT if is_failed_load else 1
         worker.desk.totals["compute_seconds_total"], worker.child = worker.compute_s, None
         self._jobs.lose(worker.desk, fault.cause)
         self.changes += 1

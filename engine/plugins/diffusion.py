@@ -51,7 +51,7 @@ class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
                 raise ValueError(f"{model} is a {found}, and this plugin runs a {self.class_name}")
             options = {
                 "revision": revision,
-                "torch_dtype": self._dtype_of(stage.name, own_dtype),
+                "dtype": self._dtype_of(stage.name, own_dtype),
                 "use_safetensors": True,
             }
             self._pipeline = kind.from_pretrained(model, **options, **others).to(self._device)

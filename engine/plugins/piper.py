@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from continuo.configs.errors import unknown_name
 from continuo.configs.files import read_json
@@ -18,6 +19,7 @@ from continuo.managers.speech.sentences import SentenceCutter
 from piper import PiperConfig, PiperVoice, SynthesisConfig  # only now, since it imports ONNX Runtime
 
 _VOICES = "rhasspy/piper-voices"
+_MOST_PHONEMES = 400  # some 25 seconds
 _Variation = Annotated[float, msgspec.Meta(ge=0, le=2)]  # times the noise that the voice draws
 _NOT_SPOKEN = re.compile(r"[\x00-\x08\x0e-\x1f\[\]]")  # Piper reads what is in double brackets as phonemes
 
@@ -44,8 +46,20 @@ class Piper(Plugin[SpeechRequest, Audio]):
             self._speakers.get(request.voice or ""), self._voice.config.length_scale / request.speed
         )
         for sentence in SentenceCutter().feed(_NOT_SPOKEN.sub(" ", request.text), is_last=True):
-            pcm = b"".join(chunk.audio_int16_bytes for chunk in self._voice.synthesize(sentence, options))
-            yield Audio(pcm, self._voice.config.sample_rate)
+            for phonemes in self._voice.phonemize(sentence):
+                for part in _in_parts(phonemes, round(_MOST_PHONEMES * min(request.speed, 1))):
+                    samples = self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(part), options)
+                    loudest = max(float(np.abs(samples).max()), 1e-8)
+                    yield Audio((samples / loudest * 32767).astype("<i2").tobytes(), self._voice.config.sample_rate)
+
+
+def _in_parts(phonemes: list[str], most: int) -> Iterator[list[str]]:
+    """Between words. Memory grows faster than the speech, and a short text of numbers can be a long one to say."""
+    while phonemes:
+        is_long = len(phonemes) > most
+        end = next((at for at in range(most, 0, -1) if phonemes[at] == " "), most) if is_long else most
+        yield phonemes[:end]
+        phonemes = phonemes[end:]
 
 
 def _locate(voice: str, revision: str) -> Path:

@@ -99,7 +99,6 @@ def _resolve(path: str, extra: str = "") -> Any:
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:  # another package's module may raise anything
-        advice = (
-            f'; install the extra, with pip install ".[{extra}]"' if extra and isinstance(error, ImportError) else ""
-        )
+        remedy = f'install the extra, with pip install ".[{extra}]"' if extra else "is it installed, or on PYTHONPATH?"
+        advice = f"; {remedy}" if isinstance(error, ImportError) else ""
         raise ValueError(f"{path} cannot be imported: {error!r}{advice}") from None

@@ -9,11 +9,14 @@ import transformers
 from numpy.typing import NDArray
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+from continuo.engine.media.detector import VoiceDetector
 from continuo.engine.plugins.torch_setup import DType, set_up
 from continuo.managers.plugins import SPEECH_RATE, Plugin, Segment, TranscriptionRequest
+from continuo.managers.speech.utterances import FRAME_SAMPLES
 
 _WINDOW, _SEARCHED, _PAUSE = 30 * SPEECH_RATE, 8 * SPEECH_RATE, SPEECH_RATE // 5
-_SILENT_BELOW = 1e-3  # Whisper makes up words for silence
+_SILENT_BELOW, _QUIET_BELOW, _VOICELESS_BELOW = 1e-3, 0.01, 0.3  # a peak, a root mean square and a probability
+_GREEDY_BELOW = 1e-3
 _MOST_PROMPT_TOKENS = 200
 
 
@@ -49,13 +52,14 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
         options: dict[str, Any] = {
             "return_timestamps": True,
             "return_segments": True,
-            "temperature": request.temperature,
+            "temperature": request.temperature if request.temperature >= _GREEDY_BELOW else 0.0,
         }
         if request.prompt:
             ids = self._processor.get_prompt_ids(request.prompt, return_tensors="pt").to(self._device)
             options["prompt_ids"] = torch.cat([ids[:1], ids[1:][-_MOST_PROMPT_TOKENS:]])
-        for start, end in _windows(samples):
-            if np.abs(samples[start:end]).max() < _SILENT_BELOW:
+        end = 0
+        while (start := end) < len(samples):
+            if _is_wordless(samples[start : (end := _window_end(samples, start))]):
                 continue
             heard = self._processor(
                 samples[start:end], sampling_rate=SPEECH_RATE, return_tensors="pt", return_attention_mask=True
@@ -68,7 +72,18 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
                 task = {"language": language, "task": "transcribe"} if self._languages else {}
                 torch.manual_seed(0)  # so that a call which is run again gives the same segments
                 found = self._model.generate(**encoded, **task, **options, force_unique_generate_call=True)
-            yield from self._segments(found["segments"][0], start / SPEECH_RATE, end / SPEECH_RATE, language)
+            yield from self._segments(
+                segments := found["segments"][0], start / SPEECH_RATE, end / SPEECH_RATE, language
+            )
+            end = self._heard_until(segments, start, end)
+
+    def _heard_until(self, segments: list[dict[str, Any]], start: int, end: int) -> int:
+        """By ending on two timestamps, Whisper says that more follows from there."""
+        last = segments[-1]["tokens"][-2:].tolist() if segments else []
+        if len(last) < 2 or min(last) <= self._model.generation_config.no_timestamps_token_id:
+            return end
+        stop = start + round(float(segments[-1]["end"]) * SPEECH_RATE)
+        return stop if start < stop < end - _PAUSE else end
 
     def _segments(self, found: list[dict[str, Any]], offset: float, limit: float, language: str) -> Iterator[Segment]:
         for own in found:
@@ -90,14 +105,21 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
         return next(name.strip("<|>") for name, own in self._languages.items() if own == token_id)
 
 
-def _windows(samples: NDArray[np.float32]) -> Iterator[tuple[int, int]]:
-    """Whisper hears 30 seconds at once. Each window ends at the quietest moment of its last few, between two words."""
-    start = 0
-    while len(samples) - start > _WINDOW:
-        first = start + _WINDOW - _SEARCHED
-        energy = np.square(samples[first : first + _SEARCHED], dtype=np.float64).cumsum()
-        end = first + int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin()) + _PAUSE // 2
-        yield start, end
-        start = end
-    if start < len(samples):
-        yield start, len(samples)
+def _window_end(samples: NDArray[np.float32], start: int) -> int:
+    """Whisper hears 30 seconds at once. A window ends at the quietest moment of its last few, between two words."""
+    if len(samples) - start <= _WINDOW:
+        return len(samples)
+    first = start + _WINDOW - _SEARCHED
+    energy = np.square(samples[first : first + _SEARCHED], dtype=np.float64).cumsum()
+    return first + int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin()) + _PAUSE // 2
+
+
+def _is_wordless(samples: NDArray[np.float32]) -> bool:
+    """Whisper makes up words for silence and hiss. Anything louder is heard, since the detector can miss a song."""
+    if (peak := np.abs(samples).max()) < _SILENT_BELOW:
+        return True
+    frames = samples[: len(samples) - len(samples) % FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
+    if (np.square(frames).mean(axis=1) > _QUIET_BELOW**2).any():
+        return False
+    detector = VoiceDetector()
+    return all(detector.probability(frame / (2 * peak)) < _VOICELESS_BELOW for frame in frames)

@@ -59,7 +59,7 @@ class Conversation(_Service):
     async def Converse(self, requests: AsyncIterator[Any], context: Any) -> None:
         catalog, config = self._catalog, await _config(requests)
         names = {f"{category}_model": getattr(config, f"{category}_model") for category in ("asr", "llm", "tts")}
-        await asyncio.gather(*(catalog.ready(catalog.find(field[:3], name)) for field, name in names.items()))
+        await catalog.ready(*(catalog.find(field[:3], name) for field, name in names.items()))
         from continuo.entrypoints.hosting import conversation
         from continuo.entrypoints.hosting.hearing import listen
 

@@ -1,5 +1,6 @@
 """All of a server's models, behind one gate."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -98,10 +99,16 @@ class Catalog:
         )
         raise InvalidRequestError(message, "model", "model_not_found")
 
-    async def ready(self, model: Hosted) -> None:
-        self.gate.refuse_if_draining()
-        await model.wait_until_loaded()
-        self.gate.refuse_if_draining()
+    async def ready(self, *models: Hosted) -> None:
+        """A request that waits for them to load holds a place in the queue."""
+        refuse = self.gate.refuse_if_draining
+        refuse()
+        if any(model.has_yet_to_load for model in models):
+            with self.gate.admit(1):
+                await asyncio.gather(*(model.wait_until_loaded(refuse) for model in models))
+            refuse()
+        for model in models:
+            model.refuse_if_failed()
 
     async def run(self, category: str, model: str, request: Any) -> AsyncGenerator[Any, None]:
         """A call that is admitted on its own."""

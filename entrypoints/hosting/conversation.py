@@ -17,6 +17,7 @@ from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.managers.plugins import SPEECH_RATE, SpeechRequest, TextRequest, TranscriptionRequest
 from continuo.managers.speech.sentences import SentenceCutter
 from continuo.managers.speech.utterances import Began, Utterance
+from continuo.managers.validation import check_for_any_model
 
 _CHUNK_S, _LEAD_S = 0.04, 0.15  # of audio in a message, and sent ahead of its time
 _USUAL_MAX_TOKENS = 256
@@ -50,6 +51,7 @@ class Conversation:
 
     async def run(self, heard: AsyncIterator[Began | Utterance]) -> None:
         """Returns once the audio has ended and its last turn has been answered."""
+        await self._check_setup()
         turn: asyncio.Task[None] | None = None
         async with _first_error() as tasks:
             async for event in heard:
@@ -64,6 +66,17 @@ class Conversation:
                 if not event.is_cut:
                     await self._send(Event("speech_ended"))
                     turn = tasks.create_task(self._answer())
+
+    async def _check_setup(self) -> None:
+        """Before the user has spoken in vain. Only a plugin knows its voices and languages."""
+        setup, run = self._setup, self._catalog.run_admitted
+        check_for_any_model(setup.params)
+        trials = [run("tts", setup.tts_model, SpeechRequest("Hi.", setup.voice))] if setup.voice else []
+        if setup.language:
+            trials.append(run("asr", setup.asr_model, TranscriptionRequest(bytes(SPEECH_RATE), setup.language)))
+        for replies in trials:
+            async with contextlib.aclosing(replies):
+                await anext(replies, None)
 
     async def _answer(self) -> None:
         request = TranscriptionRequest(self._untranscribed, self._setup.language)

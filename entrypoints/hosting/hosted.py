@@ -2,7 +2,7 @@
 
 import abc
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from continuo.configs.errors import UnavailableError
@@ -46,12 +46,20 @@ class Hosted(abc.ABC):
         except (ValueError, OSError) as error:
             self._start_failure = str(error)
 
-    async def wait_until_loaded(self) -> None:
+    @property
+    def has_yet_to_load(self) -> bool:
+        return self.status in ("idle", "starting")
+
+    async def wait_until_loaded(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         if self.status == "idle":
             self._has_begun = True
             await asyncio.shield(asyncio.to_thread(self.start))
         while self.status == "starting":
+            meanwhile()
             await asyncio.sleep(0.01)
+        self.refuse_if_failed()
+
+    def refuse_if_failed(self) -> None:
         if self.failure:
             raise UnavailableError(f"{self.name} is not available: {self.failure}")
 

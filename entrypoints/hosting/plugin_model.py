@@ -7,13 +7,16 @@ from typing import Any
 
 import msgspec
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.hosting import ModelEntry
 from continuo.configs.settings import Settings
-from continuo.engine.orchestrator.plugin_jobs import Job
+from continuo.engine.orchestrator.links import weight_of
+from continuo.engine.orchestrator.plugin_jobs import MOST_UNREAD_BYTES, Job
 from continuo.engine.orchestrator.plugin_pool import PluginPool
 from continuo.engine.plugins.registry import find_category
 from continuo.entrypoints.hosting.hosted import SHUTTING_DOWN, Hosted
+from continuo.managers.plugins import EmbeddingRequest, TextRequest
+from continuo.managers.validation import check_for_any_model
 
 
 class PluginModel(Hosted):
@@ -38,6 +41,10 @@ class PluginModel(Hosted):
 
     async def run(self, request: Any) -> AsyncGenerator[Any, None]:
         assert self._pool
+        if isinstance(request, TextRequest):
+            check_for_any_model(request.params)
+            if not (request.prompt or request.messages):
+                raise InvalidRequestError("the request has neither a prompt nor messages", "prompt")
         loop, news = asyncio.get_running_loop(), asyncio.Queue[bytes | Exception | None]()
 
         def tell(item: bytes | Exception | None) -> None:
@@ -48,14 +55,21 @@ class PluginModel(Hosted):
             job = Job(msgspec.msgpack.encode(request), tell)
         except (UnicodeError, OverflowError) as error:
             raise InvalidRequestError(f"the request holds a value that cannot be passed on: {error}") from None
+        count = weight = 0
         try:
             self._pool.submit(job)
             while isinstance(item := await news.get(), bytes):
                 yield self._replies.decode(item)
+                count, weight = count + 1, weight + weight_of(item)
+                if weight >= MOST_UNREAD_BYTES // 4:
+                    self._pool.mark_read(job, weight)
+                    weight = 0
         finally:
             self._pool.cancel(job)
         if item:
             raise item
+        if isinstance(request, EmbeddingRequest) and count != len(request.texts):
+            raise EngineError(f"{self.name} gave {count} vectors for {len(request.texts)} texts")
 
     def close(self) -> None:
         if self._pool:

@@ -39,10 +39,8 @@ class Videos:
         self.jobs: dict[str, Video] = {}  # oldest first
 
     def begin(self, model: str, request: DiffusionRequest, fps: int) -> Video:
-        video, admission = (
-            Video(self._catalog.model_for("diffusion", model, request).name, request, fps, size=request.size),
-            contextlib.ExitStack(),
-        )
+        (hosted := self._catalog.model_for("diffusion", model, request)).refuse_if_failed()
+        video, admission = Video(hosted.name, request, fps, size=request.size), contextlib.ExitStack()
         admission.enter_context(self._catalog.gate.admit(1))
         self.jobs[video.id], video.task = video, asyncio.create_task(self._make(video))
         video.task.add_done_callback(lambda _: admission.close())

@@ -14,7 +14,7 @@ from continuo.entrypoints.http.access import middleware
 from continuo.entrypoints.http.admin_routes import add_admin_routes
 from continuo.entrypoints.http.errors import install_error_handlers, json_response
 from continuo.entrypoints.http.exchange import Exchange
-from continuo.entrypoints.http.reading import read_json, sized
+from continuo.entrypoints.http.reading import read_json, sized, wait_for_model
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.session_routes import add_session_routes
 from continuo.entrypoints.http.state_routes import add_state_routes
@@ -72,6 +72,7 @@ def _add_work_routes(app: FastAPI, services: Services) -> None:
         catalog.gate.refuse_if_draining()
         translate, body = TRANSLATIONS[request.scope["route"].path], await read_json(request, most_bytes)
         model = catalog.find("embedding" if translate in (Embeddings, Rerank) else "llm", asked(body))
+        await wait_for_model(request, catalog, model)
         if not isinstance(model, EngineModel):
             from continuo.entrypoints.http.plugin_text import answer_by_plugin
 

@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http.errors import json_response
-from continuo.entrypoints.http.reading import read_body, read_form, unless_disconnected
+from continuo.entrypoints.http.reading import read_body, read_form, unless_disconnected, wait_for_model
 from continuo.entrypoints.http.streaming import EVENTS, Streamed, event
 from continuo.entrypoints.protocols.audio import SpeechBody, TranscriptionBody, speech_request, text_of, transcript
 from continuo.entrypoints.protocols.bodies import openapi_body
@@ -27,7 +27,7 @@ def add_audio_routes(app: FastAPI, catalog: Catalog) -> None:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise InvalidRequestError("send the audio as multipart/form-data, in a field named file", "file")
         body = await read_form(request, settings.max_body_bytes, TranscriptionBody)
-        await catalog.ready(catalog.find("asr", body.model))
+        await wait_for_model(request, catalog, catalog.find("asr", body.model))
         from continuo.engine.media.audio import decode
 
         seconds = 0.0
@@ -64,7 +64,7 @@ def add_audio_routes(app: FastAPI, catalog: Catalog) -> None:
     async def speak(request: Request) -> Response:
         body = await read_body(request, settings.max_body_bytes, SpeechBody)
         asked = speech_request(body.input, body.voice, body.speed)
-        await catalog.ready(catalog.model_for("tts", body.model, asked))
+        await wait_for_model(request, catalog, catalog.model_for("tts", body.model, asked))
         from continuo.engine.media.audio import Encoder
 
         encoder, is_sse = Encoder(body.response_format), body.stream_format == "sse"

@@ -10,6 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from continuo.configs.limits import MAX_JSON_ITEMS
+from continuo.entrypoints.hosting.catalog import Catalog
+from continuo.entrypoints.hosting.hosted import Hosted
 from continuo.entrypoints.protocols.bodies import AnyBody, Json, parse_body, parse_json
 
 T = TypeVar("T")
@@ -64,6 +66,11 @@ async def read_form(request: Request, most_bytes: int, kind: type[AnyBody]) -> A
             own = value if isinstance(value, str) else await value.read()
             fields[name.removesuffix("[]")] = [*fields.get(name[:-2], ()), own] if name.endswith("[]") else own
     return parse_body({name: own for name, own in fields.items() if own != ""}, kind, strict=False)[0]
+
+
+async def wait_for_model(request: Request, catalog: Catalog, model: Hosted) -> None:
+    """Once the body has been read."""
+    await (unless_disconnected(request, catalog.ready(model)) if model.has_yet_to_load else catalog.ready(model))
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -68,4 +68,5 @@ class VideoBody(_DiffusionBody, kw_only=True):
     def request(self) -> DiffusionRequest:
         is_number = not isinstance(self.seconds, str) or re.fullmatch(r"[0-9]+(\.[0-9]+)?", self.seconds)
         seconds = Fields({"seconds": float(self.seconds) if is_number else self.seconds}).number("seconds", 0, 0.1, 16)
-        return self._request(frames=self.num_frames or _FRAMES_STEP * round(seconds * self.fps / _FRAMES_STEP) + 1)
+        steps = max(round(seconds * self.fps / _FRAMES_STEP), 1)
+        return self._request(frames=self.num_frames or _FRAMES_STEP * steps + 1)

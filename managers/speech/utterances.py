@@ -11,6 +11,7 @@ _SPEECH_ABOVE, _SILENCE_BELOW = 0.5, 0.35  # between them, nothing changes
 _FRAMES_TO_BEGIN = 3  # a click or a cough is shorter
 _FRAMES_BEFORE = 12  # kept from before it was detected, so that its first sound is whole
 _LONGEST_FRAMES = int(29 / FRAME_S)  # what Whisper hears at once
+_FRAMES_SEARCHED = int(8 / FRAME_S)  # at the end of those, for the best place to cut
 
 
 class Began(NamedTuple):
@@ -27,11 +28,13 @@ class UtteranceFinder:
     def __init__(self, silence_s: float) -> None:
         self._silence_frames = max(round(silence_s / FRAME_S), 1)
         self._frames: deque[bytes] = deque()
+        self._latest: deque[float] = deque(maxlen=_FRAMES_SEARCHED)  # probabilities, newest first
         self._seen = self._streak = 0  # the streak is of frames that would change the state
         self._is_speaking = False
 
     def feed(self, frame: bytes, probability: float) -> Began | Utterance | None:
         self._frames.append(frame)
+        self._latest.appendleft(probability)
         self._seen += 1
         if not self._is_speaking:
             self._streak = self._streak + 1 if probability >= _SPEECH_ABOVE else 0
@@ -45,13 +48,14 @@ class UtteranceFinder:
         self._streak = self._streak + 1 if is_silent else 0
         if self._streak >= self._silence_frames:
             return self.finish()
-        return self._take(is_cut=True) if len(self._frames) >= _LONGEST_FRAMES else None
+        if len(self._frames) < _LONGEST_FRAMES:
+            return None
+        return self._take(is_cut=True, kept=self._latest.index(min(self._latest)))
 
     def finish(self) -> Utterance | None:
         was_speaking, self._is_speaking, self._streak = self._is_speaking, False, 0
         return self._take(is_cut=False) if was_speaking else None
 
-    def _take(self, is_cut: bool) -> Utterance:
-        utterance = Utterance(b"".join(self._frames), (self._seen - len(self._frames)) * FRAME_S, is_cut)
-        self._frames.clear()
-        return utterance
+    def _take(self, is_cut: bool, kept: int = 0) -> Utterance:
+        start = (self._seen - len(self._frames)) * FRAME_S
+        return Utterance(b"".join([self._frames.popleft() for _ in range(len(self._frames) - kept)]), start, is_cut)

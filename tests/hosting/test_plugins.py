@@ -1,12 +1,15 @@
 """Several models from one file, with plugins that misbehave, and one package that is not ours."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -39,6 +42,7 @@ def host(tiny, notes):
             plugin("parrot", "Parrot", notes=notes) | {"default": True, "step_timeout": 1},
             plugin("slow", "Parrot", pause="0.02", suffix=1, notes=notes),
             plugin("sleeper", "Parrot") | {"lazy": True, "workers": 2},
+            plugin("flood", "Flood", notes=notes),
             plugin("misconfigured", "Parrot", pause="long"),
             {"name": "no-folder", "parameters": {"model": "/no/such/folder"}},
         ],
@@ -144,9 +148,55 @@ def test_calls_take_turns_and_a_client_that_leaves_cancels_its_own(host, notes):
     wait_until((notes / "cancelled-left").exists)
 
 
+def test_a_fault_in_cancelling_spares_the_process(host):
+    before = host.processes("slow")
+    with host.openai.completions.create(model="slow", prompt="SULK " * 5000, stream=True) as endless:
+        next(endless)
+    wait_until(lambda: "a bug in its clean-up" in host.log)
+    assert (say(host, "fine", "slow"), host.processes("slow")) == ("fine1 ", before)
+
+
+def test_clients_that_stop_reading_hold_back_only_their_own_calls(host, notes):
+    with contextlib.ExitStack() as stack:
+        bodies = [{"model": "flood", "prompt": str(number), "stream": True} for number in range(10)]
+        first, *_ = (stack.enter_context(host.http.stream("POST", "/v1/completions", json=own)) for own in bodies)
+        time.sleep(0.5)
+        assert all(len((notes / f"flood-{number}").read_text()) < 200 for number in range(10))  # sockets hold some
+        assert sum(map(len, first.iter_raw())) > 100_000_000
+    wait_until(lambda: not host.info("flood")["workers"][0]["running"])
+
+
+def test_a_plugin_gets_checked_parameters_and_must_embed_every_text(host):
+    for wrong in ({"max_tokens": "x"}, {"temperature": -5}, {"prompt": ""}):
+        reply = host.http.post("/v1/completions", json={"prompt": "a"} | wrong)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, *wrong)
+    with pytest.raises(openai.InternalServerError, match="gave 1 vectors for 2 texts"):
+        host.openai.embeddings.create(model="lengths", input=["a", "SKIP"])
+
+
+def test_a_first_load_is_supervised_and_its_waiting_requests_are_queued(tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("from support.plugins import Tardy")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    tardy = plugin("tardy", "Tardy", until=tmp_path / "go") | {"lazy": True, "plugin_class": "beside:Tardy"}
+    stuck = plugin("stuck", "Tardy", until=tmp_path / "never") | {"load_timeout": 1}
+    with hosting(tmp_path, {"llm": [tardy, stuck]}, max_num_seqs=1, max_queued_requests=0) as host:
+        assert "still loading after 1 s (load_timeout)" in host.info("stuck")["error"]
+        with pytest.raises(httpx.ReadTimeout):
+            host.http.post("/v1/completions", json={"prompt": "a"}, timeout=0.3)
+        wait_until(lambda: "/v1/completions 499" in host.log)
+        with ThreadPoolExecutor(2) as pool:
+            calls = [pool.submit(host.http.post, "/v1/completions", json={"prompt": "a"}) for _ in range(2)]
+            wait_until(lambda: any(call.done() for call in calls))
+            host.processes("tardy")["tardy-0"].kill()
+            wait_until(lambda: host.info("tardy")["restarts"])
+            (tmp_path / "go").touch()
+            assert sorted(call.result().status_code for call in calls) == [200, 429]
+
+
 def test_every_model_is_listed_and_has_its_metrics(host):
     categories = {model.id: model.category for model in host.openai.models.list()}
-    assert (categories["tiny"], categories["lengths"], len(categories)) == ("llm", "embedding", 12)
+    assert (categories["tiny"], categories["lengths"], len(categories)) == ("llm", "embedding", 13)
     metrics = host.http.get("/metrics").text
     assert 'continuo:generation_tokens_total{model_name="tiny"}' in metrics
     assert 'continuo:stage_running{model_name="lengths",stage="embedding",worker="lengths-0"}' in metrics

@@ -1,5 +1,7 @@
 """configs/voice.yaml with its real models, through the openai SDK and gRPC."""
 
+import difflib
+import functools
 import io
 import re
 import wave
@@ -16,6 +18,17 @@ from support.hosting import Host, messages, status_of
 
 SENTENCE = "The children are playing in the garden today."
 OTHER = "Please open the window in the morning."
+STORY = (
+    "The morning train left the station before the sun had risen over the hills. A farmer walked along the river with "
+    "his old brown dog, looking for the sheep that had wandered away during the storm. Nobody in the village had seen "
+    "them since Tuesday. The baker opened her shop early and the smell of fresh bread filled the narrow street. "
+    "Children ran past the window on their way to school, shouting and laughing as they went. In the harbor the "
+    "fishing boats were coming home with their nets full of silver fish, and the gulls followed them all the way to "
+    "the shore. The mayor stood on the steps of the town hall and read a long letter from the king. He said that a new "
+    "bridge would be built across the valley before the end of next summer. Some people cheered while others worried "
+    "about the price of the stone. An old woman selling apples said that she had heard the same promise when she was "
+    "a girl. By noon the clouds had gathered again and a cold wind blew from the north."
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +126,43 @@ def test_audio_beyond_thirty_seconds_is_heard_to_its_end(host, pcm):
         0,
         True,
     )
+
+
+def test_unbroken_speech_loses_no_words_at_a_windows_end(host):
+    spoken = speak(host, STORY)
+    for lead_s in (0, 5):
+        found = words(hear(host, encoded(bytes(2 * RATE * lead_s) + spoken), language="en").text)
+        changes = difflib.SequenceMatcher(None, words(STORY), found, autojunk=False).get_opcodes()
+        assert max(abs(end - start - (to - at)) for _, start, end, at, to in changes) <= 2, " ".join(found)
+
+
+def test_a_damaged_file_keeps_what_can_be_decoded(host, pcm):
+    mp3, flac = speak(host, SENTENCE, "mp3"), encoded(pcm + bytes(RATE), "flac", "flac")
+    assert words(hear(host, mp3 + speak(host, OTHER, "mp3") + bytes(500)).text) == words(f"{SENTENCE} {OTHER}")
+    assert words(hear(host, flac[:-100]).text) == words(SENTENCE)
+
+
+def test_hiss_has_no_words_and_a_faint_voice_has(host, pcm):
+    hiss = np.random.default_rng(0).normal(0, 100, 5 * RATE).astype(np.int16)
+    assert hear(host, encoded(hiss.tobytes())).text == ""
+    faint = np.frombuffer(pcm, np.int16) // 100
+    assert words(hear(host, encoded(faint.tobytes()), temperature=1e-40).text) == words(SENTENCE)
+
+
+def test_a_short_text_that_is_long_to_say_comes_in_parts(host):
+    parts = list(host.stub("Synthesis").Synthesize(messages.SynthesizeRequest(text="7777777 " * 7)))
+    assert (len(parts) > 1, max(len(own.pcm) / 2 / own.sample_rate for own in parts) < 35) == (True, True)
+
+
+def test_a_conversations_config_is_checked_before_anyone_speaks(host):
+    for config, cause in [
+        ({"voice": "bob"}, "bob"),
+        ({"language": "elvish"}, "elvish"),
+        ({"sampling": {"top_p": 2}}, "top_p"),
+    ]:
+        call = functools.partial(host.stub("Conversation").Converse, iter([messages.ConverseRequest(config=config)]))
+        code, text = status_of(call)
+        assert (code, cause in text) == ("INVALID_ARGUMENT", True)
 
 
 def test_a_transcript_streams_or_comes_as_subtitles(host, pcm):

@@ -48,3 +48,8 @@ def test_endless_speech_is_cut_with_no_frame_lost():
     _, *parts = heard((1, 2000))
     assert [part.is_cut for part in parts] == [True, True, False]
     assert b"".join(part.pcm for part in parts) == b"".join(number.to_bytes(2) for number in range(2000))
+
+
+def test_a_long_utterance_is_cut_at_its_likeliest_pause():
+    _, first, second = heard((1, 799), (0.6, 1), (1, 300))
+    assert (len(first.pcm), second.start, len(second.pcm)) == (2 * 800, 800 * FRAME_S, 2 * 300)

@@ -26,6 +26,8 @@ class Parrot(Plugin):
         except GeneratorExit:
             if self.notes:
                 (self.notes / f"cancelled-{words[0]}").touch()
+            if words[0] == "SULK":
+                raise RuntimeError("a bug in its clean-up") from None
             raise
         yield TextDelta("", finish_reason="stop", prompt_tokens=len(words))
 
@@ -44,7 +46,29 @@ class Lengths(Plugin):
     category = "embedding"
 
     def run(self, request):
-        yield from (Vector([float(len(text)), 1.0], 1) for text in request.texts)
+        yield from (Vector([float(len(text)), 1.0], 1) for text in request.texts if text != "SKIP")
+
+
+class Flood(Plugin):
+    """Up to 100 MB at once. It notes how many pieces it has made."""
+
+    category = "llm"
+
+    def __init__(self, notes: Path):
+        self.notes = notes
+
+    def run(self, request):
+        for _ in range(1000):
+            with (self.notes / f"flood-{request.prompt}").open("a") as tally:
+                tally.write(".")
+            yield TextDelta("a" * 100_000)
+
+
+class Tardy(Parrot):
+    def __init__(self, until: Path):
+        super().__init__()
+        while not until.exists():
+            time.sleep(0.02)
 
 
 class Unloadable(Plugin):
