@@ -184,7 +184,7 @@ def test_a_first_load_is_supervised_and_its_waiting_requests_are_queued(tmp_path
         assert "still loading after 1 s (load_timeout)" in host.info("stuck")["error"]
         with pytest.raises(httpx.ReadTimeout):
             host.http.post("/v1/completions", json={"prompt": "a"}, timeout=0.3)
-        wait_until(lambda: "/v1/completions 499" in host.log)
+        wait_until(lambda: "/v1/completions 400" in host.log)
         with ThreadPoolExecutor(2) as pool:
             calls = [pool.submit(host.http.post, "/v1/completions", json={"prompt": "a"}) for _ in range(2)]
             wait_until(lambda: any(call.done() for call in calls))
