@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from continuo.configs.errors import EngineError
+from continuo.configs.errors import AsleepError, EngineError
 from continuo.managers.chat.reply_parser import Part, ReplyParser
 from continuo.managers.messages import Ending, Request, TextPiece, TokenLogprobs
 from continuo.managers.outputs import Delta, Logprob, Output, Result, ToolCall
@@ -111,6 +111,8 @@ class OutputCollector:
     def raise_any_failure(self) -> None:
         if self._failures:
             result, cause = self._failures[0]
+            if cause == str(asleep := AsleepError()):  # it came as the engine fell asleep
+                raise asleep
             place = next(place for place, other in enumerate(self.results) if other is result)
             raise EngineError(f"prompt {place}: {cause}" if len(self.results) > 1 else cause, self.results)
 

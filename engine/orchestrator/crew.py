@@ -63,6 +63,12 @@ class Crew:
         return len(self.children) == len(self._seats) + (self.stage != "encode")
 
     @property
+    def num_blocks(self) -> int:
+        """One that began asleep tells it only in its figures."""
+        ready = self.ranks[0].ready if self.ranks else None
+        return max(ready.num_blocks if ready else 0, self.stats.num_blocks)
+
+    @property
     def docks(self) -> list[str]:
         return [rank.ready.dock for rank in self.ranks if rank.ready]
 

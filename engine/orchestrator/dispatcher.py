@@ -106,10 +106,7 @@ class Dispatcher:
             self._note(crew, self._hashes(entry))
 
     def _note(self, crew: Crew, hashes: list[bytes]) -> None:
-        ready = crew.ranks[0].ready
-        capacity = (
-            _ENCODED_IMAGES if crew.stage == "encode" else max(ready.num_blocks if ready else 0, crew.stats.num_blocks)
-        )
+        capacity = _ENCODED_IMAGES if crew.stage == "encode" else crew.num_blocks
         self.placement.note(crew.name, hashes if self._has_caches or crew.stage == "encode" else [], capacity)
 
     def _may_hand_over(self, entry: Entry) -> bool:

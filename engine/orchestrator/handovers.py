@@ -9,7 +9,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from continuo.engine.orchestrator.crew import Crew
 from continuo.engine.orchestrator.ledger import Entry, Ledger
@@ -28,6 +28,7 @@ class Handover:
     target: Crew | None = None
     offered_at: float = 0.0
     has_arrived: bool = False
+    followers: list[Entry] = field(default_factory=list)  # they need nothing of it, but came later
 
     @property
     def priority(self) -> int:
@@ -54,19 +55,21 @@ class Handovers:
         source.send(Keep(self._open(siblings, source, hashes, images), [own.id for own in siblings], hashes, images))
 
     def queue_behind(self, siblings: list[Entry], target: Crew) -> bool:
-        """Has them wait for the last fetch that is due there, if any. Otherwise they would keep taking its room."""
+        """Has them wait for the last fetch that may lack room there, if any. Otherwise they would keep taking it."""
+        stats = target.stats
+        room = -1 if stats.waiting else target.num_blocks - stats.blocks_in_use - stats.running
         due = [
             own
             for own in (self.open.values() if self.inbound[target.name] else ())
             if own.target is target and not own.has_arrived and own.priority <= siblings[0].request.priority
         ]
-        if last := max(due, key=lambda own: (own.priority, own.offered_at), default=None):
-            last.entries = [*last.entries, *siblings]
-            self._of |= dict.fromkeys(siblings, last)
-            self.inbound[target.name] += len(siblings)
-            for entry in siblings:
-                self._ledger.park(entry)
-        return last is not None
+        if not any(len(own.hashes) > room for own in due):
+            return False
+        max(due, key=lambda own: (own.priority, own.offered_at)).followers += siblings
+        self.inbound[target.name] += len(siblings)
+        for entry in siblings:
+            self._ledger.park(entry)
+        return True
 
     def take_up_read_prompts(self) -> None:
         while self._ledger.handed_over:
@@ -140,8 +143,8 @@ class Handovers:
         self._count(handover, -1)
         handover.has_arrived, target = True, handover.target
         self._releases += [(crew, handover.id) for crew in (handover.source, target) if crew]
-        for entry in handover.entries:
-            if entry.id in self._ledger.parked and self._of.get(entry) is handover:
+        for entry in [own for own in handover.entries if self._of.get(own) is handover] + handover.followers:
+            if entry.id in self._ledger.parked:
                 self._ledger.unpark(entry, (target.name if target else "") if is_prepared else None)
 
     def _close(self, handover: Handover) -> None:
@@ -153,7 +156,7 @@ class Handovers:
 
     def _count(self, handover: Handover, sign: int) -> None:
         if crew := handover.target or (handover.source if handover.source.stage == "encode" else None):
-            self.inbound[crew.name] += sign * len(handover.entries)
+            self.inbound[crew.name] += sign * (len(handover.entries) + len(handover.followers))
 
     def _is_under_way(self, entry: Entry, handover: Handover) -> bool:
         is_being_read = entry.id in self._ledger.placed and entry.hands_over

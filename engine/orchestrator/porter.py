@@ -102,6 +102,8 @@ class Porter:
             return False
         if not (room := reserve(stores.scheduler, order.hashes, order.priority)):
             return False
+        if room.num_known < len(room.blocks):
+            self._host.finish_writing()
         holding.blocks, row = room.blocks, stores.feature_row
         features = {key: row.new_empty(count, row.shape[1]) for key, count in lacking.items()}
         wanted = {key: Wanted(Rows([own])) for key, own in features.items()}

@@ -16,6 +16,7 @@ from continuo.configs.errors import AsleepError, EngineError
 from continuo.configs.model import ModelFiles
 from continuo.engine.orchestrator.base import Change, Command, Pause
 from continuo.engine.orchestrator.ledger import Ledger
+from continuo.engine.orchestrator.staging import Staged
 from continuo.engine.orders import Become, Check, Order, Verdict, WorkerState
 from continuo.managers.messages import Abort, Ending, Submit
 
@@ -29,6 +30,7 @@ class Steward:
         self.order: Order | None = None  # until it has its verdict
         self._changes: deque[Change] = deque()
         self._steps: Iterator[None] | None = None
+        self._latest: Staged | None = None
         self._verdict, self._losses_left, self._updates = Verdict(), 0.0, 0
 
     @property
@@ -48,6 +50,11 @@ class Steward:
         self._losses_left -= 1
         if self.order and self._losses_left <= 0:
             self.answer(Verdict(cause))
+
+    def prune_if_idle(self) -> None:
+        """A change in progress may have to go back to the old files."""
+        if not self.is_busy:
+            self._prune()
 
     def advance(self) -> None:
         while self._changes:
@@ -93,8 +100,13 @@ class Steward:
         elif staged:
             self._updates += 1
             self.ledger.weight_version = self._updates if change.version is None else change.version
-            staged.prune_around([self.state.files, *self._files_in_use()])
+            self._latest = staged
+            self._prune()
         return verdict
+
+    def _prune(self) -> None:
+        if self._latest:
+            self._latest.prune_around([self.state.files, *self._files_in_use()])
 
     def _drain(self, aborts: bool) -> Iterator[None]:
         ledger = self.ledger

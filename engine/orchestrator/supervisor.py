@@ -33,6 +33,7 @@ from continuo.managers.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _SOUND_AFTER_S = 60.0  # without a failure, even if there was no work to prove it
+_TRIALS_WAIT_S = 30.0  # for their worker to come back
 _FOR_EVER = float("inf")
 
 
@@ -106,7 +107,7 @@ class Supervisor:
         self._gather_verdicts()
         steward.advance()
         able = [own for own in crews.values() if own.is_ready and own.state is steward.state and not own.is_draining]
-        suspect = self._suspects.hold_court([own.name for own in able if own.stage != "encode"])
+        suspect = self._suspects.hold_court([own.name for own in crews.values() if _may_hold_trials(own)])
         court = crews.get(self._suspects.court or "")
         dispatcher.use([own for own in able if own is not court])
         for crew, moved in news:
@@ -116,13 +117,14 @@ class Supervisor:
         if steward.order:  # so that nothing is held when the workers get it
             dispatcher.handovers.sweep()
         dispatcher.dispatch(crews, self._suspects.unsuspected())
-        if court and suspect:  # it runs whole in one place, so that a failure there is its own
+        if suspect and court and court in able:  # it runs whole in one place, so that a failure there is its own
             court.send(Submit([self.ledger.place([suspect], court.name)]))
         for crew in crews.values():
             before = crew.state
             crew.follow(steward.order, steward.state)
             if crew.state is not before:
                 dispatcher.placement.forget(crew.name)
+                steward.prune_if_idle()  # it may have been the last to need some weights
         if endings := self.ledger.take_endings():
             self._listener.deliver(TextBatch(endings))
         self._finish_scaling()
@@ -133,7 +135,7 @@ class Supervisor:
         inbound: defaultdict[Crew, list[Entry]] = defaultdict(list)
         for handover in list(self._dispatcher.handovers.open.values()):
             if not handover.has_arrived and (handover.target or handover.source.stage == "encode"):
-                inbound[handover.target or handover.source] += handover.entries
+                inbound[handover.target or handover.source] += handover.entries + handover.followers
         return [
             self._reports.describe(crew, list(self.ledger.placed_at.get(name, {}).values()), inbound[crew])
             for name, crew in self.roster.crews.items()
@@ -251,3 +253,8 @@ class Supervisor:
         self._dispatcher.placement.forget(crew.name)
         self.ledger.placed_at.pop(crew.name, None)
         self.roster.dismiss(crew, failure)
+
+
+def _may_hold_trials(crew: Crew) -> bool:
+    is_near = crew.is_ready or time.monotonic() - crew.failed_at < _TRIALS_WAIT_S
+    return is_near and crew.stage != "encode" and not crew.is_draining

@@ -37,6 +37,7 @@ class Suspects:
     def strike(self, place: str = "", last_heard: float = float("inf")) -> Entry | None:
         """Call it on a failure, while the sequences are still placed. Returns the culprit, if that is now known."""
         self._forget_cleared()
+        self.court = place if self.court is None else self.court  # it has no work to lose, and no other is put at risk
         # One that was sent to a child that had already fallen silent never ran.
         there = self._ledger.placed_at[place].values()
         placed = [entry for entry in there if entry.placed_time < last_heard + _SILENT_AFTER_S]

@@ -84,6 +84,11 @@ class WorkerHost:
         row = torch.empty(0, self._state.files.shape.hidden_size, dtype=ops.dtype, device=ops.device)
         return Stores(self._scheduler, blocks, images.cache if images else FeatureCache(), row)
 
+    def finish_writing(self) -> None:
+        """Before another thread fills freed blocks. A step in flight writes its routes only when it is committed."""
+        if self._worker and self._pools[0].routes is not None:
+            self._worker.commit()
+
     def enter_thread(self) -> None:
         """torch keeps the current GPU for each thread."""
         if self.device.type == "cuda":

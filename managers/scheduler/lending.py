@@ -28,7 +28,8 @@ def reserve(scheduler: Scheduler, hashes: list[bytes], priority: int) -> Reserva
     """Holds room for these blocks, unless sequences as urgent wait already, or running ones would have none to grow."""
     if scheduler.has_waiting(priority):
         return None
-    known = scheduler.pool.find_prefix(hashes)
-    if (blocks := scheduler.pool.take(known, len(hashes) - len(known), spare=len(scheduler.running))) is None:
-        return None
+    pool, known = scheduler.pool, scheduler.pool.find_prefix(hashes)
+    while (blocks := pool.take(known, len(hashes) - len(known), spare=len(scheduler.running))) is None:
+        if not scheduler.preempt_for(priority):
+            return None
     return Reservation(blocks, len(known))

@@ -74,6 +74,13 @@ class Scheduler:
         if sequence := self._sequences.get(sequence_id):
             self._finish(sequence, ending)
 
+    def preempt_for(self, priority: int) -> bool:
+        """A more urgent priority does not wait for room. False if no less urgent sequence runs."""
+        ranked = self._rows.ranked
+        if is_possible := bool(ranked) and ranked[-1].rank[0] > priority:
+            self._preempt(ranked[-1])
+        return is_possible
+
     def schedule(self, in_flight: Step | None = None) -> Step | None:
         starts, backlog = self._rows.projected(in_flight)
         grown = self._grow(starts, backlog)
@@ -205,9 +212,7 @@ class Scheduler:
                 row = self._rows.seat(sequence, cached)
                 starts[row], backlog[row] = cached, min(len(sequence.token_ids), sequence.max_length - 1) - cached
                 admitted.append(sequence)
-            elif self._rows.ranked and self._rows.ranked[-1].rank[0] > sequence.rank[0]:
-                self._preempt(self._rows.ranked[-1])  # a more urgent priority does not wait for room
-            else:
+            elif not self.preempt_for(sequence.rank[0]):
                 break
         for entry in deferred:
             heapq.heappush(self._waiting, entry)

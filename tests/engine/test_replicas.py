@@ -58,6 +58,7 @@ def test_a_dead_replicas_requests_move_at_once_and_changes_reach_all(replicas, t
         loading.resume()  # it was told to load the old weights
         wait_until(lambda: workers(replicas)["worker-1"]["status"] == "ok")
         assert replicas._client.orchestrator.restarts == 1
+        wait_until(lambda: len(list(replicas._client.control._store.folder.iterdir())) == 1)
         before = workers(replicas)["worker-1"]["compute_seconds_total"]
         assert everything(replicas) == everything(single)
         wait_until(lambda: workers(replicas)["worker-1"]["compute_seconds_total"] > before)

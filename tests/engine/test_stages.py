@@ -13,7 +13,7 @@ from continuo import Engine
 from continuo.engine.orchestrator import launching
 from support import stalling_child
 from support.checkpoints import make_checkpoint
-from support.engines import answers, children, inline, random_prompt, wait_until
+from support.engines import answers, children, inline, random_prompt, stats, wait_until
 from support.families import CONFIGS
 from support.topologies import PARAMS, PROMPTS, alone, assert_all_free, everything, from_example, workers
 from support.vision import ask, make_vision_checkpoint, picture
@@ -146,6 +146,27 @@ def test_blocks_are_fetched_though_the_first_choice_stops_at_once(stages):
     assert [own.finish_reason for own in (first, *stream)] == ["stop"] * 128
 
 
+def test_a_fetch_that_lacks_room_can_be_aborted_or_preempt(stages, single):
+    decoder, lengthy = children(stages)["decode-0"], {"max_tokens": 250, "ignore_eos": True, "seed": 1}
+    resident = stages.stream(random_prompt(250, 65), lengthy)
+    tokens = [next(resident).token_ids, next(resident).token_ids]
+    decoder.suspend()
+    try:
+        next(dropped := stages.stream(random_prompt(400, 66), SEEDED))
+        follower = stages.stream([5, 6], SEEDED)
+        wait_until(lambda: workers(stages)["decode-0"]["inbound"] == 2)
+        dropped.abort()
+        wait_until(lambda: not workers(stages)["prefill-0"]["kv_usage"])
+        before, urgent = stats(stages).preemptions, stages.stream(random_prompt(400, 67), SEEDED | {"priority": -1})
+        next(urgent)
+    finally:
+        decoder.resume()
+    assert [sum(len(own.token_ids) for own in stream) for stream in (urgent, follower)] == [19, 20]
+    tokens += [own.token_ids for own in resident]
+    assert [token for own in tokens for token in own] == single.generate(random_prompt(250, 65), lengthy)[0].token_ids
+    assert stats(stages).preemptions > before
+
+
 def test_a_short_turn_goes_straight_to_its_sessions_decoder(stages):
     params = {"max_tokens": 60, "ignore_eos": True}
     with stages.session() as session:
@@ -194,6 +215,8 @@ def test_a_late_transfer_is_given_up(stages, single, caplog):
     first = next(stream)
     reader.suspend(), decoder.resume()
     try:
+        assert stages.generate([5, 6], SEEDED)[0].token_ids  # with room to spare, it does not queue behind the fetch
+        assert "nothing came" not in caplog.text
         assert [own.token_ids[0] for own in (first, *stream)] == single.generate(prompts, SEEDED)[0].token_ids
     finally:
         reader.resume()
