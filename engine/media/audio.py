@@ -55,6 +55,8 @@ def decode(data: bytes, most_seconds: float) -> bytes:
 def _sound_frames(container: Any) -> Iterator[Any]:
     """Like a player, it skips damaged packets, such as a cut-off end or the tag between two joined files."""
     stream, damage, has_frames = container.streams.audio[0], None, False
+    if stream.codec_context is None:
+        raise InvalidRequestError("the file's audio is in a codec that is not known", "file")
     if stream.channels > _MOST_CHANNELS:
         raise InvalidRequestError(
             f"the audio has {stream.channels} channels, and the limit is {_MOST_CHANNELS}", "file"

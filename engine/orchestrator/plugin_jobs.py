@@ -44,6 +44,10 @@ class Job:
     parcel: tuple[Desk, Parcel] | None = None
     since: float = field(default_factory=time.monotonic)
 
+    @property
+    def is_paused(self) -> bool:
+        return self.unread >= MOST_UNREAD_BYTES
+
 
 class Jobs:
     def __init__(self, desks: list[Desk], is_staged: bool) -> None:
@@ -111,9 +115,11 @@ class Jobs:
 
     def lose(self, desk: Desk, cause: str) -> None:
         lost, desk.jobs, desk.is_ready = desk.jobs, {}, False
+        busy = [job for job in lost.values() if not job.is_paused]
         for job in lost.values():
             job.running = None
-            self._retry(job, cause, from_the_start=False)
+            # A paused call can wake beside one that is being tried alone. So only a first failure is shared.
+            self._retry(job, cause, from_the_start=False, is_blamed=busy == [job] or (job in busy and not job.failures))
         for job in self.all():
             if job.parcel and job.parcel[0] is desk and not job.running:  # one that runs may have fetched it already
                 self._queue_again(job, from_the_start=True)
@@ -126,7 +132,7 @@ class Jobs:
 
         def has_room(desk: Desk) -> bool:
             # One whose caller has stopped reading keeps no other waiting. A stage's callers always read.
-            busy = [own for own in desk.jobs.values() if self._at_once == 1 or own.unread < MOST_UNREAD_BYTES]
+            busy = [own for own in desk.jobs.values() if self._at_once == 1 or not own.is_paused]
             return len(busy) < (1 if job.failures or any(own.failures for own in busy) else self._at_once)
 
         return [desk for desk in self._desks if desk.stage == job.stage and desk.is_ready and has_room(desk)]
@@ -135,8 +141,8 @@ class Jobs:
         workers = sum(desk.stage == stage + 1 for desk in self._desks)
         return bool(workers) and len(self.waiting[stage + 1]) >= _WAITING_FOR_A_WORKER * workers
 
-    def _retry(self, job: Job, cause: str, from_the_start: bool) -> None:
-        job.failures += 1
+    def _retry(self, job: Job, cause: str, from_the_start: bool, is_blamed: bool = True) -> None:
+        job.failures += is_blamed
         if job.failures >= MOST_ATTEMPTS:
             return self._end(job, EngineError(f"this request failed {job.failures} times; the last time, {cause}"))
         self._queue_again(job, from_the_start or bool(job.parcel and not job.parcel[0].is_ready))

@@ -83,7 +83,7 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
         if len(last) < 2 or min(last) <= self._model.generation_config.no_timestamps_token_id:
             return end
         stop = start + round(float(segments[-1]["end"]) * SPEECH_RATE)
-        return stop if start < stop < end - _PAUSE else end
+        return stop if start + SPEECH_RATE <= stop < end - _PAUSE else end
 
     def _segments(self, found: list[dict[str, Any]], offset: float, limit: float, language: str) -> Iterator[Segment]:
         for own in found:

@@ -156,12 +156,14 @@ def test_a_fault_in_cancelling_spares_the_process(host):
     assert (say(host, "fine", "slow"), host.processes("slow")) == ("fine1 ", before)
 
 
-def test_clients_that_stop_reading_hold_back_only_their_own_calls(host, notes):
+def test_clients_that_stop_reading_hold_back_only_their_own_calls_and_lose_nothing(host, notes):
     with contextlib.ExitStack() as stack:
         bodies = [{"model": "flood", "prompt": str(number), "stream": True} for number in range(10)]
         first, *_ = (stack.enter_context(host.http.stream("POST", "/v1/completions", json=own)) for own in bodies)
         time.sleep(0.5)
         assert all(len((notes / f"flood-{number}").read_text()) < 200 for number in range(10))  # sockets hold some
+        with pytest.raises(openai.InternalServerError, match="failed 3 times"):
+            say(host, "DIE", "flood")  # and the paused ones are not blamed
         assert sum(map(len, first.iter_raw())) > 100_000_000
     wait_until(lambda: not host.info("flood")["workers"][0]["running"])
 

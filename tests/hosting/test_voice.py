@@ -185,6 +185,7 @@ def test_bad_speech_requests_are_named(host, pcm, tmp_path):
     playlist = f"ffconcat version 1.0\nfile {tmp_path / 'private.wav'}\n".encode()
     for call, cause in [
         (lambda: hear(host, b"plain text"), "not audio"),
+        (lambda: hear(host, (wav := encoded(pcm))[:20] + b"\x34\x12" + wav[22:]), "codec that is not known"),
         (lambda: hear(host, playlist), "not audio"),
         (lambda: hear(host, encoded(pcm), language="elvish"), "language 'elvish'"),
         (lambda: speak(host, " "), "no text"),

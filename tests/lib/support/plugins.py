@@ -58,6 +58,8 @@ class Flood(Plugin):
         self.notes = notes
 
     def run(self, request):
+        if request.prompt == "DIE":
+            os.kill(os.getpid(), signal.SIGKILL)
         for _ in range(1000):
             with (self.notes / f"flood-{request.prompt}").open("a") as tally:
                 tally.write(".")
