@@ -43,7 +43,10 @@ def delivered(engine):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"async_scheduling": True, "quantization": "int8", "speculative_config": {"method": "ngram"}}],
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        {"async_scheduling": True, "quantization": "int8", "speculative_config": {"method": "ngram"}},
+    ],
     ids=str,
 )
 def test_answers_survive_each_child_dying_and_freezing(tiny, settings):

@@ -128,12 +128,11 @@ def test_audio_beyond_thirty_seconds_is_heard_to_its_end(host, pcm):
     )
 
 
-def test_unbroken_speech_loses_no_words_at_a_windows_end(host):
-    spoken = speak(host, STORY)
-    for lead_s in (0, 5):
-        found = words(hear(host, encoded(bytes(2 * RATE * lead_s) + spoken), language="en").text)
-        changes = difflib.SequenceMatcher(None, words(STORY), found, autojunk=False).get_opcodes()
-        assert max(abs(end - start - (to - at)) for _, start, end, at, to in changes) <= 2, " ".join(found)
+@pytest.mark.parametrize("lead_s", [pytest.param(0, marks=pytest.mark.slow), 5])
+def test_unbroken_speech_loses_no_words_at_a_windows_end(host, lead_s):
+    found = words(hear(host, encoded(bytes(2 * RATE * lead_s) + speak(host, STORY)), language="en").text)
+    changes = difflib.SequenceMatcher(None, words(STORY), found, autojunk=False).get_opcodes()
+    assert max(abs(end - start - (to - at)) for _, start, end, at, to in changes) <= 2, " ".join(found)
 
 
 def test_a_damaged_file_keeps_what_can_be_decoded(host, pcm):
