@@ -15,7 +15,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import psutil
@@ -83,13 +83,17 @@ def catch_a_transfer(port, calls, rng):
     raise SystemExit("the work ran out before a transfer was caught")
 
 
-def disturb(port, calls, faults, rng):
-    """Spreads the faults over the requests' progress. Returns how long the server took to get over each kind."""
-    pauses = {}
+def disturb(port, unsent, total, faults, rng):
+    """Spreads the faults over the requests' progress. Returns the calls, and the times to get over each kind."""
+    calls, pauses, share = [], {}, total // (faults + 2)
     for count in range(faults):
-        while sum(call.done() for call in calls) < (count + 0.5) * len(calls) / (faults + 2):
+        # Work is let in by shares, or the workers that are left could finish all of it during one restart.
+        calls += islice(unsent, (count + 3) * share - len(calls))
+        while sum(call.done() for call in calls) < (count + 0.5) * share:
             time.sleep(0.005)
-        info, blow = server_info(port), signal.SIGSTOP if count % 4 == 3 else signal.SIGKILL
+        while not (info := server_info(port))["sequences"]["open"]:
+            assert not all(call.done() for call in calls), "the work ran out before the faults did"
+        blow = signal.SIGSTOP if count % 4 == 3 else signal.SIGKILL
         victim, frozen = rng.choice(info["processes"]), None
         if count % 2 == 0 and any(own["stage"] == "prefill" for own in info["workers"]):
             victim, frozen = catch_a_transfer(port, calls, rng)
@@ -97,12 +101,11 @@ def disturb(port, calls, faults, rng):
         psutil.Process(victim["pid"]).send_signal(blow)
         if frozen and frozen.pid != victim["pid"]:
             frozen.resume()
-        assert info["sequences"]["open"], "the work ran out before the faults did"
         while (now := server_info(port))["restarts"] == info["restarts"] or not is_whole(now):
             time.sleep(0.01)
         how = "frozen" if blow == signal.SIGSTOP else "killed in mid-transfer" if frozen else "killed"
         pauses.setdefault(f"{re.sub(r'-[0-9]+', '', victim['role'])} {how}", []).append(time.perf_counter() - began)
-    return pauses
+    return [*calls, *unsent], pauses
 
 
 def is_whole(info):
@@ -137,8 +140,8 @@ def main():
         assert all(choices[0]["index"] == 0 for choices in expected), "a request failed with no fault"
         # On the first run's cache, no prompt would be read or transferred again.
         cold = [(path, body | {"cache_salt": "disturbed"}) for path, body in requests]
-        calls = [pool.submit(ask, server.port, *request, i in leavers) for i, request in enumerate(cold)]
-        pauses = disturb(server.port, calls, args.faults, rng)
+        unsent = (pool.submit(ask, server.port, *request, i in leavers) for i, request in enumerate(cold))
+        calls, pauses = disturb(server.port, unsent, args.requests, args.faults, rng)
         outcomes = [call.result() for call in calls]
         wait_until_idle(server.port)
         workers = server_info(server.port)["workers"]
