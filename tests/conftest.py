@@ -9,6 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in two processes, where torch's idle threads would spin
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for workers and plugins, which set their own count
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the groups that tests make as a trainer would
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("NO_PROXY")]))

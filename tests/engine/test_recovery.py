@@ -87,7 +87,7 @@ def test_calls_and_aborts_during_a_recovery(tiny, engine):
     ("prompt", "params", "cause"),
     [
         ([faults.KILLS], {"n": 2}, "worker process was killed"),
-        ([faults.KILLS_LATER], {}, "worker process was killed"),
+        pytest.param([faults.KILLS_LATER], {}, "worker process was killed", marks=pytest.mark.slow),
         ([5], {"logit_bias": {faults.BREAKS_TEXT: 100}}, "detokenizer process failed: ZeroDivisionError"),
     ],
 )
