@@ -29,7 +29,7 @@ class Fault(NamedTuple):
     is_bad_input: bool = False
     may_be_a_requests: bool = True
     is_echo: bool = False
-    last_heard: float = float("inf")  # of a child that fell silent
+    last_heard: float = float("inf")  # unknown for a child that reported its own failure
 
 
 class Patience(NamedTuple):

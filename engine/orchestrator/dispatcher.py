@@ -102,7 +102,7 @@ class Dispatcher:
         return crew
 
     def _note_turn(self, entry: Entry) -> None:
-        if (crew := self._open.get(entry.place)) and crew.is_ready:
+        if crew := self._open.get(entry.place):
             self._note(crew, self._hashes(entry))
 
     def _note(self, crew: Crew, hashes: list[bytes]) -> None:

@@ -72,9 +72,8 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
                 task = {"language": language, "task": "transcribe"} if self._languages else {}
                 torch.manual_seed(0)  # so that a call which is run again gives the same segments
                 found = self._model.generate(**encoded, **task, **options, force_unique_generate_call=True)
-            yield from self._segments(
-                segments := found["segments"][0], start / SPEECH_RATE, end / SPEECH_RATE, language
-            )
+            segments = found["segments"][0]
+            yield from self._segments(segments, start / SPEECH_RATE, end / SPEECH_RATE, language)
             end = self._heard_until(segments, start, end)
 
     def _heard_until(self, segments: list[dict[str, Any]], start: int, end: int) -> int:

@@ -126,6 +126,8 @@ class Catalog:
         ):
             request = replace(request, voice=None)
         await model.wait_until_loaded()
+        if isinstance(request, TextRequest) and not (request.messages or request.prompt):
+            raise InvalidRequestError("the request has neither a prompt nor messages", "prompt")
         async with contextlib.aclosing(model.run(request)) as replies:
             async for reply in replies:
                 yield reply

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from continuo.configs.derived import adapter_paths
-from continuo.configs.errors import InvalidRequestError
 from continuo.configs.hosting import ModelEntry
 from continuo.configs.limits import MOST_UNREAD
 from continuo.configs.settings import Settings, checked_settings, load_settings
@@ -74,9 +73,7 @@ class EngineModel(Hosted):
             for own in await self.engine.embed(request.texts, dimensions=request.dimensions, use_tqdm=False):
                 yield Vector(own.embedding, len(own.prompt_token_ids))
             return
-        if not (prompt := request.messages or request.prompt):
-            raise InvalidRequestError("the request has neither a prompt nor messages", "prompt")
-        stream = self.engine.stream(prompt, request.params)
+        stream = self.engine.stream(request.messages or request.prompt or "", request.params)
         try:
             await stream._start()
             stream._call.bound_unread(MOST_UNREAD)

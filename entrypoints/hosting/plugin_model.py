@@ -43,8 +43,6 @@ class PluginModel(Hosted):
         assert self._pool
         if isinstance(request, TextRequest):
             check_for_any_model(request.params)
-            if not (request.prompt or request.messages):
-                raise InvalidRequestError("the request has neither a prompt nor messages", "prompt")
         loop, news = asyncio.get_running_loop(), asyncio.Queue[bytes | Exception | None]()
 
         def tell(item: bytes | Exception | None) -> None:

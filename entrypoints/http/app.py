@@ -77,7 +77,7 @@ def _add_work_routes(app: FastAPI, services: Services) -> None:
             from continuo.entrypoints.http.plugin_text import answer_by_plugin
 
             return await answer_by_plugin(request, catalog, model, body)
-        engine, service = await services.of(model)
+        engine, service = services.of_loaded(model)
         return Exchange(engine, catalog.gate, await sized(request, lambda: translate(renamed(body, model), service)))
 
     async def count(request: Request) -> Response:

@@ -23,6 +23,9 @@ class Services:
         if not isinstance(model, EngineModel):
             raise InvalidRequestError(f"{model.name} is run by a plugin, which does not have this route", "model")
         await self.catalog.ready(model)
+        return self.of_loaded(model)
+
+    def of_loaded(self, model: EngineModel) -> tuple[AsyncEngine, Service]:
         assert model.engine
         if model.name not in self.in_use:
             self.in_use[model.name] = Service(model.engine._client, self.store)
