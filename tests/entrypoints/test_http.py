@@ -216,14 +216,23 @@ async def pass_through(request, call_next):
     return await call_next(request)
 
 
+@pytest.fixture(scope="module")
+def narrow(tiny):
+    """Requests are sure to queue here."""
+    engine = AsyncEngine(tiny, async_scheduling=True, max_num_seqs=8)
+    yield engine
+    asyncio.run(engine.close())
+
+
 @pytest.mark.parametrize("middleware", [None, pass_through])
-def test_disconnects_abort(served, http, middleware):
-    before = stats(served).generated_tokens
-    with serving(served, middleware) as url:
+def test_disconnects_abort(narrow, middleware):
+    before = stats(narrow).generated_tokens
+    with serving(narrow, middleware) as url:
         held = []
         for i in range(300):
             body = {
                 "prompt": random_prompt(1 + i % 4 * 40, i),
+                "max_tokens": 900,
                 "ignore_eos": True,
                 "stream": i % 2 == 0,
                 "n": 1 + i % 3,
@@ -234,11 +243,11 @@ def test_disconnects_abort(served, http, middleware):
                 connection.close()  # while it is being submitted
             else:
                 held.append(connection)
-        wait_until(lambda: stats(served).waiting and stats(served).generated_tokens > before)
+        wait_until(lambda: stats(narrow).waiting and stats(narrow).generated_tokens > before)
         for connection in held:  # mid-stream, mid-prompt or still queued
             connection.close()
-        assert_drained(served)
-    assert stats(served).generated_tokens - before < 600 * 900 / 10
+        assert_drained(narrow)
+    assert stats(narrow).generated_tokens - before < 600 * 900 / 10
 
 
 def test_a_burst_beside_a_client_that_stops_reading(url, http):
