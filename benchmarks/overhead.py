@@ -21,8 +21,8 @@ from continuo import Engine
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.orchestrator import launching
-from continuo.engine.orders import WorkerState
-from continuo.engine.worker.host import WorkerHost
+from continuo.engine.worker.worker import Worker
+from continuo.managers.control_messages import WorkerState
 from continuo.managers.messages import Choice, Request, Sampling, Submit
 
 RUNNING = 256
@@ -51,7 +51,7 @@ def step_milliseconds():
     idle_worker.install()
     settings = load_settings(SETTINGS)
     description, files = fetch(settings)
-    worker = WorkerHost(settings, description, WorkerState(files))
+    worker = Worker(settings, description, WorkerState(files))
     for i, (prompt, count) in enumerate(jobs(4 * RUNNING, seed=0)):
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))

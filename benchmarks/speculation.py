@@ -66,7 +66,7 @@ def compare(label, model, config, requests):
             assert tokens == expected
             ratios.append(slow / fast)
             seconds, count = [seconds[0] + slow, seconds[1] + fast], count + len(tokens)
-        stats = drafting._client.router.stats
+        stats = drafting.client.outputs.stats
     rates = " | ".join(f"{count / total:.0f}" for total in seconds)
     drafts = f"{stats.accepted_drafts:,} of {stats.drafted_tokens:,}"
     print(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 if TYPE_CHECKING:
-    from continuo.configs.settings import Settings
+    from continuo.configs.settings import EngineSettings
 
 # Without one of these a protection is off. So a blank one, most likely a secret that failed to load, is an error.
 PROTECTIONS = ("api_key", "ssl_certfile", "ssl_keyfile")
@@ -18,7 +18,7 @@ _HOST_PATTERN = re.compile(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def check_access(settings: "Settings") -> None:
+def check_access(settings: "EngineSettings") -> None:
     """Raises a `ValueError` for a mistake in these settings, before anything loads."""
     for name in (*PROTECTIONS, "host"):  # an empty host would be every address
         value = getattr(settings, name)
@@ -46,7 +46,7 @@ def api_key(given: str | None) -> str | None:
     return None
 
 
-def allowed_origins(settings: "Settings") -> list[str]:
+def allowed_origins(settings: "EngineSettings") -> list[str]:
     """Returns them as browsers spell them."""
     origins = []
     for given in _items("--allowed-origins", settings.allowed_origins):
@@ -58,7 +58,7 @@ def allowed_origins(settings: "Settings") -> list[str]:
     return origins
 
 
-def allowed_hosts(settings: "Settings") -> list[str]:
+def allowed_hosts(settings: "EngineSettings") -> list[str]:
     """Returns names, and patterns such as *.example.com, without their ports."""
     hosts = []
     for given in _items("--allowed-hosts", settings.allowed_hosts):

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from continuo.configs.settings import Settings
+    from continuo.configs.settings import EngineSettings
 
 Stage = Literal["worker", "encode", "prefill", "decode"]  # a plain worker does it all
 
 
-def stage_sizes(settings: "Settings") -> dict[Stage, int]:
+def stage_sizes(settings: "EngineSettings") -> dict[Stage, int]:
     """How many workers each stage starts with. Replicas multiply them all."""
     sizes: dict[Stage, int] = {"encode": settings.encode_workers, "worker": 1}
     if settings.prefill_workers or settings.decode_workers:
@@ -16,7 +16,7 @@ def stage_sizes(settings: "Settings") -> dict[Stage, int]:
     return {stage: size * settings.data_parallel_size for stage, size in sizes.items() if size}
 
 
-def adapter_paths(settings: "Settings") -> dict[str, str]:
+def adapter_paths(settings: "EngineSettings") -> dict[str, str]:
     """By name, in the order that numbers them."""
     given, paths = settings.lora_modules or (), dict[str, str]()
     entries = [given] if isinstance(given, str) else given
@@ -29,7 +29,7 @@ def adapter_paths(settings: "Settings") -> dict[str, str]:
     return paths
 
 
-def media_domains(settings: "Settings") -> frozenset[str]:
+def media_domains(settings: "EngineSettings") -> frozenset[str]:
     given = settings.allowed_media_domains or ()
     hosts = frozenset((given if isinstance(given, str) else " ".join(given)).replace(",", " ").lower().split())
     for host in hosts:

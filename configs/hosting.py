@@ -8,7 +8,7 @@ import msgspec
 from continuo.configs.access import PROTECTIONS
 from continuo.configs.config_file import open_config
 from continuo.configs.numbers import refuse_grouped_digits
-from continuo.configs.settings import Settings, checked_settings, load_settings
+from continuo.configs.settings import EngineSettings, checked_settings, load_settings
 
 _Workers = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
@@ -33,7 +33,7 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 class Hosting(NamedTuple):
-    settings: Settings  # the server's, with the first model's name for a model
+    settings: EngineSettings  # the server's, with the first model's name for a model
     shared: dict[str, Any]  # the settings that were given, from which each engine's begin
     entries: list[ModelEntry]
 

@@ -75,7 +75,7 @@ class StoredQuantization(msgspec.Struct, frozen=True):
 class Vision(msgspec.Struct, frozen=True, kw_only=True):
     """Idefics3's: an image is cut into square tiles, and each tile becomes `tokens_per_tile` tokens."""
 
-    tower: "ModelShape"
+    tower: "ModelConfig"
     tile_size: int
     patch_size: int
     merged: int  # patches to a token, along each side
@@ -91,7 +91,7 @@ class Vision(msgspec.Struct, frozen=True, kw_only=True):
         return (self.tile_size // self.patch_size // self.merged) ** 2
 
 
-class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     family: str | None = "llama"  # None runs through transformers
     vocab_size: int
     hidden_size: int
@@ -114,7 +114,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
-    head_norm: bool = False  # queries and keys are normalised head by head
+    qk_norm: bool = False  # queries and keys are normalised head by head
     attention_scale: float | None = None
     attention_cap: float = 0.0
     embedding_scale: float = 1.0
@@ -165,7 +165,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
-    shape: ModelShape
+    shape: ModelConfig
     tokenizer: TokenizerSpec | None  # None with --skip-tokenizer-init
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}

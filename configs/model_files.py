@@ -3,14 +3,14 @@
 import msgspec
 
 from continuo.configs.adapters import AdapterFiles
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelConfig
 from continuo.configs.pins import PinnedFolder
 
 
 class ModelFiles(msgspec.Struct, frozen=True):
     """What a worker loads."""
 
-    shape: ModelShape
+    shape: ModelConfig
     folder: bytes  # a path need not be valid Unicode
     draft: "ModelFiles | None" = None
     adapters: tuple[AdapterFiles, ...] = ()

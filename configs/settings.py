@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, keywords and config files are all derived from `Settings`."""
+"""Every setting, once. Flags, keywords and config files are all derived from `EngineSettings`."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def _about(
     return msgspec.Meta(description=text, extra=extra)
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[str, _about("A Hugging Face Hub name or a folder.", "model_path")]
     revision: Annotated[str | None, _about("The Hub branch, tag or commit.")] = None
     trust_remote_code: Annotated[bool, _about("Let the checkpoint's own Python code build its tokenizer.")] = False
@@ -232,11 +232,11 @@ def _describe(field: msgspec.structs.FieldInfo) -> SettingInfo:
     return SettingInfo(field.name, field.type, field.default, about.description, **about.extra)
 
 
-SETTINGS = {field.name: _describe(field) for field in msgspec.structs.fields(Settings)}
+SETTINGS = {field.name: _describe(field) for field in msgspec.structs.fields(EngineSettings)}
 _BY_ANY_NAME = {name: info for info in SETTINGS.values() for name in (info.name, *info.aliases, info.negated) if name}
 
 
-def load_settings(values: Mapping[str, Any]) -> Settings:
+def load_settings(values: Mapping[str, Any]) -> EngineSettings:
     """Builds settings from keywords or flags. They override the file named by `config`, if there is one."""
     values = dict(values)
     merged: dict[str, Any] = {}
@@ -250,7 +250,7 @@ def load_settings(values: Mapping[str, Any]) -> Settings:
     merged |= checked_settings(values)
     if not merged.get("model"):
         raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
-    settings = Settings(**merged)
+    settings = EngineSettings(**merged)
     if settings.is_embedding and settings.runner == "generate":
         raise ValueError("--is-embedding contradicts --runner generate")
     if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:

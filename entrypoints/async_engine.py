@@ -70,7 +70,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
         """See `Engine.embed`."""
-        embedder = Embedder(self._client.shape, prompt_list(prompts), options)
+        embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = AsyncStream(self, embedder.inputs, embedder.params)
         await stream._results(use_tqdm)
         return embedder.embeddings(stream._call.collector)
@@ -84,7 +84,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
         """See `Engine.rerank`."""
-        reranker = Reranker(self._client.shape, query, documents, options)
+        reranker = Reranker(self.client.shape, query, documents, options)
         stream = AsyncStream(self, reranker.inputs, reranker.params)
         await stream._results(use_tqdm)
         return reranker.rankings(stream._call.collector)
@@ -97,43 +97,43 @@ class AsyncEngine(BaseEngine):
         self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """See `Engine.update_weights`. The tensors are read on another thread."""
-        return await in_own_thread(self._client.control.update_from_tensors, named_tensors, running, weight_version)
+        return await in_own_thread(self.client.admin.update_from_tensors, named_tensors, running, weight_version)
 
     async def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """See `Engine.update_weights_from_disk`."""
-        return await in_own_thread(self._client.control.update_from_disk, path, running, weight_version)
+        return await in_own_thread(self.client.admin.update_from_disk, path, running, weight_version)
 
     async def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
         """See `Engine.sleep`."""
-        await in_own_thread(self._client.control.set_awake, tags, False, running)
+        await in_own_thread(self.client.admin.set_awake, tags, False, running)
 
     async def wake(self, tags: Tags = None) -> None:
         """See `Engine.wake`."""
-        await in_own_thread(self._client.control.set_awake, tags, True)
+        await in_own_thread(self.client.admin.set_awake, tags, True)
 
     async def flush_cache(self) -> None:
         """See `Engine.flush_cache`."""
-        await in_own_thread(lambda: self._client.control.change(flushes=True))
+        await in_own_thread(lambda: self.client.admin.change(flushes=True))
 
     async def tokenize(
         self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]
     ) -> list[int]:
         """See `Engine.tokenize`."""
-        return await asyncio.to_thread(self._client.tokenizer.tokenize, single_prompt(prompt, options), model=lora)
+        return await asyncio.to_thread(self.client.tokenizer.tokenize, single_prompt(prompt, options), model=lora)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """See `Engine.detokenize`."""
-        return await asyncio.to_thread(self._client.tokenizer.detokenize, token_ids)
+        return await asyncio.to_thread(self.client.tokenizer.detokenize, token_ids)
 
     async def abort(self, request_id: str | None = None) -> None:
         """See `Engine.abort`."""
-        self._client.abort(request_id)
+        self.client.abort(request_id)
 
     async def close(self) -> None:
         """See `Engine.close`."""
-        await asyncio.to_thread(self._client.close)
+        await asyncio.to_thread(self.client.close)
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from continuo.configs.settings import Settings, load_settings
-from continuo.engine.call import Call
-from continuo.engine.client import EngineClient
+from continuo.configs.settings import EngineSettings, load_settings
+from continuo.engine.client.client import EngineClient
+from continuo.engine.client.request_handle import RequestHandle
 from continuo.entrypoints.arguments import params_list
 from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Delta
@@ -29,21 +29,21 @@ class BaseEngine:
         `process_group` is for `orchestrator="spmd"`, where the default is all of torch.distributed's ranks.
         """
         self._adopt(EngineClient(load_settings({"model": model, **settings}), process_group))
-        self._client.load()
+        self.client.load()
 
     def _adopt(self, client: EngineClient) -> None:
-        self._client = client
-        weakref.finalize(self, self._client.close)  # when the engine is dropped, or the script ends
+        self.client = client
+        weakref.finalize(self, self.client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
-    def _in_background(cls, settings: Settings, sources: "Sources | None" = None) -> Self:
+    def _in_background(cls, settings: EngineSettings, sources: "Sources | None" = None) -> Self:
         """An engine that is still loading, for a server that must answer meanwhile. Its status tells how that ends."""
         engine = cls.__new__(cls)
         engine._adopt(EngineClient(settings, serves=True, sources=sources))
 
         def load() -> None:
             with contextlib.suppress(Exception):
-                engine._client.load()
+                engine.client.load()
 
         threading.Thread(target=load, name="continuo-load", daemon=True).start()
         return engine
@@ -51,20 +51,20 @@ class BaseEngine:
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._client.max_model_len
+        return self.client.max_model_len
 
     @property
     def weight_version(self) -> WeightVersion:
         """0 at the start, and then the count of updates, or the name that the last one was given."""
-        return self._client.weight_version
+        return self.client.weight_version
 
     @property
     def is_sleeping(self) -> bool:
-        return self._client.is_asleep
+        return self.client.is_asleep
 
     def metrics(self) -> dict[str, float]:
         """The server's metrics, without their prefix. A histogram gives its `_sum` and its `_count`."""
-        return self._client.router.meter.values()
+        return self.client.metrics.values()
 
 
 class BaseStream:
@@ -76,11 +76,11 @@ class BaseStream:
         session_id: str | None = None,
     ) -> None:
         self._engine = engine  # an engine lives as long as its streams
-        client = engine._client
-        with client.announcing_failure():
+        client = engine.client
+        with client.report_rejection():
             each = params_list(params, len(prompts))
             if session_id is None:
-                self._call = Call(client, prompts, each)
+                self._call = RequestHandle(client, prompts, each)
             else:
                 self._call = client.sessions.begin_turn(session_id, prompts[0], each[0])
         self._unread: deque[Delta] = deque()

@@ -10,7 +10,7 @@ class BaseSession:
     def __init__(self, engine: BaseEngine, session_id: str | None, timeout: float | None) -> None:
         if session_id is not None and timeout is not None:
             raise InvalidRequestError("a session's timeout is set when it opens", "timeout")
-        self._engine, self._sessions = engine, engine._client.sessions
+        self._engine, self._sessions = engine, engine.client.sessions
         self._state = self._sessions.open(timeout=timeout) if session_id is None else self._sessions.find(session_id)
 
     @property

@@ -66,7 +66,7 @@ class Engine(BaseEngine):
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
         """A vector for each text or list of token ids, in order."""
-        embedder = Embedder(self._client.shape, prompt_list(prompts), options)
+        embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = Stream(self, embedder.inputs, embedder.params)
         stream._results(use_tqdm)
         return embedder.embeddings(stream._call.collector)
@@ -80,7 +80,7 @@ class Engine(BaseEngine):
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
         """The documents, best first."""
-        reranker = Reranker(self._client.shape, query, documents, options)
+        reranker = Reranker(self.client.shape, query, documents, options)
         stream = Stream(self, reranker.inputs, reranker.params)
         stream._results(use_tqdm)
         return reranker.rankings(stream._call.collector)
@@ -93,41 +93,41 @@ class Engine(BaseEngine):
         self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """Replaces some or all weights, whole or not at all, from pairs of Hugging Face name and tensor."""
-        return self._client.control.update_from_tensors(named_tensors, running, weight_version)
+        return self.client.admin.update_from_tensors(named_tensors, running, weight_version)
 
     def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """Replaces all weights with a checkpoint's. The engine keeps a copy, so the folder is then free."""
-        return self._client.control.update_from_disk(path, running, weight_version)
+        return self.client.admin.update_from_disk(path, running, weight_version)
 
     def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
         """Gives back the memory of the weights, of the KV cache, or by default of both."""
-        self._client.control.set_awake(tags, False, running)
+        self.client.admin.set_awake(tags, False, running)
 
     def wake(self, tags: Tags = None) -> None:
         """Takes it up again. Requests are refused until both are awake."""
-        self._client.control.set_awake(tags, True)
+        self.client.admin.set_awake(tags, True)
 
     def flush_cache(self) -> None:
         """Empties the prefix cache."""
-        self._client.control.change(flushes=True)
+        self.client.admin.change(flushes=True)
 
     def tokenize(self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that a text or a conversation would have as a prompt, for the adapter `lora` if given."""
-        return self._client.tokenizer.tokenize(single_prompt(prompt, options), model=lora)
+        return self.client.tokenizer.tokenize(single_prompt(prompt, options), model=lora)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Their text, with special tokens."""
-        return self._client.tokenizer.detokenize(token_ids)
+        return self.client.tokenizer.detokenize(token_ids)
 
     def abort(self, request_id: str | None = None) -> None:
         """Ends one call's work, or with no id every call's. They return what they have so far."""
-        self._client.abort(request_id)
+        self.client.abort(request_id)
 
     def close(self) -> None:
         """Frees the model and stops the child processes. Calls in progress raise `EngineError`."""
-        self._client.close()
+        self.client.close()
 
     def __enter__(self) -> Self:
         return self

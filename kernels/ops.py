@@ -63,7 +63,7 @@ class PlainMatrix(NamedTuple):
     bias: Tensor | None
 
 
-class Stack(NamedTuple, Generic[Matrix]):
+class MatrixGroup(NamedTuple, Generic[Matrix]):
     """Matrices of one shape, among which each token chooses: experts, or adapters."""
 
     matrices: tuple[Matrix, ...]  # a back end may join them into one
@@ -78,7 +78,7 @@ class Norm(NamedTuple):
     bias: Tensor | None = None
 
 
-class HeadNorm(NamedTuple):
+class QKNorm(NamedTuple):
     """An RMS norm of each query head and each key head, before they are rotated."""
 
     weights: Tensor  # the queries', then the keys'
@@ -87,7 +87,7 @@ class HeadNorm(NamedTuple):
 
 Forward = Callable[[Batch], Tensor]
 HostWork = Callable[[Tensor, Tensor], object]  # reads the first, and fills the second
-Join = Callable[[Tensor], Tensor]
+AllGather = Callable[[Tensor], Tensor]
 
 
 class Ops(Protocol[Matrix]):
@@ -103,7 +103,7 @@ class Ops(Protocol[Matrix]):
         If one part is quantised already then all are, `bits` is 4, and their levels are kept.
         """
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[Matrix]: ...
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]: ...
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         """A float32 copy, of any shape."""
@@ -124,17 +124,17 @@ class Ops(Protocol[Matrix]):
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         """Adds `scale` times `update` to `residual` in place, and returns the sum, normalised."""
 
-    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
         """Float32 [rows, 2 * count]: each of the likeliest experts' index, and then its share of the softmax."""
 
-    def mix(
+    def grouped_mlp(
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[Stack[Matrix], Stack[Matrix]],
+        stacks: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: Join | None = None,
+        join: AllGather | None = None,
     ) -> Tensor:
         """For each row, the weighted sum of second(activation(first(x))) over its choices, added to any `into`.
 
@@ -154,7 +154,7 @@ class Ops(Protocol[Matrix]):
         rope: Tensor,
         cache: KVCache,
         batch: Batch,
-        norm: HeadNorm | None = None,
+        norm: QKNorm | None = None,
         rope_rows: Tensor | None = None,
     ) -> None:
         """Rotates the queries in place, and stores the rotated keys and the values.

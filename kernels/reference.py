@@ -13,15 +13,15 @@ from torch.nn import functional
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.model import Activation, Attention
 from continuo.kernels.ops import (
+    AllGather,
     Batch,
     Forward,
-    HeadNorm,
     HostWork,
-    Join,
     KVCache,
+    MatrixGroup,
     Norm,
     PlainMatrix,
-    Stack,
+    QKNorm,
     query_heads,
     run_at_once,
 )
@@ -51,8 +51,8 @@ class ReferenceOps:
             weight = quantize(weight, bits).restored(weight.shape[1])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[PlainMatrix]:
-        return Stack(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PlainMatrix]:
+        return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
@@ -85,19 +85,19 @@ class ReferenceOps:
             return functional.rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
         return functional.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
-    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
         shares, experts = (own[:, :count] for own in logits.softmax(1).sort(dim=1, descending=True, stable=True))
         shares = shares / shares.sum(1, keepdim=True) if renormalizes else shares
         return torch.stack([experts.float(), shares], 2).flatten(1)
 
-    def mix(
+    def grouped_mlp(
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[Stack[PlainMatrix], Stack[PlainMatrix]],
+        stacks: tuple[MatrixGroup[PlainMatrix], MatrixGroup[PlainMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: Join | None = None,
+        join: AllGather | None = None,
     ) -> Tensor:
         chosen, weights = choices[:, ::2], choices[:, 1::2]
         out = x.new_zeros(len(x), len(stacks[1].matrices[0].weight)) if into is None else into
@@ -122,7 +122,7 @@ class ReferenceOps:
         rope: Tensor,
         cache: KVCache,
         batch: Batch,
-        norm: HeadNorm | None = None,
+        norm: QKNorm | None = None,
         rope_rows: Tensor | None = None,
     ) -> None:
         rope_rows = batch.positions if rope_rows is None else rope_rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from continuo.configs.errors import AsleepError, EngineError
 from continuo.managers.chat.reply_parser import Part, ReplyParser
-from continuo.managers.messages import Ending, Request, TextPiece, TokenLogprobs
+from continuo.managers.messages import Finish, Request, TextPiece, TokenLogprobs
 from continuo.managers.outputs import Delta, Logprob, Output, Result, ToolCall
 from continuo.managers.vocabulary import Vocabulary
 
@@ -127,7 +127,7 @@ class OutputCollector:
             self._prompt_experts[id(own.result)] = experts
         return self.add([piece, *scoring.held])
 
-    def _close(self, own: _Open, delta: Delta, ending: Ending) -> None:
+    def _close(self, own: _Open, delta: Delta, ending: Finish) -> None:
         output = own.output
         has_called = own.parser and output.tool_calls and not own.parser.is_in_call and ending.reason == "stop"
         delta.finish_reason = output.finish_reason = "tool_calls" if has_called else ending.reason

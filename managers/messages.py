@@ -78,7 +78,7 @@ class Image(msgspec.Struct, frozen=True, array_like=True):
     end: int
 
 
-class Extras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ModelExtras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the model reads beside a sequence's tokens."""
 
     adapter: int = 0  # from 1, in the order of --lora-modules
@@ -87,7 +87,7 @@ class Extras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pooled_from: int = 0  # the tokens before this are a prompt that pooling leaves out
 
 
-NO_EXTRAS = Extras()
+NO_EXTRAS = ModelExtras()
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -98,7 +98,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     reply: ReplyFormat | None = None
     priority: int = 0
     cache_salt: str = ""
-    extras: Extras = NO_EXTRAS
+    extras: ModelExtras = NO_EXTRAS
     session: str = ""  # its turns stay on one worker
 
 
@@ -118,7 +118,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     experts: bytes | None = None  # uint16, of the tokens before it that no earlier record has covered
 
 
-class Ending(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Finish(msgspec.Struct, frozen=True, array_like=True, gc=False):
     reason: FinishReason
     stop_reason: int | str | None = None  # the stop token's id, or the stop string
     error: str | None = None  # set if the sequence failed
@@ -144,7 +144,7 @@ class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
     sequence_ids: list[int] = []  # one may come several times
     token_ids: list[int] = []  # one for each of `sequence_ids`
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `token_ids`
-    endings: dict[int, Ending] = {}  # by sequence id
+    endings: dict[int, Finish] = {}  # by sequence id
     queue_seconds: dict[int, float] = {}  # by sequence id, when it first runs
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by sequence id, from the second token on
     stats: Stats | None = None
@@ -158,7 +158,7 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     text: str
     token_id: int | None = None  # an ending may come without a token
     logprobs: TokenLogprobs | None = None
-    ending: Ending | None = None
+    ending: Finish | None = None
     num_cached_tokens: int = 0  # the same in each of a sequence's pieces
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first piece of a request's first choice
     weight_version: WeightVersion = 0  # the ledger sets it, in a sequence's last piece

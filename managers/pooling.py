@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from continuo.configs.errors import EngineError, InvalidRequestError, unknown_name
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelConfig
 from continuo.configs.pooling import Pooling, Side
 from continuo.managers.chat.conversation import plain_data
 from continuo.managers.collector import OutputCollector
@@ -86,7 +86,7 @@ class PoolingInput(NamedTuple):
     options: InputOptions = InputOptions()
 
 
-def pooling_of(shape: ModelShape, use: str) -> Pooling:
+def pooling_of(shape: ModelConfig, use: str) -> Pooling:
     if shape.pooling is None:
         raise InvalidRequestError(f"this model generates text; start it with --runner pooling for {use}", "model")
     return shape.pooling
@@ -95,7 +95,7 @@ def pooling_of(shape: ModelShape, use: str) -> Pooling:
 class Embedder:
     """One call's inputs and parameters, and its vectors."""
 
-    def __init__(self, shape: ModelShape, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, shape: ModelConfig, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._pooling = pooling = pooling_of(shape, "embeddings")
         if pooling.scores_pairs:
             raise InvalidRequestError("this model scores pairs of texts and gives no embeddings: use rerank", "model")
@@ -121,7 +121,7 @@ class Reranker:
     """One call's inputs and parameters, and its scores. A model that embeds ranks by its similarity function."""
 
     def __init__(
-        self, shape: ModelShape, query: Any, documents: Any, options: Mapping[str, Any], cuts: bool = True
+        self, shape: ModelConfig, query: Any, documents: Any, options: Mapping[str, Any], cuts: bool = True
     ) -> None:
         """With `cuts`, a document that is too long is cut, so that it does not refuse the rest."""
         self._pooling = pooling_of(shape, "reranking")

@@ -18,7 +18,7 @@ _CONTEXT_CHARS = CHARS_PER_TOKEN * CUT_SLACK
 
 class Tokens(NamedTuple):
     ids: list[int]
-    segments: tuple[tuple[int, int], ...] = ()  # as in `Extras`
+    segments: tuple[tuple[int, int], ...] = ()  # as in `ModelExtras`
 
 
 class _Slot(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 from continuo.configs import limits
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.model import ModelDescription
-from continuo.managers.messages import Choice, Extras, Request, Sampling, TextOptions
+from continuo.managers.messages import Choice, ModelExtras, Request, Sampling, TextOptions
 from continuo.managers.model_defaults import ModelDefaults
 from continuo.managers.sampling_params import Params, given_values
 
@@ -127,7 +127,7 @@ class Validator:
             ),
             priority=fields.integer("priority", 0, -_INT64, _INT64 - 1),
             cache_salt=fields.text("cache_salt", limits.MAX_SALT_CHARS),
-            extras=Extras(adapter=self._adapter(fields.values.get("lora"))),
+            extras=ModelExtras(adapter=self._adapter(fields.values.get("lora"))),
         )
 
     def _adapter(self, name: Any) -> int:

@@ -10,7 +10,7 @@ import torch
 from continuo import Engine
 from support import shapes
 
-TOY = shapes.shape(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, head_norm=True)
+TOY = shapes.shape(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, qk_norm=True)
 TEMPERATURE = 0.6
 
 

@@ -12,7 +12,7 @@ def install():
     import numpy as np
     import torch
 
-    from continuo.engine.worker import platforms
+    from continuo.engine.worker.platforms import base as platforms
     from continuo.kernels.reference import ReferenceOps
     from continuo.kernels.sampling import SAMPLE, SAMPLE_WORDS
 

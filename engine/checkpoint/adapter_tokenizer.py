@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.engine.checkpoint.chat_templates import choose_templates, of_tokenizer
 from continuo.engine.checkpoint.description import cached
@@ -31,7 +31,7 @@ _SAMPLE = "Hello, it's 12345 caf\u00e9s.\n\n\u65e5\u672c"
 
 
 def adapter_tokenizers(
-    settings: Settings, model: ModelDescription, adapters: Sequence[AdapterFiles]
+    settings: EngineSettings, model: ModelDescription, adapters: Sequence[AdapterFiles]
 ) -> dict[str, TokenizerSpec]:
     """By name, for the adapters whose prompts differ from the base model's. --chat-template beats an adapter's."""
     if (base := model.tokenizer) is None:
@@ -49,7 +49,7 @@ def adapter_tokenizers(
     return specs
 
 
-def _read(folder: Path, base: TokenizerSpec, sees: bool, settings: Settings) -> TokenizerSpec:
+def _read(folder: Path, base: TokenizerSpec, sees: bool, settings: EngineSettings) -> TokenizerSpec:
     if not any(next(folder.glob(name), None) for name in TOKENIZER_FILES):
         return base
     config = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}

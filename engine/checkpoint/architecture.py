@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.config_check import HonouredKeys, check_config
 from continuo.engine.checkpoint.pooling import has_pooling_files, read_pooling
 from continuo.engine.checkpoint.quantization import stored_quantization
@@ -16,12 +16,12 @@ from continuo.engine.models.families import FAMILIES, VISION_TYPES, WRAPPERS, Fi
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-class Wishes(NamedTuple):
+class ModelOverrides(NamedTuple):
     runner: str = "auto"
     model_impl: str = "auto"
 
 
-def shape_of_model(folder: Path, config: Any, wishes: Wishes) -> ModelShape:
+def shape_of_model(folder: Path, config: Any, wishes: ModelOverrides) -> ModelConfig:
     name = _name(config)
     dtype: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     fields: Fields = {
@@ -50,7 +50,7 @@ def _quantization_config(config: Any) -> Any:
     return next(filter(None, given), None)
 
 
-def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelShape:
+def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelConfig:
     is_wrapped = config.model_type in WRAPPERS
     text = config.get_text_config() if is_wrapped else config
     family = FAMILIES.get(text.model_type)
@@ -69,7 +69,7 @@ def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelShape:
         if any(sizes["windows"]):
             raise ValueError("a sliding window with is_causal false is not supported")
         sizes["is_causal"] = False
-    shape = ModelShape(**sizes)
+    shape = ModelConfig(**sizes)
     if shape.experts and not 0 < shape.experts.per_token <= shape.experts.count:
         raise ValueError("num_experts_per_tok must be from 1 to the number of experts")
     if config.model_type not in VISION_TYPES:
@@ -82,7 +82,7 @@ def _is_bidirectional(config: Any) -> bool:
     return any(getattr(part, "is_causal", None) is False for part in (config, config.get_text_config()))
 
 
-def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelShape:
+def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelConfig:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
@@ -99,7 +99,7 @@ def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelSh
     return fallback_shape(config, fields)
 
 
-def _with_task(folder: Path, config: Any, shape: ModelShape, runner: str) -> ModelShape:
+def _with_task(folder: Path, config: Any, shape: ModelConfig, runner: str) -> ModelConfig:
     name = _name(config)
     generates = shape.is_causal and (not config.architectures or name.endswith(_GENERATING) or not shape.family)
     if runner == "generate" and not generates:

@@ -14,11 +14,11 @@ import msgspec
 from continuo.configs.files import read_text
 from continuo.configs.model import ModelDescription
 from continuo.configs.server_paths import hide_from_clients
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.threads import IMPORT_LOCK
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.
-CACHE_FORMAT_VERSION = 5
+CACHE_FORMAT_VERSION = 6
 _READ_BY_TRANSFORMERS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "vocab.*", "*/config.json")
 _MORE_TEMPLATES = "additional_chat_templates/*"
 
@@ -34,17 +34,17 @@ def given_template(text_or_path: str | None) -> str | None:
 
 
 def describe(
-    folder: Path, settings: Settings, read_template: Callable[[str | None], str | None] = given_template
+    folder: Path, settings: EngineSettings, read_template: Callable[[str | None], str | None] = given_template
 ) -> ModelDescription:
     template = None if settings.skip_tokenizer_init else read_template(settings.chat_template)
     options = (settings.trust_remote_code, not settings.skip_tokenizer_init)
     wishes = ("pooling" if settings.is_embedding else settings.runner, settings.model_impl)
 
     def ask_transformers() -> ModelDescription:
-        from continuo.engine.checkpoint.architecture import Wishes
+        from continuo.engine.checkpoint.architecture import ModelOverrides
         from continuo.engine.checkpoint.resolve import resolve
 
-        return resolve(folder, *options, Wishes(*wishes))
+        return resolve(folder, *options, ModelOverrides(*wishes))
 
     description = cached(folder, (*options, *wishes), ModelDescription, ask_transformers)
     if template is None or description.tokenizer is None:

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.derived import adapter_paths
-from continuo.configs.model import ModelDescription, ModelShape
+from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pins import PinnedFile, PinnedFolder
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.adapters import default_adapters, describe_adapter
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.generation import with_checked_defaults
@@ -29,7 +29,7 @@ _Adapters = list[tuple[AdapterFiles, PinnedFolder]]
 
 
 def fetch(
-    settings: Settings, sources: Sources | None = None, scratch: Path | None = None
+    settings: EngineSettings, sources: Sources | None = None, scratch: Path | None = None
 ) -> tuple[ModelDescription, ModelFiles]:
     """The files stay pinned until `sources` is closed. `scratch` is a folder for what is needed only meanwhile."""
     sources = sources or Sources(settings)
@@ -54,7 +54,7 @@ def _folder_adapters(model: PinnedFolder, scratch: Path | None) -> _Adapters:
     return [(replace(files, folder=pinned.origin), pinned) for files in _read(pinned, default_adapters, scratch)]
 
 
-def _describe_model(settings: Settings, sources: Sources, folder: Path) -> ModelDescription:
+def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) -> ModelDescription:
     model = with_checked_defaults(describe(folder, settings, sources.template), settings.generation_config)
     _check_quantization(settings, model.shape)
     check_ranks(settings, model.shape)
@@ -64,7 +64,7 @@ def _describe_model(settings: Settings, sources: Sources, folder: Path) -> Model
     return model
 
 
-def _check_quantization(settings: Settings, shape: ModelShape) -> None:
+def _check_quantization(settings: EngineSettings, shape: ModelConfig) -> None:
     if settings.quantization not in (None, "int8", "int4") and not shape.stored_quantization:
         cause = (
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not"
@@ -72,7 +72,7 @@ def _check_quantization(settings: Settings, shape: ModelShape) -> None:
         raise ValueError(f"{cause}. int8 or int4 rounds it as it loads")
 
 
-def check_ranks(settings: Settings, shape: ModelShape) -> None:
+def check_ranks(settings: EngineSettings, shape: ModelConfig) -> None:
     ranks, heads, kv_heads = settings.tensor_parallel_size or 1, shape.num_heads, shape.num_kv_heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if shape.family and ranks not in fitting:
@@ -82,12 +82,12 @@ def check_ranks(settings: Settings, shape: ModelShape) -> None:
         )
 
 
-def _check_routes(settings: Settings, shape: ModelShape) -> None:
+def _check_routes(settings: EngineSettings, shape: ModelConfig) -> None:
     if settings.enable_return_routed_experts and (shape.pooling or not (shape.family and shape.expert_layers)):
         raise ValueError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 
 
-def _check_whole(source: Source, shape: ModelShape) -> None:
+def _check_whole(source: Source, shape: ModelConfig) -> None:
     """A copy that another program cached may lack a file whose absence would change the answers in silence."""
     name = "modules.json" if shape.pooling else "generation_config.json"
     if source.listing.may_lack(name):
@@ -97,7 +97,7 @@ def _check_whole(source: Source, shape: ModelShape) -> None:
         )
 
 
-def _named_adapters(settings: Settings, sources: Sources, scratch: Path | None) -> _Adapters:
+def _named_adapters(settings: EngineSettings, sources: Sources, scratch: Path | None) -> _Adapters:
     adapters = []
     for name in adapter_paths(settings):
         try:
@@ -109,12 +109,14 @@ def _named_adapters(settings: Settings, sources: Sources, scratch: Path | None) 
     return adapters
 
 
-def _fetch_draft(settings: Settings, sources: Sources, main: ModelShape, scratch: Path | None) -> ModelFiles | None:
+def _fetch_draft(
+    settings: EngineSettings, sources: Sources, main: ModelConfig, scratch: Path | None
+) -> ModelFiles | None:
     if not (config := settings.speculative_config) or not config.model or main.pooling:
         return None
     drafting = replace(settings, model=config.model, skip_tokenizer_init=True, runner="generate", model_impl="auto")
 
-    def describe_draft(folder: Path) -> ModelShape:
+    def describe_draft(folder: Path) -> ModelConfig:
         shape = describe(folder, drafting).shape
         if shape.vocab_size != main.vocab_size:
             raise ValueError(
@@ -133,7 +135,7 @@ def _read(pinned: PinnedFolder, read: Callable[[Path], Result], scratch: Path | 
     return read_pinned(lambda view: read(view.add(pinned)), parent=scratch)
 
 
-def _files(settings: Settings, shape: ModelShape, pinned: PinnedFolder) -> ModelFiles:
+def _files(settings: EngineSettings, shape: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
     is_random = settings.load_format == "dummy"
     return ModelFiles(shape, pinned.origin, is_random=is_random, pinned=pinned.only(_is_read_by_workers))
 

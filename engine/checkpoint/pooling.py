@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, normalizers
 
 from continuo.configs.fates import check_keys, refused
-from continuo.configs.model import ModelDescription, ModelShape
+from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.pooling import Pooling, Reading, Side, Similarity, Templating
 from continuo.engine.checkpoint import sentence_fates
 from continuo.engine.checkpoint.pooling_modules import ModuleChain, classifier_head, function_named, positive
@@ -29,7 +29,7 @@ def has_pooling_files(folder: Path) -> bool:
     return telltale_file(folder) is not None
 
 
-def read_pooling(folder: Path, config: Any, shape: ModelShape, generates: bool) -> Pooling:
+def read_pooling(folder: Path, config: Any, shape: ModelConfig, generates: bool) -> Pooling:
     architecture = (config.architectures or ["Model"])[0]
     if architecture.endswith("ForSequenceClassification"):
         # CrossEncoder passes over the files that a reranker has kept from the embedder it was trained from.
@@ -67,7 +67,7 @@ def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDesc
     return replace(model, shape=replace(model.shape, pooling=pooling), tokenizer=spec)
 
 
-def _from_modules(folder: Path, config: Any, shape: ModelShape) -> Pooling:
+def _from_modules(folder: Path, config: Any, shape: ModelConfig) -> Pooling:
     transformer, *others = read_modules(folder)
     model_config = read_model_config(folder)
     chain = ModuleChain(transformer, config, shape)

@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelConfig
 from continuo.configs.pooling import Method, Pooling, Projection
 from continuo.engine.checkpoint.sentence_fates import LEGACY_POOLING_MODES
 from continuo.engine.checkpoint.sentence_files import MODULES_FILE, Module
@@ -33,7 +33,7 @@ def positive(values: dict[str, Any], name: str, where: str) -> int | None:
     return None if value is None else min(int(value), 2**31)
 
 
-def classifier_head(config: Any, shape: ModelShape) -> Pooling:
+def classifier_head(config: Any, shape: ModelConfig) -> Pooling:
     """What transformers' sequence classifiers do with hidden states."""
     labels = config.num_labels
     if not shape.num_segments:
@@ -53,7 +53,7 @@ def classifier_head(config: Any, shape: ModelShape) -> Pooling:
 class ModuleChain:
     """Each module must read what the one before it wrote."""
 
-    def __init__(self, transformer: Module, config: Any, shape: ModelShape) -> None:
+    def __init__(self, transformer: Module, config: Any, shape: ModelConfig) -> None:
         task, self.output_name = _task_and_output(transformer)
         self._shape = shape
         self._source = _TASKS[task][1]

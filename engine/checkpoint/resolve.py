@@ -6,7 +6,7 @@ from typing import Any
 from continuo.configs.fates import HONOURED, check_keys
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
-from continuo.engine.checkpoint.architecture import Wishes, shape_of_model
+from continuo.engine.checkpoint.architecture import ModelOverrides, shape_of_model
 from continuo.engine.checkpoint.generation import with_generation_config
 from continuo.engine.checkpoint.pooling import with_pooling_tokenizer
 from continuo.engine.checkpoint.shapes import check_rope_type
@@ -14,7 +14,7 @@ from continuo.engine.checkpoint.tokenizer import load_tokenizer, tokenizer_spec
 from continuo.engine.models.config_keys import ON_ANY_PATH
 
 
-def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, wishes: Wishes) -> ModelDescription:
+def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, wishes: ModelOverrides) -> ModelDescription:
     config = _load_config(folder)
     shape = shape_of_model(folder, config, wishes)
     tokenizer = load_tokenizer(folder, trust_remote_code) if with_tokenizer else None

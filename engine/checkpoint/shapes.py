@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from continuo.configs.model import ModelShape, Rope
+from continuo.configs.model import ModelConfig, Rope
 from continuo.engine.checkpoint.config_check import check_parameters
 from continuo.engine.models.config_keys import ROPE_PARAMETERS
 from continuo.engine.models.families import Fields, NoFastPathError
@@ -55,7 +55,7 @@ def rope_fields(config: Any, head_dim: int) -> Fields:
     return {"rope": ropes.get(_FULL) or ropes[_SLIDING], "window_rope": ropes.get(_SLIDING)}
 
 
-def fallback_shape(config: Any, fields: Fields) -> ModelShape:
+def fallback_shape(config: Any, fields: Fields) -> ModelConfig:
     """Builds the model with no weights, to count them and to refuse early what cannot run."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -72,7 +72,7 @@ def fallback_shape(config: Any, fields: Fields) -> ModelShape:
     sizes: Fields = common_fields(text) | fields | {"family": None, "norm_eps": 0.0, "intermediate_size": 0}
     if not hasattr(type(text), "sliding_window"):  # transformers ignores one in the file of a model that has none
         sizes["windows"] = ()
-    return ModelShape(**sizes, other_parameters=model.num_parameters() - ModelShape(**sizes).num_parameters)
+    return ModelConfig(**sizes, other_parameters=model.num_parameters() - ModelConfig(**sizes).num_parameters)
 
 
 def _scaled_positions(config: Any) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from continuo.configs.derived import adapter_paths
 from continuo.configs.pins import PinnedFolder
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import given_template
 from continuo.engine.checkpoint.listing import Listing, Selection
 from continuo.engine.checkpoint.locate import as_folder, locate
@@ -32,7 +32,7 @@ def _accept(folder: Path) -> None:
 class Sources:
     """Its methods block, and are safe from any thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._pins = Pins()
         self._sources: dict[str, Source] = {}

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from continuo.configs.files import read_json
-from continuo.configs.model import ModelShape
-from continuo.configs.settings import Settings
+from continuo.configs.model import ModelConfig
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
 
@@ -17,7 +17,7 @@ _UNSAID = (None, False, "default")
 _NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
 
 
-def locate_successor(model: str, config: dict[str, Any], shape: ModelShape, settings: Settings) -> Path:
+def locate_successor(model: str, config: dict[str, Any], shape: ModelConfig, settings: EngineSettings) -> Path:
     """`config` is the running model's. transformers is slow to import, so it is asked only if the two disagree."""
     folder = locate_description(model, None, with_code=False)
     ours, theirs = dict(_leaves(config)), dict(_leaves(read_json(folder / "config.json")))

@@ -5,7 +5,7 @@ from typing import Any
 
 from continuo.configs.fates import HONOURED, check_keys, no_effect, refused
 from continuo.configs.files import read_json
-from continuo.configs.model import ModelShape, Vision
+from continuo.configs.model import ModelConfig, Vision
 from continuo.engine.checkpoint.config_check import HonouredKeys
 from continuo.engine.models.config_keys import IDEFICS3_VISION
 from continuo.engine.models.families import ALL_BIASES, activation
@@ -62,9 +62,9 @@ def vision_of(folder: Path, config: Any) -> Vision:
     return vision
 
 
-def _tower_shape(tower: Any) -> ModelShape:
+def _tower_shape(tower: Any) -> ModelConfig:
     heads = tower.num_attention_heads
-    return ModelShape(
+    return ModelConfig(
         vocab_size=0,
         hidden_size=tower.hidden_size,
         intermediate_size=tower.intermediate_size,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from continuo.engine.models.adapters import Adapter, Table
+from continuo.engine.models.layers.lora import LoRAAdapter, Table
 from continuo.engine.models.weights import select_rows
 from continuo.kernels.ops import Batch, Ops
 
@@ -71,11 +71,18 @@ class AdapterHeads:
             out.copy_(torch.where(is_replaced, 0 if self._biases is None else self._biases[indices], logits))
 
         base_logits = ops.linear(x, base_head)
-        return ops.mix(x, choices, self._stacks, into=ops.on_host(base_logits, base_logits.shape[1], clear_replaced))
+        return ops.grouped_mlp(
+            x, choices, self._stacks, into=ops.on_host(base_logits, base_logits.shape[1], clear_replaced)
+        )
 
 
 def take_tables(
-    ops: Ops[Any], adapters: Sequence[Adapter], embedding: Table, head: Table | None, is_tied: bool, rows: Tensor | None
+    ops: Ops[Any],
+    adapters: Sequence[LoRAAdapter],
+    embedding: Table,
+    head: Table | None,
+    is_tied: bool,
+    rows: Tensor | None,
 ) -> tuple[AdapterEmbeddings | None, AdapterHeads | None]:
     """Takes what the adapters have for both tables. `rows` are this rank's, of the head."""
     changes, heads = [], []

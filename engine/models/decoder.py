@@ -4,7 +4,7 @@ import itertools
 
 from torch import Tensor
 
-from continuo.engine.models.layer import Layers
+from continuo.engine.models.layers.block import Layers
 from continuo.engine.models.loader import Loader
 from continuo.engine.models.model import ModelState
 from continuo.engine.models.tables import load_embedding_and_head

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from continuo.configs.model import ModelShape
-from continuo.engine.models.layer import Layers
+from continuo.configs.model import ModelConfig
+from continuo.engine.models.layers.block import Layers
 from continuo.engine.models.loader import Loader
 from continuo.engine.models.model import ModelState
 from continuo.engine.models.tables import load_embedding
@@ -16,7 +16,7 @@ from continuo.kernels.ops import Batch
 
 
 def places_of(
-    shape: ModelShape, token_ids: NDArray[np.int32], segments: Sequence[tuple[int, int]]
+    shape: ModelConfig, token_ids: NDArray[np.int32], segments: Sequence[tuple[int, int]]
 ) -> NDArray[np.int32]:
     """Finds each token's row in the encoder's table. Each token type has a row for every position, and one more.
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class WeightNames:
     roots: tuple[str, ...]  # every name but the head's begins with one of these
     layers: str
     embedding: str = ""
@@ -23,7 +23,7 @@ class Layout:
     is_transposed: bool = False  # its matrices are [inputs, outputs]
 
 
-LLAMA = Layout(
+LLAMA = WeightNames(
     roots=("model.", "", "model.text_model.", "model.language_model.", "language_model.model."),
     layers="layers",
     embedding="embed_tokens",
@@ -42,7 +42,7 @@ GEMMA = replace(
     mlp_norm="pre_feedforward_layernorm",
     output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
 )
-GPT2 = Layout(
+GPT2 = WeightNames(
     roots=("transformer.", ""),
     layers="h",
     embedding="wte",
@@ -57,7 +57,7 @@ GPT2 = Layout(
     norm="layer",
     is_transposed=True,
 )
-BERT = Layout(
+BERT = WeightNames(
     roots=("", "bert.", "roberta."),
     layers="encoder.layer",
     embedding="embeddings.word_embeddings",
@@ -72,7 +72,7 @@ BERT = Layout(
     mlp_out="output.dense",
     norm="layer",
 )
-SIGLIP = Layout(
+SIGLIP = WeightNames(
     roots=("model.vision_model.",),
     layers="encoder.layers",
     embedding="embeddings.patch_embedding",

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from continuo.configs.model import Activation, ModelShape
+from continuo.configs.model import Activation, ModelConfig
 from continuo.engine.models.adapter_tables import AdapterHeads
-from continuo.engine.models.adapters import Adapter, fused_updates
-from continuo.engine.models.layouts import Layout
-from continuo.engine.models.sharding import WHOLE, Shards
+from continuo.engine.models.layers.lora import LoRAAdapter, fused_updates
+from continuo.engine.models.layouts import WeightNames
+from continuo.engine.models.parallel import NO_TP, TensorParallel
 from continuo.engine.models.weights import Weights, select_rows
-from continuo.kernels.ops import Join, Norm, Ops, Stack
+from continuo.kernels.ops import AllGather, MatrixGroup, Norm, Ops
 from continuo.kernels.quantize import Quantized, Weight, as_floats, bytes_per_weight, shape_of
 
 TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
 
 
-def weight_bytes(shape: ModelShape, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
+def weight_bytes(shape: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
     """`num_floats` counts the layers' weights that a quantised checkpoint stores as floats."""
 
     def size(bits: int | None) -> float:
@@ -36,8 +36,8 @@ def weight_bytes(shape: ModelShape, dtype: torch.dtype, bits: int | None, num_fl
 class Linear:
     ops: Ops[Any]
     matrix: Any
-    updates: tuple[Stack[Any], Stack[Any]] | None = None  # the adapters', if any of them changes it
-    join: Join | None = None  # if its outputs are a share, and the caller needs them all
+    updates: tuple[MatrixGroup[Any], MatrixGroup[Any]] | None = None  # the adapters', if any of them changes it
+    join: AllGather | None = None  # if its outputs are a share, and the caller needs them all
     heads: AdapterHeads | None = None  # if it is the head, and an adapter has its own
 
     def __call__(self, x: Tensor, adapters: Tensor | None, activation: Activation | None = None) -> Tensor:
@@ -48,19 +48,19 @@ class Linear:
             x = ops.activate(x, activation) if activation else x
             out = self.heads.linear(x, self.matrix, adapters) if self.heads else ops.linear(x, self.matrix)
             if self.updates:
-                out = ops.mix(x, adapters, self.updates, into=out)
+                out = ops.grouped_mlp(x, adapters, self.updates, into=out)
         return self.join(out) if self.join else out
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadContext:
     """All that a model is built from."""
 
     ops: Ops[Any]
     weights: Weights
     bits: int | None = None  # as --quantization asks
-    adapters: Sequence[Adapter] = ()
-    shards: Shards = WHOLE
+    adapters: Sequence[LoRAAdapter] = ()
+    shards: TensorParallel = NO_TP
 
     def adapted(
         self, matrix: Any, parts: Sequence[tuple[Sequence[str], int]], inputs: int, rows: Tensor | None = None
@@ -81,7 +81,7 @@ class Source:
 class Loader:
     """Its names are relative to the model's root, which it finds among the layout's."""
 
-    def __init__(self, source: Source, shape: ModelShape, layout: Layout) -> None:
+    def __init__(self, source: LoadContext, shape: ModelConfig, layout: WeightNames) -> None:
         self.source, self.ops, self.shape, self.layout = source, source.ops, shape, layout
         self._weights, self.shards = source.weights, source.shards
         first_layer = f"{layout.layers}.0.{layout.attention_out}"
@@ -133,7 +133,7 @@ class Loader:
         spellings = [root + name for root in self.layout.roots for name in aliases]
         return self.source.adapted(matrix, [(spellings, experts)], self.shape.hidden_size)
 
-    def stack(self, members: list[list[Weight]], modules: Iterable[str]) -> Stack[Any]:
+    def stack(self, members: list[list[Weight]], modules: Iterable[str]) -> MatrixGroup[Any]:
         """`modules` are those that the members were read from."""
         return self.ops.pack_stack(*self._in_one_form(members, modules))
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from continuo.configs.model import ModelShape, Rope
+from continuo.configs.model import ModelConfig, Rope
 from continuo.kernels.ops import Batch, KVCache, Ops
 
 
@@ -13,7 +13,7 @@ from continuo.kernels.ops import Batch, KVCache, Ops
 class Routes:
     """Where a pass leaves each token's experts."""
 
-    choices: Tensor  # [layers with experts, tokens, 2 * experts for a token], as `Ops.route` gives them
+    choices: Tensor  # [layers with experts, tokens, 2 * experts for a token], as `Ops.topk_router` gives them
     counting: Tensor  # [tokens]
 
     def note(self, ops: Ops[Any], layer: int, choices: Tensor) -> None:
@@ -26,7 +26,7 @@ class ModelState:
 
     caches: list[KVCache]
     ropes: dict[Rope, Tensor]
-    adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.mix`
+    adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.grouped_mlp`
     places: Tensor | None = None  # [tokens]: into an encoder's table of token types and positions
     long_rope_rows: Tensor | None = None  # [tokens]: into a LongRoPE table
     image_features: Tensor | None = None  # [tokens, hidden]: those of this step's image tokens
@@ -38,7 +38,7 @@ class ModelState:
 
 
 class Model(Protocol):
-    shape: ModelShape
+    shape: ModelConfig
     ops: Ops[Any]
     is_recordable: bool  # its forward pass is made of ops alone
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from continuo.configs.model import ModelShape
+from continuo.configs.model import ModelConfig
 from continuo.engine.models.adapter_tables import AdapterEmbeddings, AdapterHeads, take_tables
-from continuo.engine.models.adapters import Table
+from continuo.engine.models.layers.lora import Table
 from continuo.engine.models.loader import Linear, Loader
-from continuo.engine.models.sharding import Shards
+from continuo.engine.models.parallel import TensorParallel
 from continuo.kernels.ops import Batch, Ops
 from continuo.kernels.quantize import as_floats
 
@@ -20,8 +20,8 @@ _HEADS = ("lm_head", "language_model.lm_head")
 @dataclass(frozen=True, slots=True)
 class Embedding:
     ops: Ops[Any]
-    shards: Shards
-    shape: ModelShape
+    shards: TensorParallel
+    shape: ModelConfig
     matrix: Any
     changes: AdapterEmbeddings | None
 

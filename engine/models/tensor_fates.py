@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection
 
 from continuo.configs.fates import no_effect
-from continuo.configs.model import ModelShape
-from continuo.engine.models.names import layer_of, plain_name
+from continuo.configs.model import ModelConfig
+from continuo.engine.weights.names import layer_of, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _WHEN_POOLING = {r"(pooler|cls|lm_head)\..*": no_effect("it is another task's he
 _WITHOUT_IMAGES = {r"(vision_model|connector)\..*": no_effect("images are refused for this use of the model")}
 
 
-def check_unused(names: Collection[str], shape: ModelShape) -> None:
+def check_unused(names: Collection[str], shape: ModelConfig) -> None:
     """Raises a `ValueError` that names a tensor, unless each of these is known to change no answer."""
     fates = _EVERY_MODEL | (_WHEN_POOLING if shape.pooling else {}) | ({} if shape.vision else _WITHOUT_IMAGES)
     harmless = re.compile("|".join(fates))
@@ -45,7 +45,7 @@ def check_unused(names: Collection[str], shape: ModelShape) -> None:
         logger.info("the model has no use for %d stored tensors, of layers past num_hidden_layers", len(dropped))
 
 
-def _is_past_last_layer(name: str, shape: ModelShape) -> bool:
+def _is_past_last_layer(name: str, shape: ModelConfig) -> bool:
     """Tells whether it is in a layer that the config leaves out, as a pruned model's or a drafting layer is."""
     layer = layer_of(name)
     return layer is not None and layer >= shape.num_layers

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from continuo.configs.derived import Stage
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.managers.messages import Abort, Submit, TextBatch, WeightVersion
 from continuo.managers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from continuo.engine.orchestrator.staging import Staged
     from continuo.engine.orchestrator.steward import Steward
+    from continuo.engine.weights.staging import Staged
 
 
 class Pause(NamedTuple):
@@ -35,7 +35,7 @@ class Change(NamedTuple):
     aborts: bool = False  # the requests that it would have to wait for
 
 
-class Refusal(NamedTuple):
+class CallRejected(NamedTuple):
     """A call that failed before it became a command. Under SPMD the other ranks must not wait for it."""
 
     cause: str
@@ -51,7 +51,7 @@ class DrainWorker(NamedTuple):
     name: str
 
 
-Command = Submit | Abort | Pause | Change | Refusal | AddWorker | DrainWorker
+Command = Submit | Abort | Pause | Change | CallRejected | AddWorker | DrainWorker
 
 
 class Listener(Protocol):
@@ -78,7 +78,9 @@ class Orchestrator(Protocol):
     def steward(self) -> "Steward":
         """There once the model is loaded. Other threads only read it."""
 
-    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+    def start(
+        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
+    ) -> int:
         """Returns the context length once the model is loaded, or raises what stopped it."""
 
     def send(self, command: Command) -> None:

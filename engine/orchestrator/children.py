@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from continuo.engine.orchestrator.launching import Process
-from continuo.engine.orchestrator.links import ON_CONTROL, Beat, Contact, Failure, Hello, Log, News, Ready, Usage
-from continuo.engine.orchestrator.sockets import Links, Network, Sender
+from continuo.engine.orchestrator.sockets import Network, ParentAddress, Sender, SocketFactory
+from continuo.managers.control_messages import ON_CONTROL, ChildReport, Failure, Heartbeat, Hello, Log, Ready, Usage
 from continuo.managers.messages import TextBatch
 
 FAILED_LOAD_WEIGHT = 3  # an error that a child reports while loading is unlikely to pass
@@ -28,8 +28,8 @@ class Fault(NamedTuple):
     report: str  # the same for the log, with any traceback
     text: str = ""  # the child's own words, if it had any
     is_bad_input: bool = False
-    may_be_a_requests: bool = True
-    is_echo: bool = False
+    may_be_caused_by_request: bool = True
+    is_secondary: bool = False
     last_heard: float = float("inf")  # unknown for a child that reported its own failure
 
 
@@ -47,14 +47,14 @@ class Child:
         name: str,
         role: str,
         serial: int,
-        links: Links,
+        links: SocketFactory,
         network: Network | None,
-        start: Callable[[Contact], Process],
+        start: Callable[[ParentAddress], Process],
     ) -> None:
         self.name, self.role, self.serial, self._links = name, role, serial, links
         self.hello: Hello | None = None
         self.ready: Ready | None = None
-        self.news: list[News] = []
+        self.news: list[ChildReport] = []
         self.usage, self.heard_at = Usage(), time.monotonic()
         is_detokenizer = role == "detokenizer"  # it always runs on this machine
         self.control = links.receiver(f"control-{serial}", ON_CONTROL, is_local=is_detokenizer)
@@ -66,7 +66,7 @@ class Child:
         self._failure: Failure | None = None
         self._silent_s, self._loading_s, self._unplaced_s, self._checked_at = 0.0, 0.0, 0.0, time.monotonic()
         try:
-            self.process = start(Contact(self.control.address, self.text.address if self.text else "", network))
+            self.process = start(ParentAddress(self.control.address, self.text.address if self.text else "", network))
         except BaseException:
             self._close_links()
             raise
@@ -84,7 +84,7 @@ class Child:
         while self.control.has_message():
             self.heard_at = time.monotonic()
             match message := self.control.receive():
-                case Beat():
+                case Heartbeat():
                     self._silent_s, self.usage = 0.0, message.usage
                 case Hello():
                     self.hello, self._inbox = message, self._links.sender(message.inbox)
@@ -110,13 +110,17 @@ class Child:
         if failure := self._failure:
             cause = f"{subject} failed: {failure.text}"
             return Fault(
-                cause, f"{failure.traceback}{cause}", failure.text, failure.is_bad_input, is_echo=failure.is_echo
+                cause,
+                f"{failure.traceback}{cause}",
+                failure.text,
+                failure.is_bad_input,
+                is_secondary=failure.is_secondary,
             )
         how = self._hang(patience, has_order or not self.ready) if ending is None else _describe(ending)
         # A request can run a worker out of memory, but nothing that a detokenizer is sent gets it killed.
         is_stray = self.role == "detokenizer" and ending == -signal.SIGKILL
         cause = f"{subject} {how}"
-        return Fault(cause, cause, may_be_a_requests=not is_stray, last_heard=self.heard_at) if how else None
+        return Fault(cause, cause, may_be_caused_by_request=not is_stray, last_heard=self.heard_at) if how else None
 
     def stop(self, folder: Path) -> None:
         self.process.stop()

@@ -19,9 +19,19 @@ from continuo.configs.derived import Stage
 from continuo.engine.orchestrator.children import FAILED_LOAD_WEIGHT, Child, Fault, Patience, restart_delay
 from continuo.engine.orchestrator.folders import restore_folder
 from continuo.engine.orchestrator.launching import Launcher, LocalProcess
-from continuo.engine.orchestrator.links import Connect, LoadModel, LoadTokenizer, Meeting, Moved, Severed
-from continuo.engine.orchestrator.sockets import Links
-from continuo.engine.orders import Become, Order, Verdict, WorkerState
+from continuo.engine.orchestrator.sockets import SocketFactory
+from continuo.managers.control_messages import (
+    CommandResult,
+    Connect,
+    LinkLost,
+    LoadModel,
+    LoadTokenizer,
+    Rendezvous,
+    SetWorkerState,
+    TransferDone,
+    WorkerCommand,
+    WorkerState,
+)
 from continuo.managers.messages import Stats
 
 logger = logging.getLogger(__name__)
@@ -32,7 +42,7 @@ class Site:
     """What all crews share."""
 
     folder: Path
-    links: Links
+    links: SocketFactory
     launcher: Launcher
     serials: Iterator[int] = field(default_factory=itertools.count)
     changes: int = 0  # to the set of children
@@ -41,17 +51,17 @@ class Site:
 class Crew:
     def __init__(self, name: str, stage: Stage, num_ranks: int, site: Site) -> None:
         self.name, self.stage, self._site = name, stage, site
-        self._seats = site.launcher.reserve(name, num_ranks)
+        self._assignments = site.launcher.reserve(name, num_ranks)
         self.ranks: list[Child] = []
         self.detokenizer: Child | None = None
         self.is_ready = self.is_draining = False
         self.state: WorkerState | None = None  # the last that the present ranks were given
-        self.verdict: tuple[Order, Verdict] | None = None  # the latest
+        self.verdict: tuple[WorkerCommand, CommandResult] | None = None  # the latest
         self.stats, self.open_sequences = Stats(), 0
         self.totals: defaultdict[str, float] = defaultdict(float)  # for the metrics
         self.failures = 0  # since it last did any work
         self.ready_at = self.failed_at = self.respawn_at = 0.0
-        self._orders: deque[Order] = deque()  # that have no verdict yet
+        self._orders: deque[WorkerCommand] = deque()  # that have no verdict yet
         self._late_fault: tuple[Child, Fault] | None = None
 
     @property
@@ -60,7 +70,7 @@ class Crew:
 
     @property
     def is_whole(self) -> bool:
-        return len(self.children) == len(self._seats) + (self.stage != "encode")
+        return len(self.children) == len(self._assignments) + (self.stage != "encode")
 
     @property
     def num_blocks(self) -> int:
@@ -76,7 +86,7 @@ class Crew:
         """Starts whichever children are missing."""
         site = self._site
         restore_folder(site.folder)
-        for rank in range(len(self.ranks), len(self._seats)):
+        for rank in range(len(self.ranks), len(self._assignments)):
             name, serial = f"{self.name} rank {rank}" if rank else self.name, next(site.serials)
             start = functools.partial(site.launcher.start, self.name, rank, serial)
             self.ranks = [*self.ranks, Child(name, "worker", serial, site.links, site.launcher.network, start)]
@@ -89,7 +99,7 @@ class Crew:
     def set_up(self, model: LoadModel, tokenizer: LoadTokenizer) -> None:
         """After each `spawn`."""
         for rank, child in enumerate(self.ranks if self.state is None else ()):
-            child.send(msgspec.structs.replace(model, stage=self.stage, seat=self._seats[rank], rank=rank))
+            child.send(msgspec.structs.replace(model, stage=self.stage, assignment=self._assignments[rank], rank=rank))
         self.state = self.state or model.state
         if self.detokenizer:
             self.detokenizer.send(tokenizer)
@@ -98,18 +108,18 @@ class Crew:
         if self.ranks:
             self.ranks[0].send(message)
 
-    def take_news(self) -> list[Moved]:
+    def take_news(self) -> list[TransferDone]:
         """Acts on what its children have said, and returns the part that is about handovers."""
         moved = []
         for message in self.ranks[0].news if self.ranks else ():
-            if isinstance(message, Moved):
+            if isinstance(message, TransferDone):
                 moved.append(message)
-            elif isinstance(message, Verdict):
+            elif isinstance(message, CommandResult):
                 self.verdict = self._orders.popleft(), message
-            elif isinstance(message, Meeting):
+            elif isinstance(message, Rendezvous):
                 for rank in self.ranks[1:]:
                     rank.send(message)
-            elif isinstance(message, Severed):
+            elif isinstance(message, LinkLost):
                 self._note_cut(message)
         if self.ranks:
             self.ranks[0].news = []
@@ -117,22 +127,22 @@ class Crew:
             self._begin()
         return moved
 
-    def follow(self, order: Order | None, state: WorkerState) -> None:
+    def follow(self, order: WorkerCommand | None, state: WorkerState) -> None:
         """Passes on the steward's order. One that was loading while others were changed catches up."""
-        order = order or (Become(state) if self.state is not state else None)
+        order = order or (SetWorkerState(state) if self.state is not state else None)
         if self.is_ready and order and not any(order is own for own in (*self._orders, *(self.verdict or ())[:1])):
             self._orders.append(order)
             self.send(order)
-            self.state = order.state if isinstance(order, Become) else self.state
+            self.state = order.state if isinstance(order, SetWorkerState) else self.state
 
     def fault(self, patience: Patience) -> tuple[Child, Fault] | None:
         faults = [(own, own.fault(patience, bool(self._orders) and own.role == "worker")) for own in self.children]
         found = [*((child, fault) for child, fault in faults if fault), *filter(None, [self._late_fault])]
-        return min(found, key=lambda pair: pair[1].is_echo, default=None)
+        return min(found, key=lambda pair: pair[1].is_secondary, default=None)
 
     def fail(self, cause: str) -> None:
         """The next check replaces its ranks."""
-        self._late_fault = self.ranks[0], Fault(cause, cause, may_be_a_requests=False)
+        self._late_fault = self.ranks[0], Fault(cause, cause, may_be_caused_by_request=False)
 
     def retire(self, with_ranks: bool) -> None:
         retired = self.children if with_ranks else self.children[len(self.ranks) :]
@@ -162,7 +172,7 @@ class Crew:
         if self.failed_at:
             logger.warning("%s recovered in %.1f s", self.name, self.ready_at - self.failed_at)
 
-    def _note_cut(self, severed: Severed) -> None:
+    def _note_cut(self, severed: LinkLost) -> None:
         if (child := self.detokenizer) and child.hello and child.hello.inbox == severed.address:
             cause = f"the link to the {child.name} process broke"
-            self._late_fault = child, Fault(cause, cause, may_be_a_requests=False)
+            self._late_fault = child, Fault(cause, cause, may_be_caused_by_request=False)

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from continuo.configs.model import ModelShape
-from continuo.configs.settings import Settings
+from continuo.configs.model import ModelConfig
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.crew import Crew
 from continuo.engine.orchestrator.handovers import Handover, Handovers
 from continuo.engine.orchestrator.ledger import Entry, Ledger, sibling_groups
@@ -19,7 +19,7 @@ _SHORT_TURN_BLOCKS = 8  # read by the session's decoder, since no reader has the
 
 
 class Dispatcher:
-    def __init__(self, ledger: Ledger, settings: Settings, shape: ModelShape, isolates: bool) -> None:
+    def __init__(self, ledger: Ledger, settings: EngineSettings, shape: ModelConfig, isolates: bool) -> None:
         """With `isolates`, the workers cache blocks only so as to hand them over, and no two requests share any."""
         self._ledger, self._shape, self._isolates = ledger, shape, isolates
         self._has_caches = settings.enable_prefix_caching and not shape.needs_whole_prompts

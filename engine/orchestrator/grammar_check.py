@@ -18,8 +18,8 @@ import msgspec
 
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
-from continuo.engine.grammars import CACHED_GRAMMARS, GrammarCompiler
 from continuo.engine.orchestrator.interpreter import start_module
+from continuo.engine.worker.grammars import CACHED_GRAMMARS, GrammarCompiler
 
 _STACK_BYTES = 1 << 20  # less than any of the worker's threads has, so what passes here fits there
 _MEMORY_BYTES = 4 << 30

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from continuo.engine.orchestrator.crew import Crew
 from continuo.engine.orchestrator.ledger import Entry, Ledger
-from continuo.engine.orchestrator.links import Encode, Fetch, Keep, Moved, Release
+from continuo.managers.control_messages import EncodeImages, ExportKV, ImportKV, ReleaseTransfer, TransferDone
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +45,16 @@ class Handovers:
         self._releases: list[tuple[Crew, int]] = []
 
     def encode(self, siblings: list[Entry], source: Crew, images: dict[bytes, int]) -> None:
-        source.send(Encode(self._open(siblings, source, [], images), siblings[0].request.extras))
+        source.send(EncodeImages(self._open(siblings, source, [], images), siblings[0].request.extras))
         self.inbound[source.name] += len(siblings)
         for entry in siblings:
             self._ledger.park(entry)
 
     def read(self, siblings: list[Entry], source: Crew, hashes: list[bytes], images: dict[bytes, int]) -> None:
         """Call it before they are submitted there."""
-        source.send(Keep(self._open(siblings, source, hashes, images), [own.id for own in siblings], hashes, images))
+        source.send(
+            ExportKV(self._open(siblings, source, hashes, images), [own.id for own in siblings], hashes, images)
+        )
 
     def queue_behind(self, siblings: list[Entry], target: Crew) -> bool:
         """Has them wait for the last fetch that may lack room there, if any. Otherwise they would keep taking it."""
@@ -84,8 +86,8 @@ class Handovers:
                 elif not handover.target:
                     self._fetch(handover)
 
-    def note(self, crew: Crew, moved: Moved) -> None:
-        if not (handover := self.open.get(moved.shipment)) or handover.has_arrived:
+    def note(self, crew: Crew, moved: TransferDone) -> None:
+        if not (handover := self.open.get(moved.transfer_id)) or handover.has_arrived:
             return
         crew.totals["waiting_seconds_total"] += moved.waited_s
         if crew is handover.source:
@@ -119,9 +121,9 @@ class Handovers:
     def send_releases(self) -> None:
         """After the sequences have been submitted, so that their blocks are held without a break."""
         releases, self._releases = self._releases, []
-        for crew, shipment in releases:
+        for crew, transfer_id in releases:
             if crew.state:  # or else these are not the ranks that held it
-                crew.send(Release(shipment))
+                crew.send(ReleaseTransfer(transfer_id))
 
     def _open(self, siblings: list[Entry], source: Crew, hashes: list[bytes], images: dict[bytes, int]) -> int:
         handover = Handover(next(self._ids), siblings, source, hashes, images)
@@ -135,7 +137,7 @@ class Handovers:
         self._count(handover, -1)
         handover.target, handover.offered_at = target, time.monotonic()
         self._count(handover, 1)
-        target.send(Fetch(handover.id, handover.source.docks, handover.hashes, handover.images, handover.priority))
+        target.send(ImportKV(handover.id, handover.source.docks, handover.hashes, handover.images, handover.priority))
 
     def _arrive(self, handover: Handover, is_prepared: bool = True) -> None:
         if handover.has_arrived:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import zmq
 
-from continuo.engine.orchestrator.links import Beat, Usage
 from continuo.engine.orchestrator.sockets import Receiver, Sender
+from continuo.managers.control_messages import Heartbeat, Usage
 
 _INTERVAL_S = 0.2
 
 
-class Heartbeat:
+class HeartbeatSender:
     def __init__(
         self, own_link: Sender, progress: Callable[[], int] = lambda: 0, usage: Callable[[], Usage] = Usage
     ) -> None:
@@ -36,6 +36,6 @@ class Heartbeat:
         seen = None
         while True:
             if (now := (self.turns, progress())) != seen:
-                link.send(Beat(usage()))
+                link.send(Heartbeat(usage()))
             seen = now
             time.sleep(_INTERVAL_S)

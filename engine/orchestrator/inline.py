@@ -12,14 +12,14 @@ import torch
 from continuo.configs.errors import EngineError
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.base import Command, Listener
-from continuo.engine.orchestrator.leading import Leader
+from continuo.engine.orchestrator.leading import RankBroadcaster
 from continuo.engine.orchestrator.ledger import Ledger
 from continuo.engine.orchestrator.ranks import RankError
 from continuo.engine.orchestrator.steward import Steward
-from continuo.engine.orders import WorkerState
-from continuo.engine.worker.host import WorkerHost
+from continuo.engine.worker.worker import Worker
+from continuo.managers.control_messages import WorkerState
 from continuo.managers.detokenizer.manager import DetokenizerManager
 from continuo.managers.messages import TextBatch
 from continuo.managers.vocabulary import Vocabulary
@@ -39,7 +39,9 @@ class InlineOrchestrator:
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None stops the thread
         self._thread: threading.Thread | None = None
 
-    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+    def start(
+        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
+    ) -> int:
         self.steward = Steward(Ledger(vocabulary), WorkerState(files))
         worker = self._new_worker(settings, model, self.steward.state)
         managers = (worker, DetokenizerManager(vocabulary))
@@ -68,10 +70,12 @@ class InlineOrchestrator:
             self._thread.join()
             torch.cuda.empty_cache()  # or other processes would never get the GPU's memory back
 
-    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader[WorkerHost]:
-        return Leader(WorkerHost(settings, model, state), None)
+    def _new_worker(
+        self, settings: EngineSettings, model: ModelDescription, state: WorkerState
+    ) -> RankBroadcaster[Worker]:
+        return RankBroadcaster(Worker(settings, model, state), None)
 
-    def _run(self, worker: Leader[WorkerHost], detokenizer: DetokenizerManager) -> None:
+    def _run(self, worker: RankBroadcaster[Worker], detokenizer: DetokenizerManager) -> None:
         steward, ledger = self.steward, self.steward.ledger
         try:
             worker.host.enter_thread()

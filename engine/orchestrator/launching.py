@@ -10,11 +10,10 @@ import msgspec
 import psutil
 
 from continuo.configs.derived import Stage, stage_sizes
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.interpreter import start_module
-from continuo.engine.orchestrator.links import CONTACT_VARIABLE, Contact
-from continuo.engine.orchestrator.sockets import Network
-from continuo.engine.orders import Seat
+from continuo.engine.orchestrator.sockets import PARENT_ADDRESS_VARIABLE, Network, ParentAddress
+from continuo.managers.control_messages import DeviceAssignment
 
 ENTRY_MODULE = "continuo.engine.orchestrator.child"
 
@@ -38,18 +37,18 @@ class Process(Protocol):
 class Launcher(Protocol):
     network: Network | None
 
-    def reserve(self, worker: str, num_ranks: int) -> list[Seat]:
+    def reserve(self, worker: str, num_ranks: int) -> list[DeviceAssignment]:
         """Room for a worker, which it keeps through its restarts."""
 
-    def start(self, worker: str, rank: int, serial: int, contact: Contact) -> Process: ...
+    def start(self, worker: str, rank: int, serial: int, contact: ParentAddress) -> Process: ...
 
     def release(self, worker: str) -> None: ...
 
 
 class LocalProcess:
-    def __init__(self, role: str, serial: int, contact: Contact, folder: Path | None) -> None:
+    def __init__(self, role: str, serial: int, contact: ParentAddress, folder: Path | None) -> None:
         arguments = [role, str(serial), *([str(folder)] if folder else [])]
-        variables = {CONTACT_VARIABLE: msgspec.json.encode(contact).decode()}
+        variables = {PARENT_ADDRESS_VARIABLE: msgspec.json.encode(contact).decode()}
         self.popen = start_module(ENTRY_MODULE, *arguments, variables=variables)
         self.pid = self.popen.pid
 
@@ -75,27 +74,29 @@ class LocalProcess:
 class LocalLauncher:
     network: Network | None = None
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: EngineSettings, folder: Path) -> None:
         self._folder, self._num_first = folder, num_processes(settings)
         self._devices: dict[str, list[int]] = {}
 
-    def reserve(self, worker: str, num_ranks: int) -> list[Seat]:
+    def reserve(self, worker: str, num_ranks: int) -> list[DeviceAssignment]:
         taken = set(itertools.chain(*self._devices.values()))
         self._devices[worker] = list(itertools.islice((i for i in itertools.count() if i not in taken), num_ranks))
-        neighbours = max(self._num_first, len(taken) + num_ranks)
-        return [Seat(device_index=index, neighbours=neighbours) for index in self._devices[worker]]
+        local_world_size = max(self._num_first, len(taken) + num_ranks)
+        return [
+            DeviceAssignment(device_index=index, local_world_size=local_world_size) for index in self._devices[worker]
+        ]
 
-    def start(self, worker: str, rank: int, serial: int, contact: Contact) -> Process:
+    def start(self, worker: str, rank: int, serial: int, contact: ParentAddress) -> Process:
         return LocalProcess("worker", serial, contact, self._folder)
 
     def release(self, worker: str) -> None:
         self._devices.pop(worker, None)
 
 
-def num_ranks(settings: Settings, stage: Stage) -> int:
+def num_ranks(settings: EngineSettings, stage: Stage) -> int:
     return 1 if stage == "encode" else settings.tensor_parallel_size or 1
 
 
-def num_processes(settings: Settings) -> int:
+def num_processes(settings: EngineSettings) -> int:
     """Of the workers, at the start."""
     return sum(size * num_ranks(settings, stage) for stage, size in stage_sizes(settings).items())

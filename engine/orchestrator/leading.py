@@ -5,14 +5,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from continuo.engine.orchestrator.links import Work
-from continuo.engine.orchestrator.ranks import Ranks
-from continuo.engine.orders import Verdict
+from continuo.engine.orchestrator.ranks import DistributedRankGroup
+from continuo.managers.control_messages import CommandResult, Work
 from continuo.managers.messages import TokenBatch
 
 
 class Host(Protocol):
-    def handle(self, message: Any) -> Verdict | None: ...
+    def handle(self, message: Any) -> CommandResult | None: ...
 
     def step(self) -> TokenBatch | None: ...
 
@@ -31,11 +30,11 @@ class _Stop(msgspec.Struct, tag=True):
 _CUES = Work | _Step | _Stop | None
 
 
-class Leader(Generic[AnyHost]):
-    def __init__(self, host: AnyHost, ranks: Ranks | None) -> None:
+class RankBroadcaster(Generic[AnyHost]):
+    def __init__(self, host: AnyHost, ranks: DistributedRankGroup | None) -> None:
         self.host, self._ranks = host, ranks
 
-    def handle(self, message: Work) -> Verdict | None:
+    def handle(self, message: Work) -> CommandResult | None:
         self._cue(message)
         return self.host.handle(message)
 
@@ -55,7 +54,7 @@ class Leader(Generic[AnyHost]):
             self._ranks.exchange(cue, _CUES)
 
 
-def follow(host: Host, ranks: Ranks, note_turn: Callable[[], object] = lambda: None) -> None:
+def follow(host: Host, ranks: DistributedRankGroup, note_turn: Callable[[], object] = lambda: None) -> None:
     while not isinstance(cue := ranks.exchange(None, _CUES)[0], _Stop):
         note_turn()
         if isinstance(cue, _Step):

@@ -20,7 +20,7 @@ from continuo.managers.detokenizer.text import TextStream
 from continuo.managers.messages import (
     Abort,
     Choice,
-    Ending,
+    Finish,
     Request,
     Submit,
     TextBatch,
@@ -98,7 +98,7 @@ class Ledger:
                 entry.is_aborted = True
                 self._aborts[entry.place].append(entry.id)
             else:
-                self.end(entry, Ending("abort"))
+                self.end(entry, Finish("abort"))
 
     def record(self, batch: TextBatch, place: str = "") -> TextBatch:
         """Notes what a worker's detokenizer sent, and returns the part that is the caller's."""
@@ -118,7 +118,7 @@ class Ledger:
                 entry.chars += len(piece.text)
                 if goes_on:
                     self._hand_over(entry)
-            elif entry.is_recalled and not entry.is_aborted and piece.ending == Ending("abort"):
+            elif entry.is_recalled and not entry.is_aborted and piece.ending == Finish("abort"):
                 self._unplace(entry)
                 continue
             else:
@@ -177,17 +177,17 @@ class Ledger:
         for entry in list(self.placed_at[place].values()):
             self._unplace(entry)
             if entry.is_aborted:
-                self.end(entry, Ending("abort"))
+                self.end(entry, Finish("abort"))
         return held
 
-    def drop(self, entry: Entry, ending: Ending) -> None:
+    def drop(self, entry: Entry, ending: Finish) -> None:
         """Ends it now, wherever it is."""
         if entry.id in self.placed:
             self._aborts[entry.place].append(entry.id)
             self._unplace(entry)
         self.end(entry, ending)
 
-    def end(self, entry: Entry, ending: Ending) -> None:
+    def end(self, entry: Entry, ending: Finish) -> None:
         """For one that is not placed. Any text that was held back goes with the ending."""
         del self.entries[entry.id]
         for table in (self.waiting, self.held, self.parked):
@@ -226,7 +226,7 @@ class Ledger:
     def _hand_over(self, entry: Entry) -> None:
         self._unplace(entry)
         if entry.is_aborted:
-            return self.end(entry, Ending("abort"))
+            return self.end(entry, Finish("abort"))
         self.park(entry)
         self.handed_over.append(entry)
 

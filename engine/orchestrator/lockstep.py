@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.errors import EngineError
-from continuo.engine.orchestrator.base import Change, Command, Refusal
-from continuo.engine.orchestrator.ranks import Ranks
+from continuo.engine.orchestrator.base import CallRejected, Change, Command
+from continuo.engine.orchestrator.ranks import DistributedRankGroup
 from continuo.engine.orchestrator.steward import Steward
 from continuo.managers.messages import Abort, Submit
 
@@ -27,12 +27,12 @@ class _News(msgspec.Struct, array_like=True):
 
 
 class _Pending(NamedTuple):
-    command: Submit | Change | Refusal
+    command: Submit | Change | CallRejected
     since: float
 
 
 class Lockstep:
-    def __init__(self, ranks: Ranks, steward: Steward, patience_s: float) -> None:
+    def __init__(self, ranks: DistributedRankGroup, steward: Steward, patience_s: float) -> None:
         self._ranks, self._steward, self._patience_s = ranks, steward, patience_s
         self._own: defaultdict[bytes, deque[_Pending]] = defaultdict(deque)
         self._made = [Counter[bytes]() for _ in range(ranks.size)]  # each rank's calls that have not gone ahead
@@ -65,7 +65,7 @@ class Lockstep:
         for command in commands:
             if isinstance(command, Abort):
                 self._early_aborts.update(command.sequence_ids)
-            elif isinstance(command, Submit | Change | Refusal):
+            elif isinstance(command, Submit | Change | CallRejected):
                 seeds = [own.sampling.seed for own in command.requests] if isinstance(command, Submit) else []
                 news.calls.append((digest := _digest(command), seeds))
                 self._own[digest].append(_Pending(command, time.monotonic()))
@@ -107,7 +107,7 @@ class Lockstep:
         self._stuck_since = (self._stuck_since or time.monotonic()) if all(self._made) else None
         if self._stuck_since and self._patience_s and time.monotonic() - self._stuck_since > self._patience_s:
             command = min((calls[0] for calls in self._own.values()), key=lambda call: call.since).command
-            own = f"was refused ({command.cause})" if isinstance(command, Refusal) else "is not the others'"
+            own = f"was refused ({command.cause})" if isinstance(command, CallRejected) else "is not the others'"
             raise EngineError(f"the ranks have made different calls: rank {self._ranks.rank}'s {own}")
 
 
@@ -116,7 +116,7 @@ def _ids(command: Command) -> list[int]:
     return [choice.sequence_id for request in requests for choice in request.choices]
 
 
-def _digest(command: Submit | Change | Refusal) -> bytes:
+def _digest(command: Submit | Change | CallRejected) -> bytes:
     content: object = "refused"
     if isinstance(command, Submit):
         content = [

@@ -11,7 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.engine.orchestrator.links import More, Parcel, Ran, Release, Replied, Run, weight_of
+from continuo.managers.control_messages import (
+    CallDone,
+    CallReply,
+    GrantCredit,
+    ReleaseTransfer,
+    StartCall,
+    TensorHandle,
+    weight_of,
+)
 
 MOST_ATTEMPTS = 3
 MOST_UNREAD_BYTES = 1 << 20  # of one call; then it waits for its caller
@@ -25,7 +33,7 @@ class Desk:
 
     name: str
     stage: int
-    send: Callable[[Run | More | Release], None]
+    send: Callable[[StartCall | GrantCredit | ReleaseTransfer], None]
     is_ready: bool = False
     jobs: dict[int, "Job"] = field(default_factory=dict)  # by shipment
     totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -41,7 +49,7 @@ class Job:
     unread: int = 0  # the weight of replies
     failures: int = 0
     running: tuple[Desk, int] | None = None
-    parcel: tuple[Desk, Parcel] | None = None
+    parcel: tuple[Desk, TensorHandle] | None = None
     since: float = field(default_factory=time.monotonic)
 
     @property
@@ -63,10 +71,10 @@ class Jobs:
         """It frees whatever any stage holds of it."""
         self.waiting[job.stage].pop(job, None)
         if job.running:
-            desk, shipment = job.running
+            desk, transfer_id = job.running
             job.running = None
-            del desk.jobs[shipment]
-            desk.send(Release(shipment))
+            del desk.jobs[transfer_id]
+            desk.send(ReleaseTransfer(transfer_id))
         self._drop_parcel(job)
 
     def dispatch(self) -> None:
@@ -76,33 +84,33 @@ class Jobs:
                 if not (desk := min(self._desks_for(job), key=lambda own: len(own.jobs), default=None)):
                     break
                 del self.waiting[stage][job]
-                job.running = desk, (shipment := next(self._numbers))
-                desk.jobs[shipment] = job
+                job.running = desk, (transfer_id := next(self._numbers))
+                desk.jobs[transfer_id] = job
                 desk.totals["waiting_seconds_total"] += time.monotonic() - job.since
                 room, parcel = MOST_UNREAD_BYTES - job.unread, job.parcel[1] if job.parcel else None
-                desk.send(Run(shipment, job.request, job.delivered[stage], room, parcel))
+                desk.send(StartCall(transfer_id, job.request, job.delivered[stage], room, parcel))
 
     def mark_read(self, job: Job, weight: int) -> None:
         job.unread -= weight
         if job.running:
-            job.running[0].send(More(job.running[1], weight))
+            job.running[0].send(GrantCredit(job.running[1], weight))
 
-    def note(self, desk: Desk, news: Replied | Ran) -> None:
-        if not (job := desk.jobs.get(news.shipment)):
+    def note(self, desk: Desk, news: CallReply | CallDone) -> None:
+        if not (job := desk.jobs.get(news.transfer_id)):
             return
-        if isinstance(news, Replied):
+        if isinstance(news, CallReply):
             job.delivered[job.stage] += 1
             job.unread += weight_of(news.reply)
             job.tell(news.reply)
             return
-        del desk.jobs[news.shipment]
+        del desk.jobs[news.transfer_id]
         job.running = None
         if news.error and news.blame == "request":
             self._end(job, InvalidRequestError(news.error))
         elif news.error:
             self._retry(job, news.error, from_the_start=news.blame == "parcel")
         elif job.stage + 1 == len(self.waiting):
-            desk.send(Release(news.shipment))
+            desk.send(ReleaseTransfer(news.transfer_id))
             self._end(job, None)
         else:
             self._drop_parcel(job)
@@ -161,5 +169,5 @@ class Jobs:
 
     def _drop_parcel(self, job: Job) -> None:
         if job.parcel:
-            job.parcel[0].send(Release(job.parcel[1].shipment))
+            job.parcel[0].send(ReleaseTransfer(job.parcel[1].transfer_id))
             job.parcel = None

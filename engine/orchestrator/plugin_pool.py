@@ -11,16 +11,25 @@ from typing import Any, NamedTuple
 from continuo.configs.errors import EngineError, UnavailableError, unknown_name
 from continuo.configs.hosting import ModelEntry, StageEntry
 from continuo.configs.pins import PinnedParameter
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.children import FAILED_LOAD_WEIGHT, Child, Fault, Patience, restart_delay
 from continuo.engine.orchestrator.folders import private_folder, restore_folder
 from continuo.engine.orchestrator.launching import LocalProcess
-from continuo.engine.orchestrator.links import LoadPlugin, More, Moved, Ran, Release, Replied, Run, Usage
 from continuo.engine.orchestrator.plugin_jobs import Desk, Job, Jobs
 from continuo.engine.orchestrator.pump import Pump, Readers
 from continuo.engine.orchestrator.reports import BusyShare
-from continuo.engine.orchestrator.sockets import Links
-from continuo.managers.meter import STAGE_COUNTERS, STAGE_GAUGES
+from continuo.engine.orchestrator.sockets import SocketFactory
+from continuo.managers.control_messages import (
+    CallDone,
+    CallReply,
+    GrantCredit,
+    LoadPlugin,
+    ReleaseTransfer,
+    StartCall,
+    TransferDone,
+    Usage,
+)
+from continuo.managers.metrics import STAGE_COUNTERS, STAGE_GAUGES
 from continuo.managers.plugins import Category
 
 logger = logging.getLogger(__name__)
@@ -51,7 +60,7 @@ class _Worker:
     def compute_s(self) -> float:
         return self.desk.totals.get("compute_seconds_total", 0) + self.usage.compute_s
 
-    def _send(self, message: Run | More | Release) -> None:
+    def _send(self, message: StartCall | GrantCredit | ReleaseTransfer) -> None:
         if self.child and self.desk.is_ready:
             self.child.send(message)
 
@@ -60,7 +69,11 @@ class PluginPool:
     """`submit`, `mark_read`, `cancel`, `close` and what only reads are safe from any thread."""
 
     def __init__(
-        self, entry: ModelEntry, category: Category, settings: Settings, pinned: dict[str, dict[str, PinnedParameter]]
+        self,
+        entry: ModelEntry,
+        category: Category,
+        settings: EngineSettings,
+        pinned: dict[str, dict[str, PinnedParameter]],
     ) -> None:
         """`pinned` has each stage's models."""
         for name in entry.stages.keys() - set(category.stages):
@@ -143,7 +156,7 @@ class PluginPool:
 
     def _run(self) -> None:
         self._folder = private_folder()
-        self._links = Links(self._folder)
+        self._links = SocketFactory(self._folder)
         try:
             self.check()
             self._pump.run(self)
@@ -165,11 +178,11 @@ class PluginPool:
             return
         news, child.news, totals = child.news, [], worker.desk.totals
         for message in news:
-            if isinstance(message, Moved):
+            if isinstance(message, TransferDone):
                 totals["transfer_seconds_total"] += message.transfer_s
                 totals["transfer_bytes_total"] += message.size
                 totals["transfer_failures_total" if message.error else "transfers_total"] += 1
-            elif isinstance(message, Replied | Ran):
+            elif isinstance(message, CallReply | CallDone):
                 worker.failures = 0
                 self._jobs.note(worker.desk, message)
 

@@ -14,21 +14,20 @@ from urllib.parse import urlsplit
 from continuo.configs.errors import EngineError
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.base import Command, Listener
 from continuo.engine.orchestrator.folders import private_folder
-from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
 from continuo.engine.orchestrator.pump import Pump
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.supervisor import Supervisor
-from continuo.engine.orders import WorkerState
+from continuo.managers.control_messages import LoadModel, LoadTokenizer, WorkerState
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 
 class ProcessOrchestrator:
-    def __init__(self, settings: Settings, listener: Listener) -> None:
+    def __init__(self, settings: EngineSettings, listener: Listener) -> None:
         """Starts the children at once, so that they import while the caller reads the checkpoint."""
         self._listener = listener
         self.folder = private_folder()
@@ -59,7 +58,9 @@ class ProcessOrchestrator:
         assert self._supervisor
         return self._supervisor.steward
 
-    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+    def start(
+        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
+    ) -> int:
         self._setup.put((LoadModel(settings, model, WorkerState(files)), LoadTokenizer(model.tokenizer), vocabulary))
         return self._loaded.result()
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from continuo.engine.models.sharding import Shards
-from continuo.engine.orchestrator.ports import claim_port
+from continuo.engine.models.parallel import TensorParallel
+from continuo.engine.net import claim_port
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # ranks may load at very different speeds
 _FIRST_FRAME = 256  # bytes: a length, and most messages whole
@@ -26,7 +26,7 @@ class RankError(RuntimeError):
     """Another rank has failed or gone."""
 
 
-class Ranks:
+class DistributedRankGroup:
     """`Peers` for the worker. Each run of `shard_size` ranks holds one copy of the model."""
 
     def __init__(
@@ -40,8 +40,8 @@ class Ranks:
             self._groups["cpu"] = self._gloo(self._shard_name, rank % shard_size, shard_size, host)
 
     @functools.cached_property
-    def shards(self) -> Shards:
-        return Shards(self.rank % self._shard_size, self._shard_size, self._all_gather)
+    def shards(self) -> TensorParallel:
+        return TensorParallel(self.rank % self._shard_size, self._shard_size, self._all_gather)
 
     def exchange(self, value: Any, kind: Any = Any) -> list[Any]:
         data = msgspec.msgpack.encode(value)

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 from continuo.engine.orchestrator.crew import Crew
 from continuo.engine.orchestrator.ledger import Entry
 from continuo.managers.messages import Stats, TextBatch
-from continuo.managers.meter import STAGE_COUNTERS
+from continuo.managers.metrics import STAGE_COUNTERS
 
 _BUSY_WINDOW_S = 2.0
 

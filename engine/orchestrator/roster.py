@@ -8,13 +8,13 @@ from concurrent.futures import Future, InvalidStateError
 
 from continuo.configs.derived import Stage, stage_sizes
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.crew import Crew, Site
 from continuo.engine.orchestrator.launching import num_ranks
 
 
 class Roster:
-    def __init__(self, settings: Settings, site: Site) -> None:
+    def __init__(self, settings: EngineSettings, site: Site) -> None:
         self._settings, self._site = settings, site
         self._numbers: defaultdict[Stage, Iterator[int]] = defaultdict(itertools.count)
         self.crews: dict[str, Crew] = {}  # always a new dict, because other threads read it

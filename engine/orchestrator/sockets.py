@@ -32,6 +32,17 @@ class Network(msgspec.Struct, frozen=True):
         return key == self.public_key
 
 
+PARENT_ADDRESS_VARIABLE = "CONTINUO_CONTACT"
+
+
+class ParentAddress(msgspec.Struct, frozen=True):
+    """How a child reaches its caller. It is in the environment, since others may read a command line."""
+
+    control: str
+    text: str = ""
+    network: Network | None = None
+
+
 class Sender:
     def __init__(self, socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes] | None) -> None:
         self.socket, self._monitor = socket, monitor
@@ -79,7 +90,7 @@ class Receiver:
         self.socket.close(linger=0)
 
 
-class Links:
+class SocketFactory:
     """One process's ends. With a network, its receivers listen on TCP unless they are told otherwise."""
 
     def __init__(self, folder: Path | None, network: Network | None = None) -> None:

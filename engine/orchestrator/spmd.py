@@ -19,15 +19,15 @@ from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import SETTINGS, Settings
+from continuo.configs.settings import SETTINGS, EngineSettings
 from continuo.engine.checkpoint.fetch import check_ranks, fetch
 from continuo.engine.orchestrator.base import Listener
 from continuo.engine.orchestrator.inline import InlineOrchestrator
-from continuo.engine.orchestrator.leading import Leader, follow
+from continuo.engine.orchestrator.leading import RankBroadcaster, follow
 from continuo.engine.orchestrator.lockstep import Lockstep
-from continuo.engine.orchestrator.ranks import RankError, Ranks
-from continuo.engine.orders import Seat, WorkerState
-from continuo.engine.worker.host import WorkerHost
+from continuo.engine.orchestrator.ranks import DistributedRankGroup, RankError
+from continuo.engine.worker.worker import Worker
+from continuo.managers.control_messages import DeviceAssignment, WorkerState
 from continuo.managers.vocabulary import Vocabulary
 
 _ENGINES = itertools.count()
@@ -37,7 +37,7 @@ _MAY_DIFFER = ("model", "lora_modules", "threads", "log_level", "staging_dir", "
 class Membership:
     """This process's place in the group. Building it is a collective call on that group."""
 
-    def __init__(self, settings: Settings, group: Any = None) -> None:
+    def __init__(self, settings: EngineSettings, group: Any = None) -> None:
         if not distributed.is_initialized():
             if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
                 raise ValueError("the spmd orchestrator needs torch.distributed: start the program with torchrun")
@@ -50,17 +50,17 @@ class Membership:
         if size % shard_size:
             raise ValueError(f"--tensor-parallel-size is {shard_size}, which does not divide the group's {size} ranks")
         self.settings = msgspec.structs.replace(settings, tensor_parallel_size=shard_size)
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-        host = "127.0.0.1" if size == 1 or neighbours == int(os.environ.get("WORLD_SIZE", -1)) else None
-        self.ranks = Ranks(store, f"continuo {name}", rank, size, shard_size, host)
-        self._seat = Seat(device_index=_device_index(), neighbours=neighbours or size)
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+        host = "127.0.0.1" if size == 1 or local_world_size == int(os.environ.get("WORLD_SIZE", -1)) else None
+        self.ranks = DistributedRankGroup(store, f"continuo {name}", rank, size, shard_size, host)
+        self._assignment = DeviceAssignment(device_index=_device_index(), local_world_size=local_world_size or size)
 
-    def new_host(self, model: ModelDescription, state: WorkerState) -> WorkerHost:
+    def new_host(self, model: ModelDescription, state: WorkerState) -> Worker:
         own = {name: getattr(self.settings, name) for name, info in SETTINGS.items() if not info.server}
         first, *others = self.ranks.exchange(own | dict.fromkeys(_MAY_DIFFER) | {"model": model.shape})
         for name in (name for theirs in others for name in own if theirs[name] != first[name]):
             raise ValueError(f"the ranks were given different values of {name}")
-        host = WorkerHost(self.settings, model, state, self._seat, self.ranks)
+        host = Worker(self.settings, model, state, self._assignment, self.ranks)
         self.ranks.exchange(None)  # so that a rank that cannot load fails them all now
         return host
 
@@ -75,7 +75,9 @@ class SpmdOrchestrator(InlineOrchestrator):
     def new_request_id(self) -> str:
         return self._ids.randbytes(16).hex() if self._ids else super().new_request_id()
 
-    def start(self, settings: Settings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary) -> int:
+    def start(
+        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
+    ) -> int:
         check_ranks(self._membership.settings, model.shape)
         return super().start(settings, model, files, vocabulary)
 
@@ -83,11 +85,13 @@ class SpmdOrchestrator(InlineOrchestrator):
         super().close()
         self._ranks.close(failure)
 
-    def _new_worker(self, settings: Settings, model: ModelDescription, state: WorkerState) -> Leader[WorkerHost]:
+    def _new_worker(
+        self, settings: EngineSettings, model: ModelDescription, state: WorkerState
+    ) -> RankBroadcaster[Worker]:
         if not self._leads:
             self._lockstep = Lockstep(self._ranks, self.steward, settings.watchdog_timeout)
         try:
-            return Leader(self._membership.new_host(model, state), self._ranks if self._leads else None)
+            return RankBroadcaster(self._membership.new_host(model, state), self._ranks if self._leads else None)
         except RankError as error:
             raise EngineError(str(error)) from None
 
@@ -105,7 +109,7 @@ class SpmdOrchestrator(InlineOrchestrator):
         super()._fail(reason, is_explained)
 
 
-def follow_server(settings: Settings) -> None:
+def follow_server(settings: EngineSettings) -> None:
     """What every rank but 0 does under `continuo serve`. It returns when rank 0 has drained and closed."""
     configure_logging("error")
     membership = Membership(settings)

@@ -16,9 +16,15 @@ from continuo.configs.errors import AsleepError, EngineError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.orchestrator.base import Change, Command, Pause
 from continuo.engine.orchestrator.ledger import Ledger
-from continuo.engine.orchestrator.staging import Staged
-from continuo.engine.orders import Become, Check, Order, Verdict, WorkerState
-from continuo.managers.messages import Abort, Ending, Submit
+from continuo.engine.weights.staging import Staged
+from continuo.managers.control_messages import (
+    CommandResult,
+    SetWorkerState,
+    ValidateWeights,
+    WorkerCommand,
+    WorkerState,
+)
+from continuo.managers.messages import Abort, Finish, Submit
 
 _LOSSES_TO_GIVE_UP = 2  # workers lost to one order; the first may be chance
 
@@ -27,11 +33,11 @@ class Steward:
     def __init__(self, ledger: Ledger, state: WorkerState, files_in_use: Callable[[], list[ModelFiles]] = list) -> None:
         self.ledger, self.state, self._files_in_use = ledger, state, files_in_use
         self.is_falling_asleep = False
-        self.order: Order | None = None  # until it has its verdict
+        self.order: WorkerCommand | None = None  # until it has its verdict
         self._changes: deque[Change] = deque()
         self._steps: Iterator[None] | None = None
         self._latest: Staged | None = None
-        self._verdict, self._losses_left, self._updates = Verdict(), 0.0, 0
+        self._verdict, self._losses_left, self._updates = CommandResult(), 0.0, 0
 
     @property
     def is_busy(self) -> bool:
@@ -43,13 +49,13 @@ class Steward:
         elif isinstance(command, Submit | Abort | Pause):
             self.ledger.apply(command)
 
-    def answer(self, verdict: Verdict) -> None:
+    def answer(self, verdict: CommandResult) -> None:
         self.order, self._verdict = None, verdict
 
     def lose_worker(self, cause: str) -> None:
         self._losses_left -= 1
         if self.order and self._losses_left <= 0:
-            self.answer(Verdict(cause))
+            self.answer(CommandResult(cause))
 
     def prune_if_idle(self) -> None:
         """A change in progress may have to go back to the old files."""
@@ -64,7 +70,7 @@ class Steward:
             self._changes.popleft()
             self._steps = None
         for entry in list(self.ledger.held.values()):  # they came as the engine fell asleep
-            self.ledger.end(entry, Ending("abort", error=str(AsleepError())))
+            self.ledger.end(entry, Finish("abort", error=str(AsleepError())))
 
     def _settle(self, change: Change) -> Iterator[None]:
         verdict = yield from self._carry_out(change)
@@ -79,9 +85,9 @@ class Steward:
             kind = ValueError if verdict.is_bad_input else EngineError
             change.done.set_exception(kind(f"{verdict.error}; nothing was changed"))
 
-    def _carry_out(self, change: Change) -> Generator[None, None, Verdict]:
+    def _carry_out(self, change: Change) -> Generator[None, None, CommandResult]:
         before, staged, files = self.state, change.staged, self.state.files
-        if staged and (check := (yield from self._ask(Check(staged.over(files), len(staged.buckets))))).error:
+        if staged and (check := (yield from self._ask(ValidateWeights(staged.over(files), len(staged.buckets))))).error:
             return check
         if staged or False in (change.has_weights, change.has_cache):
             self.is_falling_asleep = not staged
@@ -93,9 +99,9 @@ class Steward:
             flushes=before.flushes + change.flushes,
             **{name: value for name, value in parts.items() if value is not None},
         )
-        if (verdict := (yield from self._ask(Become(self.state)))).error:
+        if (verdict := (yield from self._ask(SetWorkerState(self.state)))).error:
             self.state = before
-            if error := (yield from self._ask(Become(before), most_losses=float("inf"))).error:
+            if error := (yield from self._ask(SetWorkerState(before), most_losses=float("inf"))).error:
                 raise EngineError(f"{verdict.error}, and the old weights could not be loaded again: {error}")
         elif staged:
             self._updates += 1
@@ -116,7 +122,9 @@ class Steward:
         while len(ledger.entries) > len(ledger.held):
             yield
 
-    def _ask(self, order: Order, most_losses: float = _LOSSES_TO_GIVE_UP) -> Generator[None, None, Verdict]:
+    def _ask(
+        self, order: WorkerCommand, most_losses: float = _LOSSES_TO_GIVE_UP
+    ) -> Generator[None, None, CommandResult]:
         self.order, self._losses_left = order, most_losses
         while self.order:
             yield

@@ -12,21 +12,20 @@ from msgspec.structs import replace
 
 from continuo.configs.derived import stage_sizes
 from continuo.configs.errors import EngineError, InvalidRequestError, unknown_name
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.base import AddWorker, Command, DrainWorker, Listener
 from continuo.engine.orchestrator.children import Fault, Patience
 from continuo.engine.orchestrator.crew import Crew, Site
 from continuo.engine.orchestrator.dispatcher import Dispatcher
 from continuo.engine.orchestrator.launching import Launcher, LocalLauncher
 from continuo.engine.orchestrator.ledger import Entry, Ledger
-from continuo.engine.orchestrator.links import LoadModel, LoadTokenizer
 from continuo.engine.orchestrator.pump import Readers
 from continuo.engine.orchestrator.reports import Reports
 from continuo.engine.orchestrator.roster import Roster, settle
-from continuo.engine.orchestrator.sockets import Links, Receiver
+from continuo.engine.orchestrator.sockets import Receiver, SocketFactory
 from continuo.engine.orchestrator.steward import Steward
 from continuo.engine.orchestrator.suspects import Suspects
-from continuo.engine.orders import Become
+from continuo.managers.control_messages import LoadModel, LoadTokenizer, SetWorkerState
 from continuo.managers.messages import Abort, Submit, TextBatch
 from continuo.managers.vocabulary import Vocabulary
 
@@ -38,14 +37,14 @@ _FOR_EVER = float("inf")
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, folder: Path, listener: Listener) -> None:
+    def __init__(self, settings: EngineSettings, folder: Path, listener: Listener) -> None:
         self._settings, self._listener, self._began = settings, listener, time.monotonic()
         launcher: Launcher = LocalLauncher(settings, folder)
         if settings.distributed_executor_backend == "ray":
-            from continuo.engine.orchestrator.ray_launching import RayLauncher
+            from continuo.engine.orchestrator.ray_launcher import RayLauncher
 
             launcher = RayLauncher(settings)
-        self.site = Site(folder, Links(folder, launcher.network), launcher)
+        self.site = Site(folder, SocketFactory(folder, launcher.network), launcher)
         self.roster, self._reports = Roster(settings, self.site), Reports()
         self.max_model_len = 0  # known once the first workers have loaded
         self.is_recovering = False
@@ -173,7 +172,7 @@ class Supervisor:
             if (
                 verdict
                 and verdict.error
-                and isinstance(given, Become)
+                and isinstance(given, SetWorkerState)
                 and given is not order
                 and given.state is crew.state
             ):
@@ -232,7 +231,7 @@ class Supervisor:
         plan = f"{spent}; going on without it" if gives_up else "; restarting it"
         logger.warning("%s%s (sequences to resume: %d)", fault.report, plan, len(self.ledger.placed_at[crew.name]))
         with_ranks = role == "worker" or gives_up
-        culprit = self._suspects.strike(crew.name, fault.last_heard) if fault.may_be_a_requests else None
+        culprit = self._suspects.strike(crew.name, fault.last_heard) if fault.may_be_caused_by_request else None
         held = self.ledger.unplace_all(crew.name)
         if culprit:
             logger.error("dropping a request that keeps bringing the %s down", role)

@@ -10,7 +10,7 @@ import itertools
 from dataclasses import dataclass
 
 from continuo.engine.orchestrator.ledger import Entry, Ledger
-from continuo.managers.messages import Choice, Ending, Request, Sampling
+from continuo.managers.messages import Choice, Finish, Request, Sampling
 
 _TOKENS_TO_CLEAR = 4
 _SILENT_AFTER_S = 1.0  # several missed beats
@@ -51,7 +51,7 @@ class Suspects:
         return None
 
     def convict(self, culprit: Entry, cause: str) -> None:
-        ending = Ending("abort", error=f"this request was dropped, because each time that it ran, {cause}")
+        ending = Finish("abort", error=f"this request was dropped, because each time that it ran, {cause}")
         for entry in [entry for entry in self._ledger.entries.values() if entry.request is culprit.request]:
             self._ledger.drop(entry, ending)
         self._records.clear()

@@ -8,56 +8,63 @@ import psutil
 import torch
 import zmq
 
-from continuo.engine.orchestrator.heartbeat import Heartbeat
-from continuo.engine.orchestrator.leading import Leader, follow
-from continuo.engine.orchestrator.links import Connect, LoadModel, Meeting, Moved, Ready, Severed, Usage
-from continuo.engine.orchestrator.loops import Line
-from continuo.engine.orchestrator.porter import Porter
-from continuo.engine.orchestrator.ranks import Ranks, join_meeting, open_meeting
-from continuo.engine.orchestrator.sockets import Links, Sender
-from continuo.engine.orchestrator.transfer.dock import Dock
-from continuo.engine.worker.host import WorkerHost
-from continuo.engine.worker.peers import ALONE
-from continuo.engine.worker.resources import compute_threads
+from continuo.engine.orchestrator.heartbeat import HeartbeatSender
+from continuo.engine.orchestrator.leading import RankBroadcaster, follow
+from continuo.engine.orchestrator.parent_link import ParentLink
+from continuo.engine.orchestrator.ranks import DistributedRankGroup, join_meeting, open_meeting
+from continuo.engine.orchestrator.sockets import Sender, SocketFactory
+from continuo.engine.orchestrator.transport.transport import TensorTransport
+from continuo.engine.worker.connector import KVConnector
+from continuo.engine.worker.platforms.resources import compute_threads
+from continuo.engine.worker.rank_group import SINGLE_RANK
+from continuo.engine.worker.worker import Worker
+from continuo.managers.control_messages import Connect, LinkLost, LoadModel, Ready, Rendezvous, TransferDone, Usage
 from continuo.managers.messages import TokenBatch
 
 if TYPE_CHECKING:
-    from continuo.engine.orchestrator.encode_porter import EncodePorter
+    from continuo.engine.worker.encoder_connector import EncoderConnector
 
 _ROOM_WAIT_MS = 20  # then the worker looks for requests again, and for a new detokenizer
 _STALL_WAIT_MS = 1  # after a step that had nothing to compute, as while a transfer runs
 
 
-def run_worker(line: Line) -> None:
+def run_worker(line: ParentLink) -> None:
     setup: LoadModel = line.inbox.receive()
     settings = setup.settings
-    torch.set_num_threads(compute_threads(settings, setup.seat))
-    dock = Dock(Links(line.folder, line.contact.network), f"dock-{line.serial}", settings.transfer_timeout)
+    torch.set_num_threads(compute_threads(settings, setup.assignment))
+    dock = TensorTransport(
+        SocketFactory(line.folder, line.contact.network), f"dock-{line.serial}", settings.transfer_timeout
+    )
     if setup.stage == "encode":
-        from continuo.engine.orchestrator.encode_porter import EncodePorter
-        from continuo.engine.worker.encode_host import EncodeHost
+        from continuo.engine.worker.encode_worker import EncodeWorker
+        from continuo.engine.worker.encoder_connector import EncoderConnector
 
-        encoder = EncodeHost(settings, setup.state, setup.seat)
-        leader = Leader[Porter | EncodePorter](EncodePorter(encoder, dock, line.control.send), None)
+        encoder = EncodeWorker(settings, setup.state, setup.assignment)
+        leader = RankBroadcaster[KVConnector | EncoderConnector](
+            EncoderConnector(encoder, dock, line.control.send), None
+        )
         return _Loop(line, leader, dock, encoder.platform.ops.device).run(Ready(dock=dock.address), has_tokens=False)
     ranks = _meet(line, setup)
     if setup.rank:
         logging.getLogger("continuo").setLevel(logging.ERROR)  # rank 0 says the same
 
-    def report(moved: Moved) -> None:
+    def report(moved: TransferDone) -> None:
         if not setup.rank:
             line.control.send(moved)
 
-    host = WorkerHost(settings, setup.description, setup.state, setup.seat, ranks or ALONE)
-    porter, ready = Porter(host, dock, ranks or ALONE, report), Ready(host.max_model_len, host.num_blocks, dock.address)
-    loop = _Loop(line, Leader(porter, ranks), dock, host.device)
+    host = Worker(settings, setup.description, setup.state, setup.assignment, ranks or SINGLE_RANK)
+    porter, ready = (
+        KVConnector(host, dock, ranks or SINGLE_RANK, report),
+        Ready(host.max_model_len, host.num_blocks, dock.address),
+    )
+    loop = _Loop(line, RankBroadcaster(porter, ranks), dock, host.device)
     if not (ranks and setup.rank):
         return loop.run(ready, has_tokens=True)
     line.announce(ready)
     follow(porter, ranks, loop.heartbeat.turn)
 
 
-def _meet(line: Line, setup: LoadModel) -> Ranks | None:
+def _meet(line: ParentLink, setup: LoadModel) -> DistributedRankGroup | None:
     if (size := setup.settings.tensor_parallel_size or 1) == 1:
         return None
     host = line.contact.network.host if line.contact.network else None
@@ -65,18 +72,24 @@ def _meet(line: Line, setup: LoadModel) -> Ranks | None:
         store = join_meeting(line.inbox.receive().place)
     else:
         store, place = open_meeting(f"{line.folder}/ranks-{line.serial}", host)
-        line.control.send(Meeting(place))
-    return Ranks(store, "continuo", setup.rank, size, size, host or "127.0.0.1")
+        line.control.send(Rendezvous(place))
+    return DistributedRankGroup(store, "continuo", setup.rank, size, size, host or "127.0.0.1")
 
 
 class _Loop:
-    def __init__(self, line: Line, worker: "Leader[Porter | EncodePorter]", dock: Dock, device: torch.device) -> None:
+    def __init__(
+        self,
+        line: ParentLink,
+        worker: "RankBroadcaster[KVConnector | EncoderConnector]",
+        dock: TensorTransport,
+        device: torch.device,
+    ) -> None:
         self._line, self._worker, self._dock, self._device = line, worker, dock, device
         self._tokens: Sender | None = None
         self._tokens_address = ""
         self._clock = (0.0, 0.0)  # the seconds of computing so far, and when any step in progress began
         self._process = psutil.Process()
-        self.heartbeat = Heartbeat(line.new_control(), worker.host.progress, self._usage)
+        self.heartbeat = HeartbeatSender(line.new_control(), worker.host.progress, self._usage)
 
     def run(self, ready: Ready, has_tokens: bool) -> None:
         line, worker, is_held = self._line, self._worker, False
@@ -121,7 +134,7 @@ class _Loop:
 
     def _check_link(self) -> None:
         if self._tokens and self._tokens.was_cut():
-            self._line.control.send(Severed(self._tokens_address))
+            self._line.control.send(LinkLost(self._tokens_address))
             self._tokens.close()
             self._tokens = None
 

@@ -11,7 +11,7 @@ import numpy as np
 from continuo.configs.errors import unknown_name
 from continuo.configs.files import read_json
 from continuo.engine.media.onnx import open_session
-from continuo.engine.worker.resources import usable_cores
+from continuo.engine.worker.platforms.resources import usable_cores
 from continuo.managers.plugins import Audio, Plugin, SpeechRequest
 from continuo.managers.speech.sentences import SentenceCutter
 

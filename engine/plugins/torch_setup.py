@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from continuo.engine.worker.resources import usable_cores
+from continuo.engine.worker.platforms.resources import usable_cores
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 

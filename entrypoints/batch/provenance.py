@@ -8,7 +8,7 @@ import msgspec
 
 from continuo.configs.files import is_template, read_text
 from continuo.configs.settings import SETTINGS
-from continuo.engine.client import EngineClient
+from continuo.engine.client.client import EngineClient
 
 # A run may go on with other values of these, or of a server's settings. Any other setting shapes an answer.
 _MAY_CHANGE = frozenset({

@@ -76,7 +76,7 @@ class _Run:
                 return
         # Even if no line is left to run: only the loaded model can tell whether the earlier rows are its own.
         async with AsyncEngine(**settings) as engine:
-            client = engine._client
+            client = engine.client
             self._provenance = provenance_of(client)
             self._output.check_provenance(self._provenance)
             with self._begin(jobs):
@@ -105,11 +105,11 @@ class _Run:
             try:
                 response, error = await self._answer(engine, job), None
             except (InvalidRequestError, EngineError) as failure:
-                engine._client.check_alive()  # then the line is not at fault, and a later run will take it
+                engine.client.check_alive()  # then the line is not at fault, and a later run will take it
                 status, body = openai_error(failure)
                 response = {"status_code": status, "request_id": job.id, "body": body}
                 error = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
-            rate = engine._client.router.meter.counters["generation_tokens_total"] / (time.monotonic() - self._began)
+            rate = engine.client.metrics.counters["generation_tokens_total"] / (time.monotonic() - self._began)
             self.bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             self._write(job, response, error)
 

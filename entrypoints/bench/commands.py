@@ -64,12 +64,12 @@ def throughput(args: argparse.Namespace) -> None:
         longest = workload.prefix_length + workload.input_lengths[1] + workload.output_lengths[1]
         if longest > engine.max_model_len:
             raise ValueError(f"requests have up to {longest} tokens, but the context holds {engine.max_model_len}")
-        for jobs in workload.jobs(range(engine._client.shape.vocab_size), seed, args.num_warmups):
+        for jobs in workload.jobs(range(engine.client.shape.vocab_size), seed, args.num_warmups):
             own_params = [params | args.extra_body | {"max_tokens": job.max_tokens} for job in jobs]
             began = time.perf_counter()
             results = engine.generate([job.prompt for job in jobs], own_params)
             seconds = time.perf_counter() - began
-        settings = engine._client.settings
+        settings = engine.client.settings
     output_tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
     summary = throughputs(seconds, len(results), sum(len(r.prompt_token_ids) for r in results), output_tokens)
     report.print_summary(summary)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def serve(args: argparse.Namespace) -> None:
-    from continuo.engine.orchestrator.ports import claim_port
+    from continuo.engine.net import claim_port
 
     given = _read_settings(args)
     hosting = load_hosting(given)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.hosting import Hosting
 from continuo.configs.logs import configure_logging
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.plugins.registry import ENGINE, plugin_name
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.hosting.engine_model import EngineModel
@@ -35,7 +35,7 @@ USABLE = ("ok", "idle")
 
 
 class Catalog:
-    def __init__(self, settings: Settings, models: Sequence[Hosted], is_listed: bool) -> None:
+    def __init__(self, settings: EngineSettings, models: Sequence[Hosted], is_listed: bool) -> None:
         """Without `is_listed` there is one model, which came with no config of models and takes every request."""
         self.settings, self.gate, self.is_listed = settings, Gate(settings), is_listed
         self.models = sorted(models, key=lambda model: model.category != "llm")
@@ -61,7 +61,7 @@ class Catalog:
 
     @classmethod
     def around(cls, engine: AsyncEngine) -> "Catalog":
-        return cls(engine._client.settings, [EngineModel.sole(engine)], is_listed=False)
+        return cls(engine.client.settings, [EngineModel.sole(engine)], is_listed=False)
 
     @property
     def engines(self) -> dict[str, AsyncEngine]:

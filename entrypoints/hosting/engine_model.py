@@ -7,7 +7,7 @@ from typing import Any
 from continuo.configs.derived import adapter_paths
 from continuo.configs.hosting import ModelEntry
 from continuo.configs.limits import MOST_UNREAD
-from continuo.configs.settings import Settings, checked_settings, load_settings
+from continuo.configs.settings import EngineSettings, checked_settings, load_settings
 from continuo.engine.checkpoint.sources import Sources
 from continuo.engine.threads import in_background
 from continuo.entrypoints.async_engine import AsyncEngine
@@ -26,7 +26,7 @@ class EngineModel(Hosted):
 
     @classmethod
     def listed(cls, entry: ModelEntry, shared: dict[str, Any]) -> "EngineModel":
-        def settings() -> Settings:
+        def settings() -> EngineSettings:
             if entry.workers > 1 or entry.stages:
                 raise ValueError("an engine takes data-parallel-size and its like as parameters, not workers or stages")
             own = {"runner": "pooling" if entry.category == "embedding" else "generate"} | checked_settings(
@@ -43,14 +43,14 @@ class EngineModel(Hosted):
     @classmethod
     def sole(cls, engine: AsyncEngine) -> "EngineModel":
         """Its category is known only once it has loaded."""
-        settings = engine._client.settings
+        settings = engine.client.settings
         model = cls(ModelEntry(name=settings.served_model_name or settings.model, category=""), lambda: engine)
-        model._adapters = engine._client.adapters
+        model._adapters = engine.client.adapters
         return model
 
     @property
     def category(self) -> str:
-        shape = getattr(self.engine._client, "shape", None) if self.engine else None
+        shape = getattr(self.engine.client, "shape", None) if self.engine else None
         return self.entry.category or ("embedding" if shape and shape.pooling else "llm")
 
     @property
@@ -59,17 +59,17 @@ class EngineModel(Hosted):
 
     @property
     def failure(self) -> str | None:
-        return self.engine._client.router.failure if self.engine else self._start_failure
+        return self.engine.client.failure if self.engine else self._start_failure
 
     @property
     def restarts(self) -> int:
-        return self.engine._client.orchestrator.restarts if self.engine else 0
+        return self.engine.client.restarts if self.engine else 0
 
     def processes(self) -> list[dict[str, Any]]:
-        return self.engine._client.orchestrator.processes() if self.engine else []
+        return self.engine.client.processes() if self.engine else []
 
     def workers(self) -> list[dict[str, Any]]:
-        return self.engine._client.orchestrator.workers() if self.engine else []
+        return self.engine.client.workers() if self.engine else []
 
     async def run(self, request: TextRequest | EmbeddingRequest) -> AsyncGenerator[TextDelta | Vector, None]:
         assert self.engine
@@ -93,8 +93,8 @@ class EngineModel(Hosted):
 
     def close(self) -> None:
         if self.engine:
-            self.engine._client.router.fail(SHUTTING_DOWN)
-            self.engine._client.close()
+            self.engine.client.outputs.fail(SHUTTING_DOWN)
+            self.engine.client.close()
         if self._sources:
             self._sources.close()
 
@@ -102,4 +102,4 @@ class EngineModel(Hosted):
         self.engine = self._build()
 
     def _status(self) -> str:
-        return self.engine._client.status if self.engine else "starting"
+        return self.engine.client.status if self.engine else "starting"

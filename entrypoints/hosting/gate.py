@@ -7,13 +7,13 @@ from starlette.exceptions import HTTPException
 
 from continuo.configs.derived import stage_sizes
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 
 _RETRY_SOON = {"Retry-After": "1"}
 
 
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         decoders = sum(size for stage, size in stage_sizes(settings).items() if stage in ("worker", "decode"))
         self._capacity = decoders * settings.max_num_seqs + settings.max_queued_requests
         self.open_sequences = 0

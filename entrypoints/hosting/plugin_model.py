@@ -12,14 +12,14 @@ import msgspec
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.hosting import ModelEntry
 from continuo.configs.server_paths import paths_in
-from continuo.configs.settings import Settings
-from continuo.engine.orchestrator.links import weight_of
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.plugin_jobs import MOST_UNREAD_BYTES, Job
 from continuo.engine.orchestrator.plugin_pool import PluginPool
 from continuo.engine.plugins.model_sources import PluginSources
 from continuo.engine.plugins.registry import find_category
 from continuo.engine.threads import in_background
 from continuo.entrypoints.hosting.hosted import SHUTTING_DOWN, Hosted
+from continuo.managers.control_messages import weight_of
 from continuo.managers.plugins import Category, EmbeddingRequest, TextRequest
 from continuo.managers.validation import check_for_any_model
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class PluginModel(Hosted):
-    def __init__(self, entry: ModelEntry, settings: Settings) -> None:
+    def __init__(self, entry: ModelEntry, settings: EngineSettings) -> None:
         super().__init__(entry)
         self._settings = settings
         self._pool: PluginPool | None = None

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from continuo.configs.access import allowed_origins, api_key
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.entrypoints.http.errors import error_response
 from continuo.entrypoints.http.origins import RefuseOtherSites
 from continuo.entrypoints.http.page import page_response
@@ -63,7 +63,7 @@ class RequireKey:
         await error_response(HTTPException(401, message, challenge), scope["path"])(scope, receive, send)
 
 
-def middleware(settings: Settings) -> list[Middleware]:
+def middleware(settings: EngineSettings) -> list[Middleware]:
     layers = []
     if origins := allowed_origins(settings):  # first, because a browser's preflight carries no key
         exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
@@ -76,7 +76,7 @@ def middleware(settings: Settings) -> list[Middleware]:
     return layers
 
 
-def check_tls(settings: Settings) -> None:
+def check_tls(settings: EngineSettings) -> None:
     if settings.ssl_certfile:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -87,6 +87,6 @@ def check_tls(settings: Settings) -> None:
         raise ValueError("--ssl-keyfile needs --ssl-certfile")
 
 
-def warn_if_open(settings: Settings, address: str) -> None:
+def warn_if_open(settings: EngineSettings, address: str) -> None:
     if not ipaddress.ip_address(address).is_loopback and not api_key(settings.api_key):
         logger.warning("listening on %s with no API key: anyone who can reach it may use it. Set --api-key", address)

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from continuo.configs.derived import Stage
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.engine.control import update_options
+from continuo.engine.client.admin import update_options
 from continuo.entrypoints.async_engine import AsyncEngine, in_own_thread
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
@@ -72,9 +72,7 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
         if upload.num_missing:
             return json_response({"success": True, "missing_buckets": upload.num_missing}, 202)
         options = update_options("abort" if upload.aborts else "drain", upload.weight_version)
-        return await _reply(
-            engine, in_own_thread(lambda: service.client.control.change(staged=upload.staged, **options))
-        )
+        return await _reply(engine, in_own_thread(lambda: service.client.admin.change(staged=upload.staged, **options)))
 
     @router.post("/release_memory_occupation", openapi_extra=openapi_body(MemoryBody, samples=False))
     async def release_memory_occupation(request: Request) -> Response:
@@ -96,14 +94,14 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
     async def add_worker(request: Request) -> Response:
         engine, body = await read(request, AddBody)
         with _as_refusals():
-            name = await in_own_thread(engine._client.control.add_worker, body.stage)
+            name = await in_own_thread(engine.client.admin.add_worker, body.stage)
         return json_response({"success": True, "name": name})
 
     @router.post("/drain_worker", openapi_extra=openapi_body(DrainBody, samples=False))
     async def drain_worker(request: Request) -> Response:
         engine, body = await read(request, DrainBody)
         return json_response(
-            {"success": True, "name": await in_own_thread(engine._client.control.drain_worker, body.name)}
+            {"success": True, "name": await in_own_thread(engine.client.admin.drain_worker, body.name)}
         )
 
     app.include_router(router)

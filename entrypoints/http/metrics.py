@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fastapi import Response
 
 from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.managers.meter import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, STAGE_COUNTERS, STAGE_GAUGES, Meter
+from continuo.managers.metrics import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, STAGE_COUNTERS, STAGE_GAUGES, Metrics
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -32,7 +32,7 @@ class Exporter:
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-        meters = {name: engine._client.router.meter for name, engine in self._catalog.engines.items()}
+        meters = {name: engine.client.metrics for name, engine in self._catalog.engines.items()}
         values, labels = {name: meter.values() for name, meter in meters.items()}, ["model_name"]
         for kind, names in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, about in names.items():
@@ -65,7 +65,7 @@ class Exporter:
 
 
 class StatusLine:
-    def __init__(self, meter: Meter, interval_s: float, label: str = "") -> None:
+    def __init__(self, meter: Metrics, interval_s: float, label: str = "") -> None:
         self._meter, self._interval_s, self._label = meter, interval_s, label
         self._last, self._last_at = meter.values(), time.monotonic()
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from continuo.configs.access import allowed_hosts, allowed_origins, host_name
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.entrypoints.http.errors import error_response
 
 # The server's page sends it. Another site's cannot, without a preflight request that is refused.
@@ -30,7 +30,7 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 
 
 class RefuseOtherSites:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: EngineSettings) -> None:
         self._app = app
         self._origins = allowed_origins(settings)
         self._host_patterns = [

@@ -13,7 +13,7 @@ import uvicorn
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.engine.descriptors import raise_descriptor_limit
-from continuo.engine.orchestrator.ports import BACKLOG
+from continuo.engine.net import BACKLOG
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http import access
 from continuo.entrypoints.http.app import build_app
@@ -85,10 +85,10 @@ class Server(uvicorn.Server):
         catalog = self._catalog
         catalog.log_changes()
         for name, engine in catalog.engines.items():
-            engine._client.sessions.sweep()
+            engine.client.sessions.sweep()
             if name not in self._status_lines:
                 interval_s, label = catalog.settings.log_stats_interval, f"{name}: " * catalog.is_listed
-                self._status_lines[name] = StatusLine(engine._client.router.meter, interval_s, label)
+                self._status_lines[name] = StatusLine(engine.client.metrics, interval_s, label)
             self._status_lines[name].tick()
         if self.grpc:
             await self.grpc.update_health()

@@ -34,7 +34,7 @@ class Services:
     def of_loaded(self, model: EngineModel) -> tuple[AsyncEngine, Service]:
         assert model.engine
         if model.name not in self.in_use:
-            self.in_use[model.name] = Service(model.engine._client, self._store)
+            self.in_use[model.name] = Service(model.engine.client, self._store)
         return model.engine, self.in_use[model.name]
 
     def store_for(self, request: Request) -> ResponseStore:

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from continuo.configs.errors import InvalidRequestError, SessionError
 from continuo.configs.fates import Fates, no_effect
-from continuo.engine.sessions import Sessions
+from continuo.engine.client.sessions import Sessions
 from continuo.entrypoints.http.access import owner_of
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
@@ -87,4 +87,4 @@ def add_session_routes(app: FastAPI, services: Services) -> None:
             raise SessionError("that model has no session", "session_not_found")
         if owner is not None and (service := services.in_use.get(model_name)):
             service.session_owners.check(owner, session_id)
-        return engine._client.sessions
+        return engine.client.sessions

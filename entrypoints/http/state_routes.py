@@ -91,10 +91,10 @@ def _describe(catalog: Catalog, model: Hosted) -> Json:
     info |= {"processes": model.processes(), "workers": model.workers(), "restarts": model.restarts}
     if not (engine := catalog.engines.get(model.name)):
         return info
-    client = engine._client
+    client = engine.client
     info |= {"model_path": _public_source(client.settings.model, model.name)}
     # A router would address each of several replicas, and here they are behind one front.
     info |= {"tp_size": client.settings.tensor_parallel_size or 1, "dp_size": 1}
     info |= {"weight_version": client.weight_version, "sessions": len(client.sessions), "metrics": engine.metrics()}
     counts = {"open": catalog.gate.open_sequences, **client.sequence_counts()}
-    return info | {"sequences": counts, "kv_blocks_in_use": client.router.stats.blocks_in_use}
+    return info | {"sequences": counts, "kv_blocks_in_use": client.outputs.stats.blocks_in_use}

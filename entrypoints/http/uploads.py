@@ -10,8 +10,8 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.engine.client import EngineClient
-from continuo.engine.orchestrator.staging import Staged
+from continuo.engine.client.client import EngineClient
+from continuo.engine.weights.staging import Staged
 
 _BYTES_FOR_A_PARAMETER = 12  # float32, with room for a tied head and for what the count leaves out
 _SLACK_BYTES = 64 << 20
@@ -77,7 +77,7 @@ class Uploads:
             return upload
 
     async def _add(self, request: Request, query: Bucket) -> Upload:
-        with self._client.control.staging(self._open.staged if self._open else None) as staged:
+        with self._client.admin.staging(self._open.staged if self._open else None) as staged:
             self._open = upload = self._open or Upload(query.update_id, query.buckets, staged)
             upload.aborts |= query.abort_all_requests
             upload.weight_version = query.weight_version or upload.weight_version

@@ -5,8 +5,8 @@ import reprlib
 from collections.abc import Callable
 
 from continuo.configs.errors import InvalidRequestError, SessionError
-from continuo.engine.call import Call
-from continuo.engine.sessions import Sessions
+from continuo.engine.client.request_handle import RequestHandle
+from continuo.engine.client.sessions import Sessions
 
 
 class RequestNames:
@@ -15,7 +15,7 @@ class RequestNames:
     def __init__(self) -> None:
         self._aborts: dict[tuple[bytes, str], list[Callable[[], None]]] = {}  # by owner and name
 
-    def claim(self, owner: bytes, call: Call, rids: list[str]) -> list[str]:
+    def claim(self, owner: bytes, call: RequestHandle, rids: list[str]) -> list[str]:
         """`rids` is empty, or has a name for each prompt. Returns the names to release."""
         for rid in rids:
             if (owner, rid) in self._aborts:

@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.engine.call import Call
-from continuo.engine.client import EngineClient
-from continuo.engine.orchestrator.ray_shelf import RayShelf
+from continuo.engine.client.client import EngineClient
+from continuo.engine.client.ray_objects import RayObjectRegistry
+from continuo.engine.client.request_handle import RequestHandle
 from continuo.entrypoints.protocols.bodies import Body, Json
 from continuo.entrypoints.protocols.errors import openai_error
 from continuo.entrypoints.protocols.names import RequestNames, SessionOwners
@@ -36,8 +36,8 @@ class Service:
     session_owners: SessionOwners = field(default_factory=SessionOwners)
 
     @functools.cached_property
-    def _shelf(self) -> RayShelf:
-        return RayShelf(self.client.settings.ray_address, self.client.settings.ray_object_timeout)
+    def _shelf(self) -> RayObjectRegistry:
+        return RayObjectRegistry(self.client.settings.ray_address, self.client.settings.ray_object_timeout)
 
     def encoded_experts(self, routed_experts: Any) -> str | Json:
         """It is slow, so call it off the event loop."""
@@ -88,7 +88,7 @@ class Translation(abc.ABC):
         if self.session_id is not None:
             self._service.session_owners.check(owner, self.session_id)
 
-    def claim(self, owner: bytes, call: Call) -> None:
+    def claim(self, owner: bytes, call: RequestHandle) -> None:
         """Called before anything can be refused, and followed by `release` whatever happens."""
         self._claimed = self._service.request_names.claim(owner, call, self._rids)
 

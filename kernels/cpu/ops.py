@@ -14,14 +14,14 @@ from continuo.kernels.cpu import library as native
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
 from continuo.kernels.ops import (
+    AllGather,
     Batch,
     Forward,
-    HeadNorm,
     HostWork,
-    Join,
     KVCache,
+    MatrixGroup,
     Norm,
-    Stack,
+    QKNorm,
     query_heads,
     run_at_once,
 )
@@ -91,8 +91,8 @@ class CpuOps:
             self._arena.take_back_last()
         return matrix
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[PanelMatrix]:
-        return Stack(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PanelMatrix]:
+        return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(weight.numel(), dtype=torch.float32).view(weight.shape).copy_(weight)
@@ -128,17 +128,17 @@ class CpuOps:
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         return self._rowwise("norm", len(norm.weight), residual, update, scale, *norm, len(norm.weight))
 
-    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
         return self._rowwise("route", 2 * count, logits, logits.shape[1], count, renormalizes)
 
-    def mix(
+    def grouped_mlp(
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[Stack[PanelMatrix], Stack[PanelMatrix]],
+        stacks: tuple[MatrixGroup[PanelMatrix], MatrixGroup[PanelMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: Join | None = None,
+        join: AllGather | None = None,
     ) -> Tensor:
         (first, second), count = stacks, choices.shape[1] // 2
         rest, width = (first.size, *_codes(activation), into is not None), second.matrices[0].outputs
@@ -164,7 +164,7 @@ class CpuOps:
         rope: Tensor,
         cache: KVCache,
         batch: Batch,
-        norm: HeadNorm | None = None,
+        norm: QKNorm | None = None,
         rope_rows: Tensor | None = None,
     ) -> None:
         rope_rows = batch.positions if rope_rows is None else rope_rows
@@ -251,7 +251,7 @@ def _argument(operand: Any) -> Any:
             return _addresses(operand)[0]
         case PanelMatrix(panels, bias, outputs, inputs, code):
             return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, code)
-        case Stack(matrices, size):
+        case MatrixGroup(matrices, size):
             return (native.MatrixArgs * size)(*map(_argument, matrices))
         case KVCache(data, kv_heads, head_dim):
             return native.CacheArgs(*_addresses(data), kv_heads, head_dim, _DTYPE_CODES[data.dtype])

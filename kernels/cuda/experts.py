@@ -57,7 +57,7 @@ def rows_of_tile(
 
 
 @triton.jit
-def route(
+def topk_router(
     logits: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, RENORMALIZES: tl.constexpr
 ) -> None:
     row, each, slots = tl.program_id(0).to(tl.int64), tl.arange(0, _padded(EXPERTS)), tl.arange(0, _padded(COUNT))

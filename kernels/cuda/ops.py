@@ -15,15 +15,15 @@ from continuo.kernels.cuda.graphs import Capture, record_graphs
 from continuo.kernels.cuda.launch import starts_early
 from continuo.kernels.cuda.quantized import QuantizedMatrix
 from continuo.kernels.ops import (
+    AllGather,
     Batch,
     Forward,
-    HeadNorm,
     HostWork,
-    Join,
     KVCache,
+    MatrixGroup,
     Norm,
     PlainMatrix,
-    Stack,
+    QKNorm,
     query_heads,
     run_at_once,
 )
@@ -62,8 +62,8 @@ class TritonOps:
             piece.copy_(as_floats(part))
         return PlainMatrix(weight, bias)
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> Stack[Matrix]:
-        return Stack((self.pack_matrix([part for parts in members for part in parts], bits=bits),), len(members))
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
+        return MatrixGroup((self.pack_matrix([part for parts in members for part in parts], bits=bits),), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, torch.float32, copy=True).contiguous()
@@ -100,20 +100,20 @@ class TritonOps:
         rows.norm[(len(out),)](*operands, launch_pdl=starts_early(), **_whole_row(len(norm.weight)))
         return out
 
-    def route(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
         out = logits.new_empty(len(logits), 2 * count, dtype=torch.float32)
         sizes = {"EXPERTS": logits.shape[1], "COUNT": count, "num_warps": 1}
-        experts.route[(len(out),)](logits, out, RENORMALIZES=renormalizes, launch_pdl=starts_early(), **sizes)
+        experts.topk_router[(len(out),)](logits, out, RENORMALIZES=renormalizes, launch_pdl=starts_early(), **sizes)
         return out
 
-    def mix(
+    def grouped_mlp(
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[Stack[Matrix], Stack[Matrix]],
+        stacks: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: Join | None = None,
+        join: AllGather | None = None,
     ) -> Tensor:
         count, size = choices.shape[1] // 2, stacks[0].size
         pairs, counts = (x.new_empty(shape, dtype=torch.int32) for shape in ((size, len(x)), (size,)))
@@ -142,7 +142,7 @@ class TritonOps:
         rope: Tensor,
         cache: KVCache,
         batch: Batch,
-        norm: HeadNorm | None = None,
+        norm: QKNorm | None = None,
         rope_rows: Tensor | None = None,
     ) -> None:
         rope_rows = batch.positions if rope_rows is None else rope_rows

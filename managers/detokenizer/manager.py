@@ -1,7 +1,7 @@
 """The detokenizer manager: a step's tokens in, their text out."""
 
 from continuo.managers.detokenizer.text import TextStream
-from continuo.managers.messages import Ending, TextBatch, TextPiece, TokenBatch
+from continuo.managers.messages import Finish, TextBatch, TextPiece, TokenBatch
 from continuo.managers.vocabulary import Vocabulary
 
 
@@ -46,7 +46,7 @@ class DetokenizerManager:
         reply.open_sequences = len(self._streams)
         return reply
 
-    def _close(self, piece: TextPiece, ending: Ending | None) -> None:
+    def _close(self, piece: TextPiece, ending: Finish | None) -> None:
         stream = self._streams.pop(piece.sequence_id)
         piece.text += stream.flush()
-        piece.ending = ending if stream.stop_met is None else Ending("stop", stream.stop_met)
+        piece.ending = ending if stream.stop_met is None else Finish("stop", stream.stop_met)

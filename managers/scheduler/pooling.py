@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from continuo.managers.messages import Ending
+from continuo.managers.messages import Finish
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Step, StepResult
 
-_NOT_A_NUMBER = Ending("abort", error="the model's output was not finite")
+_NOT_A_NUMBER = Finish("abort", error="the model's output was not finite")
 
 
 def commit_vectors(scheduler: Scheduler, step: Step, result: StepResult) -> None:
@@ -18,7 +18,7 @@ def commit_vectors(scheduler: Scheduler, step: Step, result: StepResult) -> None
         sequence, vector = scheduler.running.get(int(step.rows[at])), result.vectors[at]
         if sequence and sequence.tenancy == step.tenancies[at]:
             endings[sequence.id] = (
-                Ending("stop", vector=vector.tobytes()) if np.isfinite(vector).all() else _NOT_A_NUMBER
+                Finish("stop", vector=vector.tobytes()) if np.isfinite(vector).all() else _NOT_A_NUMBER
             )
     scheduler.commit(dataclasses.replace(step, samples=np.zeros_like(step.samples)), result)
     scheduler.report.endings |= endings

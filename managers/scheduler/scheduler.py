@@ -15,15 +15,15 @@ import itertools
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
-from continuo.managers.messages import Ending, Request, Stats, TokenBatch
-from continuo.managers.scheduler.blocks import BlockPool
+from continuo.managers.messages import Finish, Request, Stats, TokenBatch
+from continuo.managers.scheduler.block_pool import BlockPool
 from continuo.managers.scheduler.drafts import confirmed
-from continuo.managers.scheduler.rows import Rows
-from continuo.managers.scheduler.sequence import Rank, Sequence
+from continuo.managers.scheduler.running import RunningBatch
+from continuo.managers.scheduler.sequence import Sequence, SortKey
 from continuo.managers.scheduler.step import Ints, Step, StepResult
 
-_ABORTED = Ending("abort")
-NOT_A_NUMBER = Ending(
+_ABORTED = Finish("abort")
+NOT_A_NUMBER = Finish(
     "abort", error="no token could be sampled: the logits were not finite, or the constraints allow none"
 )
 
@@ -43,9 +43,9 @@ class Scheduler:
         self._prefix_caching, self._chunks = prefix_caching and chunks, chunks
         self._short_length = short_length
         self.pool = BlockPool(num_blocks)
-        self._rows = Rows(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
+        self._rows = RunningBatch(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[Rank, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
+        self._waiting: list[tuple[SortKey, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
         self._arrivals = itertools.count()
         self.report = TokenBatch()  # what has happened since `take_report`
         self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
@@ -74,11 +74,11 @@ class Scheduler:
             self._sequences[sequence.id] = sequence
             self.report.opened.append((choice, request.text))
             if len(sequence.token_ids) >= sequence.max_length and sequence.scores is None:
-                self._finish(sequence, Ending("length"))
+                self._finish(sequence, Finish("length"))
             else:
                 heapq.heappush(self._waiting, (sequence.rank, sequence.id))
 
-    def abort(self, sequence_id: int, ending: Ending = _ABORTED) -> None:
+    def abort(self, sequence_id: int, ending: Finish = _ABORTED) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._finish(sequence, ending)
 
@@ -139,14 +139,14 @@ class Scheduler:
         for row in rows[ends + 1 >= self._rows.release_length[rows]].tolist():
             sequence = self._rows.sequence[row]
             if sequence.release_length == sequence.max_length:
-                endings.setdefault(row, Ending("length"))
+                endings.setdefault(row, Finish("length"))
             elif row not in endings:
                 self._preempt(sequence)
                 sequence.begin_hashes()
         for row, ending in endings.items():
             self._finish(self._rows.sequence[row], ending)
 
-    def _append(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Ending]:
+    def _append(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Finish]:
         """Gives each row its token from `result`, and returns the endings that they bring about."""
         token_ids, endings = result.token_ids[indices].tolist(), {}
         if not self._may_end.isdisjoint(token_ids):
@@ -154,7 +154,7 @@ class Scheduler:
             for at, token_id in [pair for pair in enumerate(token_ids) if pair[1] in self._may_end]:
                 row = int(rows[at])
                 if kept[at] and (token_id < 0 or token_id in self._rows.sequence[row].stop_token_ids):
-                    endings[row] = NOT_A_NUMBER if token_id < 0 else Ending("stop", token_id)
+                    endings[row] = NOT_A_NUMBER if token_id < 0 else Finish("stop", token_id)
                     kept[at:] &= rows[at:] != row
                     kept[at] = token_id >= 0
             rows, indices = rows[kept], indices[kept]
@@ -201,7 +201,7 @@ class Scheduler:
     def _admit(self, starts: Ints, backlog: Ints) -> list[Sequence]:
         """Seats waiting sequences in rank order while the step has tokens to spare, and fills in their counts."""
         admitted: list[Sequence] = []
-        deferred: list[tuple[Rank, int]] = []
+        deferred: list[tuple[SortKey, int]] = []
         while self._waiting and len(deferred) < len(backlog):
             rank, sequence_id = self._waiting[0]
             if (sequence := self._sequences.get(sequence_id)) is None or sequence.rank != rank:
@@ -257,7 +257,7 @@ class Scheduler:
         self._preemptions += 1
         heapq.heappush(self._waiting, (sequence.rank, sequence.id))
 
-    def _finish(self, sequence: Sequence, ending: Ending) -> None:
+    def _finish(self, sequence: Sequence, ending: Finish) -> None:
         self._release(sequence)
         del self._sequences[sequence.id]
         self.report.endings[sequence.id] = ending

@@ -6,10 +6,10 @@ import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.managers.messages import Choice, Request, Sampling, TokenLogprobs
-from continuo.managers.scheduler.blocks import block_hash, root_hash
+from continuo.managers.scheduler.block_pool import block_hash, root_hash
 from continuo.managers.scheduler.step import Admission
 
-Rank = tuple[int, int]  # priority, then arrival; the lowest runs first
+SortKey = tuple[int, int]  # priority, then arrival; the lowest runs first
 
 
 class Sequence:
@@ -23,7 +23,7 @@ class Sequence:
         """`short_length` is LongRoPE's: every key of a sequence changes when it grows longer than that."""
         self.id = choice.sequence_id
         self.choice_index = choice.index
-        self.rank: Rank = (request.priority, arrival)
+        self.rank: SortKey = (request.priority, arrival)
         self.sampling, self.extras = request.sampling, request.extras
         self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
         self.token_ids = array("i", request.prompt_token_ids)

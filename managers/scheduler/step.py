@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from continuo.managers.messages import NO_EXTRAS, Extras, Sampling, TokenLogprobs
+from continuo.managers.messages import NO_EXTRAS, ModelExtras, Sampling, TokenLogprobs
 
 Ints = NDArray[np.int64]
 
@@ -19,7 +19,7 @@ class Admission:
     prompt_length: int
     choice_index: int
     sampling: Sampling
-    extras: Extras = NO_EXTRAS
+    extras: ModelExtras = NO_EXTRAS
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from continuo.configs.adapters import AdapterFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.adapter_tokenizer import adapter_tokenizers
 from continuo.engine.checkpoint.description import describe
 from support.checkpoints import TOOL, make_adapter
@@ -19,7 +19,7 @@ TUNED = "{% for m in messages %}Q: {{ m.content }}{{ eos_token }}{% endfor %}A:"
 
 
 def specs_for(tiny, folder, **settings):
-    settings = Settings(model="", **settings)
+    settings = EngineSettings(model="", **settings)
     adapter = AdapterFiles(name="tuned", folder=os.fsencode(folder), alpha=1)
     return adapter_tokenizers(settings, describe(tiny, settings), [adapter])
 

@@ -3,11 +3,11 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from continuo.configs.settings import Settings
-from continuo.engine.orders import Seat
-from continuo.engine.worker import platforms
-from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
-from continuo.engine.worker.resources import free_memory, usable_cores
+from continuo.configs.settings import EngineSettings
+from continuo.engine.worker.platforms import base as platforms
+from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
+from continuo.engine.worker.platforms.resources import free_memory, usable_cores
+from continuo.managers.control_messages import DeviceAssignment
 from support.engines import inline, random_prompt
 from support.shapes import GPT2, QWEN3_0_6B
 
@@ -40,8 +40,8 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
 )
 def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
     monkeypatch.setattr(platforms, "free_memory", lambda: free * MIB)
-    settings = Settings(model="m")
-    room = platforms.CpuPlatform(settings, QWEN3_0_6B, Seat()).room_for_cache(None)
+    settings = EngineSettings(model="m")
+    room = platforms.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).room_for_cache(None)
     capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, room)
     assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
 

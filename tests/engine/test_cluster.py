@@ -32,15 +32,13 @@ def cluster(*cpus):
 
 
 def hosts(engine):
-    return {
-        own["role"]: own["host"] for own in engine._client.orchestrator.processes() if own["role"] in workers(engine)
-    }
+    return {own["role"]: own["host"] for own in engine.client.processes() if own["role"] in workers(engine)}
 
 
 def knock_on_every_port(engine):
     """As a peer without the key, on each ZMQ port of the engine's own children. Returns what it could read."""
     context, readers = zmq.Context(), []
-    for own in engine._client.orchestrator._supervisor.roster.crews.values():
+    for own in engine.client.orchestrator._supervisor.roster.crews.values():
         for child in own.children:
             for address in filter(
                 lambda own: own.startswith("tcp"), [child.hello.inbox, child.control.address, child.ready.dock]
@@ -63,7 +61,7 @@ def test_two_nodes_serve_and_lose_no_request_with_one(tiny, example):
         assert sorted(hosts(engine).values()) == list(ADDRESSES)
         assert everything(engine) == everything(single)
         assert any(own["transfer_bytes_total"] for own in workers(engine).values()) == (example == "ray")
-        assert (set(knock_on_every_port(engine)), engine._client.orchestrator.restarts) == ({0}, 0)
+        assert (set(knock_on_every_port(engine)), engine.client.restarts) == ({0}, 0)
         with ThreadPoolExecutor() as pool:
             call, before = pool.submit(engine.generate, PROMPTS, LONG), engine.metrics()["generation_tokens_total"]
             wait_until(lambda: engine.metrics()["generation_tokens_total"] > before + 2000)
@@ -83,7 +81,7 @@ def test_ranks_on_two_nodes_and_a_cluster_that_is_too_small(tiny):
     on_ray = {"distributed_executor_backend": "ray", "ray_address": RAY_ADDRESS, "threads": 1}
     with cluster(1, 1):
         with from_example("tensor-parallel", tiny, **on_ray) as engine:
-            processes = engine._client.orchestrator.processes()
+            processes = engine.client.processes()
             assert ({own["host"] for own in processes}, everything(engine)) == (set(ADDRESSES), alone(tiny))
         wait_until(
             lambda: (

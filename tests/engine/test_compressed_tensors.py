@@ -20,11 +20,11 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AwqConfig, CompressedTensorsConfig, FbgemmFp8Config, FineGrainedFP8Config, GPTQConfig
 
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint import quantization_keys as keys
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.quantization import stored_quantization
-from continuo.engine.worker.loading import expected_bytes
+from continuo.engine.weights.load import expected_bytes
 from support.checkpoints import edit_json
 from support.engines import answers, load_oracle
 from support.options import (
@@ -199,7 +199,7 @@ def test_matrices_that_the_checkpoint_ignores_are_not_rounded(tmp_path):
 
 def test_the_memory_check_counts_stored_floats_as_floats(tmp_path):
     def estimate(folder):
-        settings = Settings(model=str(folder), skip_tokenizer_init=True)
+        settings = EngineSettings(model=str(folder), skip_tokenizer_init=True)
         return expected_bytes(ModelFiles(describe(folder, settings).shape, bytes(folder)), torch.float32, None)
 
     schemes = [QuantizationScheme(targets=["Linear"], weights=GROUPS)]

@@ -14,11 +14,14 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from continuo.configs.settings import Settings
-from continuo.engine.orders import Seat
-from continuo.engine.worker import cuda_platform, platforms, sampler, startup
-from continuo.engine.worker.capacity import fit_capacity, wanted_capacity
+from continuo.configs.settings import EngineSettings
+from continuo.engine.worker import builder
+from continuo.engine.worker.platforms import base as platforms
+from continuo.engine.worker.platforms import cuda as cuda_platform
+from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
+from continuo.engine.worker.runner import sampler
 from continuo.kernels.cuda import graphs
+from continuo.managers.control_messages import DeviceAssignment
 from support.checkpoints import make_checkpoint
 from support.dry_runs import meta_worker, submit
 from support.engines import assert_drained, inline, random_prompt, stats
@@ -157,8 +160,8 @@ def size_pool(gpu, working_gib, **values):
     def largest_step():
         gpu.free -= (15 + working_gib) * GIB
 
-    settings = Settings(model="m", **values)
-    platform = platforms.choose_platform(settings, LLAMA_3_1_8B, Seat())
+    settings = EngineSettings(model="m", **values)
+    platform = platforms.choose_platform(settings, LLAMA_3_1_8B, DeviceAssignment())
     platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
     return fit_capacity(
         settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.room_for_cache(largest_step)
@@ -183,9 +186,9 @@ def test_a_model_that_does_not_fit_gets_the_numbers_and_the_flags(gpu, working_g
 
 
 def test_the_profiling_pass_runs_every_row_and_the_whole_budget(tiny, monkeypatch):
-    sizes, forward, room = [], startup.ModelRunner.forward, platforms.CpuPlatform.room_for_cache
+    sizes, forward, room = [], builder.ModelRunner.forward, platforms.CpuPlatform.room_for_cache
     monkeypatch.setattr(platforms.CpuPlatform, "room_for_cache", lambda self, step: room(self, step()))
-    monkeypatch.setattr(startup.ModelRunner, "forward", lambda self, s: sizes.append(s.counts) or forward(self, s))
+    monkeypatch.setattr(builder.ModelRunner, "forward", lambda self, s: sizes.append(s.counts) or forward(self, s))
     inline(tiny, max_num_seqs=7, max_num_batched_tokens=100).close()
     assert [(len(counts), counts.sum()) for counts in sizes] == [(7, 100)]
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from continuo.engine.models.families import FAMILIES
-from continuo.engine.worker import startup
-from continuo.engine.worker.platforms import CpuPlatform
+from continuo.engine.worker import builder
+from continuo.engine.worker.platforms.base import CpuPlatform
 from continuo.kernels.reference import ReferenceOps
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt, stats
@@ -20,7 +20,7 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 
 def prefill_on_the_reference(monkeypatch):
     """The interpreter is too slow for a long prompt, so the reference fills its cache, and it takes the last tokens."""
-    load = startup.load_model
+    load = builder.load_model
 
     def load_both(settings, files, platform, *rest):
         loaded, plain = load(settings, files, platform, *rest), object.__new__(CpuPlatform)
@@ -36,7 +36,7 @@ def prefill_on_the_reference(monkeypatch):
         loaded.model.forward = forward
         return loaded
 
-    monkeypatch.setattr(startup, "load_model", load_both)
+    monkeypatch.setattr(builder, "load_model", load_both)
 
 
 def test_every_decoder_has_a_row():
@@ -56,7 +56,7 @@ def test_a_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
         settings = {"max_num_batched_tokens": 200, "enforce_eager": True, "kv_cache_tokens": 1024}
     folder = make_checkpoint(tmp_path, family, **CONFIGS[family])
     with inline(folder, dtype="float32", kernels=kernels, **settings) as engine:
-        assert engine._client.shape.family == family
+        assert engine.client.shape.family == family
         (result,) = engine.generate(random_prompt(length), params)
     assert largest_logprob_error(load_oracle(folder), result) < 1e-3
 
@@ -110,7 +110,7 @@ def test_the_slower_path_takes_other_settings_too(tiny):
     settings = {"model_impl": "transformers", "quantization": "int8", "speculative_config": {"method": "ngram"}}
     with inline(tiny, **settings) as engine:
         (result,) = engine.generate([7, 8, 9] * 9, GREEDY | {"prompt_logprobs": 0})
-        assert engine._client.shape.family is None
+        assert engine.client.shape.family is None
     assert (0 < largest_logprob_error(load_oracle(tiny), result) < 0.3, len(result.prompt_logprobs)) == (True, 27)
 
 

@@ -80,7 +80,7 @@ def test_only_the_files_in_use_are_downloaded_and_they_answer_as_the_folder_does
     params = {"max_tokens": 4, "seed": 1, "logprobs": 1}
     with inline(REPO) as fetched, inline(tiny) as local:
         assert answers(fetched.generate("the", params)) == answers(local.generate("the", params))
-        assert fetched._client.content_digests() == local._client.content_digests()
+        assert fetched.client.content_digests() == local.client.content_digests()
     assert sorted(hub.downloads) == sorted(path.name for path in tiny.iterdir())
     assert not scan_cache_dir(tmp_path / "hub").warnings
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from continuo import Engine
 from continuo.engine.pinning import digests, pins
 from continuo.engine.pinning.views import read_pinned
-from continuo.engine.worker.startup import Builder
+from continuo.engine.worker.builder import WorkerBuilder
 from support.checkpoints import make_adapter
 from support.engines import answers, children, inline, load_oracle, random_prompt
 from support.pinning import count_weights_as_large, empty, save_over, write_into
@@ -83,7 +83,7 @@ def test_large_weights_that_are_written_into_are_refused_until_they_are_back(tin
 
 @pytest.mark.usefixtures("large")
 def test_weights_that_change_during_a_load_never_answer(tiny_copy, monkeypatch):
-    usual, path, disturbances = Builder.load, tiny_copy / WEIGHTS, []
+    usual, path, disturbances = WorkerBuilder.load, tiny_copy / WEIGHTS, []
 
     def load(builder, files):
         first, last = disturbances.pop() if disturbances else (os.stat, os.stat)
@@ -92,7 +92,7 @@ def test_weights_that_change_during_a_load_never_answer(tiny_copy, monkeypatch):
         last(path)
         return models
 
-    monkeypatch.setattr(Builder, "load", load)
+    monkeypatch.setattr(WorkerBuilder, "load", load)
     with inline(tiny_copy) as engine:
         before = outputs(engine)
         disturbances.append((write_into, write_into))  # others while it reads, and then the same again
@@ -154,7 +154,7 @@ def test_a_new_worker_goes_on_in_mid_stream_when_every_folder_is_gone(tiny_copy,
         worker.kill()
         deltas += stream
         engine.update_weights({"model.layers.0.input_layernorm.weight": torch.ones(72)})
-        assert engine._client.orchestrator.restarts == 1
+        assert engine.client.restarts == 1
     texts = ["".join(delta.text for delta in deltas if delta.index == index) for index in range(8)]
     assert texts == [output.text for output in expected.outputs]
     assert not list(temporary.glob("continuo-*"))
@@ -207,7 +207,7 @@ def test_an_engine_lets_go_of_what_it_no_longer_needs(tiny, tmp_path):
 def test_digests_follow_contents_alone(tiny, tiny_copy, adapter):
     def digests_of(model):
         with inline(model, lora_modules={"a": str(adapter)}) as engine:
-            return engine._client.content_digests()
+            return engine.client.content_digests()
 
     (tiny_copy / "results.json").write_text("{}")
     first = digests_of(tiny)

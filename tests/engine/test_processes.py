@@ -92,7 +92,7 @@ def test_close_ends_calls_and_can_be_repeated_even_with_a_long_tmpdir(tiny, tmp_
     monkeypatch.setattr(tempfile, "tempdir", str(long))
     with ThreadPoolExecutor(1) as pool:  # the thread that built the engine ends before it is used
         engine = pool.submit(Engine, tiny).result()
-    processes, folder = children(engine), engine._client.orchestrator.folder
+    processes, folder = children(engine), engine.client.orchestrator.folder
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     stream = engine.stream("the", ENDLESS)
     next(stream)

@@ -35,11 +35,11 @@ def faulty(monkeypatch):
 
 
 def restarts(engine):
-    return engine._client.orchestrator.restarts
+    return engine.client.restarts
 
 
 def delivered(engine):
-    return sum(len(entry.token_ids) for entry in list(engine._client.orchestrator.steward.ledger.entries.values()))
+    return sum(len(entry.token_ids) for entry in list(engine.client.orchestrator.steward.ledger.entries.values()))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_answers_survive_each_child_dying_and_freezing(tiny, settings):
             wait_until(lambda count=count: restarts(engine) == count)
             assert is_gone(processes[role])
             assert is_gone(processes["worker"]) == (role == "worker")
-            wait_until(lambda: engine._client.status == "ok")
+            wait_until(lambda: engine.client.status == "ok")
         assert answers(call.result()) == answers(expected)
         assert [result.num_cached_tokens for result in call.result()] == [r.num_cached_tokens for r in expected]
         assert_drained(engine)
@@ -75,11 +75,11 @@ def test_calls_and_aborts_during_a_recovery(tiny, engine):
     stream = engine.stream("the", {"ignore_eos": True, "n": 64})
     next(stream)
     children(engine)["worker"].kill()
-    wait_until(lambda: engine._client.status == "recovering")
+    wait_until(lambda: engine.client.status == "recovering")
     late = engine.stream("the", {"max_tokens": 5, "seed": 1})
     stream.abort()
     assert [delta.finish_reason for delta in stream if delta.finish_reason] == ["abort"] * 64
-    assert engine._client.status == "recovering"  # the abort did not wait for a worker
+    assert engine.client.status == "recovering"  # the abort did not wait for a worker
     assert "".join(delta.text for delta in late) == expected.text
 
 
@@ -125,7 +125,7 @@ def test_restarts_are_bounded_when_every_request_kills(tiny, monkeypatch):
     with Engine(tiny, max_restarts=4) as engine:
         with pytest.raises(EngineError, match=r"was killed.*--max-restarts"):
             engine.generate(PROMPTS)
-        assert (restarts(engine), engine._client.status) == (4, "failed")
+        assert (restarts(engine), engine.client.status) == (4, "failed")
 
 
 def test_a_worker_that_cannot_load_again_gives_its_own_error(tiny_copy, caplog, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_lost_folder_and_a_failed_fork_are_got_over(engine, monkeypatch):
         return popen(*arguments, **options)
 
     monkeypatch.setattr(subprocess, "Popen", flaky)
-    shutil.rmtree(engine._client.orchestrator.folder)
+    shutil.rmtree(engine.client.orchestrator.folder)
     children(engine)["detokenizer"].kill()
     assert engine.generate("the", {"max_tokens": 1})[0].token_ids
     assert not errors

@@ -50,16 +50,16 @@ def test_a_dead_replicas_requests_move_at_once_and_changes_reach_all(replicas, t
         call = pool.submit(replicas.generate, PROMPTS[:4], LONG)
         wait_until(lambda: all(own["running"] for own in workers(replicas).values()))
         children(replicas)["worker-1"].kill()
-        wait_until(lambda: replicas._client.orchestrator.restarts)
+        wait_until(lambda: replicas.client.restarts)
         (loading := children(replicas)["worker-1"]).suspend()  # so only the other can have finished them
-        assert (answers(call.result()), replicas._client.status) == (answers(single.generate(PROMPTS[:4], LONG)), "ok")
+        assert (answers(call.result()), replicas.client.status) == (answers(single.generate(PROMPTS[:4], LONG)), "ok")
         with pytest.raises(ValueError, match="worker-0 is the last that can generate"):
-            replicas._client.control.drain_worker("worker-0")
+            replicas.client.admin.drain_worker("worker-0")
         single.update_weights(NORM), replicas.update_weights(NORM)
         loading.resume()  # it was told to load the old weights
         wait_until(lambda: workers(replicas)["worker-1"]["status"] == "ok")
-        assert replicas._client.orchestrator.restarts == 1
-        wait_until(lambda: len(list(replicas._client.control._store.folder.iterdir())) == 1)
+        assert replicas.client.restarts == 1
+        wait_until(lambda: len(list(replicas.client.admin._store.folder.iterdir())) == 1)
         before = workers(replicas)["worker-1"]["compute_seconds_total"]
         assert everything(replicas) == everything(single)
         wait_until(lambda: workers(replicas)["worker-1"]["compute_seconds_total"] > before)
@@ -95,7 +95,7 @@ def test_workers_are_added_and_drained_while_serving(tiny):
         assert ([own["name"] for own in info["workers"]], info["restarts"]) == (["worker-1"], 0)
         labels = f'model_name="{tiny}",stage="worker",worker="worker-1"'
         assert f"continuo:stage_compute_seconds_total{{{labels}}}" in client.get("/metrics").text
-    engine._client.close()
+    engine.client.close()
 
 
 @pytest.mark.slow
@@ -127,5 +127,5 @@ def test_a_replica_that_cannot_load_again_is_left_behind(tiny_copy, monkeypatch)
         children(engine)["worker-0"].kill()
         wait_until(lambda: list(workers(engine)) == ["worker-1"])
         with pytest.raises(ValueError, match="have changed since they were loaded"):
-            engine._client.control.add_worker("worker")
+            engine.client.admin.add_worker("worker")
         assert everything(engine) == expected

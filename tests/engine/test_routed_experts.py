@@ -89,7 +89,7 @@ def test_they_survive_a_restart(mixtral):
         next(stream)
         children(engine)["worker"].kill()
         last = {delta.index: delta for delta in stream}
-        wait_until(lambda: engine._client.orchestrator.restarts == 1)
+        wait_until(lambda: engine.client.restarts == 1)
     for output in undisturbed.outputs:
         np.testing.assert_array_equal(last[output.index].routed_experts, output.routed_experts)
 

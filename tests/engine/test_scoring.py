@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from continuo.engine.worker.runner import ModelRunner
+from continuo.engine.worker.runner.runner import ModelRunner
 from support.engines import inline, load_oracle, random_prompt, stats
 
 LENGTHS = (1, 2, 16, 33, 300)

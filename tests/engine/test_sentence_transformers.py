@@ -18,7 +18,7 @@ from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint import sentence_fates as fates
 from continuo.engine.checkpoint.description import describe
 from support.checkpoints import BOS, CORPUS, EOS, edit_json
@@ -263,7 +263,7 @@ def test_every_module_and_option_of_the_library_has_a_fate_and_a_recipe(tmp_path
 
 def refusal(folder):
     with pytest.raises(ValueError, match="not supported") as caught:
-        describe(folder, Settings(model=str(folder)))
+        describe(folder, EngineSettings(model=str(folder)))
     return str(caught.value)
 
 
@@ -344,4 +344,4 @@ def test_a_decoder_that_lacks_its_modules_does_not_generate(tmp_path):
     folder = base_checkpoint(tmp_path, "qwen3", AutoModelForCausalLM)
     (folder / MODEL_CONFIG).write_text("{}")
     assert "modules.json" in refusal(folder)
-    assert describe(folder, Settings(model=str(folder), runner="generate")).shape.pooling is None
+    assert describe(folder, EngineSettings(model=str(folder), runner="generate")).shape.pooling is None

@@ -3,8 +3,8 @@
 import pytest
 
 from continuo import Engine
-from continuo.engine.worker.draft_model import DraftModel
-from continuo.engine.worker.platforms import CpuPlatform
+from continuo.engine.worker.platforms.base import CpuPlatform
+from continuo.engine.worker.runner.draft_model import DraftModel
 from support.checkpoints import EOS, make_checkpoint
 from support.engines import answers, assert_drained, inline, random_prompt, stats
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from continuo.engine.models.names import plain_name
+from continuo.engine.weights.names import plain_name
 from support.engines import answers, largest_logprob_error, load_oracle
 from support.options import GREEDY, PROMPT, edit_tensors, error_against, saved, small_engine, small_model
 

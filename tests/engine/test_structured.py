@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from continuo import EngineError, SamplingParams
-from continuo.engine.grammars import GrammarCompiler
+from continuo.engine.worker.grammars import GrammarCompiler
 from support.checkpoints import EOS, edit_json
 from support.engines import answers, assert_drained, children, inline, stats, wait_until
 from support.schemas import SCHEMAS, Owner
@@ -151,14 +151,14 @@ def test_grammars_compose(engine, tiny, settings):
 
 def test_a_grammar_and_scores_survive_a_crash(engine):
     params = {"regex": "([a-z]{5},){60}", "seed": 1, "n": 8, "prompt_logprobs": 1}
-    (expected,), texts, restarts = engine.generate("the fox", params), [""] * 8, engine._client.orchestrator.restarts
+    (expected,), texts, restarts = engine.generate("the fox", params), [""] * 8, engine.client.restarts
     for count, delta in enumerate(engine.stream("the fox", params)):
         if count == 0:
             children(engine)["worker"].kill()
         assert delta.prompt_logprobs == (None if texts[delta.index] else expected.prompt_logprobs)
         texts[delta.index] += delta.text
     assert texts == [output.text for output in expected.outputs]
-    wait_until(lambda: engine._client.orchestrator.restarts > restarts)
+    wait_until(lambda: engine.client.restarts > restarts)
 
 
 def test_others_run_while_a_grammar_compiles_and_it_compiles_once(tiny, monkeypatch):

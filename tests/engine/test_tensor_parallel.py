@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModel
 
 from continuo import Engine, EngineError
-from continuo.engine.worker.runner import ModelRunner
+from continuo.engine.worker.runner.runner import ModelRunner
 from continuo.kernels.cpu.ops import CpuOps
 from support.checkpoints import make_adapter, make_checkpoint
 from support.engines import answers, assert_drained, children, inline, is_gone, load_oracle, random_prompt, wait_until
@@ -107,7 +107,7 @@ def test_spawned_ranks_update_together_and_outlive_the_loss_of_one(tiny):
         deltas += stream
         for output in alone.generate([5], long)[0].outputs:
             assert [own.token_ids[0] for own in deltas if own.index == output.index] == output.token_ids
-        assert (engine._client.orchestrator.restarts, all(map(is_gone, processes.values()))) == (1, True)
+        assert (engine.client.restarts, all(map(is_gone, processes.values()))) == (1, True)
         assert_drained(engine)
 
 
@@ -138,7 +138,7 @@ def test_an_error_on_one_rank_ends_them_all(tiny, monkeypatch):
         return list(map(str, errors))
 
     def breaks(engine, rank):
-        broken.append(engine._client.orchestrator._thread if rank else None)
+        broken.append(engine.client.orchestrator._thread if rank else None)
         engine.generate([5])
 
     def forward(runner, step):

@@ -37,7 +37,7 @@ def assert_valid(calls):
 @every_family
 def test_a_required_call_is_made_in_the_templates_format(engines, family):
     engine = engines[family]
-    assert engine._client.tokenizer.prompter.tool_format == family.replace("none", "hermes")
+    assert engine.client.tokenizer.prompter.tool_format == family.replace("none", "hermes")
     options = {"tools": TOOLS, "tool_choice": "required", **NO_THINKING}
     outputs = [own for own in engine.chat(ASK, MANY, **options)[0].outputs if own.finish_reason != "length"]
     assert {(output.finish_reason, output.text) for output in outputs} == {("tool_calls", "")}
@@ -76,7 +76,7 @@ def test_tools_calls_and_results_all_reach_the_prompt(engines, family):
 def test_the_prompt_equals_transformers(engines):
     engine = engines["hermes"]
     tools = [own | {"function": own["function"] | {"description": "d"}} for own in TOOLS]
-    oracle = AutoTokenizer.from_pretrained(engine._client.settings.model)
+    oracle = AutoTokenizer.from_pretrained(engine.client.settings.model)
     expected = oracle.apply_chat_template(ASK, tools=tools, add_generation_prompt=True)["input_ids"]
     assert engine.chat(ASK, {"max_tokens": 1}, tools=tools)[0].prompt_token_ids == expected
 

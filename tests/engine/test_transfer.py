@@ -13,13 +13,13 @@ import torch
 import zmq
 
 from continuo.engine.orchestrator.folders import private_folder
-from continuo.engine.orchestrator.links import ON_REQUESTS, Release
-from continuo.engine.orchestrator.sockets import Links, Network
-from continuo.engine.orchestrator.transfer import dock as dock_module
-from continuo.engine.orchestrator.transfer.dock import Dock
-from continuo.engine.orchestrator.transfer.records import Wanted
-from continuo.engine.orchestrator.transfer.ring import NUM_SLOTS, SLOT_BYTES, Ring
-from continuo.engine.orchestrator.transfer.rows import Rows
+from continuo.engine.orchestrator.sockets import Network, SocketFactory
+from continuo.engine.orchestrator.transport import transport as transport_module
+from continuo.engine.orchestrator.transport.messages import Wanted
+from continuo.engine.orchestrator.transport.shm_ring import NUM_SLOTS, SLOT_BYTES, ShmRing
+from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
+from continuo.engine.orchestrator.transport.transport import TensorTransport
+from continuo.managers.control_messages import ON_REQUESTS, ReleaseTransfer
 from support.engines import wait_until
 
 NETWORK = Network("127.0.0.1", *zmq.curve_keypair())
@@ -30,8 +30,8 @@ def docks(request, monkeypatch):
     """A sender and a receiver: on one host, or as if on two."""
     folder, is_apart = private_folder(), getattr(request, "param", "") == "two hosts"
     if is_apart:
-        monkeypatch.setattr(dock_module, "host_id", lambda: "")
-    pair = [Dock(Links(folder, NETWORK if is_apart else None), name, 1.0) for name in "ab"]
+        monkeypatch.setattr(transport_module, "host_id", lambda: "")
+    pair = [TensorTransport(SocketFactory(folder, NETWORK if is_apart else None), name, 1.0) for name in "ab"]
     yield pair
     for dock in pair:
         dock.close()
@@ -42,9 +42,9 @@ def rings():
     return Path("/proc/self/maps").read_text().count("continuo-ring")
 
 
-def move(docks, source, target, shipment=0):
-    docks[0].offer(shipment, {b"x": Rows(source)})
-    return docks[1].fetch(shipment, docks[0].address, {b"x": Wanted(Rows(target))}).result(10)
+def move(docks, source, target, transfer_id=0):
+    docks[0].offer(transfer_id, {b"x": TensorRows(source)})
+    return docks[1].fetch(transfer_id, docks[0].address, {b"x": Wanted(TensorRows(target))}).result(10)
 
 
 @pytest.mark.parametrize("docks", ["one host", "two hosts"], indirect=True)
@@ -52,12 +52,15 @@ def test_only_the_wanted_rows_arrive_in_their_places(docks):
     sender, receiver = docks
     source = [torch.randn(9, 3, SLOT_BYTES // 16), torch.randn(9, 5).bfloat16(), torch.randn(9, 1) > 0]
     target, wide = [torch.zeros_like(own) for own in source], torch.randn(2, SLOT_BYTES // 3)  # a row beyond a slot
-    wanted = {b"some": Wanted(Rows(target, range(8)), first=1), b"wide": Wanted(Rows([copy := torch.zeros_like(wide)]))}
+    wanted = {
+        b"some": Wanted(TensorRows(target, range(8)), first=1),
+        b"wide": Wanted(TensorRows([copy := torch.zeros_like(wide)])),
+    }
     sender.offer(7, None)
     fetch = receiver.fetch(7, sender.address, wanted)
     time.sleep(0.1)
     assert not fetch.done()  # it waits for the promise
-    sender.offer(7, {b"some": Rows(source, range(8, -1, -1)), b"wide": Rows([wide])})
+    sender.offer(7, {b"some": TensorRows(source, range(8, -1, -1)), b"wide": TensorRows([wide])})
     outcome = fetch.result(10)
     assert (outcome.error, outcome.size) == (None, 7 * sum(own[0].nbytes for own in source) + wide.nbytes)
     for ours, theirs in zip(target, source, strict=True):
@@ -69,9 +72,9 @@ def test_only_the_wanted_rows_arrive_in_their_places(docks):
 def test_more_fetches_than_slots_take_turns_and_the_ring_goes_when_idle(docks):
     sender, receiver = docks
     source, targets = torch.randn(64, 1000), torch.zeros(5 * NUM_SLOTS, 64, 1000)
-    for shipment in range(len(targets)):
-        sender.offer(shipment, {b"x": Rows([source])})
-    fetches = [receiver.fetch(i, sender.address, {b"x": Wanted(Rows([own]))}) for i, own in enumerate(targets)]
+    for transfer_id in range(len(targets)):
+        sender.offer(transfer_id, {b"x": TensorRows([source])})
+    fetches = [receiver.fetch(i, sender.address, {b"x": Wanted(TensorRows([own]))}) for i, own in enumerate(targets)]
     assert ({fetch.result(10).error for fetch in fetches}, (targets == source).all()) == ({None}, True)
     wait_until(lambda: not rings(), 5)
 
@@ -108,12 +111,12 @@ def test_a_slot_that_was_filled_again_is_noticed(docks, monkeypatch):
         docks[0].withdraw(0)
         docks[0]._ring.take(1)
 
-    monkeypatch.setattr(Rows, "write", write_late)
+    monkeypatch.setattr(TensorRows, "write", write_late)
     assert "taken back" in move(docks, [torch.ones(4, 3)], [torch.zeros(4, 3)]).error
 
 
 def test_a_ring_that_cannot_be_opened_gives_way_to_frames(docks):
-    docks[0]._ring, target = Ring(), torch.zeros(4, 3)
+    docks[0]._ring, target = ShmRing(), torch.zeros(4, 3)
     docks[0]._ring._path, docks[0]._ring.taken = "/nowhere", {}
     docks[0]._peer(docks[1].address)  # or an idle ring would be dropped
     assert (move(docks, [torch.ones(4, 3)], [target]).error, target.all()) == (None, True)
@@ -121,17 +124,17 @@ def test_a_ring_that_cannot_be_opened_gives_way_to_frames(docks):
 
 def test_a_fetch_ends_when_it_is_late_or_withdrawn(docks):
     sender, receiver = docks
-    wanted = {b"x": Wanted(Rows([torch.zeros(4, 3)]))}
-    for shipment in range(3):
-        sender.offer(shipment, None)
-    late, dropped, called_off = (receiver.fetch(shipment, sender.address, wanted) for shipment in range(3))
+    wanted = {b"x": Wanted(TensorRows([torch.zeros(4, 3)]))}
+    for transfer_id in range(3):
+        sender.offer(transfer_id, None)
+    late, dropped, called_off = (receiver.fetch(transfer_id, sender.address, wanted) for transfer_id in range(3))
     receiver.withdraw(1), sender.withdraw(2)
     assert ("withdrawn" in dropped.result(0).error, "lacks" in called_off.result(5).error) == (True, True)
     assert "nothing came for 1 s" in late.result(5).error
 
 
 def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
-    ours, context = Links(None, NETWORK), zmq.Context()
+    ours, context = SocketFactory(None, NETWORK), zmq.Context()
     inbox, strangers = ours.receiver("inbox", ON_REQUESTS), []
     for kind, has_keys in itertools.product([zmq.PUSH, zmq.PULL], [False, True]):
         strangers.append(socket := context.socket(kind))
@@ -140,12 +143,12 @@ def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
             socket.curve_serverkey = NETWORK.public_key
         socket.connect(inbox.address)
         if kind == zmq.PUSH:
-            socket.send(msgspec.msgpack.encode(Release(666)))
+            socket.send(msgspec.msgpack.encode(ReleaseTransfer(666)))
     impostor = context.socket(zmq.PULL)  # on a port that a dead child has left
-    ours.sender(f"tcp://127.0.0.1:{impostor.bind_to_random_port('tcp://127.0.0.1')}").send(Release(2))
+    ours.sender(f"tcp://127.0.0.1:{impostor.bind_to_random_port('tcp://127.0.0.1')}").send(ReleaseTransfer(2))
     time.sleep(0.5)
-    ours.sender(inbox.address).send(Release(1))
-    assert (inbox.receive(), inbox.has_message()) == (Release(1), False)
+    ours.sender(inbox.address).send(ReleaseTransfer(1))
+    assert (inbox.receive(), inbox.has_message()) == (ReleaseTransfer(1), False)
     assert not any(socket.poll(0) for socket in (impostor, *strangers))
     context.destroy(0), ours.close()
 

@@ -66,7 +66,7 @@ def test_an_adapter_reaches_the_tower_too(model, tmp_path):
 @settings(max_examples=60)
 @given(st.integers(4, 200), st.integers(4, 200), st.sampled_from([0, 32, 75, 128]), st.booleans())
 def test_tiles_equal_the_processors(model, seeing, width, height, edge, splits):
-    image, vision = picture(width, height), replace(seeing._client.shape.vision, longest_edge=edge, splits=splits)
+    image, vision = picture(width, height), replace(seeing.client.shape.vision, longest_edge=edge, splits=splits)
     options = {"size": {"longest_edge": edge or 1}, "do_resize": bool(edge), "do_image_splitting": splits}
     expected = model[1].image_processor([image], do_rescale=False, do_normalize=False, **options)["pixel_values"][0]
     assert np.array_equal(tiles_of(file_of(image), vision).transpose(0, 3, 1, 2), expected)
@@ -87,7 +87,7 @@ def test_an_image_is_encoded_once_and_keys_its_prefix(model, caplog):
 
 
 def test_the_same_answer_under_pressure_with_no_room_for_features(model, seeing, monkeypatch):
-    monkeypatch.setattr("continuo.engine.worker.features.CACHE_BYTES", 1)
+    monkeypatch.setattr("continuo.engine.worker.vision.encoder_cache.CACHE_BYTES", 1)
     params = [GREEDY | {"max_tokens": 90, "ignore_eos": True, "regex": "[a-z]+" if i % 2 else None} for i in range(6)]
     tight = {"kv_cache_tokens": 400, "max_num_batched_tokens": 7, "speculative_config": {"model": model[0]}}
     with inline(model[0], dtype="float32", async_scheduling=True, enable_prefix_caching=False, **tight) as engine:

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from continuo import Engine, EngineError
-from continuo.engine.worker.startup import Builder
+from continuo.engine.worker.builder import WorkerBuilder
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import answers, children, inline, load_oracle, random_prompt, stats, wait_until
 from support.families import CONFIGS
@@ -142,8 +142,8 @@ def test_weights_that_pass_the_check_but_do_not_load_are_taken_back(tiny, monkey
             raise MemoryError("no room")
         return usual(builder, files)
 
-    usual = Builder.load
-    monkeypatch.setattr(Builder, "load", load)
+    usual = WorkerBuilder.load
+    monkeypatch.setattr(WorkerBuilder, "load", load)
     with inline(tiny) as engine:
         before = outputs(engine)
         with pytest.raises(EngineError, match="no room; nothing was changed"):
@@ -159,7 +159,7 @@ def test_running_requests_end_on_the_old_weights_and_new_ones_wait(tiny, tmp_pat
         call = pool.submit(engine.generate, [5], long)
         wait_until(lambda: stats(engine).running)
         update = pool.submit(engine.update_weights, tensors, running=running)
-        wait_until(lambda: engine._client.orchestrator.steward.ledger._is_holding or update.done())
+        wait_until(lambda: engine.client.orchestrator.steward.ledger._is_holding or update.done())
         assert outputs(engine) == fresh(changed)
         (result,) = call.result()
     assert (result.weight_version, result.outputs[-1].finish_reason) == (0, reason)
@@ -222,7 +222,7 @@ def test_sleep_gives_back_each_part(tmp_path):
         assert freed_mib(engine.sleep, ["kv_cache"]) >= 94  # of 96
         assert freed_mib(engine.sleep) >= 160
         engine.wake("kv_cache")
-        assert (engine.is_sleeping, engine._client.status) == (True, "sleeping")
+        assert (engine.is_sleeping, engine.client.status) == (True, "sleeping")
         engine.wake("weights")
         results = engine.generate(PROMPTS, PARAMS)
         assert (answers(results), results[1].num_cached_tokens) == (before, 0)

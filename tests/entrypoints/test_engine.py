@@ -52,7 +52,7 @@ def test_results_keep_the_input_order_with_parameters_for_each(engine):
 def test_bad_arguments_raise_value_error_and_start_nothing(engine, prompts, params, message):
     with pytest.raises(ValueError, match=message):
         engine.generate(prompts, params)
-    assert not engine._client.router.routes
+    assert not engine.client.outputs.routes
 
 
 def test_the_exact_limit(engine):

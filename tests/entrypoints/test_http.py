@@ -269,7 +269,7 @@ def test_a_burst_beside_a_client_that_stops_reading(url, http):
 
 
 def test_health_answers_while_a_prompt_is_tokenised(served, url, http, monkeypatch):
-    manager, entered, released = served._client.tokenizer, threading.Event(), threading.Event()
+    manager, entered, released = served.client.tokenizer, threading.Event(), threading.Event()
     prepare = manager.prepare
     monkeypatch.setattr(manager, "prepare", lambda *given: (entered.set(), released.wait(30)) and prepare(*given))
     with ThreadPoolExecutor() as pool:
@@ -301,7 +301,7 @@ def test_requests_that_outlast_the_grace_period_get_a_proper_error(tiny):
             pool.submit(httpx.post, url + COMPLETIONS, json=body | {"stream": stream}, timeout=60)
             for stream in (False, True)
         )
-        wait_until(lambda: len(engine._client.router.routes) == 600)
+        wait_until(lambda: len(engine.client.outputs.routes) == 600)
     asyncio.run(engine.close())
     assert whole.result().status_code == 500
     assert whole.result().json() == events(streamed.result())[-1]

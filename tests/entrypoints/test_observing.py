@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from continuo import AsyncEngine
 from continuo.engine.orchestrator.reports import Reports
 from continuo.managers.messages import Stats, TextBatch
-from continuo.managers.meter import Meter
+from continuo.managers.metrics import Metrics
 from support.engines import assert_drained, random_prompt, wait_until
 from support.servers import serving
 
@@ -65,11 +65,11 @@ def test_metrics_count_what_happened(server):
     assert engine.metrics()["generation_tokens_total"] == after["generation_tokens_total"]
     assert set(re.findall(r"\$\{prefix\}:(\w+)", DASHBOARD.read_text())) <= {name.split("/")[0] for name in after}
     assert json.loads(DASHBOARD.read_text())["panels"]
-    assert not engine._client.router.meter._timings | engine._client.router.meter._last_token
+    assert not engine.client.metrics._timings | engine.client.metrics._last_token
 
 
 def test_gauges_follow_the_worker_and_counters_outlive_it():
-    meter, reports = Meter(), Reports()
+    meter, reports = Metrics(), Reports()
     lost, living = (Mock(stats=Stats(), open_sequences=0, ranks=[]) for _ in range(2))
     meter.observe(reports.add(lost, TextBatch(stats=Stats(7, 7, 7, 3, num_blocks=10))), 0.0)
     meter.observe(reports.add(living, TextBatch(stats=Stats(2, 1, 5, 3, num_blocks=20))), 0.0)

@@ -17,7 +17,7 @@ import pytest
 import trustme
 
 from continuo import AsyncEngine
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.entrypoints.http import access
 from support.engines import assert_drained, is_gone, stats, wait_until
 from support.servers import CONTINUO, ServerProcess, address, raw_request, serving
@@ -174,7 +174,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny, orchestra
     with served(tiny, orchestrator=orchestrator) as (engine, http):
         with http.stream("POST", COMPLETIONS, json=body) as stalled:
             wait_until(lambda: stats(engine).generated_tokens and not stats(engine).blocks_in_use, 60)
-            (mailbox,) = set(engine._client.router.routes.values())
+            (mailbox,) = set(engine.client.outputs.routes.values())
             assert len(mailbox.pieces) < 10_000
             assert http.post(COMPLETIONS, json=SHORT).status_code == 200
             resumed = texts(stalled.iter_lines())
@@ -220,10 +220,10 @@ def test_bad_access_settings_stop_the_server(tiny, flags, message):
 
 
 def test_an_open_door_is_warned_of(caplog):
-    access.warn_if_open(Settings(model="m"), "127.0.0.1")
-    access.warn_if_open(Settings(model="m", api_key="k"), "0.0.0.0")
+    access.warn_if_open(EngineSettings(model="m"), "127.0.0.1")
+    access.warn_if_open(EngineSettings(model="m", api_key="k"), "0.0.0.0")
     assert not caplog.text
-    access.warn_if_open(Settings(model="m"), "0.0.0.0")
+    access.warn_if_open(EngineSettings(model="m"), "0.0.0.0")
     assert "no API key" in caplog.text
 
 

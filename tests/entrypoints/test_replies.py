@@ -27,7 +27,7 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 async def reply_to(engine, path, body, aborts=False):
     """The whole reply, or a stream's last two events."""
-    reply = Reply(engine, TRANSLATIONS[path](body, Service(engine._client, ResponseStore(1 << 20))))
+    reply = Reply(engine, TRANSLATIONS[path](body, Service(engine.client, ResponseStore(1 << 20))))
     await reply.start()
     if aborts:
         reply.stream._call.abort()
@@ -121,7 +121,7 @@ def test_openais_tools_that_the_client_runs(agent_server, agent, tool, output):
     Response.model_validate(events[-1]["response"] | {"tool_choice": "required"})
 
     history = body | {"input": [*ASK, call, output | {"call_id": call["call_id"]}]}
-    client = agent_server[0]._client
+    client = agent_server[0].client
     (conversation,) = TRANSLATIONS["/v1/responses"](history, Service(client, ResponseStore(1))).prompts
     prompt = client.tokenizer.detokenize(client.tokenizer.tokenize(conversation))
     assert f'<tool_call>{{"name": "{tool["type"]}"' in prompt

@@ -34,7 +34,7 @@ def served(model):
     engine = AsyncEngine(model, orchestrator="inline", enable_admin=True, enable_return_routed_experts=True)
     with serving(engine) as url, httpx.Client(base_url=url, timeout=60) as client:
         yield engine, client
-    engine._client.close()
+    engine.client.close()
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ def test_without_the_flag_nothing_changes_the_engine(tiny):
     with serving(engine) as url:
         assert {httpx.post(f"{url}/{own}").status_code for own in (*routes, "resume_memory_occupation")} == {404}
         assert httpx.post(f"{url}/abort_request", json={"abort_all": True}).status_code == 403
-    engine._client.close()
+    engine.client.close()
 
 
 @pytest.mark.slow
@@ -191,4 +191,4 @@ def test_ray_holds_routed_experts_for_a_while(model, oracle, request):
         time.sleep(3.5)
         with pytest.raises(KeyError, match="older than 3 s"):
             ray.get(keeper.get.remote(handle["key"]))
-    engine._client.close()
+    engine.client.close()

@@ -27,7 +27,7 @@ def bodies(text):
 
 @pytest.mark.parametrize("route", bodies(""))
 def test_a_message_adds_no_control_token(agent_server, agent, monkeypatch, route):
-    prompter, prompts = agent_server[0]._client.tokenizer.prompter, []
+    prompter, prompts = agent_server[0].client.tokenizer.prompter, []
     encode = prompter.encode
     monkeypatch.setattr(prompter, "encode", lambda *args: prompts.append(encode(*args)) or prompts[-1])
     agent.post(route, json={"model": "agent", **bodies(HOSTILE)[route]}).raise_for_status()

@@ -5,7 +5,7 @@ import pytest
 import trustme
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from continuo.engine.orchestrator.ports import claim_port
+from continuo.engine.net import claim_port
 from continuo.entrypoints.grpc.schema import services
 from support.engines import wait_until
 from support.hosting import Host, grpc, hosting, messages, plugin, status_of

@@ -122,29 +122,32 @@ def test_gather_rows_and_soft_cap(ops):
 @pytest.mark.parametrize("renormalizes", [False, True])
 def test_route(ops, renormalizes):
     logits = torch.cat([torch.randn(20, 11) * 3, torch.randn(20, 11).round()])
-    assert_close(ops.route(logits, 3, renormalizes), REFERENCE.route(logits, 3, renormalizes))
-    assert ops.route(logits.fill_(torch.nan), 3, renormalizes)[0, ::2].tolist() == [0, 1, 2]
+    assert_close(ops.topk_router(logits, 3, renormalizes), REFERENCE.topk_router(logits, 3, renormalizes))
+    assert ops.topk_router(logits.fill_(torch.nan), 3, renormalizes)[0, ::2].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
     x, (stacks, plain) = x.float(), (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
-    whole, expected = ops.mix(x, choices, stacks, Activation()), REFERENCE.mix(x, choices, plain, Activation())
+    whole, expected = (
+        ops.grouped_mlp(x, choices, stacks, Activation()),
+        REFERENCE.grouped_mlp(x, choices, plain, Activation()),
+    )
     assert (whole - expected).norm() < (0.03 if bits else 1e-6) * expected.norm()
     for other in (ops, CpuOps(torch.float32, 1, isa)):
         for rows in (0, 1, 2, 17):
             assert torch.equal(
-                other.mix(x[3 : 3 + rows], choices[3 : 3 + rows], stacks, Activation()), whole[3 : 3 + rows]
+                other.grouped_mlp(x[3 : 3 + rows], choices[3 : 3 + rows], stacks, Activation()), whole[3 : 3 + rows]
             )
-    assert_close(ops.mix(x, choices, stacks, Activation(), into=x.clone()), x + whole)
+    assert_close(ops.grouped_mlp(x, choices, stacks, Activation(), into=x.clone()), x + whole)
 
 
 def test_only_the_chosen_experts_are_read(ops):
     x, _, members = random_mixture(2, 3, 1, 32, 32)
     for first_or_second in members:
         first_or_second[0][0].fill_(torch.nan)
-    out = ops.mix(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_stack, members)), Activation())
+    out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_stack, members)), Activation())
     assert (out[0].isfinite().all(), out[1].any()) == (True, False)
 
 

@@ -16,7 +16,7 @@ from support.triton_checks import CHECKS
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may have
 KERNELS = {"activate", "adjust", "attend", "embed", "linear", "merge_pieces", "norm", "pick", "rope_and_cache"}
-KERNELS |= {"add_choices", "gather_rows", "group_pairs", "route", "soft_cap"}
+KERNELS |= {"add_choices", "gather_rows", "group_pairs", "topk_router", "soft_cap"}
 KERNELS |= {"add_splits", "attend_in_shares", "quantized_embed", "quantized_linear"}
 PRODUCTS = {"attend", "attend_in_shares", "linear", "quantized_linear"}
 

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from continuo.managers.detokenizer.manager import DetokenizerManager
-from continuo.managers.messages import Choice, Ending, TextOptions, TextPiece, TokenBatch
+from continuo.managers.messages import Choice, Finish, TextOptions, TextPiece, TokenBatch
 from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import BOS, EOS, TOOL, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
 BYTES = byte_level_tokenizer()
-LENGTH = Ending("length")
+LENGTH = Finish("length")
 
 
 def encode(text, tokenizer=BYTES):
@@ -151,7 +151,7 @@ def test_special_tokens_can_be_shown_and_spaced():
 
 
 def test_a_stop_tokens_text_is_left_out_unless_asked_for():
-    ids, ending = [*encode("hi"), EOS], Ending("stop", EOS)
+    ids, ending = [*encode("hi"), EOS], Finish("stop", EOS)
     assert text_of(run(ids, ending=ending, skip_special_tokens=False)) == "hi"
     assert text_of(run(ids, ending=ending, stop=("i</s>",))) == "h"
     assert text_of(run(ids, ending=ending, skip_special_tokens=False, include_stop_str_in_output=True)) == "hi</s>"
@@ -162,8 +162,8 @@ def test_an_abort_flushes_held_text_and_frees_the_state():
     assert (
         manager.process(TokenBatch([(Choice(4), TextOptions(stop=("ab",)))], {}, [4], encode("a"))).open_sequences == 1
     )
-    reply = manager.process(TokenBatch(endings={4: Ending("abort"), 5: Ending("abort")}))
-    assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", ending=Ending("abort"))], 0)
+    reply = manager.process(TokenBatch(endings={4: Finish("abort"), 5: Finish("abort")}))
+    assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", ending=Finish("abort"))], 0)
 
 
 @given(st.integers(0, 12), st.integers(0, 12))

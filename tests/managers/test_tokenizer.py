@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from continuo import SamplingParams
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.settings import Settings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description
 from continuo.managers.chat.conversation import Conversation
@@ -25,7 +25,9 @@ TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
 
 class Front:
     def __init__(self, model, template=None):
-        description = describe(locate_description(str(model), None, False), Settings(model="", chat_template=template))
+        description = describe(
+            locate_description(str(model), None, False), EngineSettings(model="", chat_template=template)
+        )
         self.tokenizer = build_tokenizer(description.tokenizer)
         self.manager = TokenizerManager(description, self.tokenizer, LIMIT, None)
 
@@ -252,5 +254,5 @@ def test_a_checkpoints_code_runs_only_when_trusted(tiny_copy, tmp_path, monkeypa
     (tiny_copy / "own.py").write_text(code + "class Own(transformers.PreTrainedTokenizerFast): pass")
     edit_json(tiny_copy / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
     with contextlib.suppress(ValueError):
-        describe(tiny_copy, Settings(model="", trust_remote_code=trusted))
+        describe(tiny_copy, EngineSettings(model="", trust_remote_code=trusted))
     assert (tmp_path / "ran").exists() == trusted

@@ -8,7 +8,7 @@ import pytest
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.tokenizer import TokenizerSpec
-from continuo.engine.grammars import GrammarCompiler
+from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.managers.chat.conversation import Conversation
 from support.checkpoints import EOS, TEMPLATE, byte_level_tokenizer
 from support.prompting import Front, function_tool, user

@@ -5,8 +5,8 @@ import torch
 
 from continuo.configs.limits import blocks_for
 from continuo.configs.model import Activation, Attention
-from continuo.engine.worker.sampler import Sampler
-from continuo.kernels.ops import Batch, HeadNorm
+from continuo.engine.worker.runner.sampler import Sampler
+from continuo.kernels.ops import Batch, QKNorm
 from continuo.kernels.quantize import Quantized
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
@@ -93,7 +93,7 @@ def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN):
     tables = shuffled_tables(rows, length)
     cache = ops.new_kv_cache(tables.numel(), kv_heads, rope.shape[1])
     cache.data.fill_(torch.nan)  # what an earlier request left must not matter
-    norm = None if norm_weights is None else HeadNorm(ops.pack_vector(norm_weights), 1e-6)
+    norm = None if norm_weights is None else QKNorm(ops.pack_vector(norm_weights), 1e-6)
     outputs = {}
     for spans in chunks:
         batch = make_batch(spans, tables)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from continuo.configs.model import Activation
-from continuo.engine.worker import sampler
+from continuo.engine.worker.runner import sampler
 from support import shapes
 from support.dry_runs import meta_worker, submit
 

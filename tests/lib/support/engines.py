@@ -48,16 +48,16 @@ def wait_until(condition, seconds=30):
 
 
 def stats(engine):
-    return engine._client.router.stats
+    return engine.client.outputs.stats
 
 
 def assert_drained(engine):
     """Every process's request table empties, and no KV block is held."""
-    wait_until(lambda: not any(engine._client.sequence_counts().values()) and not stats(engine).blocks_in_use)
+    wait_until(lambda: not any(engine.client.sequence_counts().values()) and not stats(engine).blocks_in_use)
 
 
 def children(engine):
-    return {own["role"]: psutil.Process(own["pid"]) for own in engine._client.orchestrator.processes()}
+    return {own["role"]: psutil.Process(own["pid"]) for own in engine.client.processes()}
 
 
 def is_gone(process):

@@ -5,11 +5,11 @@ from collections import defaultdict
 import numpy as np
 
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.engine.worker.intake import Intake
-from continuo.engine.worker.worker import Worker
-from continuo.managers.scheduler.scoring import Scorer
+from continuo.engine.worker.pending import PendingRequests
+from continuo.engine.worker.step_loop import StepLoop
+from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
 from continuo.managers.scheduler.step import StepResult
-from continuo.managers.structured.guide import Guide
+from continuo.managers.structured.masker import GrammarMasker
 
 STOP = 0
 
@@ -20,8 +20,8 @@ def next_token(tokens, seed, choice):
 
 def plain_worker(scheduler, runner, overlap, speculator=None, max_samples=256):
     """One that takes no grammar."""
-    intake = Intake(scheduler, Guide(scheduler, 1 << 18, None), None)
-    return Worker(scheduler, intake, Scorer(scheduler, max_samples), runner, overlap, speculator)
+    intake = PendingRequests(scheduler, GrammarMasker(scheduler, 1 << 18, None), None)
+    return StepLoop(scheduler, intake, PromptLogprobs(scheduler, max_samples), runner, overlap, speculator)
 
 
 class FakeRunner:

@@ -9,7 +9,7 @@ KILLS, RAISES, STICKS, KILLS_LATER, DAWDLES, BREAKS_TEXT = range(401, 407)  # no
 
 
 def break_worker():
-    from continuo.engine.worker.runner import ModelRunner
+    from continuo.engine.worker.runner.runner import ModelRunner
 
     forward, first_tokens = ModelRunner.forward, {}
 

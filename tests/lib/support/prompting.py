@@ -2,7 +2,7 @@
 
 from tokenizers import Tokenizer
 
-from continuo.configs.model import ModelDescription, ModelShape
+from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.engine.orchestrator.grammar_check import check_in_this_process
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.tokenizer import TokenizerManager
@@ -14,7 +14,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_layers", "num_heads", "num_kv
 class Front:
     def __init__(self, spec, max_model_len=4096, **options):
         self.tokenizer: Tokenizer = build_tokenizer(spec)
-        shape = ModelShape(vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1))
+        shape = ModelConfig(vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1))
         eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
         self.model = ModelDescription(shape=shape, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))
         check = check_in_this_process(self.model)

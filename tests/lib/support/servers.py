@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from continuo.engine.orchestrator.ports import claim_port
+from continuo.engine.net import claim_port
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http.server import Server
 from support.engines import wait_until

@@ -7,9 +7,9 @@ from pathlib import Path
 
 
 def stall_transfers(switch):
-    from continuo.engine.orchestrator.transfer.rows import Rows
+    from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
 
-    write = Rows.write
+    write = TensorRows.write
 
     def stalling(rows, *piece):
         write(rows, *piece)
@@ -17,7 +17,7 @@ def stall_transfers(switch):
             switch.with_suffix(".reached").touch()
             time.sleep(0.01)
 
-    Rows.write = stalling
+    TensorRows.write = stalling
 
 
 if __name__ == "__main__":

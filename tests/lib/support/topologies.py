@@ -38,7 +38,7 @@ def alone(model, work=everything, **settings):
 
 
 def workers(engine):
-    return {own["name"]: own for own in engine._client.orchestrator.workers()}
+    return {own["name"]: own for own in engine.client.workers()}
 
 
 def assert_all_free(engine):

@@ -100,9 +100,9 @@ def routing(device, dtype):
     ops, logits = new_ops(device, dtype), (3 * torch.randn(4, 11)).to(dtype)
     logits[1] = logits[1].round()  # ties
     for renormalizes in (False, True):
-        ours = ops.route(logits.to(device), 3, renormalizes).cpu()
-        torch.testing.assert_close(ours, REFERENCE.route(logits.float(), 3, renormalizes))
-    assert ops.route(logits.fill_(torch.nan).to(device), 3, True)[0, ::2].tolist() == [0, 1, 2]
+        ours = ops.topk_router(logits.to(device), 3, renormalizes).cpu()
+        torch.testing.assert_close(ours, REFERENCE.topk_router(logits.float(), 3, renormalizes))
+    assert ops.topk_router(logits.fill_(torch.nan).to(device), 3, True)[0, ::2].tolist() == [0, 1, 2]
 
 
 def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, inner=24, processors=1):
@@ -110,11 +110,11 @@ def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, i
     ops = new_ops(device, dtype, deterministic=True, processors=processors)
     x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
     stacks, plain = (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
-    whole = ops.mix(x.to(device), choices.to(device), stacks, Activation())
-    assert_near(whole, REFERENCE.mix(x.float(), choices, plain, Activation()), dtype, roundings=3)
+    whole = ops.grouped_mlp(x.to(device), choices.to(device), stacks, Activation())
+    assert_near(whole, REFERENCE.grouped_mlp(x.float(), choices, plain, Activation()), dtype, roundings=3)
     few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), stacks, Activation())
-    assert torch.equal(ops.mix(*few), whole[5:7])
-    added = new_ops(device, dtype, processors=processors).mix(*few, into=whole[:2].clone())
+    assert torch.equal(ops.grouped_mlp(*few), whole[5:7])
+    added = new_ops(device, dtype, processors=processors).grouped_mlp(*few, into=whole[:2].clone())
     assert_near(added, (whole[:2].float() + whole[5:7].float()).cpu(), dtype, roundings=3)
 
 

@@ -1,0 +1,1 @@
+"""The caller's side of an engine: requests, outputs, sessions and admin calls."""

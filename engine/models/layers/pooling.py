@@ -1,0 +1,128 @@
+"""Turns each sequence's hidden states into one vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from continuo.configs.model import ModelConfig
+from continuo.configs.pooling import Method, Projection
+from continuo.engine.models.families import FAMILIES
+from continuo.engine.models.weights import Weights
+from continuo.kernels.ops import Batch, Ops
+from continuo.kernels.quantize import as_floats
+
+# Each takes float32 and gives float64. Once that is rounded, torch's vector and scalar paths agree in any batch.
+_Layer = Callable[[Tensor], Tensor]
+
+_FUNCTIONS: dict[str, _Layer] = {
+    "identity": lambda x: x,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+}
+_ROOTS = ("", "bert.", "language_model.")
+
+
+class Pooler:
+    def __init__(self, shape: ModelConfig, ops: Ops[Any], weights_in: Callable[[str], Weights]) -> None:
+        """`weights_in` opens a folder inside the checkpoint's."""
+        assert shape.pooling
+        self._methods = shape.pooling.methods
+        self._layers: list[_Layer] = []
+        width = shape.hidden_size * len(self._methods)
+        for projection in shape.pooling.projections:
+            weights = weights_in(projection.folder)
+            if projection.kind == "linear":
+                self._layers.append(_linear(ops, weights, projection, width))
+            elif projection.kind == "layer_norm":
+                self._layers.append(_layer_norm(ops, weights, projection))
+            elif projection.kind == "logit_score":
+                self._layers.append(_logit_score(ops, weights, projection, shape))
+            else:
+                self._layers.append(lambda x: functional.normalize(x.double()))
+            width = projection.outputs
+
+    def __call__(self, hidden: Tensor, batch: Batch, skipped: Tensor) -> Tensor:
+        """Gives a float32 row for each sequence in the batch, leaving out its `skipped` first tokens."""
+        pooled = torch.cat([_pool(hidden, batch, skipped, method) for method in self._methods], 1)
+        for layer in self._layers:
+            pooled = layer(pooled).float()
+        return pooled
+
+
+def _pool(hidden: Tensor, batch: Batch, skipped: Tensor, method: Method) -> Tensor:
+    starts, ends = batch.query_starts[:-1] + skipped, batch.query_starts[1:]
+    if method == "cls":
+        return hidden.index_select(0, starts).float()
+    if method == "lasttoken":
+        return hidden.index_select(0, ends - 1).float()
+    # Every second segment is a skipped prompt.
+    offsets = torch.cat([batch.query_starts[:1], torch.stack([starts, ends], 1).flatten()])
+
+    def reduced(values: Tensor, reduction: str) -> Tensor:
+        return torch.segment_reduce(values, reduction, offsets=offsets, unsafe=True)[1::2]  # a check waits for a GPU
+
+    if method == "weightedmean":
+        weights = (batch.positions[:, None] + 1).float()
+        return reduced(hidden.float() * weights, "sum") / reduced(weights, "sum")
+    if method == "mean_sqrt_len_tokens":
+        return reduced(hidden.float(), "sum") / (ends - starts)[:, None].float().sqrt()
+    return reduced(hidden.float(), method)
+
+
+def _linear(ops: Ops[Any], weights: Weights, projection: Projection, inputs: int) -> _Layer:
+    name, outputs = _stored_name(weights, projection.name) or projection.name, projection.outputs
+    bias = weights.read(f"{name}.bias", outputs) if projection.has_bias else None
+    matrix = ops.pack_matrix([as_floats(weights.read_matrix(name, outputs, inputs))], bias)
+    shortcut = None
+    if projection.has_residual and inputs != outputs:
+        shortcut = ops.pack_matrix([weights.read("residual.weight", outputs, inputs)])
+
+    def layer(x: Tensor) -> Tensor:
+        out = _FUNCTIONS[projection.then](ops.linear(x.to(ops.dtype), matrix).double())
+        if not projection.has_residual:
+            return out
+        return out + (x if shortcut is None else ops.linear(x.to(ops.dtype), shortcut))
+
+    return layer
+
+
+def _layer_norm(ops: Ops[Any], weights: Weights, projection: Projection) -> _Layer:
+    width = projection.outputs
+    gains = _wide_copy(ops, weights.read(f"{projection.name}.weight", width))
+    bias = _wide_copy(ops, weights.read(f"{projection.name}.bias", width))
+    return lambda x: functional.layer_norm(x.double(), (width,), gains, bias)
+
+
+def _logit_score(ops: Ops[Any], weights: Weights, projection: Projection, shape: ModelConfig) -> _Layer:
+    """Needs only one or two rows of the output head."""
+    assert shape.family
+    name = _stored_name(weights, projection.name)
+    if name is None and shape.tied_embeddings:
+        layout = FAMILIES[shape.family].layout
+        name = _stored_name(weights, layout.embedding, layout.roots)
+    ids = torch.tensor(projection.token_ids)
+    stored = weights.read_matrix(name or projection.name, shape.vocab_size, shape.hidden_size, ids)
+    rows = _wide_copy(ops, as_floats(stored))
+
+    def layer(x: Tensor) -> Tensor:
+        logits = (x.double()[:, None] * rows).sum(2) * shape.logit_scale
+        if shape.logit_cap:
+            logits = torch.tanh(logits / shape.logit_cap) * shape.logit_cap
+        return logits if len(rows) == 1 else logits[:, :1] - logits[:, 1:]
+
+    return layer
+
+
+def _stored_name(weights: Weights, module: str, roots: tuple[str, ...] = _ROOTS) -> str | None:
+    return next((root + module for root in roots if weights.has_matrix(root + module)), None)
+
+
+def _wide_copy(ops: Ops[Any], stored: Tensor) -> Tensor:
+    """A stored tensor may be mapped from a file, which can change."""
+    return stored.to(ops.device, torch.float64, copy=True)

@@ -1,0 +1,115 @@
+"""The sources of weights: a checkpoint's safetensors files, whole or sharded, or a random generator."""
+
+import json
+import zlib
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from continuo.configs.model import ModelConfig
+from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.models.weights import Weights, select_rows
+from continuo.engine.weights.names import BUFFERS, layer_of
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class SafetensorsWeights(Weights, ExitStack):
+    """Use it in a `with` block: the files stay mapped until that ends."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self._folder, self._dtype = folder, dtype
+        self._files = _files_by_tensor(folder, self)
+        self.refusal: str | None = None  # if its names may be looked at, but its values must not be used
+        self.was_read = False
+        self.unread = {name for name in self._files if not name.endswith(BUFFERS)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        dtype: torch.dtype = self._files[name].get_tensor(name).dtype
+        return dtype
+
+    def count_layer_floats(self) -> int:
+        """Counts the weights in the layers that are stored as floats. It reads none."""
+        names = [name for name in self._files if name.endswith(".weight") and layer_of(name) is not None]
+        tensors = (self._files[name].get_tensor(name) for name in names)
+        return sum(tensor.numel() for tensor in tensors if tensor.dtype in FLOATS)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        return {name: self.raw(name) for name in self._files}
+
+    def raw(self, name: str) -> Tensor:
+        if name not in self._files:
+            raise ValueError(f"the weight {name} is missing from {self._folder}")
+        if self.refusal:
+            raise ValueError(self.refusal)
+        self.was_read = True
+        self.unread.discard(name)
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
+        tensor = self.raw(name)
+        if tensor.shape != shape:
+            raise ValueError(f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        if tensor.dtype not in FLOATS:
+            raise ValueError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
+        return select_rows(tensor, rows).to(self._dtype or tensor.dtype)
+
+
+def _files_by_tensor(folder: Path, stack: ExitStack) -> dict[str, Any]:
+    """Opens the checkpoint's files. If two hold a tensor, the index decides between them."""
+    opened = {path: open_weights(path, stack) for path in weight_files(folder)}
+    holders = defaultdict[str, list[Path]](list)
+    for path, file in opened.items():
+        for name in file.keys():  # noqa: SIM118 - it is no dict
+            holders[name].append(path)
+    index = folder / "model.safetensors.index.json"
+    is_indexed = index.is_file() and not (folder / "model.safetensors").is_file()
+    places = json.loads(index.read_bytes())["weight_map"] if is_indexed else {}
+    files = {}
+    for name, paths in holders.items():
+        if name in places and folder / places[name] not in paths:
+            raise ValueError(f"{index.name} gives the weight {name} to {places[name]}, but it is in {paths[0].name}")
+        if name not in places and len(paths) > 1:
+            raise ValueError(f"the weight {name} is in both {paths[0].name} and {paths[1].name}, and no index chooses")
+        files[name] = opened[folder / places[name] if name in places else paths[0]]
+    return files
+
+
+def open_weights(path: Path, stack: ExitStack) -> Any:
+    try:
+        return stack.enter_context(safe_open(path, framework="pt"))
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"cannot read the weights in {path}: {error}") from None
+
+
+class RandomWeights(Weights):
+    """The same weights on every start, so that a config alone can be benchmarked."""
+
+    def __init__(self, shape: ModelConfig, dtype: torch.dtype | None, device: torch.device) -> None:
+        self._tied = shape.tied_embeddings
+        self._is_quantized = bool(shape.stored_quantization and shape.stored_quantization.bits)
+        self._dtype = dtype or getattr(torch, shape.stored_dtype)
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return not (self._tied and name.endswith("lm_head.weight"))
+
+    def is_compressed(self, module: str) -> bool:
+        return self._is_quantized and layer_of(module) is not None
+
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
+        weight = torch.empty(shape, dtype=self._dtype, device=self._device)
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm's
+            return weight.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return select_rows(weight.uniform_(-0.03, 0.03, generator=generator), rows)

@@ -1,0 +1,68 @@
+"""How many cores and how much memory this process may use, a container's limits included."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from continuo.configs.settings import EngineSettings
+from continuo.managers.control_messages import DeviceAssignment
+
+_ROOT = Path("/")
+
+
+def compute_threads(settings: EngineSettings, assignment: DeviceAssignment) -> int:
+    return settings.threads or assignment.threads or max(1, usable_cores() // assignment.local_world_size)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for later."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A second thread on a core adds nothing to kernels that already fill its vector units.
+    limits = [allowed, psutil.cpu_count(logical=False) or allowed]
+    for group in _control_groups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(int(words[0]) // int(words[1]))  # rounded down: a throttled thread stalls the others
+    return max(1, min(limits))
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+            # Cached files, such as the checkpoint just read, are given up on demand.
+            cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            limits.append(int(limit[0]) - int(used[0]) + cached)
+    return max(0, min(limits))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 1 or 2. Any of them may set a limit."""
+    for line in _words(root / "proc/self/cgroup"):
+        if line.count(":") < 2:
+            continue
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield root / "sys/fs/cgroup" / (controller if controllers else "") / group
+
+
+def _words(path: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return path.read_text().split()
+    return []

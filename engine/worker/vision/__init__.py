@@ -1,0 +1,1 @@
+"""Encodes images between steps, and caches their features."""

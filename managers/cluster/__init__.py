@@ -1,0 +1,1 @@
+"""The policy for workers, plugins and their requests. Events go in, and actions come out."""

@@ -1,0 +1,233 @@
+"""The links between the processes, and the control messages that only orchestrators exchange.
+
+    caller --requests--> worker --tokens--> detokenizer --text--> caller
+    worker, detokenizer --control--> caller
+
+The tokens and text links are paced. So a caller that lags holds the worker back, and nothing piles up between them.
+Each child has links of its own, so a replaced child's messages reach nobody.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from continuo.configs.derived import Stage
+from continuo.configs.hosting import ModelEntry
+from continuo.configs.model import ModelDescription
+from continuo.configs.model_files import ModelFiles
+from continuo.configs.pins import PinnedParameter
+from continuo.configs.settings import EngineSettings
+from continuo.configs.tokenizer import TokenizerSpec
+from continuo.managers.messages import Abort, ModelExtras, Submit, TokenBatch
+
+
+class DeviceAssignment(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker process's place on its machine."""
+
+    device_index: int = 0
+    local_world_size: int = 1  # the workers that share the machine's cores and memory, counting this one
+    threads: int | None = None  # if a cluster has set its share
+
+
+class WorkerState(msgspec.Struct, frozen=True):
+    """All that a worker should hold. A new worker starts in the latest, so it never serves older weights."""
+
+    files: ModelFiles
+    has_weights: bool = True
+    has_cache: bool = True
+    flushes: int = 0  # of the prefix cache
+
+    @property
+    def is_awake(self) -> bool:
+        return self.has_weights and self.has_cache
+
+
+class ValidateWeights(msgspec.Struct, frozen=True, tag=True):
+    files: ModelFiles
+    num_new: int  # of its updates; with none, its folder is new
+
+
+class SetWorkerState(msgspec.Struct, frozen=True, tag=True):
+    """Unless it only flushes or wakes, the worker must hold no sequence."""
+
+    state: WorkerState
+
+
+WorkerCommand = ValidateWeights | SetWorkerState
+
+
+class CommandResult(msgspec.Struct, frozen=True, tag=True):
+    error: str | None = None
+    is_bad_input: bool = False
+    needed: tuple[int, ...] = ()  # after a `ValidateWeights`: the updates that later ones have not wholly replaced
+    needs_folder: bool = True  # likewise
+
+
+class LoadModel(msgspec.Struct, tag=True):
+    settings: EngineSettings
+    description: ModelDescription
+    state: WorkerState
+    stage: Stage = "worker"
+    assignment: DeviceAssignment = DeviceAssignment()
+    rank: int = 0
+
+
+class LoadTokenizer(msgspec.Struct, tag=True):
+    spec: TokenizerSpec | None
+
+
+class Rendezvous(msgspec.Struct, tag=True):
+    """Where the ranks find one another. Rank 0 chooses it, and the caller passes it on."""
+
+    place: str
+
+
+class Connect(msgspec.Struct, tag=True):
+    """Gives the worker a detokenizer. Every sequence that it had before has been aborted."""
+
+    address: str
+
+
+class EncodeImages(msgspec.Struct, tag=True):
+    """Has the encode stage offer these images' features."""
+
+    transfer_id: int
+    extras: ModelExtras
+
+
+class ExportKV(msgspec.Struct, tag=True):
+    """Has a worker offer these blocks and features, as soon as one of the sequences ends."""
+
+    transfer_id: int
+    sequence_ids: list[int]
+    hashes: list[bytes]
+    images: dict[bytes, int]  # each one's key, with its number of tokens
+
+
+class ImportKV(msgspec.Struct, tag=True):
+    """Has a worker make room for what it lacks of them, and then fetch that."""
+
+    transfer_id: int
+    sources: list[str]  # each rank's dock
+    hashes: list[bytes]
+    images: dict[bytes, int]
+    priority: int
+
+
+class ReleaseTransfer(msgspec.Struct, tag=True):
+    """Frees all that a shipment holds, at whatever point it is."""
+
+    transfer_id: int
+
+
+class TransferDone(msgspec.Struct, tag=True):
+    """The answer to `EncodeImages`, `ExportKV` or `ImportKV`."""
+
+    transfer_id: int
+    error: str | None = None
+    waited_s: float = 0.0
+    transfer_s: float = 0.0
+    size: int = 0
+    blocks_skipped: int = 0
+
+
+class LoadPlugin(msgspec.Struct, tag=True):
+    entry: ModelEntry
+    stage: str  # empty if its category has none
+    worker: int
+    transfer_timeout: float
+    pinned: dict[str, PinnedParameter]
+
+
+class TensorHandle(msgspec.Struct):
+    """The tensors that a stage has left on its dock."""
+
+    dock: str
+    transfer_id: int
+    layouts: dict[str, tuple[str, tuple[int, ...]]]  # each one's type and shape
+
+
+class StartCall(msgspec.Struct, tag=True):
+    """One attempt at one stage of a plugin's call. `ReleaseTransfer` cancels it, or frees what it has left."""
+
+    transfer_id: int
+    request: bytes
+    skip: int  # the replies that earlier attempts delivered
+    room: int  # once its replies weigh this much, it waits for `GrantCredit`
+    parcel: TensorHandle | None = None
+
+
+class GrantCredit(msgspec.Struct, tag=True):
+    """The caller has read replies of this weight."""
+
+    transfer_id: int
+    room: int
+
+
+class CallReply(msgspec.Struct, tag=True):
+    transfer_id: int
+    reply: bytes
+
+
+def weight_of(reply: bytes) -> int:
+    return len(reply) + 256  # what holding even an empty one costs
+
+
+class CallDone(msgspec.Struct, tag=True):
+    transfer_id: int
+    error: str | None = None
+    blame: Literal["request", "plugin", "parcel"] = "plugin"
+    parcel: TensorHandle | None = None
+
+
+class Hello(msgspec.Struct, tag=True):
+    inbox: str
+    pid: int
+
+
+class Usage(msgspec.Struct, array_like=True):
+    compute_s: float = 0.0
+    memory_bytes: int = 0
+    slots_in_use: int = 0
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    usage: Usage
+
+
+class Ready(msgspec.Struct, tag=True):
+    max_model_len: int = 0
+    num_blocks: int = 0
+    dock: str = ""
+
+
+class LinkLost(msgspec.Struct, tag=True):
+    """The worker's link to this detokenizer has broken."""
+
+    address: str
+
+
+class Log(msgspec.Struct, tag=True):
+    """A child's log line. It is written by the caller's process, whose handlers the user controls."""
+
+    logger: str
+    level: int
+    text: str
+
+
+class Failure(msgspec.Struct, tag=True):
+    text: str
+    traceback: str
+    is_bad_input: bool  # the user's to mend, such as a missing weight
+    is_secondary: bool = False  # of another rank's failure
+
+
+TransferCommand = EncodeImages | ExportKV | ImportKV | ReleaseTransfer
+Work = Submit | Abort | WorkerCommand | TransferCommand
+ON_REQUESTS = LoadModel | Rendezvous | Connect | Work
+ON_TOKENS = LoadTokenizer | TokenBatch
+ON_CALLS = LoadPlugin | StartCall | GrantCredit | ReleaseTransfer
+ChildReport = (
+    Rendezvous | CommandResult | TransferDone | LinkLost | CallReply | CallDone
+)  # what a child's keeper must hear of
+ON_CONTROL = Hello | Ready | Heartbeat | Log | Failure | ChildReport

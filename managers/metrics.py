@@ -1,0 +1,167 @@
+"""Counts and times the engine's work, from the batches that reach the caller's process.
+
+It is cheap enough to be always on: a step's tokens mostly share one gap, so they are counted together.
+"""
+
+import bisect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from continuo.managers.messages import Request, Stats, TextBatch, TextPiece
+
+GAUGES = {
+    "num_requests_running": "Sequences in the running batch.",
+    "num_requests_waiting": "Sequences that wait to run.",
+    "kv_cache_usage_perc": "The share of the KV pool that running sequences hold, from 0 to 1.",
+}
+COUNTERS = {
+    "prefix_cache_queries_total": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits_total": "Prompt tokens found there.",
+    "prompt_tokens_total": "Prompt tokens read.",
+    "generation_tokens_total": "Tokens generated.",
+    "num_preemptions_total": "Times that a sequence gave up its KV blocks to another.",
+    "spec_decode_num_draft_tokens_total": "Tokens drafted.",
+    "spec_decode_num_accepted_tokens_total": "Drafted tokens that were right.",
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between a sequence's tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to its end.",
+    "request_queue_time_seconds": "From reaching the worker to first running.",
+    "request_prefill_time_seconds": "The time to the first token, less the time in the queue.",
+    "request_decode_time_seconds": "From the first token to the last.",
+}
+STAGE_GAUGES = {  # these and the next are for each worker
+    "running": "Sequences in its running batch.",
+    "waiting": "Sequences in its queue.",
+    "inbound": "Sequences whose tensors it has yet to fetch, or whose images it has yet to encode.",
+    "pending_tokens": "The tokens of the sequences that wait for their first token from it.",
+    "kv_usage": "The share of its KV pool that is held, from 0 to 1.",
+    "busy": "The share of the last seconds that it spent computing, from 0 to 1.",
+    "memory_bytes": "What its ranks hold on their GPUs, or on a CPU their resident memory.",
+    "slots_in_use": "Shared-memory slots that it has filled and no receiver has read.",
+}
+STAGE_COUNTERS = {
+    "waiting_seconds_total": "Time that sequences spent in its queue, or waited for it to make room.",
+    "compute_seconds_total": "Time in its steps.",
+    "transfer_seconds_total": "Time that tensors took to reach it.",
+    "handover_seconds_total": "The same, with the steering and the wait for room.",
+    "transfer_bytes_total": "Bytes that it fetched.",
+    "transfer_blocks_skipped_total": "KV blocks that were not sent, since it had them.",
+    "transfers_total": "Transfers that reached it.",
+    "transfer_failures_total": "Transfers that failed or were late, so that their tensors were computed again.",
+}
+BUCKET_BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6))
+_FROM_THE_WORKER = {
+    "num_preemptions_total": "preemptions",
+    "spec_decode_num_draft_tokens_total": "drafted_tokens",
+    "spec_decode_num_accepted_tokens_total": "accepted_drafts",
+}
+_SEQUENCE_ID, _ENDING = attrgetter("sequence_id"), attrgetter("ending")
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BUCKET_BOUNDS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.counts[bisect.bisect_left(BUCKET_BOUNDS, seconds)] += count
+        self.total += seconds * count
+
+
+@dataclass(slots=True)
+class _Timing:
+    arrived: float
+    prompt_tokens: int  # 0 for a request's later choices
+    queued: float | None = None
+    first_token: float | None = None
+
+
+class Metrics:
+    """Any thread may open sequences and read values. One thread observes."""
+
+    def __init__(self) -> None:
+        self.counters = dict.fromkeys(COUNTERS, 0)
+        self.histograms = {name: Histogram() for name in HISTOGRAMS}
+        self.endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self._stats = Stats()
+        self._timings: dict[int, _Timing] = {}
+        self._last_token: dict[int, float] = {}
+
+    def open(self, requests: Sequence[Request], arrived: float) -> None:
+        for request in requests:
+            for choice in request.choices:
+                self._timings[choice.sequence_id] = _Timing(
+                    arrived, 0 if choice.index else len(request.prompt_token_ids)
+                )
+
+    def forget(self, sequence_id: int) -> None:
+        self._timings.pop(sequence_id, None)
+        self._last_token.pop(sequence_id, None)
+
+    def observe(self, batch: TextBatch, now: float) -> None:
+        if batch.stats:
+            self._follow(batch.stats)
+        for sequence_id, seconds in batch.queue_seconds.items():
+            if (timing := self._timings.get(sequence_id)) and timing.queued is None:
+                timing.queued = seconds
+                self.histograms["request_queue_time_seconds"].add(seconds)
+        ended = list(filter(_ENDING, batch.pieces))
+        is_whole = all(piece.token_id is not None for piece in ended)
+        tokens = batch.pieces if is_whole else [piece for piece in batch.pieces if piece.token_id is not None]
+        self._time_tokens(tokens, now)
+        for piece in ended:
+            self._end(piece, now)
+
+    def values(self) -> dict[str, float]:
+        stats = self._stats
+        gauges = (stats.running, stats.waiting, stats.blocks_in_use / max(stats.num_blocks, 1))
+        values: dict[str, float] = dict(zip(GAUGES, gauges, strict=True)) | self.counters
+        values["request_success_total"] = self.endings["stop"] + self.endings["length"]
+        for name, histogram in self.histograms.items():
+            values |= {f"{name}_sum": histogram.total, f"{name}_count": sum(histogram.counts)}
+        return values
+
+    def _follow(self, stats: Stats) -> None:
+        before, self._stats = self._stats, stats
+        for name, own in _FROM_THE_WORKER.items():
+            self.counters[name] += getattr(stats, own) - getattr(before, own)
+
+    def _time_tokens(self, pieces: list[TextPiece], now: float) -> None:
+        self.counters["generation_tokens_total"] += len(pieces)
+        ids = dict.fromkeys(map(_SEQUENCE_ID, pieces), now)
+        earlier = Counter(map(self._last_token.get, ids))
+        if None in earlier:
+            for piece in pieces:
+                if piece.sequence_id not in self._last_token:
+                    self._begin(piece, now)
+        earlier[now] += len(pieces) - len(ids)  # accepted drafts come together
+        for then, count in earlier.items():
+            if then is not None:
+                self.histograms["inter_token_latency_seconds"].add(now - then, count)
+        self._last_token |= ids
+
+    def _begin(self, piece: TextPiece, now: float) -> None:
+        if (timing := self._timings.get(piece.sequence_id)) is None or timing.first_token is not None:
+            return
+        timing.first_token = now
+        if piece.token_id is not None:
+            self.histograms["time_to_first_token_seconds"].add(now - timing.arrived)
+        self.histograms["request_prefill_time_seconds"].add(max(now - timing.arrived - (timing.queued or 0), 0))
+        self.counters["prompt_tokens_total"] += timing.prompt_tokens
+        self.counters["prefix_cache_queries_total"] += timing.prompt_tokens
+        self.counters["prefix_cache_hits_total"] += min(piece.num_cached_tokens, timing.prompt_tokens)
+
+    def _end(self, piece: TextPiece, now: float) -> None:
+        assert piece.ending is not None
+        if piece.prompt_logprobs or piece.ending.vector:  # it may have been read and no more
+            self._begin(piece, now)
+        if timing := self._timings.get(piece.sequence_id):
+            self.endings["error" if piece.ending.error else piece.ending.reason] += 1
+            self.histograms["e2e_request_latency_seconds"].add(now - timing.arrived)
+            if timing.first_token is not None:
+                self.histograms["request_decode_time_seconds"].add(now - timing.first_token)
+        self.forget(piece.sequence_id)
