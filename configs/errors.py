@@ -1,8 +1,15 @@
-"""The errors that callers see."""
+"""The errors that callers see. They name no protocol: HTTP and gRPC each map them to their own statuses."""
 
 import difflib
 from collections.abc import Iterable
 from typing import Any
+
+
+class BadInputError(ValueError):
+    """A deliberate refusal of a checkpoint, a setting or a file, whose message tells the user what is wrong.
+
+    A child process reports it by its message alone. A plain `ValueError` there is a bug, and keeps its traceback.
+    """
 
 
 class InvalidRequestError(ValueError):
@@ -15,7 +22,10 @@ class InvalidRequestError(ValueError):
 
 
 class SessionError(InvalidRequestError):
-    """`code` is session_not_found, session_ended, session_busy, session_exists or too_many_sessions."""
+    """A session cannot be used as asked.
+
+    `code` is session_not_found, session_ended, session_busy, session_exists or too_many_sessions.
+    """
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message, "session_id", code)
@@ -37,10 +47,48 @@ class UnavailableError(EngineError):
 
 
 class AsleepError(UnavailableError):
+    """The engine's weights or its KV cache are asleep."""
+
     def __init__(self) -> None:
         super().__init__("the engine is asleep; wake both its weights and its KV cache first")
 
 
+class RejectedError(Exception):
+    """The server turned a request away, though none of its fields is at fault. Raise one of the subclasses."""
+
+
+class AuthenticationError(RejectedError):
+    """The API key is missing or wrong."""
+
+
+class ForbiddenError(RejectedError):
+    """The caller may not do this."""
+
+
+class BodyTimeoutError(RejectedError):
+    """The request's body stopped arriving."""
+
+
+class ConflictError(RejectedError):
+    """What the request names is in a state that does not allow it."""
+
+
+class TooLargeError(RejectedError):
+    """A body or a file is over its limit."""
+
+
+class QueueFullError(RejectedError):
+    """Too many requests are waiting. The caller may try again soon."""
+
+
+class ShuttingDownError(RejectedError):
+    """The server is draining. The caller should try again on a new connection."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Returns the message for a name that is not known, which suggests the closest one that is."""
+    message = f"unknown {kind} {name!r}"
     close = difflib.get_close_matches(str(name), list(known), n=1)
-    return f"unknown {kind} {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+    if close:
+        message += f"; did you mean {close[0]!r}?"
+    return message
