@@ -10,11 +10,17 @@ from safetensors.torch import load_file
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.model_files import ModelFiles
+from continuo.configs.settings import EngineSettings
 from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.models.weights import Weights
 from continuo.engine.weights.quantized import QuantizedWeights
 from continuo.engine.weights.source import RandomWeights, SafetensorsWeights
 from continuo.engine.weights.updated import UpdatedWeights
+
+
+def asked_dtype(settings: EngineSettings) -> torch.dtype | None:
+    """Returns the type that --dtype asks for, or None to keep each tensor's stored type."""
+    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
 
 
 class CheckpointReader(contextlib.ExitStack):
