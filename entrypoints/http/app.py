@@ -14,7 +14,7 @@ from continuo.entrypoints.http.access import middleware, owner_of
 from continuo.entrypoints.http.admin_routes import add_admin_routes
 from continuo.entrypoints.http.errors import install_error_handlers, json_response
 from continuo.entrypoints.http.exchange import Exchange
-from continuo.entrypoints.http.reading import read_json, sized, wait_for_model
+from continuo.entrypoints.http.reading import off_loop_if_large, read_json, wait_for_model
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.session_routes import add_session_routes
 from continuo.entrypoints.http.state_routes import add_state_routes
@@ -79,7 +79,7 @@ def _add_work_routes(app: FastAPI, services: Services) -> None:
             return await answer_by_plugin(request, catalog, model, body)
         engine, service = services.of_loaded(model)
         service = services.for_caller(service, request)
-        translation = await sized(request, lambda: translate(renamed(body, model), service))
+        translation = await off_loop_if_large(request, lambda: translate(renamed(body, model), service))
         return Exchange(engine, catalog.gate, translation, owner_of(request.scope))
 
     async def count(request: Request) -> Response:

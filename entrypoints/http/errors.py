@@ -8,8 +8,18 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.entrypoints.protocols.errors import anthropic_error, openai_error
+from continuo.configs.errors import AuthenticationError, ConflictError, EngineError, QueueFullError, ShuttingDownError
+from continuo.configs.server_paths import without_paths
+from continuo.entrypoints.protocols.errors import EXPECTED_ERRORS, ApiError, api_error
+from continuo.managers.validation import well_formed
+
+_DO_NOT_RETRY = {"x-should-retry": "false"}  # both OpenAI's SDK and Anthropic's heed it
+_HEADERS: dict[type[Exception], dict[str, str]] = {
+    AuthenticationError: {"WWW-Authenticate": "Bearer"},
+    ConflictError: _DO_NOT_RETRY,
+    QueueFullError: {"Retry-After": "1"},
+    ShuttingDownError: {"Retry-After": "1", "Connection": "close"},
+}
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -17,15 +27,31 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_response(error: Exception, path: str) -> Response:
-    status, body = (anthropic_error if path.startswith("/v1/messages") else openai_error)(error)
-    if isinstance(error, EngineError) and error.results:  # tied to this request; both SDKs heed the header
-        return json_response(body, status, {"x-should-retry": "false"})
-    return json_response(body, status, error.headers if isinstance(error, HTTPException) else None)
+    described = _describe(error)
+    body = described.anthropic_body() if path.startswith("/v1/messages") else described.openai_body()
+    return json_response(body, described.status, _headers(error))
 
 
 def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         return error_response(error, request.scope["path"])
 
-    for kind in (InvalidRequestError, EngineError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, handle)
+    # Starlette also logs whatever only the handler for `Exception` catches.
+    for error_type in (*EXPECTED_ERRORS, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_type, handle)
+
+
+def _describe(error: Exception) -> ApiError:
+    if isinstance(error, HTTPException):  # Starlette's own, such as for an unknown route or a malformed form
+        return ApiError(error.status_code, well_formed(without_paths(error.detail)))
+    if isinstance(error, ClientDisconnect):
+        return ApiError(400, "the client closed its connection")
+    return api_error(error)
+
+
+def _headers(error: Exception) -> Mapping[str, str] | None:
+    if isinstance(error, HTTPException):
+        return error.headers
+    if isinstance(error, EngineError) and error.results:  # this request caused it, and would again
+        return _DO_NOT_RETRY
+    return _HEADERS.get(type(error))

@@ -1,14 +1,15 @@
 """Reads a request's body, within limits that keep it from stalling the server."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import Request
-from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import Message
+from starlette.types import Message, Receive, Scope, Send
 
+from continuo.configs.errors import TooLargeError
 from continuo.configs.limits import MAX_JSON_ITEMS
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.hosted import Hosted
@@ -16,73 +17,94 @@ from continuo.entrypoints.protocols.bodies import AnyBody, Json, parse_body, par
 from continuo.entrypoints.protocols.forms import fields_of_form
 
 T = TypeVar("T")
-_QUICK_BYTES = 1 << 16
-_MOST_FIELDS = 1024  # a list has a field for each item
+_MAX_BYTES_ON_LOOP = 1 << 16
+_MAX_FORM_FILES = 4
+_MAX_FORM_FIELDS = 1024  # a list has a field for each item
 
 
-async def read_bytes(request: Request, most_bytes: int) -> bytearray:
-    too_large = HTTPException(413, f"the body is larger than {most_bytes} bytes (--max-body-bytes)")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise too_large
-    data = bytearray()
-    async for chunk in request.stream():  # a chunked body states no length
-        data += chunk
-        if len(data) > most_bytes:
-            raise too_large
-    request.state.is_large = len(data) > _QUICK_BYTES
-    return data
+async def read_limited(
+    request: Request, max_bytes: int, read: Callable[[Request], Awaitable[T]], refusal: str | None = None
+) -> T:
+    """Calls `read` on the request under Starlette's body limit, and raises `TooLargeError(refusal)` beyond it.
+
+    The limit wraps only the reading. Around a whole route, Starlette would replace the API's error with plain text.
+    """
+    results: list[T] = []
+
+    async def read_app(scope: Scope, receive: Receive, send: Send) -> None:
+        results.append(await read(Request(scope, receive)))
+
+    async def refuse(message: Message) -> None:  # the middleware sends nothing but its own 413
+        raise TooLargeError(refusal or f"the body is larger than {max_bytes} bytes (--max-body-bytes)")
+
+    await RequestBodyLimitMiddleware(read_app, max_bytes)(request.scope, request.receive, refuse)
+    return results[0]
 
 
-async def sized(request: Request, work: Callable[[], T]) -> T:
-    """Off the event loop, if the body was large."""
-    return await asyncio.to_thread(work) if request.state.is_large else work()
+async def off_loop_if_large(request: Request, work: Callable[[], T]) -> T:
+    """Runs `work`, on a thread if the body that `read_json` read was large."""
+    if request.state.is_large:
+        return await asyncio.to_thread(work)
+    return work()
 
 
-async def read_json(request: Request, most_bytes: int, if_empty: bytes = b"") -> Json:
-    data = await read_bytes(request, most_bytes) or bytearray(if_empty)
+async def read_json(request: Request, max_bytes: int, if_empty: bytes = b"") -> Json:
+    data = await read_limited(request, max_bytes, Request.body) or if_empty
+    request.state.is_large = len(data) > _MAX_BYTES_ON_LOOP
 
     def parse() -> Json:
-        if sum(map(data.count, (b"[", b"{", b","))) > MAX_JSON_ITEMS:  # the parser holds the GIL, so count first
-            raise HTTPException(413, f"the body has more than {MAX_JSON_ITEMS} commas and opening brackets")
+        # The parser holds the GIL, so count first.
+        if data.count(b"[") + data.count(b"{") + data.count(b",") > MAX_JSON_ITEMS:
+            raise TooLargeError(f"the body has more than {MAX_JSON_ITEMS} commas and opening brackets")
         return parse_json(data, "the body")
 
-    return await sized(request, parse)
+    return await off_loop_if_large(request, parse)
 
 
-async def read_body(request: Request, most_bytes: int, kind: type[AnyBody]) -> AnyBody:
-    """For a route whose body may be left out."""
-    return parse_body(await read_json(request, most_bytes, if_empty=b"{}"), kind)[0]
+async def read_body(request: Request, max_bytes: int, body_type: type[AnyBody]) -> AnyBody:
+    """Reads a JSON body as `body_type`. An empty body counts as `{}`."""
+    body, _ = parse_body(await read_json(request, max_bytes, if_empty=b"{}"), body_type)
+    return body
 
 
-async def read_form(request: Request, most_bytes: int, kind: type[AnyBody]) -> AnyBody:
-    """From multipart form data, or from JSON. A file is given as its bytes."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return await read_body(request, most_bytes, kind)
-    data = await read_bytes(request, most_bytes)
+def is_multipart(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
-    async def again() -> Message:
-        return {"type": "http.request", "body": bytes(data)}
 
-    async with Request(request.scope, again).form(max_files=4, max_fields=_MOST_FIELDS) as form:
-        items = [(name, value if isinstance(value, str) else await value.read()) for name, value in form.multi_items()]
-    return parse_body(fields_of_form(items), kind, strict=False)[0]
+async def read_form(request: Request, max_bytes: int, body_type: type[AnyBody]) -> AnyBody:
+    """Reads multipart form data, or else JSON, as `body_type`. A file is given as its bytes."""
+    if not is_multipart(request):
+        return await read_body(request, max_bytes, body_type)
+    items = await read_limited(request, max_bytes, _form_items)
+    body, _ = parse_body(fields_of_form(items), body_type, strict=False)
+    return body
+
+
+async def _form_items(request: Request) -> list[tuple[str, str | bytes]]:
+    async with request.form(max_files=_MAX_FORM_FILES, max_fields=_MAX_FORM_FIELDS) as form:
+        return [(name, value if isinstance(value, str) else await value.read()) for name, value in form.multi_items()]
 
 
 async def wait_for_model(request: Request, catalog: Catalog, model: Hosted) -> None:
-    """Once the body has been read."""
-    await (unless_disconnected(request, catalog.ready(model)) if model.has_yet_to_load else catalog.ready(model))
+    """Waits until the model has loaded, or the client leaves. The body must have been read."""
+    if model.has_yet_to_load:
+        await unless_disconnected(request, catalog.ready(model))
+    else:
+        await catalog.ready(model)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Once the body has been read. A client that leaves cancels the work."""
-
-    async def leaving() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    task, watcher = asyncio.create_task(work), asyncio.create_task(leaving())
+    """Awaits `work`, and cancels it with `ClientDisconnect` if the client leaves. The body must have been read."""
+    task = asyncio.create_task(work)
+    watcher = asyncio.create_task(wait_for_disconnect(request.receive))
     try:
-        if task not in (await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED))[0]:
+        done, _ = await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+        if task not in done:
             raise ClientDisconnect
         return task.result()
     finally:

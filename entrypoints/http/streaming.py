@@ -8,10 +8,9 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.entrypoints.http.reading import unless_disconnected
 from continuo.entrypoints.protocols.bodies import Json
-from continuo.entrypoints.protocols.errors import openai_error
+from continuo.entrypoints.protocols.errors import EXPECTED_ERRORS, openai_error
 
 EVENTS = "text/event-stream; charset=utf-8"
 
@@ -30,7 +29,11 @@ class Streamed(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await unless_disconnected(Request(scope, receive), self._send(send))
-        except (ClientDisconnect, EngineError, InvalidRequestError) as error:
+        except ClientDisconnect:
+            if not self._has_begun:
+                raise
+            return
+        except EXPECTED_ERRORS as error:
             if not self._has_begun:
                 raise
             if self._media_type != EVENTS:

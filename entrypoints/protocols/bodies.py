@@ -36,7 +36,7 @@ class TextBody(Body, kw_only=True):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_json(data: str | bytearray, what: str) -> Json:
+def parse_json(data: str | bytes, what: str) -> Json:
     too_deep = InvalidRequestError(f"{what} has JSON that is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
         parsed = json.loads(data)  # msgspec's parser refuses lone surrogates, which real clients send

@@ -1,19 +1,36 @@
-"""Errors in OpenAI's shape and in Anthropic's."""
+"""Maps the engine's errors to HTTP statuses, and to bodies in OpenAI's shape and in Anthropic's."""
+
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from continuo.configs.errors import EngineError, InvalidRequestError, UnavailableError
+from continuo.configs import errors
 from continuo.configs.server_paths import without_paths
 from continuo.entrypoints.protocols.bodies import Json
 from continuo.managers.validation import well_formed
 
-_STATUSES: dict[str | None, int] = {  # by a refusal's code
-    **dict.fromkeys(["model_not_found", "response_not_found", "session_not_found", "video_not_found"], 404),
-    **dict.fromkeys(["session_busy", "session_exists"], 409),
+# The errors whose messages are written for a client. Any other is a bug.
+EXPECTED_ERRORS = (errors.InvalidRequestError, errors.RejectedError, errors.EngineError)
+NOT_FOUND_CODES = ("model_not_found", "response_not_found", "session_not_found", "video_not_found")
+
+_STATUS_BY_CODE: dict[str | None, int] = {
+    **dict.fromkeys(NOT_FOUND_CODES, 404),
+    "session_busy": 409,
+    "session_exists": 409,
     "session_ended": 410,
     "too_many_sessions": 429,
 }
+_STATUS_BY_TYPE: dict[type[Exception], int] = {
+    errors.AuthenticationError: 401,
+    errors.ForbiddenError: 403,
+    errors.BodyTimeoutError: 408,
+    errors.ConflictError: 409,
+    errors.TooLargeError: 413,
+    errors.QueueFullError: 429,
+    errors.ShuttingDownError: 503,
+    errors.UnavailableError: 503,
+}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -24,30 +41,53 @@ _ANTHROPIC_TYPES = {
 }
 
 
+class ApiError(NamedTuple):
+    """What an HTTP client is told of an error."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def openai_body(self) -> Json:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        code = self.code or _OPENAI_CODES.get(self.status)
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": code}}
+
+    def anthropic_body(self) -> Json:
+        message = self.message
+        if self.code == "context_length_exceeded":  # agents compact their history on these words
+            message = f"prompt is too long: {message}"
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def public_message(error: Exception) -> str:
+    """Returns the error's message as any client may see it: with no server paths, and nothing of a bug's cause."""
+    if not isinstance(error, EXPECTED_ERRORS):
+        return "internal error; the server's log has the cause"
+    if isinstance(error, errors.InvalidRequestError) and error.code == "model_not_found":
+        return well_formed(str(error))  # it lists the models' names, and a name may be a path
+    return well_formed(without_paths(str(error)))
+
+
+def api_error(error: Exception) -> ApiError:
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, well_formed(without_paths(error.detail)))
+    message = public_message(error)
+    if isinstance(error, errors.InvalidRequestError):
+        return ApiError(_STATUS_BY_CODE.get(error.code, 400), message, error.param, error.code)
+    for error_type, status in _STATUS_BY_TYPE.items():
+        if isinstance(error, error_type):
+            return ApiError(status, message)
+    return ApiError(500, message)
+
+
 def openai_error(error: Exception) -> tuple[int, Json]:
-    """The status and the body."""
-    param = code = None
-    if isinstance(error, InvalidRequestError):
-        status, message, param, code = _STATUSES.get(error.code, 400), str(error), error.param, error.code
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, ClientDisconnect):
-        status, message = 400, "the client closed its connection"
-    elif isinstance(error, EngineError):
-        status, message = 503 if isinstance(error, UnavailableError) else 500, str(error)
-    else:
-        status, message = 500, "internal error; the server's log has the cause"
-    if code != "model_not_found":  # which lists the models' names, and a name may be a path
-        message = without_paths(message)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    code = code or {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-    return status, {"error": {"message": well_formed(message), "type": kind, "param": param, "code": code}}
+    described = api_error(error)
+    return described.status, described.openai_body()
 
 
 def anthropic_error(error: Exception) -> tuple[int, Json]:
-    status, body = openai_error(error)
-    message = body["error"]["message"]
-    if body["error"]["code"] == "context_length_exceeded":  # agents compact their history on these words
-        message = f"prompt is too long: {message}"
-    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    described = api_error(error)
+    return described.status, described.anthropic_body()
