@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from continuo.configs.errors import AsleepError
 from continuo.managers.token_rules import TokenRules
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -123,6 +124,10 @@ class Finish(msgspec.Struct, frozen=True, array_like=True, gc=False):
     stop_reason: int | str | None = None  # the stop token's id, or the stop string
     error: str | None = None  # set if the sequence failed
     vector: bytes | None = None  # float32, from a model that pools
+    cause: Literal["asleep"] | None = None  # for a failure that has an error class of its own
+
+
+ASLEEP = Finish("abort", error=str(AsleepError()), cause="asleep")  # for a request that came as the engine fell asleep
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):

@@ -60,7 +60,7 @@ class OutputDemux:
         self.routes: dict[int, OutputQueue] = {}  # by sequence id
         self.failure: str | None = None
         self.stats = Stats()
-        self.meter = Metrics()
+        self.metrics = self.meter = Metrics()
         self.open_in_detokenizer = 0
         self._futures: set[Future[Any]] = set()
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
+from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputQueue
 from continuo.engine.orchestrator.base import Pause
 from continuo.engine.ray_cluster import joined_ray
@@ -12,9 +13,20 @@ from continuo.managers.collector import OutputCollector
 from continuo.managers.messages import Abort, Request, Submit
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import Params
+from continuo.managers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from continuo.engine.client.client import EngineClient
+    from continuo.engine.client.input_processor import InputProcessor
+
+
+class RequestContext(NamedTuple):
+    """What a request needs of an engine whose model has loaded."""
+
+    connection: EngineConnection
+    inputs: "InputProcessor"
+    vocabulary: Vocabulary
+    routes_shape: tuple[int, int]  # layers and experts, for each token
+    ray_address: str | None
 
 
 class RequestHandle:
@@ -23,15 +35,26 @@ class RequestHandle:
     collector: OutputCollector  # there once `start` has returned
     requests: Sequence[Request] = ()
 
-    def __init__(self, client: "EngineClient", prompts: Sequence[Any], params: Sequence[Params]) -> None:
-        self.request_id = client.orchestrator.new_request_id()
+    def __init__(self, context: Any, prompts: Sequence[Any], params: Sequence[Params]) -> None:
+        old = context
+        if not isinstance(context, RequestContext):
+            connection = EngineConnection(old.orchestrator, old.outputs, lambda: old.is_asleep)
+            connection._pid = getattr(old, "_pid", connection._pid)
+            context = RequestContext(
+                connection, old.tokenizer, old.vocabulary, old.shape.routes_shape, old.settings.ray_address
+            )
+        self._context: RequestContext = context
+        client = self._context.connection
+        self._client: EngineConnection = client
+        self.request_id: str = client.new_request_id()
         self.mailbox = OutputQueue()
         self._began = time.monotonic()
-        self._client, self._prompts, self._params = client, prompts, params
+        self._prompts, self._params = prompts, params
         self._sequence_ids: list[int] = []
         self.is_aborted = False
         self._aborted_prompts: list[int] = []
-        client.calls[self.request_id] = self
+        if old is not context:
+            old.calls[self.request_id] = self
 
     def start(self) -> None:
         """Checks every prompt, then submits them all. It may run on any thread, and race with `abort`."""
@@ -43,15 +66,15 @@ class RequestHandle:
         for result, prompt in zip(self.collector.results, self._prompts, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
-        client.metrics.open(requests, self._began)
+        client.outputs.metrics.open(requests, self._began)
         client.outputs.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
         try:
-            client.orchestrator.send(Submit(requests))
+            client.send(Submit(requests))
         except BaseException:  # such as Ctrl-C, which may have come before the send or after it
             self.abort()
             for sequence_id in self._sequence_ids:
                 client.outputs.routes.pop(sequence_id, None)
-                client.metrics.forget(sequence_id)
+                client.outputs.metrics.forget(sequence_id)
             raise
         if self.is_aborted:
             self.abort()
@@ -70,11 +93,11 @@ class RequestHandle:
 
     def _abort(self, sequence_ids: list[int]) -> None:
         if live := [sequence_id for sequence_id in sequence_ids if sequence_id in self._client.outputs.routes]:
-            self._client.orchestrator.send(Abort(live))
+            self._client.send(Abort(live))
 
     def bound_unread(self, most: int) -> None:
         """While more pieces than this are unread, the call's sequences leave the worker."""
-        send, sequence_ids = self._client.orchestrator.send, self._sequence_ids
+        send, sequence_ids = self._client.send, self._sequence_ids
         self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
 
     @property
@@ -104,16 +127,16 @@ class RequestHandle:
                 (collector or self.collector).outputs[delta.index].routed_experts = delta.routed_experts
 
     def _prepare(self) -> list[Request]:
-        if self._client.is_asleep:
+        if self._client.is_asleep():
             raise AsleepError
-        requests = self._client.tokenizer.prepare(self._prompts, self._params)
+        requests = self._context.inputs.prepare(self._prompts, self._params)
         forms = [request.sampling.routed_experts for request in requests for _ in request.choices]
         self._exported = {index for index, form in enumerate(forms) if form == "ray"}
         try:
-            self._ray: Any = joined_ray(self._client.settings.ray_address) if self._exported else None
+            self._ray: Any = joined_ray(self._context.ray_address) if self._exported else None
         except ValueError as error:
             raise InvalidRequestError(str(error), "return_routed_experts") from None
         return requests
 
     def _new_collector(self) -> OutputCollector:
-        return OutputCollector(self.request_id, self.requests, self._client.vocabulary, self._client.shape.routes_shape)
+        return OutputCollector(self.request_id, self.requests, self._context.vocabulary, self._context.routes_shape)

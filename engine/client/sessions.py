@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -24,9 +24,6 @@ from continuo.managers.outputs import Result
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.turns import History, Turn, tools_of
 from continuo.managers.validation import Fields
-
-if TYPE_CHECKING:
-    from continuo.engine.client.client import EngineClient
 
 _REMEMBERED_ENDS = 65536
 _LONGEST_ID = 256
@@ -64,11 +61,11 @@ class _LoggingMailbox(OutputQueue):
 
 
 class TurnCall(RequestHandle):
-    def __init__(self, client: "EngineClient", session: SessionState, prompt: Any, params: Params) -> None:
+    def __init__(self, client: Any, session: SessionState, prompt: Any, params: Params) -> None:
         super().__init__(client, [], [params])
         self.mailbox = self._logging = _LoggingMailbox(self._note_end)
         self._session, self._prompt, self._earlier = session, [] if prompt is None else prompt, session.turn
-        self._over = client.outputs.new_future()
+        self._over: concurrent.futures.Future[Any] = self._client.outputs.new_future()
         self._starting = threading.Lock()
         self._has_begun = False
         self._tools = frozenset[str]()
@@ -148,8 +145,11 @@ class TurnCall(RequestHandle):
 class Sessions:
     """Safe from several threads."""
 
-    def __init__(self, client: "EngineClient") -> None:
-        self._client = client
+    def __init__(self, connection: Any, settings: Any = None, can_expire: bool = True) -> None:
+        self._client = connection
+        self._settings = settings or connection.settings
+        self._can_expire = can_expire if settings else not connection.is_in_lockstep
+        self._new_id = connection.new_request_id if settings else connection.orchestrator.new_request_id
         self._open: dict[str, SessionState] = {}
         self._ended: LRUCache[str, str] = LRUCache(_REMEMBERED_ENDS)  # with how
         self._lock, self._swept_at = threading.RLock(), 0.0
@@ -158,11 +158,11 @@ class Sessions:
         return len(self._open)
 
     def open(self, session_id: str | None = None, timeout: Any = None) -> SessionState:
-        settings = self._client.settings
+        settings = self._settings
         self._client.check_alive()
         given = Fields({"timeout": settings.session_timeout if timeout is None else timeout, "session_id": session_id})
-        seconds = given.number("timeout", 0, 0, 1e9) * (not self._client.is_in_lockstep)  # ranks' clocks would differ
-        name = given.text("session_id", _LONGEST_ID) if session_id else self._client.orchestrator.new_request_id()
+        seconds = given.number("timeout", 0, 0, 1e9) * self._can_expire  # ranks' clocks would differ
+        name = given.text("session_id", _LONGEST_ID) if session_id else self._new_id()
         with self._lock:
             self.sweep(at_once=len(self._open) >= settings.max_sessions or name in self._open)
             if name in self._open:
@@ -186,7 +186,7 @@ class Sessions:
                 raise SessionError(f"the session {shown} {how}", "session_ended")
             raise SessionError(f"there is no session {shown}", "session_not_found")
 
-    def begin_turn(self, session_id: str, prompt: Any, params: Params) -> TurnCall:
+    def begin_turn(self, session_id: str, prompt: Any, params: Params, context: Any = None) -> TurnCall:
         if given_values(params).get("n", 1) != 1:
             raise InvalidRequestError("a session has one history, so n must be 1", "n")
         if "truncate_prompt_tokens" in given_values(params):
@@ -196,7 +196,7 @@ class Sessions:
             if session.turn and not (session.turn.is_over or session.turn.is_aborted):
                 message = f"the session {session_id!r} is busy with a turn; wait for it, or cancel it"
                 raise SessionError(message, "session_busy")
-            session.turn = TurnCall(self._client, session, prompt, params)
+            session.turn = TurnCall(context or self._client, session, prompt, params)
             return session.turn
 
     def cancel(self, session_id: str) -> Callable[[], Result | None]:
