@@ -230,4 +230,5 @@ ON_CALLS = LoadPlugin | StartCall | GrantCredit | ReleaseTransfer
 ChildReport = (
     Rendezvous | CommandResult | TransferDone | LinkLost | CallReply | CallDone
 )  # what a child's keeper must hear of
-ON_CONTROL = Hello | Ready | Heartbeat | Log | Failure | ChildReport
+LIFECYCLE = Hello | Ready | Heartbeat | Log | Failure  # what any child may send
+ON_CONTROL = LIFECYCLE | ChildReport

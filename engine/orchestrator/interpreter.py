@@ -22,7 +22,10 @@ def start_module(
         stdout=stdout,
         stderr=stderr,
         cwd=folder,
-        env=os.environ | (variables or {}) | {"PYTHONPATH": os.pathsep.join(_import_path(folder))},
+        env=os.environ
+        | {"CONTINUO_PARENT_PID": str(os.getpid())}
+        | (variables or {})
+        | {"PYTHONPATH": os.pathsep.join(_import_path(folder))},
         process_group=0,  # out of reach of the terminal's Ctrl-C
     )
 

@@ -11,11 +11,12 @@ import psutil
 
 from continuo.configs.derived import Stage, stage_sizes
 from continuo.configs.settings import EngineSettings
+from continuo.engine.orchestrator import process
 from continuo.engine.orchestrator.interpreter import start_module
 from continuo.engine.orchestrator.sockets import PARENT_ADDRESS_VARIABLE, Network, ParentAddress
 from continuo.managers.control_messages import DeviceAssignment
 
-ENTRY_MODULE = "continuo.engine.orchestrator.child"
+ENTRY_MODULE = ""
 
 
 class Process(Protocol):
@@ -49,7 +50,7 @@ class LocalProcess:
     def __init__(self, role: str, serial: int, contact: ParentAddress, folder: Path | None) -> None:
         arguments = [role, str(serial), *([str(folder)] if folder else [])]
         variables = {PARENT_ADDRESS_VARIABLE: msgspec.json.encode(contact).decode()}
-        self.popen = start_module(ENTRY_MODULE, *arguments, variables=variables)
+        self.popen = start_module(ENTRY_MODULE or process.ENTRY_MODULE, *arguments, variables=variables)
         self.pid = self.popen.pid
 
     def is_placed(self) -> bool:

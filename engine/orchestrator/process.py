@@ -1,0 +1,174 @@
+"""A child process, and the links to it."""
+
+import os
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import psutil
+
+from continuo.engine.orchestrator.sockets import (
+    PARENT_ADDRESS_VARIABLE,
+    Network,
+    ParentAddress,
+    Receiver,
+    Sender,
+    SocketFactory,
+)
+from continuo.engine.working_folder import working_folder
+from continuo.managers.cluster.events import Spawn
+from continuo.managers.messages import TextBatch
+
+ENTRY_MODULE = "continuo.engine.orchestrator.child"
+
+
+class Process(Protocol):
+    """A running child, on this machine or another. No method blocks."""
+
+    @property
+    def pid(self) -> int:
+        """The process id, or 0 on another machine."""
+
+    def is_placed(self) -> bool:
+        """Whether it has a machine to run on."""
+
+    def is_stopped(self) -> bool: ...
+
+    def ending(self) -> int | str | None:
+        """Returns its exit code, or how it was lost, or None while it runs."""
+
+    def kill(self) -> None: ...
+
+
+class Launcher(Protocol):
+    """Starts workers' ranks on a cluster. Without one, they run on this machine, as all other children do."""
+
+    network: Network
+
+    def start(self, spawn: Spawn, parent: ParentAddress) -> Process: ...
+
+    def release(self, replica: str) -> None: ...
+
+
+class LocalProcess:
+    """A fresh interpreter, which finds the same packages as this one and never imports the user's script."""
+
+    def __init__(self, role: str, serial: int, parent: ParentAddress, folder: Path | None) -> None:
+        command = [sys.executable, "-P", "-m", ENTRY_MODULE, role, str(serial)]
+        if folder:
+            command.append(str(folder))
+        cwd = working_folder()
+        variables = {
+            PARENT_ADDRESS_VARIABLE: msgspec.json.encode(parent).decode(),
+            "PYTHONPATH": os.pathsep.join(_import_path(cwd)),
+            "CONTINUO_PARENT_PID": str(os.getpid()),  # this process may die before the child has run a line
+        }
+        self.popen = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,  # its closing tells the child that we are gone
+            cwd=cwd,
+            env=os.environ | variables,
+            process_group=0,  # out of reach of the terminal's Ctrl-C
+        )
+        self.pid = self.popen.pid
+
+    def is_placed(self) -> bool:
+        return True
+
+    def is_stopped(self) -> bool:
+        try:
+            return bool(psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+        except (psutil.Error, OSError):  # it has gone, or there is no descriptor to read /proc with
+            return False
+
+    def ending(self) -> int | None:
+        return self.popen.poll()
+
+    def kill(self) -> None:
+        self.popen.kill()  # children hold nothing that needs saving, and this works on a stopped one too
+        if self.popen.stdin:
+            self.popen.stdin.close()
+
+
+class ChildProcess:
+    """One child as its parent sees it: the process, and the links to it."""
+
+    def __init__(
+        self, spawn: Spawn, sockets: SocketFactory, folder: Path, launcher: Launcher | None, reports: Any
+    ) -> None:
+        """`reports` is the union of the messages that the child may send on its control link."""
+        self.name = spawn.name
+        self.pid = 0
+        self.inbox_address = ""  # from its `Hello`
+        self.heard_at = 0.0
+        self.has_exited = False
+        self._sockets = sockets
+        self._inbox: Sender | None = None
+        self._unsent: deque[msgspec.Struct] = deque()
+        self.text: Receiver | None = None
+        self.control = sockets.receiver(f"control-{spawn.child}", reports, is_local=not spawn.replica)
+        try:
+            if spawn.role == "detokenizer":
+                self.text = sockets.receiver(f"text-{spawn.child}", TextBatch, is_paced=True, is_local=True)
+            text_address = self.text.address if self.text else ""
+            parent = ParentAddress(self.control.address, text_address, launcher.network if launcher else None)
+            if launcher and spawn.replica:
+                self.process = launcher.start(spawn, parent)
+            else:
+                self.process = LocalProcess(spawn.role, spawn.child, parent, folder)
+        except BaseException:
+            self._close_links()
+            raise
+        self.pid = self.process.pid
+
+    def send(self, message: msgspec.Struct) -> None:
+        if self._inbox:
+            self._inbox.send(message)
+        else:
+            self._unsent.append(message)
+
+    def connect(self) -> None:
+        """Opens the link to the child's inbox, once its address is known, and sends what has waited for it."""
+        if self.inbox_address and not self._inbox:
+            self._inbox = self._sockets.sender(self.inbox_address)
+            while self._unsent:
+                self._inbox.send(self._unsent.popleft())
+
+    def ending(self) -> int | str | None:
+        ending = self.process.ending()
+        if ending is None and self._inbox and self._inbox.was_cut():
+            return "has dropped its link: it has died, or its machine or the network has"
+        return ending
+
+    def kill(self) -> None:
+        """Kills the process without waiting for it, and closes the links."""
+        self.process.kill()
+        self._close_links()
+
+    def _close_links(self) -> None:
+        for link in (self._inbox, self.control, self.text):
+            if link:
+                link.close()
+        self._inbox = None
+
+
+def _import_path(cwd: str) -> list[str]:
+    """Returns sys.path less the user's own folders, unless PYTHONPATH names them.
+
+    A script in such a folder could shadow one of torch's imports.
+    """
+
+    def real(entry: str | Path) -> str:
+        return os.path.realpath(Path(cwd, entry))
+
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    user_folders = {real(Path(script).parent if script else ""), real("")}
+    user_folders -= {real(named) for named in os.environ.get("PYTHONPATH", "").split(os.pathsep) if named}
+    return [
+        entry or "."
+        for entry in map(str, sys.path)
+        if real(entry) not in user_folders or Path(cwd, entry, "continuo", "__init__.py").is_file()
+    ]
