@@ -36,7 +36,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # they are the parent's to act on
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
-    from continuo.engine.orchestrator.parent_link import run_role
+    from continuo.engine.orchestrator.roles import run_role
 
     run_role(role, folder, serial)
     os._exit(1)  # a loop returns only on failure

@@ -12,13 +12,16 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
+from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.interpreter import start_module
+from continuo.engine.threads import in_background
 from continuo.engine.worker.grammars import CACHED_GRAMMARS, GrammarCompiler
 
 _STACK_BYTES = 1 << 20  # less than any of the worker's threads has, so what passes here fits there
@@ -26,11 +29,18 @@ _MEMORY_BYTES = 4 << 30
 
 
 class GrammarChecker:
-    def __init__(self, model: ModelDescription) -> None:
+    def __init__(self, model: ModelDescription, settings: EngineSettings | None = None) -> None:
         self._model = model
         self._process: subprocess.Popen[bytes] | None = None
         self._asking = threading.Lock()
         self._fault_of = functools.lru_cache(CACHED_GRAMMARS)(self._ask)
+
+    def submit(self, grammar: str) -> Future[str]:
+        """Returns a future of why the grammar does not compile, which is empty if it does."""
+        return in_background(lambda: self._fault_of(grammar))
+
+    def processes(self) -> list[dict[str, Any]]:
+        return []
 
     def check(self, grammar: str) -> None:
         """Raises a `ValueError` for a bad one. Safe from several threads."""
@@ -62,6 +72,25 @@ class GrammarChecker:
                 self.close()
                 raise
             return msgspec.json.decode(answer, type=str) if answer else _cause_of_death(process.wait())
+
+
+class InProcessGrammarChecker:
+    """Checks grammars for SPMD, which has no child process. There the grammars are the trainer's own."""
+
+    def __init__(self, model: ModelDescription) -> None:
+        self._compiler = GrammarCompiler(model)
+
+    def submit(self, grammar: str) -> Future[str]:
+        """Like `GrammarChecker.submit`, but the future is done when it returns."""
+        fault = Future[str]()
+        fault.set_result(str(self._compiler.compile(grammar).exception() or ""))
+        return fault
+
+    def processes(self) -> list[dict[str, Any]]:
+        return []
+
+    def close(self) -> None:
+        pass
 
 
 def check_in_this_process(model: ModelDescription) -> Callable[[str], None]:

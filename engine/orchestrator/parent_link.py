@@ -1,100 +1,105 @@
-"""A child's start, and the detokenizer's loop: receive, call the manager, send. A role imports only what it uses."""
+"""A child's side of its link to the front: its sockets, its heartbeat, its log and its last error."""
 
 import gc
 import logging
 import os
+import threading
+import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import zmq
 
-from continuo.engine.orchestrator.heartbeat import HeartbeatSender
-from continuo.engine.orchestrator.sockets import PARENT_ADDRESS_VARIABLE, ParentAddress, Sender, SocketFactory
-from continuo.managers.control_messages import (
-    ON_CALLS,
-    ON_REQUESTS,
-    ON_TOKENS,
-    Failure,
-    Hello,
-    LoadTokenizer,
-    Log,
-    Ready,
-)
+from continuo.configs.errors import BadInputError
+from continuo.engine.orchestrator.sockets import PARENT_ADDRESS_VARIABLE, ParentAddress, Receiver, Sender, SocketFactory
+from continuo.managers.control_messages import Failure, Heartbeat, Hello, Log, Ready, Usage
+
+_HEARTBEAT_INTERVAL_S = 0.2
+
+
+class HeartbeatSender:
+    """Sends heartbeats from a thread, but only while work moves, so a stuck main thread falls silent too."""
+
+    def __init__(self, sender: Sender, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
+        self._turns = 0
+        threading.Thread(target=self._run, args=(sender, progress, usage), daemon=True).start()
+
+    def turn(self) -> None:
+        """Records that the child's loop has gone round."""
+        self._turns += 1
+
+    def wait_for(self, end: Receiver | Sender, event: int = zmq.POLLIN, idle: Callable[[], None] | None = None) -> None:
+        """Waits for a message, or for room to send one, and keeps the heartbeats going meanwhile."""
+        self.turn()
+        while not end.socket.poll(int(_HEARTBEAT_INTERVAL_S * 1000), event):
+            if idle:
+                idle()
+            self.turn()
+
+    def _run(self, sender: Sender, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
+        previous = None
+        while True:
+            current = (self._turns, progress())
+            if current != previous:
+                sender.send(Heartbeat(usage()))
+            previous = current
+            time.sleep(_HEARTBEAT_INTERVAL_S)
 
 
 class _ForwardedLog(logging.Handler):
-    """Any thread may log, so it has a link of its own."""
-
-    def __init__(self, link: Sender) -> None:
+    def __init__(self, sender: Sender) -> None:
         super().__init__()
-        self._link = link
+        self._sender = sender
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._link.send(Log(record.name, record.levelno, self.format(record)))
+        self._sender.send(Log(record.name, record.levelno, _encodable(self.format(record))))
 
 
 class ParentLink:
-    """A child's ends of its links."""
+    """Connects a child to the front, and forwards its log there. `inbox` receives, and `control` sends."""
 
-    def __init__(self, role: str, folder: Path | None, serial: int) -> None:
-        self.contact = msgspec.json.decode(os.environ.pop(PARENT_ADDRESS_VARIABLE), type=ParentAddress)
-        self.folder, self.serial, self.links = folder, serial, SocketFactory(folder, self.contact.network)
+    def __init__(self, folder: Path | None, serial: int, carries: Any, is_paced: bool = False) -> None:
+        self.folder = folder
+        self.serial = serial
+        self.parent = msgspec.json.decode(os.environ.pop(PARENT_ADDRESS_VARIABLE), type=ParentAddress)
+        self.sockets = SocketFactory(folder, self.parent.network)
+        self.contact, self.links, self.announce = self.parent, self.sockets, self.announce_ready
         self.control = self.new_control()
-        carries = {"worker": ON_REQUESTS, "detokenizer": ON_TOKENS, "plugin": ON_CALLS}[role]
-        self.inbox = self.links.receiver(f"inbox-{serial}", carries, is_paced=role == "detokenizer")
+        self.inbox = self.sockets.receiver(f"inbox-{serial}", carries, is_paced=is_paced)
+        self.control.send(Hello(self.inbox.address, os.getpid()))
+        logger = logging.getLogger("continuo")
+        logger.setLevel(logging.DEBUG)  # the front filters
+        logger.addHandler(_ForwardedLog(self.new_control()))
+        logger.propagate = False
+        gc.disable()  # until `announce_ready`: start-up makes many objects and next to no garbage
 
-    def new_control(self) -> Sender:
-        return self.links.sender(self.contact.control, heals=False)
+    def start_heartbeat(
+        self, progress: Callable[[], int] = lambda: 0, usage: Callable[[], Usage] = Usage
+    ) -> HeartbeatSender:
+        """Starts the heartbeats. `progress` is a count that rises inside a long step."""
+        return HeartbeatSender(self.new_control(), progress, usage)
 
-    def announce(self, ready: Ready) -> None:
+    def announce_ready(self, ready: Ready) -> None:
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
         gc.enable()
         self.control.send(ready)
 
+    def report_failure(self, error: Exception, is_secondary: bool = False) -> None:
+        """Sends the error that ends this child. Bad input needs only its message; a bug keeps its traceback."""
+        is_bad_input = type(error) in (ValueError, BadInputError)
+        text = str(error) if is_bad_input else f"{type(error).__name__}: {error}"
+        trace = "" if is_bad_input else "".join(traceback.format_exception(error))
+        self.control.send(Failure(_encodable(text), _encodable(trace), is_bad_input, is_secondary))
+        self.sockets.close(linger_ms=1000)
 
-def run_role(role: str, folder: Path | None, serial: int) -> None:
-    line = ParentLink(role, folder, serial)
-    line.control.send(Hello(line.inbox.address, os.getpid()))
-    logger = logging.getLogger("continuo")
-    logger.setLevel(logging.DEBUG)  # the parent filters
-    logger.addHandler(_ForwardedLog(line.new_control()))
-    logger.propagate = False
-    gc.disable()  # until `announce`: start-up makes many objects and next to no garbage
-    try:
-        if folder and role != "detokenizer":
-            from continuo.engine.pinning.views import keep_views_in
-
-            keep_views_in(folder / f"files-{serial}")
-        if role == "worker":
-            from continuo.engine.orchestrator.worker_loop import run_worker
-
-            run_worker(line)
-        elif role == "plugin":
-            from continuo.engine.orchestrator.plugin_loop import PluginLoop
-
-            PluginLoop(line).run()
-        else:
-            _run_detokenizer(line)
-    except Exception as error:
-        is_bad_input = type(error) is ValueError
-        texts = (str(error), "") if is_bad_input else (f"{type(error).__name__}: {error}", traceback.format_exc())
-        text, trace = (own.encode(errors="replace").decode() for own in texts)
-        line.control.send(Failure(text, trace, is_bad_input, is_secondary=type(error).__name__ == "RankError"))
-        line.links.close(linger_ms=1000)
+    def new_control(self) -> Sender:
+        """Returns a new socket to the front. ZMQ sockets are not thread-safe, so each thread needs its own."""
+        return self.sockets.sender(self.parent.control, heals=False)
 
 
-def _run_detokenizer(line: ParentLink) -> None:
-    from continuo.managers.detokenizer.manager import DetokenizerManager
-    from continuo.managers.vocabulary import Vocabulary, build_tokenizer
-
-    tokens, text = line.inbox, line.links.sender(line.contact.text, is_paced=True)
-    setup: LoadTokenizer = tokens.receive()
-    detokenizer = DetokenizerManager(Vocabulary(build_tokenizer(setup.spec)))
-    del setup
-    heartbeat = HeartbeatSender(line.new_control())
-    line.announce(Ready())
-    while True:
-        heartbeat.wait_for(text, zmq.POLLOUT)
-        heartbeat.wait_for(tokens)
-        text.send(detokenizer.process(tokens.receive()))
+def _encodable(text: str) -> str:
+    """Replaces lone surrogates, which msgpack refuses."""
+    return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The transfer layer alone, with tensors that mean nothing, over real sockets and real shared memory."""
+"""The transport alone, with tensors that mean nothing, over real sockets and real shared memory."""
 
 import itertools
 import shutil
@@ -15,10 +15,9 @@ import zmq
 from continuo.engine.orchestrator.folders import private_folder
 from continuo.engine.orchestrator.sockets import Network, SocketFactory
 from continuo.engine.orchestrator.transport import transport as transport_module
-from continuo.engine.orchestrator.transport.messages import Wanted
 from continuo.engine.orchestrator.transport.shm_ring import NUM_SLOTS, SLOT_BYTES, ShmRing
-from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
 from continuo.engine.orchestrator.transport.transport import TensorTransport
+from continuo.engine.tensor_rows import TensorRows, Wanted
 from continuo.managers.control_messages import ON_REQUESTS, ReleaseTransfer
 from support.engines import wait_until
 
@@ -26,15 +25,16 @@ NETWORK = Network("127.0.0.1", *zmq.curve_keypair())
 
 
 @pytest.fixture
-def docks(request, monkeypatch):
+def transports(request, monkeypatch):
     """A sender and a receiver: on one host, or as if on two."""
-    folder, is_apart = private_folder(), getattr(request, "param", "") == "two hosts"
+    folder = private_folder()
+    is_apart = getattr(request, "param", "") == "two hosts"
     if is_apart:
         monkeypatch.setattr(transport_module, "host_id", lambda: "")
     pair = [TensorTransport(SocketFactory(folder, NETWORK if is_apart else None), name, 1.0) for name in "ab"]
     yield pair
-    for dock in pair:
-        dock.close()
+    for transport in pair:
+        transport.close()
     shutil.rmtree(folder)
 
 
@@ -42,19 +42,21 @@ def rings():
     return Path("/proc/self/maps").read_text().count("continuo-ring")
 
 
-def move(docks, source, target, transfer_id=0):
-    docks[0].offer(transfer_id, {b"x": TensorRows(source)})
-    return docks[1].fetch(transfer_id, docks[0].address, {b"x": Wanted(TensorRows(target))}).result(10)
+def move(transports, source, target, transfer_id=0):
+    transports[0].offer(transfer_id, {b"x": TensorRows(source)})
+    return transports[1].fetch(transfer_id, transports[0].address, {b"x": Wanted(TensorRows(target))}).result(10)
 
 
-@pytest.mark.parametrize("docks", ["one host", "two hosts"], indirect=True)
-def test_only_the_wanted_rows_arrive_in_their_places(docks):
-    sender, receiver = docks
+@pytest.mark.parametrize("transports", ["one host", "two hosts"], indirect=True)
+def test_only_the_wanted_rows_arrive_in_their_places(transports):
+    sender, receiver = transports
     source = [torch.randn(9, 3, SLOT_BYTES // 16), torch.randn(9, 5).bfloat16(), torch.randn(9, 1) > 0]
-    target, wide = [torch.zeros_like(own) for own in source], torch.randn(2, SLOT_BYTES // 3)  # a row beyond a slot
+    target = [torch.zeros_like(tensor) for tensor in source]
+    wide = torch.randn(2, SLOT_BYTES // 3)  # each row is larger than a slot
+    wide_copy = torch.zeros_like(wide)
     wanted = {
         b"some": Wanted(TensorRows(target, range(8)), first=1),
-        b"wide": Wanted(TensorRows([copy := torch.zeros_like(wide)])),
+        b"wide": Wanted(TensorRows([wide_copy])),
     }
     sender.offer(7, None)
     fetch = receiver.fetch(7, sender.address, wanted)
@@ -62,20 +64,27 @@ def test_only_the_wanted_rows_arrive_in_their_places(docks):
     assert not fetch.done()  # it waits for the promise
     sender.offer(7, {b"some": TensorRows(source, range(8, -1, -1)), b"wide": TensorRows([wide])})
     outcome = fetch.result(10)
-    assert (outcome.error, outcome.size) == (None, 7 * sum(own[0].nbytes for own in source) + wide.nbytes)
-    for ours, theirs in zip(target, source, strict=True):
-        assert (torch.equal(ours[1:8], theirs.flip(0)[1:8]), ours[[0, 8]].any()) == (True, False)
-    assert (torch.equal(copy, wide), bool(rings())) == (True, sender.address.startswith("ipc"))
+    assert outcome.error is None
+    assert outcome.size == 7 * sum(tensor[0].nbytes for tensor in source) + wide.nbytes
+    for received, sent in zip(target, source, strict=True):
+        assert torch.equal(received[1:8], sent.flip(0)[1:8])
+        assert not received[[0, 8]].any()
+    assert torch.equal(wide_copy, wide)
+    assert bool(rings()) == sender.address.startswith("ipc")
     wait_until(lambda: not sender.slots_in_use)
 
 
-def test_more_fetches_than_slots_take_turns_and_the_ring_goes_when_idle(docks):
-    sender, receiver = docks
-    source, targets = torch.randn(64, 1000), torch.zeros(5 * NUM_SLOTS, 64, 1000)
+def test_more_fetches_than_slots_take_turns_and_the_ring_goes_when_idle(transports):
+    sender, receiver = transports
+    source = torch.randn(64, 1000)
+    targets = torch.zeros(5 * NUM_SLOTS, 64, 1000)
     for transfer_id in range(len(targets)):
         sender.offer(transfer_id, {b"x": TensorRows([source])})
-    fetches = [receiver.fetch(i, sender.address, {b"x": Wanted(TensorRows([own]))}) for i, own in enumerate(targets)]
-    assert ({fetch.result(10).error for fetch in fetches}, (targets == source).all()) == ({None}, True)
+    fetches = [
+        receiver.fetch(i, sender.address, {b"x": Wanted(TensorRows([target]))}) for i, target in enumerate(targets)
+    ]
+    assert {fetch.result(10).error for fetch in fetches} == {None}
+    assert (targets == source).all()
     wait_until(lambda: not rings(), 5)
 
 
@@ -88,56 +97,66 @@ def test_more_fetches_than_slots_take_turns_and_the_ring_goes_when_idle(docks):
         ([torch.zeros(4, 2, 3)] * 2, "has 1 tensors"),
     ],
 )
-def test_another_shape_is_refused(docks, target, error):
-    assert error in move(docks, [torch.ones(4, 2, 3)], target).error
+def test_another_shape_is_refused(transports, target, error):
+    assert error in move(transports, [torch.ones(4, 2, 3)], target).error
     assert not target[0].any()
 
 
-@pytest.mark.parametrize("docks", ["two hosts"], indirect=True)
-def test_a_changed_byte_fails_the_checksum(docks, monkeypatch):
+@pytest.mark.parametrize("transports", ["two hosts"], indirect=True)
+def test_a_changed_byte_fails_the_checksum(transports, monkeypatch):
     def checksum_and_then_damage(data):
         checksum = crc32(data)
         if isinstance(data.obj, np.ndarray):  # the sender's
             data[0] ^= 1
         return checksum
 
-    crc32, target = zlib.crc32, torch.zeros(4, 9000)
+    crc32 = zlib.crc32
+    target = torch.zeros(4, 9000)
     monkeypatch.setattr(zlib, "crc32", checksum_and_then_damage)
-    assert ("checksum" in move(docks, [torch.ones(4, 9000)], [target]).error, target.any()) == (True, False)
+    assert "checksum" in move(transports, [torch.ones(4, 9000)], [target]).error
+    assert not target.any()
 
 
-def test_a_slot_that_was_filled_again_is_noticed(docks, monkeypatch):
+def test_a_slot_that_was_filled_again_is_noticed(transports, monkeypatch):
     def write_late(rows, *piece):
-        docks[0].withdraw(0)
-        docks[0]._ring.take(1)
+        transports[0].withdraw(0)
+        transports[0]._ring.take(1)
 
     monkeypatch.setattr(TensorRows, "write", write_late)
-    assert "taken back" in move(docks, [torch.ones(4, 3)], [torch.zeros(4, 3)]).error
+    assert "taken back" in move(transports, [torch.ones(4, 3)], [torch.zeros(4, 3)]).error
 
 
-def test_a_ring_that_cannot_be_opened_gives_way_to_frames(docks):
-    docks[0]._ring, target = ShmRing(), torch.zeros(4, 3)
-    docks[0]._ring._path, docks[0]._ring.taken = "/nowhere", {}
-    docks[0]._peer(docks[1].address)  # or an idle ring would be dropped
-    assert (move(docks, [torch.ones(4, 3)], [target]).error, target.all()) == (None, True)
+def test_a_ring_that_cannot_be_opened_gives_way_to_frames(transports):
+    sender, receiver = transports
+    sender._ring = ShmRing()
+    sender._ring._path = "/nowhere"
+    sender._peer(receiver.address)  # or an idle ring would be dropped
+    target = torch.zeros(4, 3)
+    assert move(transports, [torch.ones(4, 3)], [target]).error is None
+    assert target.all()
 
 
-def test_a_fetch_ends_when_it_is_late_or_withdrawn(docks):
-    sender, receiver = docks
+def test_a_fetch_ends_when_it_is_late_or_withdrawn(transports):
+    sender, receiver = transports
     wanted = {b"x": Wanted(TensorRows([torch.zeros(4, 3)]))}
     for transfer_id in range(3):
         sender.offer(transfer_id, None)
     late, dropped, called_off = (receiver.fetch(transfer_id, sender.address, wanted) for transfer_id in range(3))
-    receiver.withdraw(1), sender.withdraw(2)
-    assert ("withdrawn" in dropped.result(0).error, "lacks" in called_off.result(5).error) == (True, True)
+    receiver.withdraw(1)
+    sender.withdraw(2)
+    assert "withdrawn" in dropped.result(0).error
+    assert "lacks" in called_off.result(5).error
     assert "nothing came for 1 s" in late.result(5).error
 
 
 def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
-    ours, context = SocketFactory(None, NETWORK), zmq.Context()
-    inbox, strangers = ours.receiver("inbox", ON_REQUESTS), []
+    sockets = SocketFactory(None, NETWORK)
+    inbox = sockets.receiver("inbox", ON_REQUESTS)
+    context = zmq.Context()
+    strangers = []
     for kind, has_keys in itertools.product([zmq.PUSH, zmq.PULL], [False, True]):
-        strangers.append(socket := context.socket(kind))
+        socket = context.socket(kind)
+        strangers.append(socket)
         if has_keys:  # of its own, and it even knows the public one
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_serverkey = NETWORK.public_key
@@ -145,18 +164,21 @@ def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
         if kind == zmq.PUSH:
             socket.send(msgspec.msgpack.encode(ReleaseTransfer(666)))
     impostor = context.socket(zmq.PULL)  # on a port that a dead child has left
-    ours.sender(f"tcp://127.0.0.1:{impostor.bind_to_random_port('tcp://127.0.0.1')}").send(ReleaseTransfer(2))
+    sockets.sender(f"tcp://127.0.0.1:{impostor.bind_to_random_port('tcp://127.0.0.1')}").send(ReleaseTransfer(2))
     time.sleep(0.5)
-    ours.sender(inbox.address).send(ReleaseTransfer(1))
-    assert (inbox.receive(), inbox.has_message()) == (ReleaseTransfer(1), False)
+    sockets.sender(inbox.address).send(ReleaseTransfer(1))
+    assert inbox.receive() == ReleaseTransfer(1)
+    assert not inbox.has_message()
     assert not any(socket.poll(0) for socket in (impostor, *strangers))
-    context.destroy(0), ours.close()
+    context.destroy(0)
+    sockets.close()
 
 
-def test_docks_meet_after_a_cleaner_has_taken_their_sockets(docks):
-    shutil.rmtree(Path(docks[0].address.removeprefix("ipc://")).parent)
-    for dock in docks:
-        dock._timeout_s = 10
-    source, target = torch.arange(12.0).view(3, 4), torch.zeros(3, 4)
-    assert move(docks, [source], [target]).error is None
+def test_transports_meet_after_a_cleaner_has_taken_their_sockets(transports):
+    shutil.rmtree(Path(transports[0].address.removeprefix("ipc://")).parent)
+    for transport in transports:
+        transport._timeout_s = 10
+    source = torch.arange(12.0).view(3, 4)
+    target = torch.zeros(3, 4)
+    assert move(transports, [source], [target]).error is None
     assert torch.equal(source, target)

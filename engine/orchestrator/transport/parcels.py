@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from continuo.engine.orchestrator.transport.messages import Wanted
-from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
-from continuo.engine.orchestrator.transport.transport import Outcome, TensorTransport
+from continuo.engine.orchestrator.transport.transport import TensorTransport
+from continuo.engine.tensor_rows import Outcome, TensorRows, Wanted
 
 Layouts = dict[str, tuple[str, tuple[int, ...]]]
 

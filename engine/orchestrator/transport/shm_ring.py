@@ -15,58 +15,71 @@ from typing import NamedTuple
 
 import numpy as np
 
-from continuo.engine.orchestrator.transport.tensor_rows import Bytes
+from continuo.engine.tensor_rows import Bytes
 
-NUM_SLOTS, SLOT_BYTES = 4, 8 << 20
-_HEADER_BYTES = 4096
+NUM_SLOTS = 4
+SLOT_BYTES = 8 << 20
+_HEADER_BYTES = 4096  # holds each slot's stamp
+_RING_BYTES = _HEADER_BYTES + NUM_SLOTS * SLOT_BYTES
 
 
 class Slot(NamedTuple):
-    ring: str  # a path at which to open it
-    ring_id: int  # paths are used again
+    """One filling of one slot."""
+
+    ring_path: str
+    ring_id: int  # a later ring may get the same path
     place: int
     stamp: int
 
 
 @functools.cache
 def host_id() -> str:
-    """The same in processes that can open one another's rings. Empty where there are none."""
+    """Returns a string that is equal in processes that can open one another's rings. It is empty without /proc."""
     with contextlib.suppress(OSError):
-        spaces = [str(Path("/proc/self/ns", name).readlink()) for name in ("pid", "net")]
-        return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text(), str(os.geteuid()), *spaces])
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespaces = [str(Path("/proc/self/ns", name).readlink()) for name in ("pid", "net")]
+        return " ".join([boot_id, str(os.geteuid()), *namespaces])
     return ""
 
 
-class _Memory:
+class _Mapping:
     def __init__(self, descriptor: int, access: int) -> None:
-        whole = np.frombuffer(mmap.mmap(descriptor, _HEADER_BYTES + NUM_SLOTS * SLOT_BYTES, access=access), np.uint8)
-        self.stamps = whole[: 8 * NUM_SLOTS].view(np.uint64)
-        self.slots: Bytes = whole[_HEADER_BYTES:].reshape(NUM_SLOTS, SLOT_BYTES)
+        memory = np.frombuffer(mmap.mmap(descriptor, _RING_BYTES, access=access), np.uint8)
+        self.stamps = memory[: 8 * NUM_SLOTS].view(np.uint64)
+        self.slots: Bytes = memory[_HEADER_BYTES:].reshape(NUM_SLOTS, SLOT_BYTES)
 
 
-class ShmRing(_Memory):
+class ShmRing(_Mapping):
+    """The sender's writable ring."""
+
     def __init__(self) -> None:
         self._file = os.fdopen(os.memfd_create("continuo-ring"), "r+b", 0)
-        self._file.truncate(_HEADER_BYTES + NUM_SLOTS * SLOT_BYTES)
+        self._file.truncate(_RING_BYTES)
         super().__init__(self._file.fileno(), mmap.ACCESS_WRITE)
-        self._path, self._id = f"/proc/{os.getpid()}/fd/{self._file.fileno()}", secrets.randbits(62)
-        self._stamps = itertools.count(self._id + 1)
-        self.taken: dict[Slot, int] = {}  # with the shipment that each is for
+        self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self._id = secrets.randbits(62)
+        self._new_stamps = itertools.count(self._id + 1)
+        self.taken: dict[Slot, int] = {}  # the transfer id of each slot in use
 
     def take(self, transfer_id: int) -> Slot | None:
-        if not (free := set(range(NUM_SLOTS)) - {slot.place for slot in self.taken}):
+        """Reserves a slot for the caller to fill. Returns None if all are in use."""
+        free = set(range(NUM_SLOTS)) - {slot.place for slot in self.taken}
+        if not free:
             return None
-        slot = Slot(self._path, self._id, min(free), next(self._stamps))
-        self.stamps[slot.place], self.taken[slot] = slot.stamp, transfer_id  # before a byte of the old filling changes
+        slot = Slot(self._path, self._id, min(free), next(self._new_stamps))
+        self.stamps[slot.place] = slot.stamp  # before a byte of the old filling changes
+        self.taken[slot] = transfer_id
         return slot
 
     def close(self) -> None:
         self._file.close()
 
 
-class ShmRingReader(_Memory):
+class ShmRingReader(_Mapping):
+    """A receiver's read-only view of the ring that holds `slot`."""
+
     def __init__(self, slot: Slot) -> None:
-        with Path(slot.ring).open("rb") as file:
+        with Path(slot.ring_path).open("rb") as file:
             super().__init__(file.fileno(), mmap.ACCESS_READ)
         self.id = slot.ring_id
 

@@ -1,7 +1,7 @@
-"""A process's one door for tensors. A thread does the copying, so it overlaps the process's own work.
+"""Sends and receives rows of tensors. A thread does the copying, so it overlaps the process's own work.
 
-A sender offers a shipment, which is named sets of rows. A receiver that has room for some of them fetches those, a few
-chunks at a time: through the sender's ring on the same host, and otherwise in ZMQ frames, with checksums.
+A sender offers named sets of rows under a transfer id. A receiver that has room for some of them fetches those, a few
+chunks at a time: through the sender's shared memory on the same host, and otherwise in ZMQ frames, with checksums.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import zmq
@@ -22,15 +21,16 @@ from continuo.engine.orchestrator.sockets import Sender, SocketFactory
 from continuo.engine.orchestrator.transport.messages import (
     ChunkReply,
     ChunkRequest,
-    Freed,
     Piece,
-    Wanted,
-    chunks_of,
-    mismatch,
+    SlotFreed,
+    chunk_size,
+    find_mismatch,
     spans,
+    split_into_chunks,
 )
-from continuo.engine.orchestrator.transport.shm_ring import SLOT_BYTES, ShmRing, ShmRingReader, host_id
-from continuo.engine.orchestrator.transport.tensor_rows import Bytes, TensorRows
+from continuo.engine.orchestrator.transport.shm_ring import SLOT_BYTES, ShmRing, ShmRingReader, Slot, host_id
+from continuo.engine.tensor_rows import Bytes, TensorRows, Wanted
+from continuo.engine.tensor_rows import Outcome as Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +38,12 @@ _CHUNKS_AHEAD = 2  # so that one is filled while another is read
 _TICK_MS = 200
 
 
-class Outcome(NamedTuple):
-    error: str | None
-    size: int
-    seconds: float
-
-
 @dataclass(slots=True)
 class _Peer:
-    link: Sender
+    sender: Sender
     used_at: float = 0.0
     ring: ShmRingReader | None = None
-    has_open_ring: bool = True  # until it turns out that it cannot be opened from here
+    can_open_ring: bool = True  # until a try has failed
 
 
 @dataclass(slots=True)
@@ -58,183 +52,196 @@ class _Fetch:
     wanted: Mapping[bytes, Wanted]
     chunks: list[list[Piece]]
     done: Future[Outcome] = field(default_factory=Future)
-    num_asked: int = 0
+    num_requested: int = 0
     awaited: set[int] = field(default_factory=set)
-    began: float = field(default_factory=time.monotonic)
-    moved_at: float = field(default_factory=time.monotonic)
+    began_at: float = field(default_factory=time.monotonic)
+    progressed_at: float = field(default_factory=time.monotonic)
+
+    def write(self, chunk: int, data: Bytes) -> None:
+        for piece, span in spans(self.chunks[chunk]):
+            self.wanted[piece.name].into.write(piece.part, piece.first, piece.count, data[span])
 
 
 class TensorTransport:
-    """Shipments have numbers, which the caller keeps unique. The methods are safe from any thread."""
+    """One process's end of all its transfers. Callers keep transfer ids unique. Safe from any thread."""
 
-    def __init__(self, links: SocketFactory, name: str, timeout_s: float) -> None:
-        """It takes `links` for its own."""
-        self._links, self._timeout_s = links, timeout_s
-        self._inbox = links.receiver(name, ChunkRequest | ChunkReply | Freed)
+    def __init__(self, sockets: SocketFactory, name: str, timeout_s: float) -> None:
+        """Starts the copying thread, which takes `sockets` over."""
+        self._sockets = sockets
+        self._timeout_s = timeout_s
+        self._inbox = sockets.receiver(name, ChunkRequest | ChunkReply | SlotFreed)
         self.address = self._inbox.address
-        self._offers: dict[int, Mapping[bytes, TensorRows] | None] = {}  # None is a promise
+        self._offers: dict[int, Mapping[bytes, TensorRows] | None] = {}
         self._fetches: dict[int, _Fetch] = {}
-        self._pulls: list[ChunkRequest] = []  # that wait for their offer, or for a slot
+        self._unanswered: list[ChunkRequest] = []  # these wait for their rows, or for a slot
         self._peers: dict[str, _Peer] = {}
         self._ring: ShmRing | None = None
-        self._lock, self._is_closing = threading.Lock(), False
-        self._bell, self._bell_push = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name="continuo-dock", daemon=True)
+        self._lock = threading.Lock()
+        self._is_closing = False
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="continuo-transport", daemon=True)
         self._thread.start()
 
     @property
     def slots_in_use(self) -> int:
-        return len(ring.taken) if (ring := self._ring) else 0
+        ring = self._ring
+        return len(ring.taken) if ring else 0
 
-    def offer(self, transfer_id: int, cargo: Mapping[bytes, TensorRows] | None) -> None:
-        """With no cargo it is a promise, for which a fetch waits. The rows must not change until `withdraw`."""
+    def offer(self, transfer_id: int, rows: Mapping[bytes, TensorRows] | None) -> None:
+        """Lets others fetch `rows`, which must not change until `withdraw`. With None, fetches wait for the rows."""
         with self._lock:
-            self._offers[transfer_id] = cargo
-        self._ring_bell()
+            self._offers[transfer_id] = rows
+        self._wake()
 
     def fetch(self, transfer_id: int, source: str, wanted: Mapping[bytes, Wanted]) -> Future[Outcome]:
-        """After an error, the rows may hold anything."""
+        """Starts copying rows from the transport at `source`. After an error, the rows may hold anything."""
+        fetch = _Fetch(source, wanted, split_into_chunks(wanted))
         with self._lock:
-            fetch = self._fetches[transfer_id] = _Fetch(source, wanted, chunks_of(wanted))
-        self._ring_bell()
+            self._fetches[transfer_id] = fetch
+        self._wake()
         return fetch.done
 
     def withdraw(self, transfer_id: int) -> None:
         """Ends an offer or a fetch. Once it returns, none of its rows is touched again."""
         with self._lock:
             self._offers.pop(transfer_id, None)
-            self._end(transfer_id, "it was withdrawn")
+            self._end_fetch(transfer_id, "it was withdrawn")
             if ring := self._ring:
                 ring.taken = {slot: owner for slot, owner in ring.taken.items() if owner != transfer_id}
-        self._ring_bell()
+        self._wake()
 
     def close(self) -> None:
         self._is_closing = True
-        self._ring_bell()
+        self._wake()
         self._thread.join()
-        for own in (self._links, self._bell, self._bell_push, self._ring):
-            if own:
-                own.close()
+        for resource in (self._sockets, self._wakeup_reader, self._wakeup_writer, self._ring):
+            if resource:
+                resource.close()
 
-    def _ring_bell(self) -> None:
+    def _wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell_push.send(b"\0", socket.MSG_DONTWAIT)
+            self._wakeup_writer.send(b"\0", socket.MSG_DONTWAIT)
 
     def _run(self) -> None:
         poller = zmq.Poller()
-        for source in (self._inbox.socket, self._bell.fileno()):
-            poller.register(source, zmq.POLLIN)
+        poller.register(self._inbox.socket, zmq.POLLIN)
+        poller.register(self._wakeup_reader.fileno(), zmq.POLLIN)
         while not self._is_closing:
-            if self._bell.fileno() in dict(poller.poll(_TICK_MS if self._peers else None)):
-                self._bell.recv(4096)
+            readable = dict(poller.poll(_TICK_MS if self._peers else None))
+            if self._wakeup_reader.fileno() in readable:
+                self._wakeup_reader.recv(4096)
             with self._lock:
                 try:
-                    self._turn()
+                    self._step()
                 except Exception as error:  # such as a lack of memory; the receivers will compute the rows themselves
                     logger.exception("a transfer failed")
-                    self._pulls = []
+                    self._unanswered = []
                     for transfer_id in list(self._fetches):
-                        self._end(transfer_id, repr(error))
+                        self._end_fetch(transfer_id, repr(error))
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
         if self._inbox.has_message():
             match self._inbox.receive_with_frame():
-                case ChunkRequest() as pull, _:
-                    self._pulls.append(pull)
-                case ChunkReply() as filled, frame:
-                    self._take_in(filled, frame)
-                case Freed(slot), _ if self._ring:
+                case ChunkRequest() as request, _:
+                    self._unanswered.append(request)
+                case ChunkReply() as reply, frame:
+                    self._receive_chunk(reply, frame)
+                case SlotFreed(slot), _ if self._ring:
                     self._ring.taken.pop(slot, None)
-        self._pulls = [pull for pull in self._pulls if not self._fill(pull)]
+        self._unanswered = [request for request in self._unanswered if not self._answer(request)]
         for transfer_id, fetch in list(self._fetches.items()):
-            self._ask_for_more(transfer_id, fetch)
+            self._advance_fetch(transfer_id, fetch)
         self._drop_idle_peers()
 
-    def _fill(self, pull: ChunkRequest) -> bool:
-        """Returns whether it has been answered."""
-        if (cargo := self._offers.get(pull.transfer_id, {})) is None:
+    def _answer(self, request: ChunkRequest) -> bool:
+        """Sends the chunk, or why there is none. Returns False if the request must wait."""
+        offered = self._offers.get(request.transfer_id, {})
+        if offered is None:
             return False
-        link, size, slot = self._peer(pull.reply_to).link, sum(piece.size for piece in pull.pieces), None
-        if error := next(filter(None, (mismatch(piece, cargo) for piece in pull.pieces)), None):
-            link.send(ChunkReply(pull.transfer_id, pull.chunk, error))
+        sender = self._peer(request.reply_to).sender
+        if error := find_mismatch(request.pieces, offered):
+            sender.send(ChunkReply(request.transfer_id, request.chunk, error))
             return True
-        if pull.host and pull.host == host_id() and size <= SLOT_BYTES:
+        size = chunk_size(request.pieces)
+        if request.host and request.host == host_id() and size <= SLOT_BYTES:
             self._ring = self._ring or ShmRing()
-            if (slot := self._ring.take(pull.transfer_id)) is None:
+            slot = self._ring.take(request.transfer_id)
+            if slot is None:
                 return False
-        data = self._ring.slots[slot.place] if slot and self._ring else np.empty(size, np.uint8)
-        for piece, span in spans(pull.pieces):
-            cargo[piece.name].read(piece.part, piece.first, piece.count, data[span])
-        if slot:
-            link.send(ChunkReply(pull.transfer_id, pull.chunk, slot=slot))
+            _read_pieces(offered, request.pieces, self._ring.slots[slot.place])
+            sender.send(ChunkReply(request.transfer_id, request.chunk, slot=slot))
         else:
-            link.send_with_frame(ChunkReply(pull.transfer_id, pull.chunk, checksum=zlib.crc32(data.data)), data.data)
+            data = np.empty(size, np.uint8)
+            _read_pieces(offered, request.pieces, data)
+            reply = ChunkReply(request.transfer_id, request.chunk, checksum=zlib.crc32(data.data))
+            sender.send_with_frame(reply, data.data)
         return True
 
-    def _ask_for_more(self, transfer_id: int, fetch: _Fetch) -> None:
-        while len(fetch.awaited) < _CHUNKS_AHEAD and fetch.num_asked < len(fetch.chunks):
-            self._ask(transfer_id, fetch, fetch.num_asked)
-            fetch.num_asked += 1
+    def _advance_fetch(self, transfer_id: int, fetch: _Fetch) -> None:
+        while len(fetch.awaited) < _CHUNKS_AHEAD and fetch.num_requested < len(fetch.chunks):
+            self._request_chunk(transfer_id, fetch, fetch.num_requested)
+            fetch.num_requested += 1
         if not fetch.awaited:
-            self._end(transfer_id, None)
-        elif time.monotonic() - fetch.moved_at > self._timeout_s:
-            self._end(transfer_id, f"nothing came for {self._timeout_s:g} s (--transfer-timeout)")
+            self._end_fetch(transfer_id, None)
+        elif time.monotonic() - fetch.progressed_at > self._timeout_s:
+            self._end_fetch(transfer_id, f"nothing came for {self._timeout_s:g} s (--transfer-timeout)")
 
-    def _ask(self, transfer_id: int, fetch: _Fetch, chunk: int) -> None:
+    def _request_chunk(self, transfer_id: int, fetch: _Fetch, chunk: int) -> None:
         peer = self._peer(fetch.source)
-        peer.link.send(
-            ChunkRequest(transfer_id, chunk, fetch.chunks[chunk], self.address, host_id() * peer.has_open_ring)
-        )
+        host = host_id() if peer.can_open_ring else ""
+        peer.sender.send(ChunkRequest(transfer_id, chunk, fetch.chunks[chunk], self.address, host))
         fetch.awaited.add(chunk)
 
-    def _take_in(self, filled: ChunkReply, frame: memoryview | None) -> None:
-        if not (fetch := self._fetches.get(filled.transfer_id)) or filled.chunk not in fetch.awaited:
+    def _receive_chunk(self, reply: ChunkReply, frame: memoryview | None) -> None:
+        fetch = self._fetches.get(reply.transfer_id)
+        if not fetch or reply.chunk not in fetch.awaited:
             return  # its slot is freed when the sender withdraws
-        peer, pieces, error = self._peer(fetch.source), fetch.chunks[filled.chunk], filled.error
-        if slot := filled.slot:
-            try:
-                peer.ring = ring = peer.ring if peer.ring and peer.ring.id == slot.ring_id else ShmRingReader(slot)
-            except (OSError, ValueError):
-                peer.has_open_ring = False
-                self._ask(filled.transfer_id, fetch, filled.chunk)
-                return peer.link.send(Freed(slot))
-            _unpack(fetch, pieces, ring.slots[slot.place])
-            error = None if ring.still_holds(slot) else "a slot was taken back before it was read"
-            peer.link.send(Freed(slot))
-        elif not error:
-            if (
-                frame is None
-                or len(frame) != sum(piece.size for piece in pieces)
-                or zlib.crc32(frame) != filled.checksum
-            ):
-                error = "a chunk has the wrong length or checksum"
-            else:
-                _unpack(fetch, pieces, np.frombuffer(frame, np.uint8))
-        fetch.awaited.remove(filled.chunk)
-        fetch.moved_at = time.monotonic()
-        if error:
-            self._end(filled.transfer_id, error)
+        fetch.awaited.remove(reply.chunk)
+        if reply.error:
+            self._end_fetch(reply.transfer_id, reply.error)
+        elif reply.slot:
+            self._copy_from_slot(fetch, reply, reply.slot)
+        elif frame and len(frame) == chunk_size(fetch.chunks[reply.chunk]) and zlib.crc32(frame) == reply.checksum:
+            fetch.write(reply.chunk, np.frombuffer(frame, np.uint8))
+        else:
+            self._end_fetch(reply.transfer_id, "a chunk has the wrong length or checksum")
+        fetch.progressed_at = time.monotonic()
 
-    def _end(self, transfer_id: int, error: str | None) -> None:
+    def _copy_from_slot(self, fetch: _Fetch, reply: ChunkReply, slot: Slot) -> None:
+        peer = self._peer(fetch.source)
+        try:
+            if not peer.ring or peer.ring.id != slot.ring_id:
+                peer.ring = ShmRingReader(slot)
+        except (OSError, ValueError):  # ask for it again, in a frame
+            peer.can_open_ring = False
+            self._request_chunk(reply.transfer_id, fetch, reply.chunk)
+        else:
+            fetch.write(reply.chunk, peer.ring.slots[slot.place])
+            if not peer.ring.still_holds(slot):
+                self._end_fetch(reply.transfer_id, "a slot was taken back before it was read")
+        peer.sender.send(SlotFreed(slot))
+
+    def _end_fetch(self, transfer_id: int, error: str | None) -> None:
         if fetch := self._fetches.pop(transfer_id, None):
-            size = 0 if error else sum(piece.size for pieces in fetch.chunks for piece in pieces)
-            fetch.done.set_result(Outcome(error, size, time.monotonic() - fetch.began))
+            size = 0 if error else sum(map(chunk_size, fetch.chunks))
+            fetch.done.set_result(Outcome(error, size, time.monotonic() - fetch.began_at))
 
     def _peer(self, address: str) -> _Peer:
-        peer = self._peers[address] = self._peers.get(address) or _Peer(self._links.sender(address))
-        peer.used_at = time.monotonic()
-        return peer
+        if address not in self._peers:
+            self._peers[address] = _Peer(self._sockets.sender(address))
+        self._peers[address].used_at = time.monotonic()
+        return self._peers[address]
 
     def _drop_idle_peers(self) -> None:
-        """They may be dead, and then only this mapping keeps their ring."""
+        """Forgets peers that have been idle for long. A dead peer's ring lives as long as this process maps it."""
         for address, peer in list(self._peers.items()):
             if time.monotonic() - peer.used_at > 1.5 * self._timeout_s:
-                self._peers.pop(address).link.close()
+                self._peers.pop(address).sender.close()
         if self._ring and not (self._peers or self._ring.taken):
             self._ring.close()
             self._ring = None
 
 
-def _unpack(fetch: _Fetch, pieces: list[Piece], data: Bytes) -> None:
+def _read_pieces(offered: Mapping[bytes, TensorRows], pieces: list[Piece], out: Bytes) -> None:
     for piece, span in spans(pieces):
-        fetch.wanted[piece.name].into.write(piece.part, piece.first, piece.count, data[span])
+        offered[piece.name].read(piece.part, piece.first, piece.count, out[span])

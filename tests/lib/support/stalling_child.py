@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def stall_transfers(switch):
-    from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
+    from continuo.engine.tensor_rows import TensorRows
 
     write = TensorRows.write
 
