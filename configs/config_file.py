@@ -26,7 +26,8 @@ def open_config(config: Any) -> ConfigFile | None:
 
 
 def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    from continuo.configs.strict_yaml import parse_settings  # here, so that a start without a file does not pay for it
+    # Imported here, so that a start without a file does not pay for yaml.
+    from continuo.configs.strict_yaml import parse_settings
 
     values = parse_settings(read_text(path), str(path))
     version = values.pop("version", CONFIG_FORMAT_VERSION)

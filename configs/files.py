@@ -1,18 +1,9 @@
 """Reads the text files that users write, however their editor saved them."""
 
-import codecs
 import json
 import os
 from pathlib import Path
 from typing import Any
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-# Without a mark, UTF-16 shows by the zero bytes of its first two characters.
-_UNMARKED: dict[tuple[bool, ...], str] = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -34,14 +25,13 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def encoding_of(first_bytes: bytes) -> str:
-    zeros = tuple(byte == 0 for byte in first_bytes[:4])
-    marked = (name for marks, name in _ENCODINGS if first_bytes.startswith(marks))
-    return next(marked, _UNMARKED.get(zeros, "utf-8-sig"))
+    return json.detect_encoding(first_bytes)
 
 
 def decode_text(data: bytes, source: str) -> str:
+    """Returns UTF-8, UTF-16 or UTF-32 text, with line feeds for its line endings."""
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None

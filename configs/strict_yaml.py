@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from continuo.configs.access import PROTECTIONS
-from continuo.configs.limits import MAX_JSON_DEPTH
 
 # These look like a space, or like nothing, and to YAML they are letters.
 _ODD_SPACE = "[\u00a0\u00ad\u1680\u2000-\u200b\u200e\u200f\u202f\u205f\u2060\u3000\ufeff]"
@@ -19,9 +18,64 @@ _QUOTED_BY_PARSER = re.compile(r"""(alias|anchor|tag|handle|character|found) (?!
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML's safe loader, but a name may not be repeated and a value keeps its spelling."""
+
+    def __init__(self, text: str, source: str) -> None:
+        super().__init__(text)
+        self._source = source
+        self._root: yaml.Node | None = None
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        self._root = node
+        return super().construct_document(node)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node in self.recursive_objects:
+            raise ValueError(f"{_place(self._source, node)} contains itself")
+        return super().construct_object(node, deep)
+
+    def scalar(self, node: yaml.ScalarNode) -> Any:
+        _check_unquoted(node, self._source)
+        try:
+            value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        except (ValueError, KeyError, AttributeError):  # it only looked like a date, or a number
+            return node.value
+        # YAML would read a revision of 0123 as 83, and a name of 1.10 as 1.1.
+        is_exact_number = type(value) in (int, float) and str(value) == node.value
+        return value if is_exact_number or isinstance(value, bool | None) else node.value
+
+    def sequence(self, node: yaml.SequenceNode) -> list[Any]:
+        return list(self.construct_sequence(node, deep=True))
+
+    def mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError(f"{_place(self._source, node)} is tagged as a mapping, and is not one")
+        names = set()
+        for key, child in node.value:
+            place = _place(self._source, key)
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"{place}: a name cannot be a list or a mapping; quote text in braces")
+            _check_unquoted(key, self._source)
+            if key.value in names and not key.tag.endswith(":merge"):
+                raise ValueError(f"{place}: {key.value} is given twice")
+            if node is self._root and key.value.replace("-", "_") in PROTECTIONS:
+                _check_protection(key.value, child, place)
+            names.add(key.value)
+        self.flatten_mapping(node)
+        return {str(key.value): self.construct_object(child, deep=True) for key, child in node.value}
+
+
+for _tag in ("null", "bool", "int", "float", "str", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.scalar)
+_Loader.add_constructor("tag:yaml.org,2002:seq", _Loader.sequence)
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.mapping)
+
+
 def parse_settings(text: str, source: str) -> dict[str, Any]:
+    """Returns the file's settings by name. Numbers at the top level stay text, since a setting knows its own type."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        values = _Loader(text, source).get_single_data()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         _refuse_odd_space(text, source, last_line=mark.line + 1 if mark else None)
@@ -33,56 +87,12 @@ def parse_settings(text: str, source: str) -> dict[str, Any]:
         raise ValueError(f"{source}, line {line} is not valid YAML: it has a control character") from None
     except RecursionError:
         raise ValueError(f"{source} is nested too deeply") from None
-    if root is None:
+    if values is None:
         return {}
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(values, dict):
         _refuse_odd_space(text, source)
         raise ValueError(f"{source} must hold one `name: value` line for each setting")
-    values = _mapping(root, source, depth=0)
-    for key, node in root.value:
-        name = str(key.value)
-        if name.replace("-", "_") in PROTECTIONS:
-            _check_protection(name, node, _place(source, key))
-        if name in values and isinstance(node, yaml.ScalarNode) and type(values[name]) in (int, float):
-            values[name] = node.value  # settings know their own types
-    return values
-
-
-def _value(node: yaml.Node, source: str, depth: int) -> Any:
-    if depth > MAX_JSON_DEPTH:
-        raise ValueError(f"{_place(source, node)} is nested too deeply, or contains itself")
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(item, source, depth + 1) for item in node.value]
-    if isinstance(node, yaml.MappingNode):
-        return _mapping(node, source, depth)
-    assert isinstance(node, yaml.ScalarNode)
-    _check_unquoted(node, source)
-    try:
-        value = yaml.constructor.SafeConstructor().construct_document(node)
-    except yaml.MarkedYAMLError as error:
-        raise ValueError(_explained(error, source)) from None
-    except (ValueError, KeyError, AttributeError):  # it only looked like a date, or a number
-        return node.value
-    # YAML would read a revision of 0123 as 83, and a name of 1.10 as 1.1.
-    is_exact_number = type(value) in (int, float) and str(value) == node.value
-    return value if is_exact_number or isinstance(value, bool | None) else node.value
-
-
-def _mapping(node: yaml.MappingNode, source: str, depth: int) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    values: dict[str, Any] = {}
-    for key, child in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise ValueError(f"{_place(source, key)}: a name cannot be a list or a mapping; quote text in braces")
-        _check_unquoted(key, source)
-        value = _value(child, source, depth + 1)
-        if key.tag.endswith(":merge") and isinstance(value, dict):
-            merged |= value
-        elif key.value in values:
-            raise ValueError(f"{_place(source, key)}: {key.value} is given twice")
-        else:
-            values[key.value] = value
-    return merged | values
+    return {name: str(value) if type(value) in (int, float) else value for name, value in values.items()}
 
 
 def _check_unquoted(node: yaml.ScalarNode, source: str) -> None:

@@ -65,9 +65,9 @@ def throughput(args: argparse.Namespace) -> None:
         if longest > engine.max_model_len:
             raise ValueError(f"requests have up to {longest} tokens, but the context holds {engine.max_model_len}")
         for jobs in workload.jobs(range(engine.client.shape.vocab_size), seed, args.num_warmups):
-            own_params = [params | args.extra_body | {"max_tokens": job.max_tokens} for job in jobs]
+            job_params = [params | args.extra_body | {"max_tokens": job.max_tokens} for job in jobs]
             began = time.perf_counter()
-            results = engine.generate([job.prompt for job in jobs], own_params)
+            results = engine.generate([job.prompt for job in jobs], job_params)
             seconds = time.perf_counter() - began
         settings = engine.client.settings
     output_tokens = sum(len(output.token_ids) for result in results for output in result.outputs)

@@ -3,38 +3,23 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
-from continuo.entrypoints.cli.flags import check_digits
-
-Value = TypeVar("Value")
+from continuo.entrypoints.cli.flags import checked_type
 
 
-def _checked(parse: Callable[[str], Value], holds: Callable[[Value], bool], wanted: str) -> Callable[[str], Value]:
-    def convert(text: str) -> Value:
-        check_digits(text)
-        try:
-            if holds(value := parse(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-
-    return convert
-
-
-def _span(text: str) -> tuple[int, int]:
+def _parse_range(text: str) -> tuple[int, int]:
     least, colon, most = text.partition(":")
     return int(least), int(most if colon else least)
 
 
-_COUNT = _checked(int, lambda count: count >= 0, "a whole number")
-_POSITIVE = _checked(int, lambda count: count >= 1, "a whole number of at least 1")
-_SPAN = _checked(_span, lambda span: 1 <= span[0] <= span[1], "a length of at least 1, or a range such as 32:256")
-_RATE = _checked(float, lambda rate: rate > 0, "a number above 0")
-_OBJECT: Callable[[str], Any] = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+_COUNT = checked_type(int, "a whole number", lambda count: count >= 0)
+_POSITIVE = checked_type(int, "a whole number of at least 1", lambda count: count >= 1)
+_LENGTHS = checked_type(
+    _parse_range, "a length of at least 1, or a range such as 32:256", lambda span: 1 <= span[0] <= span[1]
+)
+_RATE = checked_type(float, "a number above 0", lambda rate: rate > 0)
+_OBJECT = checked_type(json.loads, "a JSON object", lambda value: isinstance(value, dict))
 
 
 def add_workload_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +27,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=_POSITIVE, default=64, metavar="N", help="Requests to time. Default: 64.")
     for side, what in (("input", "a prompt's own"), ("output", "an output's")):
         text = f"The number of {what} tokens, or a range to draw it from. Default: 128."
-        add(f"--random-{side}-len", f"--{side}-len", type=_SPAN, default=(128, 128), metavar="N[:M]", help=text)
+        add(f"--random-{side}-len", f"--{side}-len", type=_LENGTHS, default=(128, 128), metavar="N[:M]", help=text)
     add("--random-prefix-len", type=_COUNT, default=0, metavar="N", help="Tokens that all prompts begin with.")
     add("--num-warmups", type=_COUNT, default=1, metavar="N", help="Short untimed requests to begin with. Default: 1.")
     add("--seed", type=int, metavar="N", help="Of the prompts. Default: a new one, so that no cache knows them.")

@@ -1,32 +1,39 @@
 """Makes command-line flags from the settings and the sampling parameters."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from continuo.configs.numbers import refuse_grouped_digits
 from continuo.configs.settings import SETTINGS, choices_of
 
-
-def check_digits(text: str) -> None:
-    """Refuses a flag's number if it has a separator of thousands, or might have."""
-    try:
-        refuse_grouped_digits("the value", text, float)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+Value = TypeVar("Value")
 
 
-def _whole_number(text: str) -> int:
-    check_digits(text)
-    try:
-        return int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+def checked_type(
+    parse: Callable[[str], Value], wanted: str, is_valid: Callable[[Value], bool] = lambda value: True
+) -> Callable[[str], Value]:
+    """Returns an argparse type whose error says what is `wanted`. It refuses a number such as 32.000."""
+
+    def convert(text: str) -> Value:
+        try:
+            refuse_grouped_digits("the value", text, float)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        with contextlib.suppress(ValueError):
+            value = parse(text)
+            if is_valid(value):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
 
 
+_whole_number = checked_type(int, "a whole number")
 _SAMPLING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_tokens": (_whole_number, "The most tokens in the answer. Default: until it ends or the context is full."),
     "min_tokens": (_whole_number, "The answer cannot end before this many tokens."),
