@@ -63,6 +63,12 @@ class Admin:
             options = update_options(running, None) | {_TAGS[name]: is_awake for name in names}
         self.change(**options)
 
+    def update_from_staged(self, staged: Staged, running: Any, version: Any) -> WeightVersion:
+        return self.change(staged=staged, **update_options(running, version))
+
+    def flush_cache(self) -> None:
+        self.change(flushes=True)
+
     def add_worker(self, stage: Stage) -> str:
         return self._scale(lambda done: AddWorker(done, stage))
 

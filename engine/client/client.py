@@ -1,23 +1,22 @@
 """The engine as the caller's process sees it. The sync and async entrypoints add only the waiting."""
 
-import contextlib
 import logging
-import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from continuo.configs.derived import adapter_paths, media_domains
-from continuo.configs.errors import EngineError
+from continuo.configs.derived import adapter_paths, stage_sizes
 from continuo.configs.logs import configure_logging
 from continuo.configs.settings import EngineSettings
 from continuo.engine.client.admin import Admin
+from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputDemux
-from continuo.engine.client.request_handle import RequestHandle
+from continuo.engine.client.request_handle import RequestContext, RequestHandle
 from continuo.engine.client.sessions import Sessions
-from continuo.engine.orchestrator.base import CallRejected, Orchestrator
+from continuo.engine.orchestrator.base import Orchestrator
 from continuo.managers.messages import WeightVersion
 from continuo.managers.metrics import Metrics
+from continuo.managers.sampling_params import Params
 
 if TYPE_CHECKING:
     from continuo.engine.checkpoint.sources import Sources
@@ -39,16 +38,19 @@ class EngineClient:
         self.settings, self.adapters = settings, list(adapter_paths(settings))
         self.outputs = OutputDemux()
         self.calls: weakref.WeakValueDictionary[str, RequestHandle] = weakref.WeakValueDictionary()
-        self._pid = os.getpid()
         self.orchestrator = _new_orchestrator(settings, self.outputs, process_group, leads=serves)
-        self.sessions, self.admin = Sessions(self), Admin(self)
-        self._is_loaded = False
+        self.connection = EngineConnection(self.orchestrator, self.outputs, lambda: self.is_asleep)
+        self.check_alive = self.connection.check_alive
+        self.report_rejection = self.connection.report_rejection
+        self.sessions = Sessions(self.connection, settings, can_expire=not self.is_in_lockstep)
+        self.admin = Admin(self)
+        self.is_loaded = False
         self._sources = sources
         self._close_checker: Callable[[], None] = lambda: None
 
     @property
     def status(self) -> Literal["starting", "ok", "recovering", "sleeping", "failed"]:
-        if self.outputs.failure or not self._is_loaded:
+        if self.outputs.failure or not self.is_loaded:
             return "failed" if self.outputs.failure else "starting"
         return "recovering" if self.orchestrator.is_recovering else "sleeping" if self.is_asleep else "ok"
 
@@ -58,7 +60,7 @@ class EngineClient:
 
     @property
     def weight_version(self) -> WeightVersion:
-        return self.orchestrator.steward.ledger.weight_version if self._is_loaded else 0
+        return self.orchestrator.steward.ledger.weight_version if self.is_loaded else 0
 
     @property
     def failure(self) -> str | None:
@@ -67,11 +69,21 @@ class EngineClient:
 
     @property
     def metrics(self) -> Metrics:
-        return self.outputs.meter
+        return self.outputs.metrics
 
     @property
     def restarts(self) -> int:
         return self.orchestrator.restarts
+
+    @property
+    def sequence_capacity(self) -> int:
+        """How many sequences the replicas that decode can run at once."""
+        sizes = stage_sizes(self.settings)
+        return self.settings.max_num_seqs * (sizes.get("worker", 0) + sizes.get("decode", 0))
+
+    @property
+    def kv_blocks_in_use(self) -> int:
+        return self.outputs.stats.blocks_in_use
 
     def processes(self) -> list[dict[str, Any]]:
         """Returns each child's `role` and `pid`, and on a cluster its `host`."""
@@ -93,17 +105,17 @@ class EngineClient:
             self.outputs.fail(str(error) or repr(error))
             self.close(str(error))
             raise
-        self._is_loaded = True
+        self.is_loaded = True
 
     def _load(self) -> None:
         # Imported only now that the children have been started, so that their imports run meanwhile.
         from continuo.engine.checkpoint.adapter_tokenizer import adapter_tokenizers
         from continuo.engine.checkpoint.fetch import fetch
         from continuo.engine.checkpoint.sources import Sources
+        from continuo.engine.client.input_processor import InputProcessor
         from continuo.engine.orchestrator.grammar_check import GrammarChecker, check_in_this_process
         from continuo.engine.pinning.models import adapters_in_view
         from continuo.engine.pinning.views import read_pinned
-        from continuo.managers.tokenizer import TokenizerManager
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
         self._sources = self._sources or Sources(self.settings)
@@ -118,23 +130,13 @@ class EngineClient:
         self.max_model_len = self.orchestrator.start(self.settings, model, files, self.vocabulary)
         checker = GrammarChecker(model)
         self._close_checker = checker.close
-        parsers = (self.settings.tool_call_parser, self.settings.reasoning_parser)
-        read_image = None
-        if model.shape.vision:
-            from continuo.engine.images.sources import ImageReader
-
-            read_image = ImageReader(media_domains(self.settings), self.settings.max_image_pixels)
         check = check_in_this_process(model) if self.is_in_lockstep else checker.check
-        options = (*parsers, self.adapters, read_image, self.settings.enable_return_routed_experts)
-        self.tokenizer = TokenizerManager(
-            model,
-            tokenizer,
-            self.max_model_len,
-            check,
-            *options,
-            allow_control_tokens=self.settings.allow_control_tokens,
-            adapter_tokenizers=adapter_specs,
+        self.tokenizer = InputProcessor(self.settings, model, tokenizer, self.max_model_len, adapter_specs, check)
+        self._context = RequestContext(
+            self.connection, self.tokenizer, self.vocabulary, model.shape.routes_shape, self.settings.ray_address
         )
+        begin = self.sessions.begin_turn
+        self.sessions.begin_turn = lambda *given: begin(*given[:3], self._context)  # type: ignore
         self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
         if pooling := model.shape.pooling:
             logger.info(
@@ -149,39 +151,43 @@ class EngineClient:
     def sequence_counts(self) -> dict[str, int]:
         """The size of each process's tables."""
         router = self.outputs
-        resumable = len(self.orchestrator.steward.ledger.entries) if self._is_loaded else 0
+        resumable = len(self.orchestrator.steward.ledger.entries) if self.is_loaded else 0
         front = {"routed": len(router.routes), "resumable": resumable}
         scheduler = {"running": router.stats.running, "waiting": router.stats.waiting}
         return front | scheduler | {"detokenizing": router.open_in_detokenizer}
 
-    def check_alive(self) -> None:
-        if self.outputs.failure:
-            raise EngineError(self.outputs.failure)
-        if os.getpid() != self._pid:
-            raise EngineError("an engine cannot be used after a fork; build another in this process")
-
-    @contextlib.contextmanager
-    def report_rejection(self) -> Iterator[None]:
-        """Around whatever may stop a call from becoming a command."""
-        try:
-            yield
-        except Exception as error:
-            self.orchestrator.send(CallRejected(str(error)))
-            raise
+    def new_request(
+        self, prompts: Sequence[Any], params: Sequence[Params], session_id: str | None = None
+    ) -> RequestHandle:
+        """Returns the handle of a call, or of a session's turn. Nothing is submitted until its `start`."""
+        handle: RequestHandle
+        if session_id is None:
+            handle = RequestHandle(self._context, prompts, params)
+        else:
+            handle = self.sessions.begin_turn(session_id, prompts[0], params[0], self._context)
+        self.calls[handle.request_id] = handle
+        return handle
 
     def abort(self, request_id: str | None) -> None:
         for key in self.calls.copy() if request_id is None else [request_id]:
             if call := self.calls.get(key):
                 call.abort()
 
-    def close(self, failure: str | None = None) -> None:
-        if os.getpid() == self._pid:  # a fork's exit must not stop its parent's children
-            self.outputs.fail("the engine is closed")
+    def close(self, failure: str | None = None, *, reason: str = "the engine is closed") -> None:
+        if not self.connection.is_forked:  # a fork's exit must not stop its parent's children
+            self.outputs.fail(reason)
             self.orchestrator.close(failure)
             self.admin.close()
             self._close_checker()
             if self._sources:
                 self._sources.close()
+
+
+def follow_server(settings: EngineSettings) -> None:
+    """Runs an SPMD rank other than 0 under `continuo serve`, until rank 0 has drained and closed."""
+    from continuo.engine.orchestrator import spmd
+
+    spmd.follow_server(settings)
 
 
 def _new_orchestrator(settings: EngineSettings, router: OutputDemux, process_group: Any, leads: bool) -> Orchestrator:

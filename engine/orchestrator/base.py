@@ -8,19 +8,14 @@ from continuo.configs.derived import Stage
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.settings import EngineSettings
+from continuo.managers.cluster.commands import CallRejected as CallRejected
+from continuo.managers.cluster.commands import Pause as Pause
 from continuo.managers.messages import Abort, Submit, TextBatch, WeightVersion
 from continuo.managers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from continuo.engine.orchestrator.steward import Steward
     from continuo.engine.weights.staging import Staged
-
-
-class Pause(NamedTuple):
-    """Takes sequences out of the worker until `paused` is false again. They then go on where they stood."""
-
-    sequence_ids: list[int]
-    paused: bool
 
 
 class Change(NamedTuple):
@@ -33,12 +28,6 @@ class Change(NamedTuple):
     has_cache: bool | None = None
     flushes: bool = False
     aborts: bool = False  # the requests that it would have to wait for
-
-
-class CallRejected(NamedTuple):
-    """A call that failed before it became a command. Under SPMD the other ranks must not wait for it."""
-
-    cause: str
 
 
 class AddWorker(NamedTuple):

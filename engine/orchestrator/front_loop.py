@@ -17,9 +17,8 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from continuo.engine.orchestrator.folders import private_folder
 from continuo.engine.orchestrator.process import ChildProcess, Launcher
-from continuo.engine.orchestrator.sockets import SocketFactory
+from continuo.engine.orchestrator.sockets import SocketFactory, private_folder, restore_socket_files
 from continuo.managers.cluster.events import (
     ChildExited,
     ChildMessage,
@@ -138,6 +137,7 @@ class FrontLoop(Generic[Status]):
             while not self._is_closing:
                 events = self._receive(next_tick - time.monotonic())
                 if time.monotonic() >= next_tick:
+                    restore_socket_files()
                     self._check_children(events)
                     next_tick = time.monotonic() + _TICK_S
                 self._turn(events)

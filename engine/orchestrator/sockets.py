@@ -4,21 +4,28 @@ The receiving end binds and the sending end connects, so a send never blocks and
 has started. Only a paced link has a high-water mark, and its sender takes no more work until there is room.
 """
 
+import contextlib
 import logging
+import os
+import tempfile
+import threading
+import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import zmq
 
-from continuo.engine.orchestrator.folders import SOCKET_FILES, restore_folder
+PARENT_ADDRESS_VARIABLE = "CONTINUO_PARENT_ADDRESS"
 
+_LONGEST_FOLDER = 80  # a socket's whole path must fit in 104 bytes on macOS, and 108 on Linux
 _STEPS_AHEAD = 32  # of a paced link's receiver, at each end and beyond the socket's own buffer
 
 
 class Network(msgspec.Struct, frozen=True):
-    """An engine makes one pair of keys, and every end of its TCP links must prove that it has the secret one."""
+    """The address and keys of TCP links. An engine has one pair of keys, and both ends must hold the secret one."""
 
     host: str  # this machine's address
     public_key: bytes
@@ -28,15 +35,12 @@ class Network(msgspec.Struct, frozen=True):
         return f"Network({self.host})"
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """pyzmq's name for the check of a client's key."""
+        """Checks a client's key. pyzmq chose the name."""
         return key == self.public_key
 
 
-PARENT_ADDRESS_VARIABLE = "CONTINUO_CONTACT"
-
-
 class ParentAddress(msgspec.Struct, frozen=True):
-    """How a child reaches its caller. It is in the environment, since others may read a command line."""
+    """How a child reaches its parent. It is in the environment, since others may read a command line."""
 
     control: str
     text: str = ""
@@ -45,13 +49,14 @@ class ParentAddress(msgspec.Struct, frozen=True):
 
 class Sender:
     def __init__(self, socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes] | None) -> None:
-        self.socket, self._monitor = socket, monitor
+        self.socket = socket
+        self._monitor = monitor
 
     def send(self, message: msgspec.Struct) -> None:
         self.socket.send(msgspec.msgpack.encode(message))
 
     def send_with_frame(self, message: msgspec.Struct, data: memoryview) -> None:
-        """`data` is not copied, and must not change afterwards."""
+        """Sends a message and raw bytes. `data` is not copied, and must not change afterwards."""
         self.socket.send_multipart([msgspec.msgpack.encode(message), data], copy=False)
 
     def has_room(self) -> bool:
@@ -71,7 +76,8 @@ class Sender:
 class Receiver:
     def __init__(self, socket: zmq.Socket[bytes], carries: Any, path: Path | None = None) -> None:
         self._path = path
-        self.socket, self.address = socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.socket = socket
+        self.address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._decoder = msgspec.msgpack.Decoder(carries)
 
     def receive(self) -> Any:
@@ -86,64 +92,153 @@ class Receiver:
 
     def close(self) -> None:
         if self._path:
-            SOCKET_FILES.forget(self._path)
+            _SOCKET_FILES.forget(self._path)
         self.socket.close(linger=0)
 
 
 class SocketFactory:
-    """One process's ends. With a network, its receivers listen on TCP unless they are told otherwise."""
+    """Makes one thread's sockets. With a network, its receivers listen on TCP unless they are local."""
 
     def __init__(self, folder: Path | None, network: Network | None = None) -> None:
-        self._folder, self._network = folder, network
+        self._folder = folder
+        self._network = network
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._sockets: list[zmq.Socket[bytes]] = []
-        self._paths: list[Path] = []
-        self._doorman: Any = None
+        self._sockets: list[zmq.Socket[bytes]] = []  # so that none is collected while it still has messages to send
+        self._authenticator: Any = None
         if network:
             from zmq.auth.thread import ThreadAuthenticator
 
-            self._doorman = ThreadAuthenticator(self._context, log=logging.getLogger("zmq.auth"))
-            self._doorman.start()
-            self._doorman.configure_curve_callback("*", network)
+            self._authenticator = ThreadAuthenticator(self._context, log=logging.getLogger("zmq.auth"))
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback("*", network)
 
     def sender(self, address: str, is_paced: bool = False, heals: bool = True) -> Sender:
-        """One that does not heal stays broken, and blocks, so that its owner falls silent and is replaced."""
-        socket, monitor = self._socket(zmq.PUSH, is_paced), None
-        socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        if address.startswith("tcp:"):
-            assert self._network
-            socket.curve_serverkey = socket.curve_publickey = self._network.public_key
-            socket.curve_secretkey, socket.reconnect_ivl = self._network.secret_key, 100 if heals else -1
-            monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{uuid.uuid4().hex}")
-        socket.connect(address)
-        return Sender(socket, monitor)
+        """Connects a PUSH socket.
+
+        With `heals=False`, a broken TCP link stops the heartbeats, and the watchdog restarts the process.
+        """
+        with self._new_socket(zmq.PUSH, is_paced) as socket:
+            monitor = None
+            socket.reconnect_ivl = 10
+            if address.startswith("tcp:"):
+                assert self._network
+                socket.curve_serverkey = socket.curve_publickey = self._network.public_key
+                socket.curve_secretkey = self._network.secret_key
+                socket.reconnect_ivl = 100 if heals else -1
+                monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{uuid.uuid4().hex}")
+            socket.connect(address)
+            return Sender(socket, monitor)
 
     def receiver(self, name: str, carries: Any, is_paced: bool = False, is_local: bool = False) -> Receiver:
-        socket = self._socket(zmq.PULL, is_paced)
-        if self._network and not is_local:
-            host = self._network.host
-            socket.curve_server, socket.curve_secretkey = True, self._network.secret_key
-            socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
-            return Receiver(socket, carries)
-        assert self._folder
-        path = self._folder / name
-        restore_folder(self._folder)
-        socket.bind(f"ipc://{path}")
-        SOCKET_FILES.keep(path)
-        self._paths.append(path)
-        return Receiver(socket, carries, path)
+        """Binds a PULL socket, which decodes messages of the type `carries`."""
+        with self._new_socket(zmq.PULL, is_paced) as socket:
+            if self._network and not is_local:
+                host = self._network.host
+                socket.curve_server = True
+                socket.curve_secretkey = self._network.secret_key
+                socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+                return Receiver(socket, carries)
+            assert self._folder
+            path = self._folder / name
+            restore_folder(self._folder)
+            socket.bind(f"ipc://{path}")
+            _SOCKET_FILES.keep(path, self)
+            return Receiver(socket, carries, path)
 
     def close(self, linger_ms: int = 0) -> None:
-        for path in self._paths:
-            SOCKET_FILES.forget(path)
-        if self._doorman:
-            self._doorman.stop()
+        _SOCKET_FILES.forget_all_of(self)
+        if self._authenticator:
+            self._authenticator.stop()
         self._context.destroy(linger_ms)
 
-    def _socket(self, kind: int, is_paced: bool) -> zmq.Socket[bytes]:
+    @contextlib.contextmanager
+    def _new_socket(self, kind: int, is_paced: bool) -> Iterator[zmq.Socket[bytes]]:
+        """Yields a socket, and closes it only if setting it up fails."""
         socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.set_hwm(_STEPS_AHEAD if is_paced else 0)
-        socket.ipv6 = bool(self._network and ":" in self._network.host)
+        try:
+            socket.set_hwm(_STEPS_AHEAD if is_paced else 0)
+            socket.ipv6 = bool(self._network and ":" in self._network.host)
+            yield socket
+        except BaseException:
+            socket.close(linger=0)
+            raise
         self._sockets = [*(other for other in self._sockets if not other.closed), socket]
-        return socket
+
+
+def private_folder() -> Path:
+    """Makes a folder for socket files that only this user can open."""
+    usual = tempfile.gettempdir()
+    fits = usual.isascii() and len(usual) + len("/continuo-12345678") <= _LONGEST_FOLDER
+    parent = Path(usual if fits else "/tmp")
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="continuo-", dir=parent))
+
+
+def restore_folder(folder: Path) -> None:
+    """Makes a private folder again, if a cleaner of temporary files has removed it."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} now belongs to another user")
+
+
+class _SocketFiles:
+    """This process's socket files, each held open so that it can get its name back after a cleaner has removed it.
+
+    The name becomes a link to the descriptor, which Linux lets a peer connect through. Binding again would have to
+    happen on the socket's thread, which may be loading a model.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[Path, tuple[int, SocketFactory]] = {}  # each file's descriptor and maker
+        self._lock = threading.Lock()
+        self._is_watching = False
+
+    def keep(self, path: Path, maker: SocketFactory) -> None:
+        if hasattr(os, "O_PATH"):
+            with self._lock:
+                self._held[path] = os.open(path, os.O_PATH), maker
+                if not self._is_watching:
+                    threading.Thread(target=self._watch, name="continuo-sockets", daemon=True).start()
+                    self._is_watching = True
+
+    def _watch(self) -> None:
+        while self._held:
+            time.sleep(0.25)
+            self.restore()
+        self._is_watching = False
+
+    def forget(self, path: Path) -> None:
+        with self._lock:
+            if held := self._held.pop(path, None):
+                os.close(held[0])
+
+    def forget_all_of(self, factory: SocketFactory) -> None:
+        for path, (_, maker) in self._held.copy().items():
+            if maker is factory:
+                self.forget(path)
+
+    def restore(self) -> None:
+        with self._lock:
+            # One listing a folder, since every system call takes the GIL from the thread that serves.
+            for folder in {path.parent for path in self._held}:
+                with contextlib.suppress(OSError):
+                    self._restore_in(folder)
+
+    def _restore_in(self, folder: Path) -> None:
+        names = set()
+        with contextlib.suppress(FileNotFoundError):
+            names = {path.name for path in folder.iterdir()}
+        for path, (descriptor, _) in self._held.items():
+            if path.parent == folder and path.name not in names:
+                restore_folder(folder)
+                path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+
+_SOCKET_FILES = _SocketFiles()
+os.register_at_fork(after_in_child=_SOCKET_FILES.__init__)  # type: ignore[misc]  # its lock may be held
+
+
+def restore_socket_files() -> None:
+    """Gives this process's removed socket files their names back. Call it a few times a second, from any thread."""
+    _SOCKET_FILES.restore()

@@ -116,7 +116,7 @@ def follow_server(settings: EngineSettings) -> None:
     try:
         model, files = fetch(membership.settings)
         host = membership.new_host(model, WorkerState(files))
-        for number in (signal.SIGINT, signal.SIGTERM):  # torchrun passes them to every rank
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # torchrun passes them to every rank
             signal.signal(number, signal.SIG_IGN)
         follow(host, membership.ranks)
     except Exception as error:

@@ -12,7 +12,7 @@ from concurrent.futures import InvalidStateError
 
 from msgspec.structs import replace
 
-from continuo.configs.errors import AsleepError, EngineError
+from continuo.configs.errors import EngineError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.orchestrator.base import Change, Command, Pause
 from continuo.engine.orchestrator.ledger import Ledger
@@ -24,7 +24,7 @@ from continuo.managers.control_messages import (
     WorkerCommand,
     WorkerState,
 )
-from continuo.managers.messages import Abort, Finish, Submit
+from continuo.managers.messages import ASLEEP, Abort, Submit
 
 _LOSSES_TO_GIVE_UP = 2  # workers lost to one order; the first may be chance
 
@@ -70,7 +70,7 @@ class Steward:
             self._changes.popleft()
             self._steps = None
         for entry in list(self.ledger.held.values()):  # they came as the engine fell asleep
-            self.ledger.end(entry, Finish("abort", error=str(AsleepError())))
+            self.ledger.end(entry, ASLEEP)
 
     def _settle(self, change: Change) -> Iterator[None]:
         verdict = yield from self._carry_out(change)
