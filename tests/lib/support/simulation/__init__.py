@@ -1,0 +1,1 @@
+"""Runs the cluster's policy against fake children, on a fake clock. A seed fixes everything that happens."""
