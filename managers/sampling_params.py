@@ -7,11 +7,14 @@ from typing import Any, Literal
 from continuo.configs.errors import InvalidRequestError, unknown_name
 from continuo.managers.structured.constraints import SPELLINGS, respell
 
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
+
 
 @dataclass(kw_only=True, slots=True, init=False, repr=False)
 class SamplingParams:
-    """`None` means unset: the model's own default applies, and failing that the engine's.
+    """The parameters of one request.
 
+    `None` means unset: the model's default applies, and failing that the engine's.
     Values are checked when a request is made, because some limits depend on the model.
     """
 
@@ -50,7 +53,8 @@ class SamplingParams:
             setattr(self, name, given.get(name))
 
     def __repr__(self) -> str:
-        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in given_values(self).items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in given_values(self).items())
+        return f"SamplingParams({arguments})"
 
 
 PARAM_NAMES = tuple(field.name for field in fields(SamplingParams))
@@ -73,7 +77,7 @@ Params = SamplingParams | Mapping[str, Any] | None
 
 
 def given_values(params: Params) -> dict[str, Any]:
-    """The parameters that are set, by their own names."""
+    """Returns the parameters that are set, under their standard names. An unknown name is refused."""
     if isinstance(params, SamplingParams):
         params = {name: getattr(params, name) for name in PARAM_NAMES}
     elif not isinstance(params, Mapping | None):
@@ -88,7 +92,7 @@ def given_values(params: Params) -> dict[str, Any]:
 
 
 def rename(values: dict[str, Any]) -> None:
-    """Moves each parameter that has another name to its own."""
+    """Moves each parameter that was given under an alias to its standard name, in place."""
     for other in sorted(values.keys() & _OTHER_NAMES.keys()):
         value = values.pop(other)
         if (other, value) not in _FILLED_IN:
@@ -96,7 +100,7 @@ def rename(values: dict[str, Any]) -> None:
 
 
 def set_once(values: dict[str, Any], name: str, value: Any, spelling: str) -> None:
-    """Sets a parameter that the caller spelled in another way, unless it is None. Neither spelling may lose."""
+    """Sets a parameter that the caller gave as `spelling`, unless it is None. Two values that differ are refused."""
     if value is None:
         return
     if values.get(name) not in (None, value):
