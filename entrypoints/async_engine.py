@@ -115,7 +115,7 @@ class AsyncEngine(BaseEngine):
 
     async def flush_cache(self) -> None:
         """See `Engine.flush_cache`."""
-        await in_own_thread(lambda: self.client.admin.change(flushes=True))
+        await in_own_thread(self.client.admin.flush_cache)
 
     async def tokenize(
         self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]

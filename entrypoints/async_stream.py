@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from typing import Self
 
+from continuo.engine.client.request_handle import RequestHandle
 from continuo.entrypoints.base_engine import BaseStream
 from continuo.entrypoints.progress import Progress
 from continuo.managers.outputs import Delta, Result
@@ -16,17 +17,22 @@ class AsyncStream(BaseStream):
 
     _arrived: asyncio.Event | None = None
 
+    @property
+    def handle(self) -> RequestHandle:
+        """The request behind the stream, for the server's protocols."""
+        return self._call
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
         if not self._unread:
-            self._unread += await self._next_deltas()
+            self._unread += await self.next_deltas()
         if not self._unread:
             raise StopAsyncIteration
         return self._unread.popleft()
 
-    async def _start(self) -> asyncio.Event:
+    async def start(self) -> asyncio.Event:
         if self._arrived is None:
             loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
@@ -43,9 +49,9 @@ class AsyncStream(BaseStream):
             self._arrived = arrived
         return self._arrived
 
-    async def _next_deltas(self) -> list[Delta]:
+    async def next_deltas(self) -> list[Delta]:
         """Empty only at the end."""
-        arrived = await self._start()
+        arrived = await self.start()
         try:
             while not (deltas := await self._poll()) and not self._call.finished:
                 await arrived.wait()
@@ -57,14 +63,17 @@ class AsyncStream(BaseStream):
             raise
         return deltas
 
+    _start = start
+    _next_deltas = next_deltas
+
     async def _poll(self) -> list[Delta]:
         if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:
             return self._call.poll()
         return await asyncio.to_thread(self._call.poll)  # a long prompt's come at once, and would stall the loop
 
     async def _results(self, use_tqdm: bool) -> list[Result]:
-        await self._start()
+        await self.start()
         with Progress(self._call.collector, use_tqdm) as progress:
-            while await self._next_deltas():
+            while await self.next_deltas():
                 progress.update()
         return self._call.collector.results

@@ -111,7 +111,7 @@ class Engine(BaseEngine):
 
     def flush_cache(self) -> None:
         """Empties the prefix cache."""
-        self.client.admin.change(flushes=True)
+        self.client.admin.flush_cache()
 
     def tokenize(self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that a text or a conversation would have as a prompt, for the adapter `lora` if given."""

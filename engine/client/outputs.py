@@ -60,7 +60,7 @@ class OutputDemux:
         self.routes: dict[int, OutputQueue] = {}  # by sequence id
         self.failure: str | None = None
         self.stats = Stats()
-        self.metrics = self.meter = Metrics()
+        self.metrics = Metrics()
         self.open_in_detokenizer = 0
         self._futures: set[Future[Any]] = set()
 
@@ -76,7 +76,7 @@ class OutputDemux:
     def deliver(self, batch: TextBatch) -> None:
         if batch.stats:
             self.stats, self.open_in_detokenizer = batch.stats, batch.open_sequences
-        self.meter.observe(batch, time.monotonic())
+        self.metrics.observe(batch, time.monotonic())
         touched = set()
         for piece in batch.pieces:
             if mailbox := self.routes.get(piece.sequence_id):

@@ -100,6 +100,10 @@ class RequestHandle:
         send, sequence_ids = self._client.send, self._sequence_ids
         self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
 
+    def wake_every(self, num_pieces: int) -> None:
+        """Wakes the reader only once so many pieces are unread, or a sequence has finished."""
+        self.mailbox.worth_waking_for = num_pieces
+
     @property
     def finished(self) -> bool:
         return not self.collector.num_unfinished
