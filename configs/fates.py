@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from continuo.configs.errors import BadInputError
+
 
 class Fate(NamedTuple):
     kind: Literal["honoured", "no effect", "refused"]
@@ -43,4 +45,4 @@ def first_refusal(values: Mapping[str, Any], fates: Fates, unlisted: Fate) -> Re
 def check_keys(values: Mapping[str, Any], fates: Fates, file_name: str, unlisted: Fate) -> None:
     """Raises a `ValueError` that names the file and the key, if a checkpoint's file has one that is refused."""
     if refusal := first_refusal(values, fates, unlisted):
-        raise ValueError(f"in {file_name}, {refusal.message}")
+        raise BadInputError(f"in {file_name}, {refusal.message}")

@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
+
 
 def read_text(path: str | os.PathLike[str]) -> str:
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
     return decode_text(data, str(path))
 
 
@@ -18,9 +20,9 @@ def read_json(path: Path, kind: type = dict) -> Any:
     try:
         values = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise BadInputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, kind):
-        raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
+        raise BadInputError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
     return values
 
 
@@ -34,9 +36,9 @@ def decode_text(data: bytes, source: str) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+        raise BadInputError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{source} holds NUL characters; save it as UTF-8")
+        raise BadInputError(f"{source} holds NUL characters; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from continuo.configs.errors import BadInputError
+
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,'\u2019\s]\d{3})+")
 _WITH_DECIMALS = re.compile(r"(\d+)[.,](\d{3})")
 
@@ -21,8 +23,8 @@ def refuse_grouped_digits(name: str, value: Any, kind: Any) -> None:
         advice = f"write {whole}"
         if _fits(small, kind):
             advice += f" or {small}0" if small == text.replace(",", ".") else f" or {small}"
-        raise ValueError(f"{name} is ambiguous: {text} could mean {whole} or {small}; {advice}")
-    raise ValueError(f"{name} cannot be {value!r}: write it with no separator, as {whole}")
+        raise BadInputError(f"{name} is ambiguous: {text} could mean {whole} or {small}; {advice}")
+    raise BadInputError(f"{name} cannot be {value!r}: write it with no separator, as {whole}")
 
 
 def _fits(number: int | str, kind: Any) -> bool:

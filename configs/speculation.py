@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from continuo.configs.errors import BadInputError
+
 Quantization = Literal["int8", "int4"]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
@@ -19,16 +21,16 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
 
     def __post_init__(self) -> None:
         if self.method not in (None, "ngram", "draft_model"):
-            raise ValueError("the method must be ngram or draft_model")
+            raise BadInputError("the method must be ngram or draft_model")
         if self.method == "ngram":
             if self.model or self.revision or self.quantization:
-                raise ValueError("the method ngram takes no model, revision or quantization")
+                raise BadInputError("the method ngram takes no model, revision or quantization")
         elif not self.model:
-            raise ValueError('it needs a "model" to draft with, or "method": "ngram"')
+            raise BadInputError('it needs a "model" to draft with, or "method": "ngram"')
         elif self.prompt_lookup_max or self.prompt_lookup_min:
-            raise ValueError("prompt_lookup_max and prompt_lookup_min belong to the method ngram")
+            raise BadInputError("prompt_lookup_max and prompt_lookup_min belong to the method ngram")
         if not self.lookup_lengths:
-            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+            raise BadInputError("prompt_lookup_min is above prompt_lookup_max")
 
     @property
     def lookup_lengths(self) -> range:

@@ -36,7 +36,7 @@ class Batch:
         return self.positions.shape[0], self.query_starts.shape[0] - 1, self.sample_indices.shape[0]
 
     def head(self, tokens: int, sequences: int, samples: int) -> "Batch":
-        """A smaller batch over the same memory."""
+        """Returns a smaller batch over the same memory."""
         return Batch(
             self.token_rows[:tokens],
             self.positions[:tokens],
@@ -57,7 +57,7 @@ class KVCache:
 
 
 class PlainMatrix(NamedTuple):
-    """For back ends that multiply weights in the layout they come in."""
+    """A weight in the layout that it comes in, for back ends that multiply it so."""
 
     weight: Tensor
     bias: Tensor | None
@@ -91,7 +91,7 @@ AllGather = Callable[[Tensor], Tensor]
 
 
 class Ops(Protocol[Matrix]):
-    """Activations are contiguous [rows, width] tensors. `Matrix` is a back end's packed weight."""
+    """The ops of one back end. Activations are contiguous [rows, width] tensors, and `Matrix` is a packed weight."""
 
     device: torch.device
     dtype: torch.dtype  # of what goes into a matrix product
@@ -103,29 +103,32 @@ class Ops(Protocol[Matrix]):
         If one part is quantised already then all are, `bits` is 4, and their levels are kept.
         """
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]: ...
+    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
+        """Packs each member as `pack_matrix` does, for `grouped_mlp`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor:
-        """A float32 copy, of any shape."""
+        """Returns a float32 copy on the device, of any shape."""
 
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache: ...
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        """Allocates one layer's cache."""
 
-    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor: ...
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
+        """Returns each token's row of the table, times `scale`, in float32."""
 
     def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
-        """A row of a float32 table for each token. A negative index leaves the row of `into`, or gives zeros."""
+        """Returns a float32 table's row for each token. A negative index keeps the row of `into`, or gives zeros."""
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        """The activation comes first. It gives the same bits as `activate`."""
+        """Multiplies `x` by the matrix. Any activation is applied to `x` first, with the same bits as `activate`."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """A gated one takes a row of gates and then the values that they multiply."""
+        """Applies the activation. For a gated one, a row holds the gates and then the values that they multiply."""
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         """Adds `scale` times `update` to `residual` in place, and returns the sum, normalised."""
 
     def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        """Float32 [rows, 2 * count]: each of the likeliest experts' index, and then its share of the softmax."""
+        """Picks the likeliest experts. Returns float32 [rows, 2 * count]: pairs of an index and its softmax weight."""
 
     def grouped_mlp(
         self,
@@ -136,17 +139,17 @@ class Ops(Protocol[Matrix]):
         into: Tensor | None = None,
         join: AllGather | None = None,
     ) -> Tensor:
-        """For each row, the weighted sum of second(activation(first(x))) over its choices, added to any `into`.
+        """Returns each row's weighted sum of second(activation(first(x))) over its choices, added to any `into`.
 
-        `choices` is as `route` gives it. A choice of weight 0 is skipped, and only chosen matrices are read.
+        `choices` is as `topk_router` gives it. A choice of weight 0 is skipped, and only chosen matrices are read.
         `join` widens the first products' results, which it gets as [rows, choices * outputs], in no set order.
         """
 
     def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
-        """As many rows as `x`, of its type, from torch code such as a collective. `work` must not wait for a GPU."""
+        """Runs torch code, such as a collective, that fills [len(x), width]. `work` must not wait for a GPU."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        """cap * tanh(x / cap), in place."""
+        """Replaces `x` with cap * tanh(x / cap), in place."""
 
     def rope_and_cache(
         self,
@@ -164,7 +167,7 @@ class Ops(Protocol[Matrix]):
         """
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
-        """Attention of the queries in `qkv` over the cache."""
+        """Attends over the cache with the queries in `qkv`."""
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         """Keeps the rows in `batch.sample_indices`."""
@@ -173,14 +176,14 @@ class Ops(Protocol[Matrix]):
         """Appends a token to each sampled row of `batch.token_ids`; returns `SAMPLE` records as int32."""
 
     def progress(self) -> int:
-        """A count that rises while a forward pass runs. Another thread reads it, to tell a long step from a hang."""
+        """Returns a count that rises during a forward pass, so that another thread can tell a long step from a hang."""
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         """Returns a faster `forward`, for any `capacity.head(...)`. Its result lasts until the next call."""
 
 
 def run_at_once(x: Tensor, width: int, work: HostWork) -> Tensor:
-    """`Ops.on_host`, where nothing is being recorded or torch's own work is recorded too."""
+    """Implements `Ops.on_host` where nothing is being recorded or torch's own work is recorded too."""
     out = x.new_empty(len(x), width)
     if len(x):
         work(x, out)

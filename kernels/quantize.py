@@ -30,7 +30,7 @@ Weight = Tensor | Quantized  # a checkpoint's own quantised weights have 4 bits,
 
 
 def shape_of(weight: Weight) -> tuple[int, int]:
-    """Outputs and inputs."""
+    """Returns the number of outputs and of inputs."""
     if isinstance(weight, Quantized):
         return len(weight.levels), weight.levels.shape[1] * weight.levels.shape[2]
     return len(weight), weight.shape[1]
@@ -53,25 +53,32 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % size)).view(len(weight), -1, size)
     if bits == 8:
         scales = groups.abs().amax(2, keepdim=True) / 127
-        offsets, least, most = torch.zeros_like(scales), -127, 127
+        offsets = torch.zeros_like(scales)
+        least, most = -127, 127
     else:
-        (scales, offsets), least, most = _fit_grids(groups), 0, 15
+        scales, offsets = _fit_grids(groups)
+        least, most = 0, 15
     # In 16 bits, a scale must not shrink or become zero.
-    scales, offsets = (scales * (1 + 2**-10) + 2**-24).half(), offsets.half()
+    scales = (scales * (1 + 2**-10) + 2**-24).half()
+    offsets = offsets.half()
     return Quantized(((groups - offsets) / scales).round().clamp(least, most).to(torch.int8), scales, offsets)
 
 
 def _fit_grids(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Rounds each group to several grids, fits a line to each rounding, and keeps the closest fit."""
     low, high = groups.aminmax(dim=2, keepdim=True)
-    width, mean = (high - low) / 15 + 1e-20, groups.mean(2, keepdim=True)
-    scales, offsets, best_gain = width, low, torch.zeros_like(low)
+    width = (high - low) / 15 + 1e-20
+    mean = groups.mean(2, keepdim=True)
+    scales = width
+    offsets = low
+    best_gain = torch.zeros_like(low)
     for below, above in itertools.product(INSETS, repeat=2):
         levels = ((groups - low - below * width) * (15 / (15 - below - above) / width)).round().clamp(0, 15)
         middle = levels.mean(2, keepdim=True)
         products = (levels * (groups - mean)).sum(2, keepdim=True)
         slope = products / (levels - middle).square().sum(2, keepdim=True)
         better = slope * products > best_gain
-        scales, offsets = slope.where(better, scales), (mean - slope * middle).where(better, offsets)
+        scales = slope.where(better, scales)
+        offsets = (mean - slope * middle).where(better, offsets)
         best_gain = (slope * products).where(better, best_gain)
     return scales, offsets

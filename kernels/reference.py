@@ -38,7 +38,8 @@ def rounded_like_the_cache(vectors: Tensor) -> Tensor:
 
 
 class ReferenceOps:
-    name, dtype = "reference", torch.float32
+    name = "reference"
+    dtype = torch.float32
 
     def __init__(self, cache_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu")
@@ -86,8 +87,11 @@ class ReferenceOps:
         return functional.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
     def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        shares, experts = (own[:, :count] for own in logits.softmax(1).sort(dim=1, descending=True, stable=True))
-        shares = shares / shares.sum(1, keepdim=True) if renormalizes else shares
+        ranked = logits.softmax(1).sort(dim=1, descending=True, stable=True)
+        shares = ranked.values[:, :count]
+        experts = ranked.indices[:, :count]
+        if renormalizes:
+            shares = shares / shares.sum(1, keepdim=True)
         return torch.stack([experts.float(), shares], 2).flatten(1)
 
     def grouped_mlp(
@@ -105,7 +109,8 @@ class ReferenceOps:
         hidden = x.new_zeros(*chosen.shape, len(stacks[0].matrices[0].weight))
         for (rows, slots), first in zip(pairs, stacks[0].matrices, strict=True):
             hidden[rows, slots] = self.linear(x[rows], first)
-        hidden = torch.unflatten(join(hidden.flatten(1)), 1, (chosen.shape[1], -1)) if join else hidden
+        if join:
+            hidden = torch.unflatten(join(hidden.flatten(1)), 1, (chosen.shape[1], -1))
         for (rows, slots), second in zip(pairs, stacks[1].matrices, strict=True):
             out[rows] += weights[rows, slots, None] * self.linear(hidden[rows, slots], second, activation)
         return out

@@ -17,14 +17,17 @@ def sample_rows(logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
     samples = np.zeros(len(logits), SAMPLE)
     places = zip(batch.sample_indices.tolist(), tables.mask_indices.tolist(), strict=False)
     for sample, raw, (token, mask) in zip(samples, logits.float().numpy(), places, strict=True):
-        row, length = int(batch.token_rows[token]), int(batch.positions[token]) + 1
+        row = int(batch.token_rows[token])
+        length = int(batch.positions[token]) + 1
         params = tables.rows[row].numpy().view(SAMPLING_ROW)[0]
-        scores = length < params["prompt_length"]
-        adjusted = raw if scores else _adjusted(raw, params, tables, row, mask, batch.token_ids[row, :length].numpy())
+        is_in_prompt = length < params["prompt_length"]
+        adjusted = (
+            raw if is_in_prompt else _adjusted(raw, params, tables, row, mask, batch.token_ids[row, :length].numpy())
+        )
         if not np.isfinite(adjusted.max()):
             sample["token_id"] = NO_TOKEN
         else:
-            if scores:
+            if is_in_prompt:
                 sample["token_id"] = int(batch.token_ids[row, length])
             else:
                 sample["token_id"] = _draw(adjusted, params, length) if params["temperature"] else adjusted.argmax()
@@ -38,7 +41,8 @@ def _adjusted(raw: Array, params: np.void, tables: SamplingTables, row: int, mas
     logits: Array = raw.copy()
     biased = params["num_biased"]
     logits[tables.bias_ids[row, :biased].numpy()] += tables.bias_values[row, :biased].numpy()
-    seen, penalty = logits[sequence], params["repetition_penalty"]
+    seen = logits[sequence]
+    penalty = params["repetition_penalty"]
     logits[sequence] = np.where(seen > 0, seen / penalty, seen * penalty)
     counts = np.bincount(sequence[params["prompt_length"] :], minlength=len(logits)).astype(np.float32)
     logits -= params["frequency_penalty"] * counts
@@ -75,7 +79,8 @@ def _scramble(x: Array) -> Array:
 
 def _uniform_noise(params: np.void, position: int, vocab_size: int) -> Array:
     place = np.array([position], np.uint32)
-    low, high = _scramble(params["key_low"] ^ _scramble(place)), _scramble(params["key_high"] + place)
+    low = _scramble(params["key_low"] ^ _scramble(place))
+    high = _scramble(params["key_high"] + place)
     bits = _scramble(_scramble(np.arange(vocab_size, dtype=np.uint32) ^ low) + high)
     scale = np.nextafter(np.float32(2**-31), np.float32(0))  # the result stays inside (0, 1)
     return np.asarray(((bits >> 1).astype(np.float32) + np.float32(0.5)) * scale, np.float64)

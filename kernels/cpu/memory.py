@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 def map_bytes(size: int) -> Tensor:
-    """The mapping goes back to the system with the last view of it."""
+    """Returns `size` zeroed bytes, which go back to the system with the last view of them."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # huge pages are a Linux option
         region.madvise(mmap.MADV_HUGEPAGE)
@@ -34,7 +34,8 @@ class Arena:
         if taken > len(self._rest):
             self._rest = map_bytes(max(taken, _SLAB))
         self._before_last = self._rest
-        piece, self._rest = self._rest[:size], self._rest[taken:]
+        piece = self._rest[:size]
+        self._rest = self._rest[taken:]
         return piece.view(dtype).view(shape)
 
     def take_back_last(self) -> None:

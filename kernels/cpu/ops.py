@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.configs.model import Activation, Attention
-from continuo.kernels.cpu import library as native
+from continuo.kernels.cpu import interface, library
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
 from continuo.kernels.ops import (
@@ -50,32 +51,31 @@ class CpuOps:
 
     def __init__(self, cache_dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         self.device = torch.device("cpu")
-        self.name = instruction_set or native.supported_instruction_sets()[-1]
-        self._library = native.load_library(self.name)
+        self.name = instruction_set or library.supported_instruction_sets()[-1]
+        self._library = library.load_library(self.name)
         self._context = self._library.continuo_new_context(threads)
         if not self._context:
-            raise ValueError(f"cannot start {threads} threads; lower --threads")
+            raise BadInputError(f"cannot start {threads} threads; lower --threads")
         weakref.finalize(self, self._library.continuo_free_context, self._context).atexit = False
         self._cache_dtype = cache_dtype
         self._arena = Arena()
         self._recording: Program | None = None
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
-        outputs, inputs = sum(shape_of(part)[0] for part in parts), shape_of(parts[0])[1]
+        outputs = sum(shape_of(part)[0] for part in parts)
+        inputs = shape_of(parts[0])[1]
         padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
         if bias is not None:
             padded_bias[:outputs] = bias
 
         def empty(code: int) -> PanelMatrix:
-            size = self._library.continuo_packed_bytes(native.MatrixArgs(None, None, outputs, inputs, code))
+            size = self._library.continuo_packed_bytes(interface.MatrixArgs(outputs=outputs, inputs=inputs, dtype=code))
             return PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, outputs, inputs, code)
 
         if isinstance(parts[0], Quantized):
-            matrix, arrays = (
-                empty(_QUANTIZED_CODES[4]),
-                [torch.cat(own).contiguous() for own in zip(*parts, strict=True)],
-            )
-            self._library.continuo_pack_levels(self._context, *map(_argument, (matrix, *arrays)))
+            matrix = empty(_QUANTIZED_CODES[4])
+            arrays = [torch.cat(pieces).contiguous() for pieces in zip(*parts, strict=True)]
+            self._library.continuo_pack_levels(self._context, _argument(matrix), *map(_address, arrays))
             return matrix
         floats = [part for part in parts if isinstance(part, Tensor)]
         dtype = floats[0].dtype if all(part.dtype == floats[0].dtype for part in floats) else torch.float32
@@ -84,9 +84,9 @@ class CpuOps:
         # With narrower vectors, unpacking would cost more than the memory that it saves.
         if not bits and dtype == torch.bfloat16 and self.name.startswith("avx512"):
             formats.insert(0, _COMPACT)
-        rows = torch.cat([_argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
+        rows = torch.cat([_address(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
         for matrix in map(empty, formats):
-            if self._library.continuo_pack(self._context, _argument(matrix), _argument(rows), _DTYPE_CODES[dtype]):
+            if self._library.continuo_pack(self._context, _argument(matrix), _address(rows), _DTYPE_CODES[dtype]):
                 break
             self._arena.take_back_last()
         return matrix
@@ -98,7 +98,7 @@ class CpuOps:
         return self._arena.zeros(weight.numel(), dtype=torch.float32).view(weight.shape).copy_(weight)
 
     def close_arena(self) -> None:
-        """So that its last slab goes with the weights in it."""
+        """Starts a new arena, so that the old one's last slab is freed with the weights in it."""
         self._arena = Arena()
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
@@ -110,26 +110,43 @@ class CpuOps:
 
     def embed(self, table: PanelMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
         out = self._output(batch.sizes[0], table.inputs, TOKENS)
-        self._launch("embed", batch.sizes, table, batch, scale, out)
+        self._launch("embed", batch.sizes, table=table, batch=batch, scale=scale, out=out)
         return out
 
     def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
-        out = self._output(len(indices), table.shape[1], TOKENS) if into is None else into
-        self._launch("gather_rows", (len(indices), 0, 0), table, indices, table.shape[1], into is not None, out)
+        width = table.shape[1]
+        out = self._output(len(indices), width, TOKENS) if into is None else into
+        sizes = (len(indices), 0, 0)
+        keeps_skipped = into is not None
+        self._launch(
+            "gather_rows", sizes, table=table, indices=indices, width=width, keeps_skipped=keeps_skipped, out=out
+        )
         return out
 
     def linear(self, x: Tensor, matrix: PanelMatrix, activation: Activation | None = None) -> Tensor:
-        return self._rowwise("linear", matrix.outputs, x, matrix, *_codes(activation))
+        return self._rowwise("linear", x, matrix.outputs, matrix=matrix, activation=_activation_args(activation))
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        width = x.shape[1] >> activation.is_gated
-        return self._rowwise("activate", width, x, width, *_codes(activation))
+        width = x.shape[1] // 2 if activation.is_gated else x.shape[1]
+        return self._rowwise("activate", x, width, width=width, activation=_activation_args(activation))
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
-        return self._rowwise("norm", len(norm.weight), residual, update, scale, *norm, len(norm.weight))
+        width = len(norm.weight)
+        return self._rowwise(
+            "norm",
+            residual,
+            width,
+            update=update,
+            scale=scale,
+            weight=norm.weight,
+            bias=norm.bias,
+            eps=norm.eps,
+            width=width,
+        )
 
     def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        return self._rowwise("route", 2 * count, logits, logits.shape[1], count, renormalizes)
+        experts = logits.shape[1]
+        return self._rowwise("topk_router", logits, 2 * count, experts=experts, count=count, renormalizes=renormalizes)
 
     def grouped_mlp(
         self,
@@ -140,22 +157,32 @@ class CpuOps:
         into: Tensor | None = None,
         join: AllGather | None = None,
     ) -> Tensor:
-        (first, second), count = stacks, choices.shape[1] // 2
-        rest, width = (first.size, *_codes(activation), into is not None), second.matrices[0].outputs
+        first, second = stacks
+        count = choices.shape[1] // 2
+        width = second.matrices[0].outputs
+        shared: dict[str, Any] = {
+            "choices": choices,
+            "choices_per_row": count,
+            "group_size": first.size,
+            "activation": _activation_args(activation),
+            "adds_to_out": into is not None,
+        }
         if not join:
-            return self._rowwise("mix", width, x, choices, count, first, second, *rest, out=into)
-        hidden = join(self._rowwise("mix", count * first.matrices[0].outputs, x, choices, count, first, None, *rest))
-        return self._rowwise("mix", width, hidden, choices, count, None, second, *rest, out=into)
+            return self._rowwise("grouped_mlp", x, width, into, first=first, second=second, **shared)
+        hidden_width = count * first.matrices[0].outputs
+        hidden = join(self._rowwise("grouped_mlp", x, hidden_width, first=first, second=None, **shared))
+        return self._rowwise("grouped_mlp", hidden, width, into, first=None, second=second, **shared)
 
     def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:
         if not self._recording:
             return run_at_once(x, width, work)
-        out = self._output(len(x), width, self._extent_of(x))
-        self._launch("on_host", (0, 0, 0), self._extent_of(x), self._recording.host_call(work, x, out))
+        extent = self._extent_of(x)
+        out = self._output(len(x), width, extent)
+        self._launch("on_host", (0, 0, 0), extent=extent, work=self._recording.host_call(work, x, out))
         return out
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        self._launch("soft_cap", (len(x), 0, 0), self._extent_of(x), cap, x.shape[1], x)
+        self._launch("soft_cap", (len(x), 0, 0), extent=self._extent_of(x), x=x, width=x.shape[1], cap=cap)
         return x
 
     def rope_and_cache(
@@ -167,25 +194,44 @@ class CpuOps:
         norm: QKNorm | None = None,
         rope_rows: Tensor | None = None,
     ) -> None:
-        rope_rows = batch.positions if rope_rows is None else rope_rows
-        heads = query_heads(qkv, cache)
-        self._launch("rope_and_cache", batch.sizes, qkv, rope, rope_rows, cache, heads, batch, *norm or (None, 0))
+        self._launch(
+            "rope_and_cache",
+            batch.sizes,
+            qkv=qkv,
+            rope=rope,
+            rope_rows=batch.positions if rope_rows is None else rope_rows,
+            cache=cache,
+            heads=query_heads(qkv, cache),
+            batch=batch,
+            norm_weights=norm.weights if norm else None,
+            norm_eps=norm.eps if norm else 0.0,
+        )
 
     def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
         heads = query_heads(qkv, cache)
         out = self._output(len(qkv), heads * cache.head_dim, TOKENS)
-        self._launch("attention", batch.sizes, qkv, cache, heads, *kind, batch, out)
+        self._launch(
+            "attention", batch.sizes, qkv=qkv, cache=cache, heads=heads, batch=batch, out=out, **kind._asdict()
+        )
         return out
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._output(batch.sizes[2], x.shape[1], SAMPLES)
-        self._launch("select_sampled", batch.sizes, x, batch, x.shape[1], out)
+        self._launch("select_sampled", batch.sizes, x=x, batch=batch, width=x.shape[1], out=out)
         return out
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         rows, vocab_size = logits.shape
         out = torch.zeros(rows, SAMPLE_WORDS, dtype=torch.int32)
-        self._library.continuo_sample(self._context, *map(_argument, (logits, rows, vocab_size, tables, batch, out)))
+        arguments = interface.SampleArgs(
+            logits=_address(logits),
+            rows=rows,
+            vocab_size=vocab_size,
+            tables=_sampling_args(tables),
+            batch=_batch_args(batch),
+            out=_address(out),
+        )
+        self._library.continuo_sample(self._context, arguments)
         return out
 
     def progress(self) -> int:
@@ -216,53 +262,90 @@ class CpuOps:
     def _extent_of(self, x: Tensor) -> int:
         return self._recording.extent_of(x) if self._recording else TOKENS
 
-    def _rowwise(self, op: str, out_width: int, x: Tensor, *operands: Any, out: Tensor | None = None) -> Tensor:
+    def _rowwise(self, op: str, x: Tensor, out_width: int, out: Tensor | None = None, /, **operands: Any) -> Tensor:
+        """Launches an op that gives one row of output for each row of `x`."""
         extent = self._extent_of(x)
-        out = self._output(len(x), out_width, extent) if out is None else out
-        self._launch(op, (len(x), 0, 0), extent, x, *operands, out)
+        if out is None:
+            out = self._output(len(x), out_width, extent)
+        self._launch(op, (len(x), 0, 0), extent=extent, x=x, out=out, **operands)
         return out
 
-    def _launch(self, op: str, sizes: tuple[int, int, int], *operands: Any) -> None:
+    def _launch(self, op: str, sizes: tuple[int, int, int], /, **operands: Any) -> None:
+        """Appends the op to the program being recorded, or else runs it on a step of these sizes."""
         program = self._recording or Program(self._library)
-        for operand in operands:
+        fields = {}
+        for name, operand in operands.items():
             program.keep(operand)
-        getattr(self._library, f"continuo_{op}")(program.handle, *map(_argument, operands))
+            if isinstance(operand, MatrixGroup):
+                operand = _matrix_array(operand)
+                program.keep(operand)
+            fields[name] = _argument(operand)
+        getattr(self._library, f"continuo_{op}")(program.handle, interface.OP_ARGUMENTS[op](**fields))
         if not self._recording:
             self._library.continuo_run(self._context, program.handle, *sizes)
-
-
-def _codes(activation: Activation | None) -> tuple[int, bool]:
-    return (_FUNCTIONS[activation.function], activation.is_gated) if activation else (0, False)
 
 
 def _round_up(value: int, step: int) -> int:
     return value + -value % step
 
 
-def _addresses(*tensors: Tensor) -> tuple[int, ...]:
-    assert all(tensor.is_contiguous() for tensor in tensors)
-    return tuple(tensor.data_ptr() for tensor in tensors)
+def _address(tensor: Tensor) -> int:
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
 
 
 def _argument(operand: Any) -> Any:
-    """An operand in the form that the C interface takes."""
+    """Returns an operand in the form that the C interface takes."""
     match operand:
         case Tensor():
-            return _addresses(operand)[0]
+            return _address(operand)
         case PanelMatrix(panels, bias, outputs, inputs, code):
-            return native.MatrixArgs(*_addresses(panels, bias), outputs, inputs, code)
-        case MatrixGroup(matrices, size):
-            return (native.MatrixArgs * size)(*map(_argument, matrices))
+            return interface.MatrixArgs(
+                panels=_address(panels), bias=_address(bias), outputs=outputs, inputs=inputs, dtype=code
+            )
         case KVCache(data, kv_heads, head_dim):
-            return native.CacheArgs(*_addresses(data), kv_heads, head_dim, _DTYPE_CODES[data.dtype])
-        case Batch(token_rows, positions, query_starts, sample_indices, token_ids, block_tables):
-            return native.BatchArgs(
-                _addresses(token_rows, positions, query_starts, sample_indices, token_ids, block_tables),
-                (token_ids.stride(0), block_tables.stride(0)),
+            return interface.CacheArgs(
+                data=_address(data), kv_heads=kv_heads, head_dim=head_dim, dtype=_DTYPE_CODES[data.dtype]
             )
-        case SamplingTables(rows, bias_ids, bias_values, stop_ids, mask_indices, masks):
-            return native.SamplingArgs(
-                _addresses(rows, bias_ids, bias_values, stop_ids, mask_indices, masks),
-                (bias_ids.stride(0), stop_ids.stride(0), masks.stride(0)),
-            )
+        case Batch():
+            return _batch_args(operand)
     return operand
+
+
+def _matrix_array(group: MatrixGroup[PanelMatrix]) -> Tensor:
+    """Returns the bytes of a C array with a `MatrixArgs` for each member."""
+    members = (bytes(_argument(matrix)) for matrix in group.matrices)
+    return torch.frombuffer(bytearray().join(members), dtype=torch.uint8)
+
+
+def _activation_args(activation: Activation | None) -> Any:
+    if activation is None:
+        return interface.ActivationArgs()  # the identity
+    return interface.ActivationArgs(function=_FUNCTIONS[activation.function], is_gated=activation.is_gated)
+
+
+def _batch_args(batch: Batch) -> Any:
+    return interface.Batch(
+        token_rows=_address(batch.token_rows),
+        positions=_address(batch.positions),
+        query_starts=_address(batch.query_starts),
+        sample_indices=_address(batch.sample_indices),
+        token_ids=_address(batch.token_ids),
+        block_tables=_address(batch.block_tables),
+        token_ids_stride=batch.token_ids.stride(0),
+        block_tables_stride=batch.block_tables.stride(0),
+    )
+
+
+def _sampling_args(tables: SamplingTables) -> Any:
+    return interface.SamplingTables(
+        rows=_address(tables.rows),
+        bias_ids=_address(tables.bias_ids),
+        bias_values=_address(tables.bias_values),
+        stop_ids=_address(tables.stop_ids),
+        mask_indices=_address(tables.mask_indices),
+        masks=_address(tables.masks),
+        bias_stride=tables.bias_ids.stride(0),
+        stop_stride=tables.stop_ids.stride(0),
+        mask_stride=tables.masks.stride(0),
+    )

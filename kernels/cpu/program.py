@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from continuo.kernels.cpu.library import HostCall
+from continuo.kernels.cpu.interface import HostCall
 from continuo.kernels.ops import HostWork
 
-TOKENS, SAMPLES = 0, 1  # `Extent` in native/library.cpp: which of a step's sizes counts a tensor's rows
+TOKENS, SAMPLES = 0, 1  # `Extent` in native/interface.h: which of a step's sizes counts a tensor's rows
 _LINE_FLOATS = 16
 
 
@@ -28,7 +28,7 @@ class Program:
         self.errors: list[BaseException] = []  # of a host call, which cannot raise through native code
 
     def new_activation(self, rows: int, width: int, extent: int) -> Tensor:
-        """Ops replay in the order they were recorded, so a buffer is free again once Python drops its tensor."""
+        """Returns a buffer for an op's output. Ops replay in order, so it is free once Python drops the tensor."""
         size = rows * width + _LINE_FLOATS
         unused = self._unused[size]
         if not unused:
@@ -46,7 +46,9 @@ class Program:
         return self._extents.get(x.data_ptr(), TOKENS)
 
     def host_call(self, work: HostWork, x: Tensor, out: Tensor) -> Any:
-        source, target, errors = self._alias(x), self._alias(out), self.errors
+        source = self._alias(x)
+        target = self._alias(out)
+        errors = self.errors  # so that the callback does not keep the program alive
 
         def call(rows: int) -> None:
             try:
@@ -58,13 +60,13 @@ class Program:
         return HostCall(call)
 
     def _alias(self, x: Tensor) -> Tensor:
-        """Holding an activation itself would keep its buffer from being used again."""
+        """Returns a tensor over the same memory that does not keep an activation's buffer from being reused."""
         if x.data_ptr() not in self._extents:
             return x
         memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
         return torch.frombuffer(memory, dtype=torch.float32).view(x.shape)
 
     def keep(self, operand: Any) -> None:
-        """The native ops hold bare pointers, so what they point at must live as long as they do."""
+        """Keeps an operand alive as long as the program, since native ops hold bare pointers."""
         if not (isinstance(operand, Tensor) and operand.data_ptr() in self._extents):
             self._operands.append(operand)

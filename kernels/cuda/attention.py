@@ -38,7 +38,7 @@ def _over_keys(
     PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Attention over the keys from `begin` to `end`, and the base-2 logarithm of each query's total weight."""
+    """Returns attention over the keys from `begin` to `end`, and log2 of each query's total weight."""
     dims = tl.arange(0, q.shape[1])
     maxima = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
     totals = tl.zeros((q.shape[0],), tl.float32)
@@ -72,7 +72,7 @@ def _over_keys(
 
 @triton.jit
 def _first_key(position: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """Of the tile where a query's window begins."""
+    """Returns the first key of the tile where a query's window begins."""
     return tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else tl.zeros_like(position)
 
 
@@ -80,7 +80,7 @@ def _first_key(position: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr)
 def _find_sequence(
     query_starts: tl.tensor, num_sequences: int, tile: int, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tensor:
-    """Sequence s has the tiles from query_starts[s] * GROUP // BLOCK_M + s on, which leaves room for a ragged one."""
+    """Returns a tile's sequence. Sequence s begins at tile query_starts[s] * GROUP // BLOCK_M + s."""
     begun = tl.zeros((), tl.int32)
     for first in range(0, num_sequences, 256):
         sequences = first + tl.arange(0, 256)
@@ -112,7 +112,7 @@ def attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes one tile of queries over all of its keys."""
+    """Attends with one tile of queries in each program, over all of its keys."""
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     sequence = _find_sequence(query_starts, num_sequences, tile, GROUP, BLOCK_M)
     first_token = tl.load(query_starts + sequence)
@@ -158,7 +158,7 @@ def attend(
 def _length_and_tiles(
     rows: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Padding sees no key, but has a tile, so that some program writes its zeros."""
+    """Returns each sequence's range of keys and its tiles. Padding has a tile too, so that its zeros are written."""
     length = tl.where(rows < 0, 0, positions + 1)
     return length, tl.maximum(tl.cdiv(length - _first_key(length - 1, WINDOW, BLOCK_N), BLOCK_N), 1)
 
@@ -188,16 +188,16 @@ def attend_in_shares(
     BLOCK_D: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
-    """For one token a sequence. All key tiles, end to end, are cut into equal shares, however ragged the lengths are.
+    """Attends with one token a sequence. All key tiles are cut into equal shares, however ragged the lengths are.
 
     A share may begin inside a sequence, whose piece is number 2 * share, and may end inside one that it began, whose
     piece is number 2 * share + 1. `cuts` holds that sequence and how many pieces it has, or 0.
     """
     kv_head, share = tl.program_id(0), tl.program_id(1)
-    each = tl.arange(0, BLOCK_S)
-    real = each < num_sequences
+    sequences = tl.arange(0, BLOCK_S)
+    real = sequences < num_sequences
     _, tiles = _length_and_tiles(
-        tl.load(token_rows + each, mask=real), tl.load(positions + each, mask=real), WINDOW, BLOCK_N
+        tl.load(token_rows + sequences, mask=real), tl.load(positions + sequences, mask=real), WINDOW, BLOCK_N
     )
     tiles = tl.where(real, tiles, 0)
     total = tl.sum(tiles)
@@ -264,10 +264,10 @@ def merge_pieces(
     maximum, total = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
     sums = tl.zeros((BLOCK_D,), tl.float32)
     for start in range(0, num_pieces, BLOCK_P):
-        each = start + tl.arange(0, BLOCK_P)
-        places = (2 * (share + each) + (each == 0).to(tl.int32)) * HEADS + head
-        logs = tl.load(log_totals + places, mask=each < num_pieces, other=float("-inf"))
-        inside = (each < num_pieces)[:, None] & (dims < DIM)[None, :]
+        piece_ids = start + tl.arange(0, BLOCK_P)
+        places = (2 * (share + piece_ids) + (piece_ids == 0).to(tl.int32)) * HEADS + head
+        logs = tl.load(log_totals + places, mask=piece_ids < num_pieces, other=float("-inf"))
+        inside = (piece_ids < num_pieces)[:, None] & (dims < DIM)[None, :]
         values = tl.load(pieces + places[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
         raised = tl.maximum(maximum, tl.max(logs))
         shrink, weights = tl.exp2(maximum - raised), tl.exp2(logs - raised)

@@ -18,12 +18,12 @@ class Groups(NamedTuple):
     num_pairs: int
 
     def num_tiles(self, rows: int) -> int:
-        """However the pairs fall."""
+        """Returns the most row tiles that the pairs can need, however they fall among the experts."""
         return min(self.num_pairs, self.num_pairs // rows + len(self.counts))
 
 
 def group_arguments(groups: Groups | None, num_rows: int) -> dict[str, object]:
-    """For a product that reads `num_rows`: one for each pair, or one for each token."""
+    """Returns the kernel arguments of a product whose input has a row for each pair, or for each token."""
     if groups is None:
         return {"pairs": None, "counts": None, "num_rows": num_rows, "EXPERTS": 0, "PAIRS_PER_ROW": 1}
     experts, tokens = groups.pairs.shape
@@ -40,15 +40,15 @@ def _padded(count: int) -> int:
 def rows_of_tile(
     pairs: tl.tensor, counts: tl.tensor, num_rows: int, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows of the output, which of them are real, and their expert: EXPERTS for a tile to spare."""
+    """Returns this program's output rows, which of them are real, and their expert: EXPERTS for a spare tile."""
     tile, lanes = tl.program_id(0), tl.arange(0, BLOCK_M)
     if pairs is None:
         rows = tile.to(tl.int64) * BLOCK_M + lanes
         real, expert = rows < num_rows, 0
     else:
-        each = tl.arange(0, _padded(EXPERTS))
-        tiles = tl.cdiv(tl.load(counts + each, mask=each < EXPERTS, other=0), BLOCK_M)
-        earlier = (tl.cumsum(tiles) <= tile) & (each < EXPERTS)
+        expert_ids = tl.arange(0, _padded(EXPERTS))
+        tiles = tl.cdiv(tl.load(counts + expert_ids, mask=expert_ids < EXPERTS, other=0), BLOCK_M)
+        earlier = (tl.cumsum(tiles) <= tile) & (expert_ids < EXPERTS)
         expert = tl.sum(earlier.to(tl.int64))
         places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + lanes
         real = places < tl.load(counts + expert, mask=expert < EXPERTS, other=0)
@@ -60,11 +60,13 @@ def rows_of_tile(
 def topk_router(
     logits: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, RENORMALIZES: tl.constexpr
 ) -> None:
-    row, each, slots = tl.program_id(0).to(tl.int64), tl.arange(0, _padded(EXPERTS)), tl.arange(0, _padded(COUNT))
+    row = tl.program_id(0).to(tl.int64)
+    expert_ids = tl.arange(0, _padded(EXPERTS))
+    slots = tl.arange(0, _padded(COUNT))
     wait_for_inputs()
-    left = tl.load(logits + row * EXPERTS + each, mask=each < EXPERTS, other=0.0).to(tl.float32)
+    left = tl.load(logits + row * EXPERTS + expert_ids, mask=expert_ids < EXPERTS, other=0.0).to(tl.float32)
     # A row that is not numbers fails through its residual. Here it only has to choose distinct experts.
-    left = tl.where(each < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), float("-inf"))
+    left = tl.where(expert_ids < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), float("-inf"))
     best = tl.max(left)
     total = tl.sum(tl.exp(left - best))
     experts, weights = tl.zeros(slots.shape, tl.float32), tl.zeros(slots.shape, tl.float32)
@@ -72,7 +74,7 @@ def topk_router(
         logit, expert = tl.max(left, axis=0, return_indices=True)
         experts = tl.where(slots == slot, expert.to(tl.float32), experts)
         weights = tl.where(slots == slot, tl.exp(logit - best), weights)
-        left = tl.where(each == expert, float("-inf"), left)
+        left = tl.where(expert_ids == expert, float("-inf"), left)
     out += 2 * (row * COUNT + slots)
     tl.store(out, experts, mask=slots < COUNT)
     tl.store(out + 1, weights / (tl.sum(weights) if RENORMALIZES else total), mask=slots < COUNT)
@@ -85,12 +87,12 @@ def group_pairs(
     expert, found = tl.program_id(0), tl.zeros((), tl.int32)
     wait_for_inputs()
     for first in range(0, num_tokens * COUNT, BLOCK):
-        each = first + tl.arange(0, BLOCK)
-        inside = each < num_tokens * COUNT
-        weights = tl.load(choices + 2 * each + 1, mask=inside, other=0.0)
-        own = ((tl.load(choices + 2 * each, mask=inside, other=0.0) == expert) & (weights != 0)).to(tl.int32)
-        tl.store(pairs + expert * num_tokens + found + tl.cumsum(own) - 1, each, mask=own > 0)
-        found += tl.sum(own)
+        pair_ids = first + tl.arange(0, BLOCK)
+        inside = pair_ids < num_tokens * COUNT
+        weights = tl.load(choices + 2 * pair_ids + 1, mask=inside, other=0.0)
+        is_chosen = ((tl.load(choices + 2 * pair_ids, mask=inside, other=0.0) == expert) & (weights != 0)).to(tl.int32)
+        tl.store(pairs + expert * num_tokens + found + tl.cumsum(is_chosen) - 1, pair_ids, mask=is_chosen > 0)
+        found += tl.sum(is_chosen)
     tl.store(counts + expert, found)
 
 

@@ -63,7 +63,7 @@ class BucketedForward:
         return self._logits[:tokens]
 
     def agrees_with_eager(self, capacity: Batch) -> bool:
-        """On inputs that the capture never saw, so a value that was baked into a graph shows."""
+        """Compares a replay with an eager pass on new inputs, so that a value that was baked into a graph shows."""
         count = min(SCRATCH_BLOCKS, self._sizes[-1])
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
         _fill_decode_batch(capacity, count)
@@ -85,7 +85,7 @@ def record_graphs(forward: Forward, capacity: Batch, capture: Capture) -> Forwar
 
 
 def _fill_decode_batch(capacity: Batch, count: int) -> None:
-    """`count` sequences, each with a block of its own, and then padding."""
+    """Fills the batch with `count` sequences, each with a block of its own, and then padding."""
     rows = torch.arange(capacity.sizes[1], dtype=torch.int32, device=capacity.positions.device)
     capacity.token_rows[: len(rows)] = torch.where(rows < count, rows, -1)
     position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2 if count else 0

@@ -50,16 +50,18 @@ def linear(
 
 
 def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int, groups: Groups | None = None) -> Tensor:
-    """With `groups`, the matrix is a stack, and the result has a row for each pair."""
+    """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
     experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
-    outputs, inputs = len(matrix.weight) // experts, matrix.weight.shape[1]
+    outputs = len(matrix.weight) // experts
+    inputs = matrix.weight.shape[1]
     out = x.new_empty(rows, outputs)
     for tile in _TILES:
         grid = (
             groups.num_tiles(tile.rows) if groups else triton.cdiv(rows, tile.rows),
             triton.cdiv(outputs, tile.columns),
         )
-        if tile.rows < rows // experts + 64 + bool(groups) and grid[0] * grid[1] >= 0.75 * processors:
+        most_rows = rows // experts + (64 if groups else 63)
+        if tile.rows <= most_rows and grid[0] * grid[1] >= 0.75 * processors:
             break
     options = group_arguments(groups, len(x)) | tile.options
     linear[grid](x, *matrix, out, outputs, inputs, BLOCK_K=128 // x.element_size(), **options)

@@ -72,7 +72,8 @@ class TritonOps:
         return KVCache(self._empty(num_blocks, 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_(), num_kv_heads, head_dim)
 
     def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
-        tokens, width = batch.sizes[0], table.inputs if isinstance(table, QuantizedMatrix) else table.weight.shape[1]
+        tokens = batch.sizes[0]
+        width = table.inputs if isinstance(table, QuantizedMatrix) else table.weight.shape[1]
         out = torch.empty(tokens, width, dtype=torch.float32, device=self.device)
         inputs = (batch.token_ids, batch.token_rows, batch.positions)
         if isinstance(table, QuantizedMatrix):
@@ -90,7 +91,7 @@ class TritonOps:
         return self._product(x, matrix, activation, None)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        out = self._empty(len(x), x.shape[1] >> activation.is_gated)
+        out = self._empty(len(x), x.shape[1] // 2 if activation.is_gated else x.shape[1])
         rows.activate[_blocks(out)](x, out, *activation, WIDTH=out.shape[1], BLOCK=_BLOCK, launch_pdl=starts_early())
         return out
 
@@ -115,8 +116,10 @@ class TritonOps:
         into: Tensor | None = None,
         join: AllGather | None = None,
     ) -> Tensor:
-        count, size = choices.shape[1] // 2, stacks[0].size
-        pairs, counts = (x.new_empty(shape, dtype=torch.int32) for shape in ((size, len(x)), (size,)))
+        count = choices.shape[1] // 2
+        size = stacks[0].size
+        pairs = x.new_empty((size, len(x)), dtype=torch.int32)
+        counts = x.new_empty(size, dtype=torch.int32)
         options = {"COUNT": count, "BLOCK": _BLOCK, "launch_pdl": starts_early()}
         experts.group_pairs[(size,)](choices, pairs, counts, len(x), **options)
         groups = experts.Groups(pairs, counts, len(x) * count)

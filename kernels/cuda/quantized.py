@@ -52,7 +52,7 @@ def pack(parts: Sequence[Weight], bias: Tensor | None, bits: int, device: torch.
 
 @triton.jit
 def _widen(words: tl.tensor, grids: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Group INDEX of a span, in float32. Converting integers is slow, so a level becomes the fraction of a 1.0."""
+    """Returns group INDEX of a span, in float32. Converting integers is slow, so a level becomes a 1.0's fraction."""
     one = (grids & 0x8000) | 0x3F800000  # no scale is negative. A constant would cost each weight an instruction
     shift: tl.constexpr = 15 - INDEX * BITS // 8 * 8
     lowest: tl.constexpr = 15 + INDEX * BITS % 8
@@ -83,7 +83,7 @@ def quantized_linear(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Weights are the product's left side, which tensor cores take from registers. `out` has a matrix a split."""
+    """Multiplies with the weights on the left, where tensor cores read registers. `out` has a matrix per split."""
     wait_for_inputs()
     rows, real, expert = rows_of_tile(pairs, counts, num_rows, EXPERTS, BLOCK_M)
     if EXPERTS > 0 and expert == EXPERTS:
@@ -144,7 +144,7 @@ def quantized_embed(
 
 
 def _tile(x: Tensor, rows: int, deterministic: bool) -> tuple[Tile, int]:
-    """The tile, and how many of its programs keep a processor busy."""
+    """Returns the tile, and how many of its programs keep a processor busy."""
     if x.element_size() == 4:  # twice the shared memory, and no tensor cores
         return Tile(16, 64, 4, 2), 2
     if deterministic or rows > 32:
@@ -155,7 +155,7 @@ def _tile(x: Tensor, rows: int, deterministic: bool) -> tuple[Tile, int]:
 def linear(
     x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: bool, groups: Groups | None = None
 ) -> Tensor:
-    """With `groups`, the matrix is a stack, and the result has a row for each pair."""
+    """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
     experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
     (spans, outputs, group), (tile, per_processor) = matrix.words.shape, _tile(x, rows // experts, deterministic)
     outputs //= experts
@@ -180,7 +180,7 @@ def linear(
 
 
 def embed(table: QuantizedMatrix, inputs: Sequence[Tensor], out: Tensor, scale: float) -> None:
-    """`inputs` are a batch's token ids, token rows and positions."""
+    """Looks up each token's row. `inputs` are a batch's token ids, token rows and positions."""
     spans, outputs, group = table.words.shape
     sizes = (inputs[0].stride(0), outputs, table.inputs)
     quantized_embed[len(out), spans](*table[:2], *inputs, out, *sizes, scale, BITS=table.bits, GROUP=group, num_warps=1)

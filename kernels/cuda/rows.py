@@ -98,7 +98,7 @@ def activate(
 
 @triton.jit
 def capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """CAP * tanh(x / CAP)"""
+    """Replaces x with CAP * tanh(x / CAP)."""
     return CAP - 2 * CAP / (1.0 + tl.exp(tl.minimum(x * (2 / CAP), 80.0, propagate_nan=tl.PropagateNan.ALL)))
 
 
@@ -130,7 +130,7 @@ def rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """Each program takes a few of one token's heads: queries, then keys, then values."""
+    """Rotates and caches a few of one token's heads in each program: queries, then keys, then values."""
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(token_rows + token).to(tl.int64)
     position = tl.load(positions + token, mask=row >= 0, other=0).to(tl.int64)

@@ -103,7 +103,7 @@ def _penalise(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A count's lowest bit says that the token is in the prompt, and the others how often it was generated."""
+    """Applies the penalties. A count's lowest bit marks a prompt token, and the rest count generated ones."""
     prompt_length = tl.load(params + PROMPT_LENGTH)
     for start in range(0, length, BLOCK):
         places = start + tl.arange(0, BLOCK)
@@ -125,7 +125,7 @@ def _penalise(
 def _read(
     raw: tl.tensor, adjusted: tl.tensor, num_adjusted: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """`num_adjusted` is VOCAB for a row with an adjusted copy, and otherwise 0."""
+    """Loads a block of logits. `num_adjusted` is VOCAB for a row with an adjusted copy, and otherwise 0."""
     plain = tl.load(raw + ids, mask=ids < VOCAB - num_adjusted, other=-INFINITY).to(tl.float32)
     return tl.where(ids < num_adjusted, tl.load(adjusted + ids, mask=ids < num_adjusted, other=0.0), plain)
 
@@ -141,7 +141,7 @@ def _weigh(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits at or above `floor`, the least of them, and the greatest below it.
+    """Returns the weight of the logits at or above `floor`, the least of them, and the greatest below it.
 
     A logit weighs exp((logit - best) * sharpness), so a sharpness of 0 counts them.
     """
@@ -168,7 +168,7 @@ def _floor_for(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest logit with `wanted` weight at or above it. Both bounds snap to logits, so bisection ends soon."""
+    """Returns the greatest logit with `wanted` weight at or above it. Bounds snap to logits, so bisection is short."""
     high = best
     while low < high:
         middle = 0.5 * low + 0.5 * high
@@ -214,7 +214,7 @@ def _next_in_order(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The logit that follows (`last`, `last_id`), by falling value and then rising id. NaN counts as infinite."""
+    """Returns the logit after (`last`, `last_id`), by falling value and then rising id. NaN counts as infinite."""
     lead, lead_ids = tl.full((BLOCK,), -INFINITY, tl.float32), tl.full((BLOCK,), VOCAB, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)

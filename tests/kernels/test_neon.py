@@ -29,7 +29,8 @@ def _emulate(library, monkeypatch):
 
 
 def test_the_processor_is_recognised(library):
-    assert (library.continuo_processor_level(), library.continuo_panel_width()) == (1, 8)
+    assert library.continuo_processor_level() == 1
+    assert library.continuo_panel_width() == 8
 
 
 @pytest.mark.parametrize(("dtype", "bits"), FORMATS)
@@ -59,13 +60,13 @@ def test_sampling(params):
     assert_close(ours["top_logprobs"], expected["top_logprobs"], atol=1e-5, rtol=0)
 
 
-def test_a_whole_model_matches_transformers_in_any_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(CpuOps, "record", lambda self, forward, capacity: forward)  # a program keeps its addresses
+def test_a_whole_model_matches_transformers_in_any_batch(tmp_path, library):
     folder = make_checkpoint(tmp_path, "qwen3", head_dim=16)
     prompts, params = [random_prompt(20), random_prompt(3)], {"max_tokens": 4, "seed": 1, "logprobs": 2}
     options = {"kernels": "neon", "dtype": "float32", "kv_cache_tokens": 128, "max_model_len": 64}
     with inline(folder, max_num_seqs=2, **options) as engine:
         results = engine.generate(prompts, params)
+    assert library.calls["run"] > library.calls["attention"] > 0  # it was recorded once, and replayed
     assert max(largest_logprob_error(load_oracle(folder), result) for result in results) < 1e-3
     with inline(folder, max_num_seqs=1, max_num_batched_tokens=7, **options) as engine:
         assert answers(engine.generate(prompts, params)) == answers(results)

@@ -1,7 +1,7 @@
-// Mixtures of experts, and of adapters. `route` and `mix` in kernels/ops.py define them.
+// Mixtures of experts, and of adapters. `topk_router` and `grouped_mlp` in kernels/ops.py define them.
 //
 // The (token, choice) pairs are sorted by expert, and all the chosen experts' products run as one job. A row of a
-// product has the same bits in any company, and a token's results are added in the order of its choices.
+// product has the same bits in any batch, and a token's results are added in the order of its choices.
 #pragma once
 
 #include <cfloat>
@@ -33,33 +33,33 @@ inline void route_row(const float* logits, int experts, int count, bool renormal
 }
 
 // Without `second`, the output is the first products' rows, in sorted order. Without `first`, the input is.
-struct Mixture {
+struct GroupedMlp {
   std::vector<MatrixArgs> first, second;
   int choices_per_row, function;
   bool is_gated, adds;
 };
 
-// It keeps its working memory from one call to the next.
-class Mixer {
+// Runs a GroupedMlp, and keeps its working memory from one call to the next.
+class GroupedMlpRunner {
  public:
-  void run(ThreadPool& pool, const Mixture& mixture, const float* x, const Choice* choices, int rows, float* out) {
-    const int count = mixture.choices_per_row;
-    sort_pairs(choices, rows, count, int(std::max(mixture.first.size(), mixture.second.size())));
-    if (!mixture.first.empty()) {
-      const int64_t inputs = mixture.first[0].inputs, middle = mixture.first[0].outputs;
-      float* hidden = mixture.second.empty() ? out : hidden_.of<float>(starts_.back() * middle);
-      multiply_all(pool, mixture.first, hidden, [&](int first) { return GatheredRows{x, inputs, &tokens_[first]}; });
+  void run(ThreadPool& pool, const GroupedMlp& mlp, const float* x, const Choice* choices, int rows, float* out) {
+    const int count = mlp.choices_per_row;
+    sort_pairs(choices, rows, count, int(std::max(mlp.first.size(), mlp.second.size())));
+    if (!mlp.first.empty()) {
+      const int64_t inputs = mlp.first[0].inputs, middle = mlp.first[0].outputs;
+      float* hidden = mlp.second.empty() ? out : hidden_.of<float>(starts_.back() * middle);
+      multiply_all(pool, mlp.first, hidden, [&](int first) { return GatheredRows{x, inputs, &tokens_[first]}; });
       x = hidden;
     }
-    if (mixture.second.empty()) return;
-    const int64_t inner = mixture.second[0].inputs, width = mixture.second[0].outputs;
+    if (mlp.second.empty()) return;
+    const int64_t inner = mlp.second[0].inputs, width = mlp.second[0].outputs;
     float* results = results_.of<float>(starts_.back() * width);
-    multiply_all(pool, mixture.second, results, [&](int first) {
-      return ActivatedRows{x + (first * inner << mixture.is_gated), inner, mixture.function, mixture.is_gated};
+    multiply_all(pool, mlp.second, results, [&](int first) {
+      return ActivatedRows{x + (first * inner << mlp.is_gated), inner, mlp.function, mlp.is_gated};
     });
     pool.for_rows(rows, width * count, [&](int64_t row) {
       float* sums = out + row * width;
-      if (!mixture.adds) std::fill_n(sums, width, 0.0f);
+      if (!mlp.adds) std::fill_n(sums, width, 0.0f);
       for (int64_t pair = row * count; pair < (row + 1) * count; pair++)
         for (int i = 0; choices[pair].weight != 0 && i < width; i += kLanes) {
           int left = int(width - i);

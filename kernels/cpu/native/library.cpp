@@ -1,4 +1,4 @@
-// The plain C interface, which kernels/cpu/library.py mirrors. It is compiled once for each
+// The plain C interface, which kernels/cpu/library.py declares. It is compiled once for each
 // instruction set. Each op is appended to a program, and one call runs the whole program.
 #include <functional>
 #include <vector>
@@ -7,6 +7,7 @@
 #include "batch.h"
 #include "experts.h"
 #include "formats.h"
+#include "interface.h"
 #include "rows.h"
 #include "sampling.h"
 #include "threads.h"
@@ -19,15 +20,11 @@
 
 using namespace continuo;
 
-enum Extent { kTokens, kSamples };  // which of a step's sizes counts an op's rows
-
-struct CacheArgs { void* data; int32_t kv_heads, head_dim, dtype; };
-
 struct Context {
   explicit Context(int threads) : pool(threads) {}
   ThreadPool pool;
   Scratch scratch;
-  Mixer mixer;
+  GroupedMlpRunner grouped_mlp;
   std::atomic<int64_t> ops_run{0};
 };
 
@@ -36,6 +33,10 @@ using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
 namespace {
 
 int rows_of(const Sizes& sizes, int extent) { return extent == kTokens ? sizes.tokens : sizes.samples; }
+
+ActivatedRows activated(const float* x, int width, ActivationArgs activation) {
+  return {x, width, activation.function, bool(activation.is_gated)};
+}
 
 template <class Format>
 bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
@@ -132,113 +133,120 @@ EXPORT void continuo_pack_levels(Context* context, const MatrixArgs* args, const
   });
 }
 
-EXPORT void continuo_embed(Program* program, const MatrixArgs* args, const Batch* inputs, float scale, float* out) {
-  with_type(*args, [=, batch = *inputs](auto table) {
+EXPORT void continuo_embed(Program* program, const EmbedArgs* args) {
+  with_type(args->table, [=, a = *args](auto table) {
     append_rowwise(program, kTokens, table.inputs, [=](int64_t token) {
-      float* row = out + token * table.inputs;
-      table.read_row(batch.sequence_of(token)[batch.positions[token]], row);
-      for (int i = 0; i < table.inputs; i++) row[i] *= scale;
+      float* row = a.out + token * table.inputs;
+      table.read_row(a.batch.sequence_of(token)[a.batch.positions[token]], row);
+      for (int i = 0; i < table.inputs; i++) row[i] *= a.scale;
     });
   });
 }
 
-EXPORT void continuo_gather_rows(Program* program, const float* table, const int32_t* indices, int width, int keeps,
-                                 float* out) {
-  append_rowwise(program, kTokens, width, [=](int64_t token) {
-    if (indices[token] >= 0) std::copy_n(table + int64_t{indices[token]} * width, width, out + token * width);
-    else if (!keeps) std::fill_n(out + token * width, width, 0.0f);
+EXPORT void continuo_gather_rows(Program* program, const GatherRowsArgs* args) {
+  append_rowwise(program, kTokens, args->width, [a = *args](int64_t token) {
+    float* row = a.out + token * a.width;
+    if (a.indices[token] >= 0) std::copy_n(a.table + int64_t{a.indices[token]} * a.width, a.width, row);
+    else if (!a.keeps_skipped) std::fill_n(row, a.width, 0.0f);
   });
 }
 
-EXPORT void continuo_linear(Program* program, int extent, const float* x, const MatrixArgs* args, int function,
-                            int is_gated, float* out) {
-  if (function == kIdentity) append_product(program, extent, PlainRows{x, args->inputs}, *args, out);
-  else append_product(program, extent, ActivatedRows{x, args->inputs, function, bool(is_gated)}, *args, out);
+EXPORT void continuo_linear(Program* program, const LinearArgs* args) {
+  const LinearArgs& a = *args;
+  if (a.activation.function == kIdentity) {
+    append_product(program, a.extent, PlainRows{a.x, a.matrix.inputs}, a.matrix, a.out);
+  } else {
+    append_product(program, a.extent, activated(a.x, a.matrix.inputs, a.activation), a.matrix, a.out);
+  }
 }
 
-EXPORT void continuo_activate(Program* program, int extent, const float* x, int width, int function, int is_gated,
-                              float* out) {
-  append_rowwise(program, extent, width, [=, rows = ActivatedRows{x, width, function, bool(is_gated)}](int64_t row) {
+EXPORT void continuo_activate(Program* program, const ActivateArgs* args) {
+  ActivatedRows rows = activated(args->x, args->width, args->activation);
+  append_rowwise(program, args->extent, args->width, [rows, width = args->width, out = args->out](int64_t row) {
     for (int i = 0; i < width; i += kLanes) store_up_to(out + row * width + i, rows.at(row, i, width - i), width - i);
   });
 }
 
-EXPORT void continuo_norm(Program* program, int extent, float* residual, const float* update, float scale,
-                          const float* weight, float eps, const float* bias, int width, float* out) {
-  append_rowwise(program, extent, width, [=](int64_t row) {
-    int64_t at = row * width;
-    norm_row(residual + at, update ? update + at : nullptr, scale, {weight, bias, eps}, out + at, width);
+EXPORT void continuo_norm(Program* program, const NormArgs* args) {
+  append_rowwise(program, args->extent, args->width, [a = *args](int64_t row) {
+    int64_t at = row * a.width;
+    norm_row(a.x + at, a.update ? a.update + at : nullptr, a.scale, {a.weight, a.bias, a.eps}, a.out + at, a.width);
   });
 }
 
-EXPORT void continuo_route(Program* program, int extent, const float* logits, int experts, int count, int renormalizes,
-                           Choice* out) {
-  append_rowwise(program, extent, experts * count, [=](int64_t row) {
-    route_row(logits + row * experts, experts, count, renormalizes, out + row * count);
+EXPORT void continuo_topk_router(Program* program, const TopkRouterArgs* args) {
+  append_rowwise(program, args->extent, args->experts * args->count, [a = *args](int64_t row) {
+    route_row(a.x + row * a.experts, a.experts, a.count, a.renormalizes, a.out + row * a.count);
   });
 }
 
-EXPORT void continuo_mix(Program* program, int extent, const float* x, const Choice* choices, int count,
-                         const MatrixArgs* first, const MatrixArgs* second, int size, int function, int is_gated, int adds,
-                         float* out) {
-  auto all = [=](const MatrixArgs* stack) { return std::vector(stack, stack + (stack ? size : 0)); };
-  Mixture mixture{all(first), all(second), count, function, bool(is_gated), bool(adds)};
+EXPORT void continuo_grouped_mlp(Program* program, const GroupedMlpArgs* args) {
+  const GroupedMlpArgs a = *args;
+  auto members = [=](const MatrixArgs* group) { return std::vector(group, group + (group ? a.group_size : 0)); };
+  GroupedMlp mlp{members(a.first), members(a.second), a.choices_per_row,
+                 a.activation.function, bool(a.activation.is_gated), bool(a.adds_to_out)};
   program->push_back([=](Context& context, const Sizes& sizes) {
-    context.mixer.run(context.pool, mixture, x, choices, rows_of(sizes, extent), out);
+    context.grouped_mlp.run(context.pool, mlp, a.x, a.choices, rows_of(sizes, a.extent), a.out);
   });
 }
 
-EXPORT void continuo_on_host(Program* program, int extent, void (*work)(int rows)) {
-  program->push_back([=](Context&, const Sizes& sizes) { work(rows_of(sizes, extent)); });
+EXPORT void continuo_on_host(Program* program, const OnHostArgs* args) {
+  program->push_back([a = *args](Context&, const Sizes& sizes) { a.work(rows_of(sizes, a.extent)); });
 }
 
-EXPORT void continuo_soft_cap(Program* program, int extent, float cap, int width, float* x) {
-  append_rowwise(program, extent, width, [=](int64_t row) {
-    for (float *at = x + row * width, *end = at + width; at < end; at += kLanes)
-      store_up_to(at, soft_cap(load_up_to(at, int(end - at)), cap), int(end - at));
+EXPORT void continuo_soft_cap(Program* program, const SoftCapArgs* args) {
+  append_rowwise(program, args->extent, args->width, [a = *args](int64_t row) {
+    for (float *at = a.x + row * a.width, *end = at + a.width; at < end; at += kLanes)
+      store_up_to(at, soft_cap(load_up_to(at, int(end - at)), a.cap), int(end - at));
   });
 }
 
-EXPORT void continuo_select_sampled(Program* program, const float* x, const Batch* inputs, int width, float* out) {
-  append_rowwise(program, kSamples, width, [=, indices = inputs->sample_indices](int64_t row) {
-    std::copy_n(x + int64_t{indices[row]} * width, width, out + row * width);
+EXPORT void continuo_select_sampled(Program* program, const SelectSampledArgs* args) {
+  append_rowwise(program, kSamples, args->width, [a = *args](int64_t row) {
+    std::copy_n(a.x + int64_t{a.batch.sample_indices[row]} * a.width, a.width, a.out + row * a.width);
   });
 }
 
-EXPORT void continuo_rope_and_cache(Program* program, float* qkv, const float* rope, const int32_t* rope_rows,
-                                    const CacheArgs* args, int heads, const Batch* inputs, const float* norm_weights, float eps) {
-  with_type(*args, [=, batch = *inputs](auto cache) {
-    int width = (heads + 2 * cache.kv_heads) * cache.head_dim;
+EXPORT void continuo_rope_and_cache(Program* program, const RopeAndCacheArgs* args) {
+  with_type(args->cache, [=, a = *args](auto cache) {
+    int dim = cache.head_dim;
+    int width = (a.heads + 2 * cache.kv_heads) * dim;
     append_rowwise(program, kTokens, width, [=](int64_t token) {
-      float* row = qkv + token * width;
-      for (int head = 0, dim = cache.head_dim; norm_weights && head < heads + cache.kv_heads; head++)
-        norm_row(row + head * dim, nullptr, 1, {norm_weights + (head < heads ? 0 : dim), nullptr, eps}, row + head * dim, dim);
-      rope_and_cache_row(row, rope + int64_t{rope_rows[token]} * cache.head_dim, cache, heads, batch, token);
+      float* row = a.qkv + token * width;
+      for (int head = 0; a.norm_weights && head < a.heads + cache.kv_heads; head++) {
+        const float* weight = a.norm_weights + (head < a.heads ? 0 : dim);
+        norm_row(row + head * dim, nullptr, 1, {weight, nullptr, a.norm_eps}, row + head * dim, dim);
+      }
+      rope_and_cache_row(row, a.rope + int64_t{a.rope_rows[token]} * dim, cache, a.heads, a.batch, token);
     });
   });
 }
 
-EXPORT void continuo_attention(Program* program, const float* qkv, const CacheArgs* args, int heads, float scale,
-                               int window, float cap, int is_causal, const Batch* inputs, float* out) {
-  with_type(*args, [=, batch = *inputs](auto cache) {
+EXPORT void continuo_attention(Program* program, const AttentionArgs* args) {
+  with_type(args->cache, [=, a = *args](auto cache) {
+    Attention kind{a.scale, a.window, a.cap, bool(a.is_causal)};
     program->push_back([=](Context& context, const Sizes& sizes) {
-      attention(context.pool, qkv, cache, heads, {scale, window, cap, bool(is_causal)}, batch, sizes.sequences, out);
+      attention(context.pool, a.qkv, cache, a.heads, kind, a.batch, sizes.sequences, a.out);
     });
   });
 }
 
-EXPORT void continuo_sample(Context* context, const float* logits, int rows, int vocab, const SamplingTables* tables,
-                            const Batch* batch, Sample* out) {
-  context->pool.for_each(rows, [&](int64_t i) {
+// Runs at once, and is no part of a program.
+EXPORT void continuo_sample(Context* context, const SampleArgs* args) {
+  const Batch& batch = args->batch;
+  const SamplingTables& tables = args->tables;
+  context->pool.for_each(args->rows, [&](int64_t i) {
     thread_local Sampler sampler;
-    int token = batch->sample_indices[i], length = batch->positions[token] + 1;
-    int row = batch->token_rows[token], mask_index = tables->mask_indices[i];
-    const uint32_t* mask = mask_index < 0 ? nullptr : tables->masks + mask_index * tables->mask_stride;
-    sampler.sample(logits + i * vocab, vocab, *tables, row, mask, batch->sequence_of(token), length, out[i]);
+    int token = batch.sample_indices[i];
+    int length = batch.positions[token] + 1;
+    int mask_index = tables.mask_indices[i];
+    const uint32_t* mask = mask_index < 0 ? nullptr : tables.masks + mask_index * tables.mask_stride;
+    sampler.sample(args->logits + i * args->vocab_size, args->vocab_size, tables, batch.token_rows[token], mask,
+                   batch.sequence_of(token), length, args->out[i]);
   });
   // Only now, because with drafts one sample's place is in the sequence that the next one reads.
-  for (int i = 0; i < rows; i++) {
-    int token = batch->sample_indices[i];
-    batch->sequence_of(token)[batch->positions[token] + 1] = std::max(out[i].token_id, 0);
+  for (int i = 0; i < args->rows; i++) {
+    int token = batch.sample_indices[i];
+    batch.sequence_of(token)[batch.positions[token] + 1] = std::max(args->out[i].token_id, 0);
   }
 }

@@ -9,13 +9,11 @@
 
 struct Call {
   char name[32];
-  int64_t words[12];
-  float reals[2];
+  int64_t words[5];
 };
 
-// AArch64 passes integers and floats in separate registers, so this one type fits every function.
-using W = int64_t;
-using Function = W (*)(W, W, W, W, W, W, W, W, W, W, W, W, float, float);
+// Every argument is an integer or a pointer, so this one type fits every function.
+using Function = int64_t (*)(int64_t, int64_t, int64_t, int64_t, int64_t);
 
 // Arguments: the library, the shared file, and the address and size at which to map it.
 int main(int, char** arguments) {
@@ -25,7 +23,7 @@ int main(int, char** arguments) {
   for (Call call; read(0, &call, sizeof call) == sizeof call;) {
     const int64_t* w = call.words;
     auto function = Function(dlsym(library, call.name));
-    W result = function(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], call.reals[0], call.reals[1]);
+    int64_t result = function(w[0], w[1], w[2], w[3], w[4]);
     if (write(1, &result, sizeof result) < 0) return 1;
   }
 }

@@ -1,6 +1,7 @@
 """The NEON kernels under qemu-user, behind the same interface as a library in this process.
 
 The tensors that a call names are copied to memory that both processes share, and back once it has run.
+Each keeps its place there until the next `install`, so that a recorded program can be replayed.
 """
 
 import ctypes
@@ -9,6 +10,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from continuo.kernels.cpu import library, ops
@@ -17,15 +19,14 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 IS_AVAILABLE = all(map(shutil.which, (COMPILER, EMULATOR)))
 FLAGS = ["-std=c++17", "-O2", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-DCONTINUO_NEON"]
 BASE, SIZE = 1 << 32, 1 << 28
+WORDS = 5  # the most arguments that a function takes
 
 
 class EmulatedLibrary:
     def __init__(self, folder):
-        source, shared, runner = (
-            Path(library.__file__).with_name("native") / "library.cpp",
-            folder / "k.so",
-            folder / "run",
-        )
+        source = Path(library.__file__).with_name("native") / "library.cpp"
+        shared = folder / "k.so"
+        runner = folder / "run"
         subprocess.run(
             [COMPILER, *FLAGS, "-march=armv8.2-a+dotprod", "-shared", "-fPIC", source, "-o", shared], check=True
         )
@@ -38,50 +39,70 @@ class EmulatedLibrary:
         self._process = subprocess.Popen(
             [*command, str(BASE), str(SIZE)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
-        self._lent, self._used = {}, 0
 
     def install(self, monkeypatch):
+        self._shared = {}
+        self._used = 0
+        self.calls = Counter()
         monkeypatch.setattr(library, "load_library", lambda name: self)
-        monkeypatch.setattr(ops, "_addresses", lambda *tensors: tuple(map(self._lend, tensors)))
+        monkeypatch.setattr(ops, "_address", self._share)
 
     def close(self):
         self._process.communicate()
 
-    def __getattr__(self, name):
+    def __getattr__(self, symbol):
+        name = symbol.removeprefix("continuo_")
+
         def call(*arguments):
-            if "free" in name:  # finalisers run at any time, even in the middle of another call
+            if name.startswith("free"):  # finalisers run at any time, even in the middle of another call
                 return None
-            typed = list(zip(arguments, library._SIGNATURES[name[9:]][1:], strict=True))
-            words = [self._word(argument) for argument, kind in typed if kind is not ctypes.c_float]
-            reals = [argument for argument, kind in typed if kind is ctypes.c_float]
-            self._process.stdin.write(
-                struct.pack("32s12q2f", name.encode(), *(words + [0] * 12)[:12], *[*reals, 0, 0][:2])
-            )
+            self.calls[name] += 1
+            touches_tensors = name in ("run", "pack", "pack_levels", "sample")
+            if touches_tensors:
+                self._update_copies()
+            words = [self._word(argument) for argument in arguments]
+            words += [0] * (WORDS - len(words))
+            self._process.stdin.write(struct.pack(f"32s{WORDS}q", symbol.encode(), *words))
             (result,) = struct.unpack("q", self._process.stdout.read(8))
-            if name in ("continuo_run", "continuo_pack", "continuo_pack_levels", "continuo_sample"):
-                self._give_back()
-            return ctypes.c_int(result).value if library._SIGNATURES[name[9:]][0] is ctypes.c_int else result
+            if touches_tensors:
+                self._update_tensors()
+            return ctypes.c_int(result).value if library._SIGNATURES[name][0] is ctypes.c_int else result
 
         return call
 
     def _word(self, argument):
-        if isinstance(argument, ctypes.Structure | ctypes.Array):
+        if isinstance(argument, ctypes.Structure):
             return self._copy_in(ctypes.addressof(argument), ctypes.sizeof(argument))
         return argument or 0
 
     def _copy_in(self, address, size):
-        offset, self._used = self._used, self._used + size + -size % 64
+        offset = self._used
+        self._used += size + -size % 64
         assert self._used <= SIZE
         ctypes.memmove(self._start + offset, address, size)
         return BASE + offset
 
-    def _lend(self, tensor):
-        key = tensor.data_ptr(), tensor.nbytes
-        if key not in self._lent:
-            self._lent[key] = self._copy_in(*key), tensor
-        return self._lent[key][0]
+    def _share(self, tensor):
+        place = tensor.data_ptr(), tensor.nbytes
+        if place not in self._shared:
+            self._shared[place] = self._copy_in(*place), tensor
+        return self._shared[place][0]
 
-    def _give_back(self):
-        for (address, size), (lent_at, _) in self._lent.items():
-            ctypes.memmove(address, self._start + lent_at - BASE, size)
-        self._lent, self._used = {}, 0
+    def _copies(self):
+        """Yields each shared tensor's address, its copy's address in this process, and its size."""
+        for (address, size), (emulated_address, _) in self._shared.items():
+            yield address, self._start + emulated_address - BASE, size
+
+    def _update_copies(self):
+        for address, copy, size in self._copies():
+            ctypes.memmove(copy, address, size)
+
+    def _update_tensors(self):
+        # Views overlap, so a copy that the call left alone must not undo one that it wrote.
+        written = [
+            (address, copy, size)
+            for address, copy, size in self._copies()
+            if ctypes.string_at(address, size) != ctypes.string_at(copy, size)
+        ]
+        for address, copy, size in written:
+            ctypes.memmove(address, copy, size)

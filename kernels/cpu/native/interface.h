@@ -1,0 +1,136 @@
+// The arguments of each op in the C interface. kernels/cpu/interface.py mirrors them, and `Ops` in kernels/ops.py
+// says what each op does. `extent` says which of a step's sizes counts the op's rows.
+#pragma once
+
+#include "batch.h"
+#include "experts.h"
+#include "formats.h"
+#include "sampling.h"
+
+namespace continuo {
+
+enum Extent { kTokens, kSamples };
+
+struct CacheArgs {
+  void* data;
+  int32_t kv_heads, head_dim, dtype;
+};
+
+struct ActivationArgs {
+  int32_t function, is_gated;
+};
+
+struct EmbedArgs {
+  MatrixArgs table;
+  Batch batch;
+  float scale;
+  float* out;
+};
+
+struct GatherRowsArgs {
+  const float* table;
+  const int32_t* indices;
+  int32_t width;
+  int32_t keeps_skipped;  // a negative index leaves its row as it is, and does not zero it
+  float* out;
+};
+
+struct LinearArgs {
+  int32_t extent;
+  const float* x;
+  MatrixArgs matrix;
+  ActivationArgs activation;
+  float* out;
+};
+
+struct ActivateArgs {
+  int32_t extent;
+  const float* x;
+  int32_t width;
+  ActivationArgs activation;
+  float* out;
+};
+
+struct NormArgs {
+  int32_t extent;
+  float* x;             // the residual
+  const float* update;  // may be null
+  float scale;
+  const float* weight;
+  const float* bias;  // null for an RMS norm
+  float eps;
+  int32_t width;
+  float* out;
+};
+
+struct TopkRouterArgs {
+  int32_t extent;
+  const float* x;  // the logits
+  int32_t experts, count, renormalizes;
+  Choice* out;
+};
+
+struct GroupedMlpArgs {
+  int32_t extent;
+  const float* x;
+  const Choice* choices;
+  int32_t choices_per_row;
+  const MatrixArgs* first;  // either of these two may be null
+  const MatrixArgs* second;
+  int32_t group_size;
+  ActivationArgs activation;
+  int32_t adds_to_out;
+  float* out;
+};
+
+struct OnHostArgs {
+  int32_t extent;
+  void (*work)(int rows);
+};
+
+struct SoftCapArgs {
+  int32_t extent;
+  float* x;
+  int32_t width;
+  float cap;
+};
+
+struct SelectSampledArgs {
+  const float* x;
+  Batch batch;
+  int32_t width;
+  float* out;
+};
+
+struct RopeAndCacheArgs {
+  float* qkv;
+  const float* rope;
+  const int32_t* rope_rows;
+  CacheArgs cache;
+  int32_t heads;
+  Batch batch;
+  const float* norm_weights;  // may be null
+  float norm_eps;
+};
+
+struct AttentionArgs {
+  const float* qkv;
+  CacheArgs cache;
+  int32_t heads;
+  float scale;
+  int32_t window;
+  float cap;
+  int32_t is_causal;
+  Batch batch;
+  float* out;
+};
+
+struct SampleArgs {
+  const float* logits;
+  int32_t rows, vocab_size;
+  SamplingTables tables;
+  Batch batch;
+  Sample* out;
+};
+
+}  // namespace continuo
