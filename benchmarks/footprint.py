@@ -18,7 +18,7 @@ from servers import MODEL, checked, continuo_command, launched
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint.fetch import fetch
-from continuo.engine.models.loader import weight_bytes
+from continuo.engine.weights.load import weight_bytes
 from continuo.entrypoints.bench.load import run_load, summarize
 from continuo.entrypoints.bench.workload import TOKEN_IDS, Job, Workload
 from continuo.entrypoints.cli.flags import given_settings

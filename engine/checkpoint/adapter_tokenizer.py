@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
 from continuo.configs.settings import EngineSettings
@@ -41,7 +42,7 @@ def adapter_tokenizers(
         try:
             spec = _read(Path(os.fsdecode(adapter.folder)), base, bool(model.shape.vision), settings)
         except ValueError as error:
-            raise ValueError(f"the adapter {adapter.name!r} cannot be used: {error}") from None
+            raise BadInputError(f"the adapter {adapter.name!r} cannot be used: {error}") from None
         if model.shape.pooling and model.shape.pooling.reading.lowercases:
             spec = replace(spec, serialized=base.serialized)  # which has the model's do_lower_case built in
         if spec != base:
@@ -89,11 +90,13 @@ def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec) -> None:
         known = base_tokenizer.id_to_token(token_id)
         if text != known and not (known is None and text == spec.special_tokens.get("pad_token")):
             theirs = "none" if known is None else repr(known)
-            raise ValueError(f"its tokenizer has {text!r} as token {token_id}, and the model's has {theirs}; {advice}")
+            raise BadInputError(
+                f"its tokenizer has {text!r} as token {token_id}, and the model's has {theirs}; {advice}"
+            )
     vocabulary, base_vocabulary = Vocabulary(tokenizer), Vocabulary(base_tokenizer)
     named = {*spec.special_tokens.values(), *base.special_tokens.values()}
     for token_id in sorted(vocabulary.special_ids ^ base_vocabulary.special_ids):
         if (text := vocabulary.name(token_id)) and text not in named:
-            raise ValueError(f"{text!r} is a special token in only one of its tokenizer and the model's; {advice}")
+            raise BadInputError(f"{text!r} is a special token in only one of its tokenizer and the model's; {advice}")
     if any(vocabulary[token_id] != base_vocabulary[token_id] for token_id in base_tokenizer.encode(_SAMPLE).ids):
-        raise ValueError(f"its tokenizer's decoder is not the model's; {advice}")
+        raise BadInputError(f"its tokenizer's decoder is not the model's; {advice}")

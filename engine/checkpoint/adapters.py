@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import check_keys
 from continuo.configs.files import read_json
 from continuo.engine.checkpoint import adapter_keys
@@ -18,14 +19,14 @@ def default_adapters(model_folder: Path) -> tuple[AdapterFiles, ...]:
     try:
         files = describe_adapter("the model's folder", model_folder)
     except (ValueError, msgspec.ValidationError) as error:
-        raise ValueError(f"the adapter in the model's folder cannot be used: {error}") from None
+        raise BadInputError(f"the adapter in the model's folder cannot be used: {error}") from None
     return (msgspec.structs.replace(files, is_default=True),)
 
 
 def describe_adapter(name: str, folder: Path) -> AdapterFiles:
     config = read_json(folder / "adapter_config.json")
     if (kind := config.get("peft_type")) != "LORA":
-        raise ValueError(f"its peft_type is {kind!r}, not 'LORA'")
+        raise BadInputError(f"its peft_type is {kind!r}, not 'LORA'")
     check_keys(config, adapter_keys.LORA, "adapter_config.json", adapter_keys.UNLISTED)
     fields = {
         "name": name,
@@ -40,4 +41,4 @@ def describe_adapter(name: str, folder: Path) -> AdapterFiles:
     try:
         return msgspec.convert(fields, AdapterFiles)
     except msgspec.ValidationError as error:
-        raise ValueError(f"its adapter_config.json is not valid: {error}") from None
+        raise BadInputError(f"its adapter_config.json is not valid: {error}") from None

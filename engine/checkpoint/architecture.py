@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.config_check import HonouredKeys, check_config
 from continuo.engine.checkpoint.pooling import has_pooling_files, read_pooling
 from continuo.engine.checkpoint.quantization import stored_quantization
 from continuo.engine.checkpoint.shapes import common_fields, fallback_shape, rope_fields
 from continuo.engine.checkpoint.vision import vision_of
-from continuo.engine.models.families import FAMILIES, VISION_TYPES, WRAPPERS, Fields, NoFastPathError
+from continuo.engine.models.families import FAMILIES, WRAPPERS
+from continuo.engine.models.families.base import Fields, NoFastPathError
 
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -21,7 +23,7 @@ class ModelOverrides(NamedTuple):
     model_impl: str = "auto"
 
 
-def shape_of_model(folder: Path, config: Any, wishes: ModelOverrides) -> ModelConfig:
+def shape_of_model(folder: Path, config: Any, overrides: ModelOverrides) -> ModelConfig:
     name = _name(config)
     dtype: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     fields: Fields = {
@@ -31,14 +33,14 @@ def shape_of_model(folder: Path, config: Any, wishes: ModelOverrides) -> ModelCo
     }
     try:
         try:
-            if wishes.model_impl == "transformers":
+            if overrides.model_impl == "transformers":
                 raise NoFastPathError("--model-impl is transformers")
             shape = _native_shape(folder, config, fields)
         except NoFastPathError as obstacle:
             shape = _through_transformers(config, fields, str(obstacle))
-        return _with_task(folder, config, shape, wishes.runner)
+        return _with_task(folder, config, shape, overrides.runner)
     except Exception as error:  # a config can lack or mistype anything, and transformers raises many types
-        raise ValueError(f"the architecture {name} is not supported: {error}") from None
+        raise BadInputError(f"the architecture {name} is not supported: {error}") from None
 
 
 def _name(config: Any) -> str:
@@ -63,16 +65,16 @@ def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelConfig:
     if hasattr(honoured, "rope_parameters"):
         sizes |= rope_fields(text, sizes["head_dim"])
     if is_wrapped:
-        check_config(config, WRAPPERS[config.model_type])
+        check_config(config, WRAPPERS[config.model_type].keys)
         sizes |= {"logit_scale": 1.0, "logit_cap": 0.0}  # a wrapper has a plain head of its own
     if _is_bidirectional(config):
         if any(sizes["windows"]):
-            raise ValueError("a sliding window with is_causal false is not supported")
+            raise BadInputError("a sliding window with is_causal false is not supported")
         sizes["is_causal"] = False
     shape = ModelConfig(**sizes)
     if shape.experts and not 0 < shape.experts.per_token <= shape.experts.count:
-        raise ValueError("num_experts_per_tok must be from 1 to the number of experts")
-    if config.model_type not in VISION_TYPES:
+        raise BadInputError("num_experts_per_tok must be from 1 to the number of experts")
+    if not is_wrapped or not WRAPPERS[config.model_type].takes_images:
         return shape
     vision = vision_of(folder, config)
     return replace(shape, vision=vision, other_parameters=vision.tower.num_parameters)
@@ -87,15 +89,15 @@ def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelCo
 
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if not causal or causal not in (config.architectures or [causal]) or config.is_encoder_decoder:
-        encoders = ", ".join(name for name, family in FAMILIES.items() if family.layout.segments)
+        encoders = ", ".join(name for name, family in FAMILIES.items() if family.is_encoder)
         cause = f"{obstacle}, and it is not a causal model of transformers' own"
-        raise ValueError(f"{cause}. The encoders that run are {encoders}")
+        raise BadInputError(f"{cause}. The encoders that run are {encoders}")
     if _is_bidirectional(config):
-        raise ValueError(f"{obstacle}, and its config has is_causal false")
+        raise BadInputError(f"{obstacle}, and its config has is_causal false")
     if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
-        raise ValueError(f"{obstacle}, and use_bidirectional_attention is not supported on the slower path")
+        raise BadInputError(f"{obstacle}, and use_bidirectional_attention is not supported on the slower path")
     if fields["stored_quantization"]:
-        raise ValueError(f"{obstacle}, and only the fast path reads quantised checkpoints")
+        raise BadInputError(f"{obstacle}, and only the fast path reads quantised checkpoints")
     return fallback_shape(config, fields)
 
 
@@ -103,7 +105,7 @@ def _with_task(folder: Path, config: Any, shape: ModelConfig, runner: str) -> Mo
     name = _name(config)
     generates = shape.is_causal and (not config.architectures or name.endswith(_GENERATING) or not shape.family)
     if runner == "generate" and not generates:
-        raise ValueError("it cannot generate text, which --runner generate asks for")
+        raise BadInputError("it cannot generate text, which --runner generate asks for")
     if generates and (runner == "generate" or (runner == "auto" and not has_pooling_files(folder))):
         return shape
     return replace(shape, pooling=read_pooling(folder, config, shape, generates), vision=None)

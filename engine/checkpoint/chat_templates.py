@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
 
 Templates = dict[str, str]  # by name
@@ -47,7 +48,7 @@ def _by_name(stored: Any) -> Templates:
             return _by_name({entry["name"]: entry.get("template") for entry in stored})
         case dict() if all(isinstance(template, str) for template in stored.values()):
             return stored
-    raise ValueError("chat_template must be a template's text, or a list of names with their templates")
+    raise BadInputError("chat_template must be a template's text, or a list of names with their templates")
 
 
 def _json_or_nothing(path: Path) -> dict[str, Any]:

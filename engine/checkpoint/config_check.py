@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from continuo.configs.fates import Fates, first_refusal, no_effect, refused
-from continuo.engine.models.families import NoFastPathError
+from continuo.engine.models.families.base import NoFastPathError
 
 _UNREAD = no_effect("transformers' class for this model does not have it")
 _NEW = refused("it is newer than the fast path")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.derived import adapter_paths
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pins import PinnedFile, PinnedFolder
@@ -60,7 +61,7 @@ def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) ->
     check_ranks(settings, model.shape)
     _check_routes(settings, model.shape)
     if settings.encode_workers and not model.shape.vision:
-        raise ValueError("--encode-workers needs a model that takes images")
+        raise BadInputError("--encode-workers needs a model that takes images")
     return model
 
 
@@ -69,14 +70,14 @@ def _check_quantization(settings: EngineSettings, shape: ModelConfig) -> None:
         cause = (
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not"
         )
-        raise ValueError(f"{cause}. int8 or int4 rounds it as it loads")
+        raise BadInputError(f"{cause}. int8 or int4 rounds it as it loads")
 
 
 def check_ranks(settings: EngineSettings, shape: ModelConfig) -> None:
     ranks, heads, kv_heads = settings.tensor_parallel_size or 1, shape.num_heads, shape.num_kv_heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if shape.family and ranks not in fitting:
-        raise ValueError(
+        raise BadInputError(
             f"--tensor-parallel-size is {ranks}, but this model's {heads} attention heads and {kv_heads} KV heads "
             f"cannot be split that many ways; these sizes fit: {', '.join(map(str, fitting))}"
         )
@@ -84,14 +85,14 @@ def check_ranks(settings: EngineSettings, shape: ModelConfig) -> None:
 
 def _check_routes(settings: EngineSettings, shape: ModelConfig) -> None:
     if settings.enable_return_routed_experts and (shape.pooling or not (shape.family and shape.expert_layers)):
-        raise ValueError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
+        raise BadInputError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 
 
 def _check_whole(source: Source, shape: ModelConfig) -> None:
     """A copy that another program cached may lack a file whose absence would change the answers in silence."""
     name = "modules.json" if shape.pooling else "generation_config.json"
     if source.listing.may_lack(name):
-        raise ValueError(
+        raise BadInputError(
             f"{source.listing.title} has no {name}, and the Hub cannot be asked whether the model has one. "
             f"Start it once with the Hub in reach, or name its folder, {os.fsdecode(source.pinned.origin)}"
         )
@@ -104,7 +105,7 @@ def _named_adapters(settings: EngineSettings, sources: Sources, scratch: Path | 
             pinned = sources.adapter(name).pinned
             files = _read(pinned, functools.partial(describe_adapter, name), scratch)
         except (ValueError, msgspec.ValidationError) as error:
-            raise ValueError(f"the adapter {name!r} cannot be used: {error}") from None
+            raise BadInputError(f"the adapter {name!r} cannot be used: {error}") from None
         adapters.append((replace(files, folder=pinned.origin), pinned))
     return adapters
 
@@ -119,7 +120,7 @@ def _fetch_draft(
     def describe_draft(folder: Path) -> ModelConfig:
         shape = describe(folder, drafting).shape
         if shape.vocab_size != main.vocab_size:
-            raise ValueError(
+            raise BadInputError(
                 f"its vocabulary has {shape.vocab_size} tokens, and the main model's has {main.vocab_size}"
             )
         return replace(shape, vision=None)
@@ -128,7 +129,7 @@ def _fetch_draft(
         pinned = sources.draft(vet=describe_draft).pinned
         return _files(settings, _read(pinned.without_weights(), describe_draft, scratch), pinned)
     except ValueError as error:
-        raise ValueError(f"the draft model cannot be used: {error}") from None
+        raise BadInputError(f"the draft model cannot be used: {error}") from None
 
 
 def _read(pinned: PinnedFolder, read: Callable[[Path], Result], scratch: Path | None) -> Result:
@@ -136,8 +137,8 @@ def _read(pinned: PinnedFolder, read: Callable[[Path], Result], scratch: Path | 
 
 
 def _files(settings: EngineSettings, shape: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
-    is_random = settings.load_format == "dummy"
-    return ModelFiles(shape, pinned.origin, is_random=is_random, pinned=pinned.only(_is_read_by_workers))
+    is_dummy = settings.load_format == "dummy"
+    return ModelFiles(shape, pinned.origin, is_dummy=is_dummy, pinned=pinned.only(_is_read_by_workers))
 
 
 def _is_read_by_workers(file: PinnedFile) -> bool:

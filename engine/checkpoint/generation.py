@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, refused
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
@@ -107,7 +108,7 @@ def with_checked_defaults(model: ModelDescription, generation_config: str) -> Mo
     if generation_config == "vllm" or model.shape.pooling:
         return replace(model, sampling_defaults={})
     if refusal := model.sampling_defaults.get(_REFUSAL):
-        raise ValueError(f"{refusal}. To serve the model without these defaults, give --generation-config vllm")
+        raise BadInputError(f"{refusal}. To serve the model without these defaults, give --generation-config vllm")
     return model
 
 
@@ -126,7 +127,7 @@ def _stated(folder: Path) -> tuple[str, dict[str, Any]]:
 def _defaults(values: dict[str, Any], model: ModelDescription) -> dict[str, Any]:
     """Only what the file states. transformers' own fallbacks, such as top_k 50, are not the model's."""
     if refusal := first_refusal(values, GENERATION_KEYS, _UNLISTED):
-        raise ValueError(refusal.message)
+        raise BadInputError(refusal.message)
     stated, vocab_size = msgspec.convert(values, _Honoured, strict=False), model.shape.vocab_size
     if stated.do_sample is False:
         stated.temperature = 0.0
@@ -141,9 +142,9 @@ def _defaults(values: dict[str, Any], model: ModelDescription) -> dict[str, Any]
     stated.bad_words_ids += [word for word, bias in stated.sequence_bias if bias == -math.inf]
     stated.sequence_bias = [(word, bias) for word, bias in stated.sequence_bias if bias != -math.inf]
     if any(len(word) > 1 or not math.isfinite(bias) for word, bias in stated.sequence_bias):
-        raise ValueError("sequence_bias is supported only as a finite bias on one token, or as minus infinity")
+        raise BadInputError("sequence_bias is supported only as a finite bias on one token, or as minus infinity")
     if stated.stop_strings and model.tokenizer is None:
-        raise ValueError("stop_strings needs the tokenizer, which --skip-tokenizer-init leaves out")
+        raise BadInputError("stop_strings needs the tokenizer, which --skip-tokenizer-init leaves out")
     return {_OUR_NAMES.get(name, name): value for name, value in msgspec.to_builtins(stated).items()}
 
 
@@ -156,7 +157,7 @@ def _check_token_ids(stated: _Honoured, vocab_size: int) -> None:
     }
     for name, token_ids in named.items():
         if max(token_ids, default=0) >= vocab_size:
-            raise ValueError(f"{name} has the id {max(token_ids)}, and the model has {vocab_size} tokens")
+            raise BadInputError(f"{name} has the id {max(token_ids)}, and the model has {vocab_size} tokens")
 
 
 def _listed(value: Any) -> list[Any]:

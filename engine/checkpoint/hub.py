@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.engine.checkpoint.hub_cache import DEFAULT_REVISION, RepoCache, is_commit
 from continuo.engine.checkpoint.listing import Found, NamesListing, Selection
 from continuo.engine.threads import IMPORT_LOCK, map_on_threads
@@ -34,7 +35,9 @@ def snapshot(repo: str, revision: str | None, selection: Selection, vet: Callabl
     except _HubError as error:
         if not cached or error.is_wrong_revision:
             also = "" if error.is_wrong_revision else f", and {fault}"
-            raise ValueError(f"{repo} is not a folder{also}. It could not be fetched from the Hub: {error}") from error
+            raise BadInputError(
+                f"{repo} is not a folder{also}. It could not be fetched from the Hub: {error}"
+            ) from error
         level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
         logger.log(level, "using the cached commit %s of %s; the Hub gave %s", cached.folder.name, repo, error)
         return cached
@@ -45,7 +48,7 @@ def download_file(repo: str, commit: str, name: str) -> Path:
     try:
         return _download(repo, commit, name)
     except _HubError as error:
-        raise ValueError(f"{name} of {repo} could not be fetched from the Hub: {error}") from error
+        raise BadInputError(f"{name} of {repo} could not be fetched from the Hub: {error}") from error
 
 
 class _Download:
@@ -79,7 +82,7 @@ class _Download:
         with _asking_the_hub():
             info = _client().HfApi().model_info(cache.repo, revision=revision, timeout=self._timeout_s)
             if not is_commit(info.sha):
-                raise ValueError(f"{info.sha!r} is no commit")
+                raise BadInputError(f"{info.sha!r} is no commit")
             files = sorted(file.rfilename for file in info.siblings)
         cache.remember(info.sha, files, revision)
         return info.sha, files
@@ -93,7 +96,7 @@ class _Download:
         if (path := self._folder / name).is_file():
             return path
         if name not in self._files:
-            raise ValueError(f"{repo} has no {name}")
+            raise BadInputError(f"{repo} has no {name}")
         if self._has_fallback or is_commit(self._revision):
             # A download that gets no answer is tried again for minutes, so first see that one comes.
             with _asking_the_hub():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.server_paths import hide_from_clients
 from continuo.engine.checkpoint import hub
 from continuo.engine.checkpoint.listing import FolderListing, Found, Selection
@@ -51,5 +52,5 @@ def as_folder(model: str) -> Path | None:
         hide_from_clients(str(folder))
         return folder
     if os.path.lexists(path):
-        raise ValueError(f"{model} is a file; name the folder that holds config.json and the safetensors weights")
-    raise ValueError(f"there is no folder {model}, and that is not a Hugging Face Hub name")
+        raise BadInputError(f"{model} is a file; name the folder that holds config.json and the safetensors weights")
+    raise BadInputError(f"there is no folder {model}, and that is not a Hugging Face Hub name")

@@ -6,6 +6,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 from tokenizers import Tokenizer, normalizers
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import check_keys, refused
 from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.pooling import Pooling, Reading, Side, Similarity, Templating
@@ -37,7 +38,7 @@ def read_pooling(folder: Path, config: Any, shape: ModelConfig, generates: bool)
             reading = Reading(templating=Templating(is_optional=True))
             return _as_reranker(replace(classifier_head(config, shape), reading=reading), config, {})
     elif not (generates or architecture.endswith(_HEADLESS)):
-        raise ValueError("its head is not one for generating, embedding or reranking")
+        raise BadInputError("its head is not one for generating, embedding or reranking")
     elif not has_pooling_files(folder):
         return Pooling(methods=("lasttoken" if shape.is_causal else "mean",), normalizes=True)
     return _from_modules(folder, config, shape)
@@ -60,7 +61,7 @@ def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDesc
         reading = replace(reading, lengths=dict.fromkeys(("", "query", "document"), length) | reading.lengths)
         length = longest
     if reading.has_token_types and model.shape.family == "gpt2":
-        raise ValueError("token_type_ids in the tokenizer's model_input_names are not supported for GPT-2")
+        raise BadInputError("token_type_ids in the tokenizer's model_input_names are not supported for GPT-2")
     pooling = replace(pooling, reading=reading, trained_length=length)
     if reading.lowercases:
         spec = replace(spec, serialized=_lowercasing(spec.serialized))
@@ -76,7 +77,7 @@ def _from_modules(folder: Path, config: Any, shape: ModelConfig) -> Pooling:
     is_reranker = model_config.get("model_type") == "CrossEncoder"
     wanted = "scores" if is_reranker else "sentence_embedding"
     if chain.output_name != wanted or not chain.pooling.methods:
-        raise ValueError(f"the modules in {MODULES_FILE} end in {chain.output_name}, and do not pool to {wanted}")
+        raise BadInputError(f"the modules in {MODULES_FILE} end in {chain.output_name}, and do not pool to {wanted}")
     reading = _reading(transformer, model_config)
     pooling = replace(chain.pooling, reading=reading, trained_length=_trained_length(transformer))
     return _as_reranker(pooling, config, model_config) if is_reranker else _as_embedder(pooling, model_config)
@@ -85,7 +86,7 @@ def _from_modules(folder: Path, config: Any, shape: ModelConfig) -> Pooling:
 def _as_embedder(pooling: Pooling, model_config: Json) -> Pooling:
     similarity = model_config.get("similarity_fn_name")
     if str(similarity).lower() == "maxsim":
-        raise ValueError(f"in {MODEL_FILE}, the similarity_fn_name {similarity} needs a vector for each token")
+        raise BadInputError(f"in {MODEL_FILE}, the similarity_fn_name {similarity} needs a vector for each token")
     if similarity in get_args(Similarity):  # sentence-transformers takes any other name for cosine
         pooling = replace(pooling, similarity=similarity)
     if pooling.projections and pooling.projections[-1].kind == "normalize":
@@ -97,7 +98,7 @@ def _as_embedder(pooling: Pooling, model_config: Json) -> Pooling:
 def _as_reranker(pooling: Pooling, config: Any, model_config: Json) -> Pooling:
     labels = pooling.projections[-1].outputs if pooling.projections else 0
     if labels != 1:
-        raise ValueError(f"a reranker gives one score, and this classifier has {labels} labels")
+        raise BadInputError(f"a reranker gives one score, and this classifier has {labels} labels")
     legacy = getattr(config, "sentence_transformers", None) or {}
     check_keys(legacy, sentence_fates.LEGACY_CROSS_ENCODER, "sentence_transformers of config.json", refused())
     class_path = (
@@ -114,15 +115,15 @@ def _reading(transformer: Module, model_config: Json) -> Reading:
     config, where = transformer.config, transformer.file_name
     prompts = {name: text or "" for name, text in model_config.get("prompts", {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
-        raise ValueError(f"in {MODEL_FILE}, prompts must be texts")
+        raise BadInputError(f"in {MODEL_FILE}, prompts must be texts")
     if model_config.get("model_type") != "CrossEncoder":
         prompts = {"query": "", "document": ""} | prompts
     default_name = model_config.get("default_prompt_name")
     if default_name is not None and default_name not in prompts:
-        raise ValueError(f"in {MODEL_FILE}, the default_prompt_name {default_name!r} is not among the prompts")
+        raise BadInputError(f"in {MODEL_FILE}, the default_prompt_name {default_name!r} is not among the prompts")
     side = config["processor_kwargs"].get("truncation_side")
     if side not in (None, *get_args(Side)):
-        raise ValueError(f"in {where}, truncation_side must be left or right, not {side!r}")
+        raise BadInputError(f"in {where}, truncation_side must be left or right, not {side!r}")
     processing = _text_processing(transformer)
     lengths = {task: positive(config, f"{task}_length", where) for task in ("query", "document")}
     return Reading(

@@ -4,10 +4,12 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
 from continuo.configs.pooling import Method, Pooling, Projection
 from continuo.engine.checkpoint.sentence_fates import LEGACY_POOLING_MODES
 from continuo.engine.checkpoint.sentence_files import MODULES_FILE, Module
+from continuo.engine.models.families import FAMILIES
 
 _FUNCTIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
 # For each task, the output of transformers' model, and the name that it has among the modules.
@@ -22,14 +24,14 @@ _VECTOR = "sentence_embedding"
 def function_named(class_path: Any, where: str, allowed: tuple[str, ...] = _FUNCTIONS) -> Any:
     package, _, name = str(class_path).rpartition(".")
     if not package.startswith("torch.") or name not in allowed:
-        raise ValueError(f"{where} is {class_path}, which is not supported; torch's {', '.join(allowed)} are")
+        raise BadInputError(f"{where} is {class_path}, which is not supported; torch's {', '.join(allowed)} are")
     return name.lower()
 
 
 def positive(values: dict[str, Any], name: str, where: str) -> int | None:
     value = values.get(name)
     if value is not None and not (type(value) in (int, float) and value >= 1 and value % 1 == 0):
-        raise ValueError(f"in {where}, {name} must be a positive integer, not {value!r}")
+        raise BadInputError(f"in {where}, {name} must be a positive integer, not {value!r}")
     return None if value is None else min(int(value), 2**31)
 
 
@@ -42,11 +44,11 @@ def classifier_head(config: Any, shape: ModelConfig) -> Pooling:
         pad_id = getattr(config.get_text_config(), "pad_token_id", None)
         projection = Projection("score", labels, has_bias=False)
         return Pooling(methods=(method,), projections=(projection,), trailing_pad_id=pad_id)
-    if config.model_type == "bert":
-        inner, outer = "pooler.dense", "classifier"
-    else:
-        inner, outer = "classifier.dense", "classifier.out_proj"
-    projections = (Projection(inner, shape.hidden_size, then="tanh"), Projection(outer, labels))
+    assert shape.family
+    classifier = FAMILIES[shape.family].weight_names.classifier
+    assert classifier
+    dense, output = classifier
+    projections = (Projection(dense, shape.hidden_size, then="tanh"), Projection(output, labels))
     return Pooling(methods=("cls",), projections=projections)
 
 
@@ -80,7 +82,7 @@ class ModuleChain:
         methods: Any = (given,) if isinstance(given, str) else tuple(given)
         for method in methods:
             if method not in get_args(Method):
-                raise ValueError(f"in {module.file_name}, the pooling_mode {method} is not supported")
+                raise BadInputError(f"in {module.file_name}, the pooling_mode {method} is not supported")
         self.pooling = Pooling(methods=methods, includes_prompt=bool(config.get("include_prompt", True)))
         self.output_name = _VECTOR
 
@@ -88,13 +90,13 @@ class ModuleChain:
         name = module.config.get("module_input_name", "causal_logits")
         self._check_input(module, name, self._source == "causal_logits" and not self.pooling.methods)
         if not self._shape.family or self._shape.num_segments:
-            raise ValueError("the module LogitScore needs a decoder that runs on the fast path")
+            raise BadInputError("the module LogitScore needs a decoder that runs on the fast path")
         ids = [module.config.get("true_token_id")]
         if "false_token_id" in module.config:
             ids.append(module.config["false_token_id"])
         token_ids = tuple(one for one in ids if type(one) is int and 0 <= one < self._shape.vocab_size)
         if len(token_ids) < len(ids):
-            raise ValueError(f"in {module.file_name}, true_token_id and false_token_id must be in the vocabulary")
+            raise BadInputError(f"in {module.file_name}, true_token_id and false_token_id must be in the vocabulary")
         projection = Projection("lm_head", 1, kind="logit_score", token_ids=token_ids)
         self.pooling = Pooling(methods=("lasttoken",), projections=(projection,))
         self.output_name = "scores"
@@ -113,7 +115,7 @@ class ModuleChain:
 
     def _check_input(self, module: Module, input_name: str, can_run: bool) -> None:
         if input_name != self.output_name or not can_run:
-            raise ValueError(
+            raise BadInputError(
                 f"in {MODULES_FILE}, the module {module.kind} with the module_input_name {input_name} "
                 f"is not supported after one that gives {self.output_name}"
             )
@@ -123,15 +125,15 @@ def _task_and_output(transformer: Module) -> tuple[str, str]:
     config, where = transformer.config, transformer.file_name
     task = config.get("transformer_task", "feature-extraction")
     if task not in _TASKS:
-        raise ValueError(f"in {where}, the transformer_task {task} is not supported; these are: {', '.join(_TASKS)}")
+        raise BadInputError(f"in {where}, the transformer_task {task} is not supported; these are: {', '.join(_TASKS)}")
     field, output_name = _TASKS[task]
     if "modality_config" not in config:
         return task, output_name
     modality = config["modality_config"].get("message") or config["modality_config"].get("text")
     if not modality:
-        raise ValueError(f"in {where}, modality_config does not take text")
+        raise BadInputError(f"in {where}, modality_config does not take text")
     if (given := modality.get("method_output_name")) not in (field, [field]):
-        raise ValueError(f"in {where}, the method_output_name {given} is not supported; {field} is")
+        raise BadInputError(f"in {where}, the method_output_name {given} is not supported; {field} is")
     return task, config.get("module_output_name", output_name)
 
 
@@ -139,7 +141,7 @@ def _dense(module: Module) -> Projection:
     config, where = module.config, module.file_name
     outputs = positive(config, "out_features", where)
     if outputs is None:
-        raise ValueError(f"{where} lacks out_features")
+        raise BadInputError(f"{where} lacks out_features")
     function = function_named(config.get("activation_function", "torch.nn.Tanh"), f"activation_function in {where}")
     has_bias = bool(config.get("bias", True))
     return Projection("linear", outputs, has_bias, function, module.path, has_residual=bool(config.get("use_residual")))

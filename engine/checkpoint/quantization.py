@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import Fates, check_keys
 from continuo.configs.model import StoredQuantization, WeightScheme
 from continuo.engine.checkpoint import quantization_keys as keys
@@ -95,5 +96,5 @@ def _check(values: dict[str, Any], fates: Fates) -> None:
     check_keys(values, fates, "config.json's quantization_config", keys.UNLISTED)
 
 
-def _unsupported(what: str) -> ValueError:
-    return ValueError(f"checkpoints quantised with {what} are not supported; these are: {_SUPPORTED}")
+def _unsupported(what: str) -> BadInputError:
+    return BadInputError(f"checkpoints quantised with {what} are not supported; these are: {_SUPPORTED}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, check_keys
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
@@ -11,12 +12,12 @@ from continuo.engine.checkpoint.generation import with_generation_config
 from continuo.engine.checkpoint.pooling import with_pooling_tokenizer
 from continuo.engine.checkpoint.shapes import check_rope_type
 from continuo.engine.checkpoint.tokenizer import load_tokenizer, tokenizer_spec
-from continuo.engine.models.config_keys import ON_ANY_PATH
+from continuo.engine.models.families.keys import ON_ANY_PATH
 
 
-def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, wishes: ModelOverrides) -> ModelDescription:
+def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, overrides: ModelOverrides) -> ModelDescription:
     config = _load_config(folder)
-    shape = shape_of_model(folder, config, wishes)
+    shape = shape_of_model(folder, config, overrides)
     tokenizer = load_tokenizer(folder, trust_remote_code) if with_tokenizer else None
     model = ModelDescription(shape=shape, tokenizer=tokenizer_spec(tokenizer, folder) if with_tokenizer else None)
     model = with_pooling_tokenizer(model, tokenizer)
@@ -30,10 +31,10 @@ def _load_config(folder: Path) -> Any:
 
     if not isinstance(kind := stored.get("model_type"), str) or kind not in CONFIG_MAPPING:
         name = ", ".join(map(str, stored.get("architectures") or [kind]))
-        raise ValueError(f"the architecture {name} is not supported: transformers has no model_type {kind!r}")
+        raise BadInputError(f"the architecture {name} is not supported: transformers has no model_type {kind!r}")
     try:
         config = CONFIG_MAPPING[kind].from_pretrained(folder)
     except Exception as error:  # its validators raise many types
-        raise ValueError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
+        raise BadInputError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     check_keys(vars(config), ON_ANY_PATH, "config.json", unlisted=HONOURED)
     return config

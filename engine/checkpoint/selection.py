@@ -5,6 +5,7 @@ import functools
 import glob
 from pathlib import PurePosixPath
 
+from continuo.configs.errors import BadInputError
 from continuo.engine.checkpoint.listing import Listing, Selection
 from continuo.engine.checkpoint.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 
@@ -36,7 +37,7 @@ def model_selection(with_tokenizer: bool = True, with_code: bool = False, with_w
 def adapter_selection() -> Selection:
     def description(listing: Listing) -> list[str]:
         if _ADAPTER_CONFIG not in listing:
-            raise ValueError(f"{listing.title} has no {_ADAPTER_CONFIG}")
+            raise BadInputError(f"{listing.title} has no {_ADAPTER_CONFIG}")
         return [_ADAPTER_CONFIG, *listing.glob(*_tokenizer_patterns(listing))]
 
     return Selection(description, _adapter_weights)
@@ -52,9 +53,9 @@ def shard_names(listing: Listing, whole: str) -> list[str]:
         shards = sorted(set(listing.read_json(index)["weight_map"].values()))
         paths = [PurePosixPath(index).parent / shard for shard in shards]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{listing.title}/{index} is not a valid index of shards: {error!r}") from None
+        raise BadInputError(f"{listing.title}/{index} is not a valid index of shards: {error!r}") from None
     for path in filter(_leaves_its_folder, paths):
-        raise ValueError(f"the checkpoint in {listing.title} lists {path.name}, which is not in it")
+        raise BadInputError(f"the checkpoint in {listing.title} lists {path.name}, which is not in it")
     return [index, *map(str, paths)]
 
 
@@ -64,7 +65,7 @@ def weight_names(listing: Listing) -> list[str]:
         return names
     loose = [name for name in listing.glob("*.safetensors") if not name.startswith(("consolidated", _ADAPTER_WEIGHTS))]
     if not loose or listing.may_lack("model.safetensors.index.json"):
-        raise ValueError(f"{listing.title} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
+        raise BadInputError(f"{listing.title} has no .safetensors weights; pickled ones (.bin, .pt) are never loaded")
     return loose
 
 
@@ -72,14 +73,14 @@ def _model_description(listing: Listing, with_tokenizer: bool, with_code: bool) 
     if "config.json" not in listing:
         advice = "; it is a LoRA adapter, so name its base model and give it to --lora-modules"
         cause = f"{listing.title} has no config.json, so it is not a transformers checkpoint"
-        raise ValueError(cause + advice * (_ADAPTER_CONFIG in listing))
+        raise BadInputError(cause + advice * (_ADAPTER_CONFIG in listing))
     patterns = [*CONFIG_FILES, *_MODULE_FILES]
     patterns += [f"{glob.escape(folder)}/config.json" for folder in _module_folders(listing)]
     if with_tokenizer:
         if listing.may_lack("tokenizer.json") and not listing.glob(*VOCABULARY_FILES):
-            raise ValueError(f"{listing.title} has no tokenizer")
+            raise BadInputError(f"{listing.title} has no tokenizer")
         if listing.may_lack("tokenizer_config.json"):
-            raise ValueError(f"{listing.title} has no tokenizer_config.json")
+            raise BadInputError(f"{listing.title} has no tokenizer_config.json")
         patterns += [*TOKENIZER_FILES, *_CODE_FILES] if with_code else _tokenizer_patterns(listing)
     return [name for name in listing.glob(*patterns) if not name.endswith((".index.json", "trainer_state.json"))]
 
@@ -97,7 +98,7 @@ def _model_weights(listing: Listing) -> list[str]:
 
 def _adapter_weights(listing: Listing) -> list[str]:
     if _ADAPTER_WEIGHTS not in listing:
-        raise ValueError(f"{listing.title} has no {_ADAPTER_WEIGHTS}; pickled weights (.bin) are never loaded")
+        raise BadInputError(f"{listing.title} has no {_ADAPTER_WEIGHTS}; pickled weights (.bin) are never loaded")
     return [_ADAPTER_WEIGHTS]
 
 

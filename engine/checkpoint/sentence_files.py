@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, Fate, Fates, check_keys, refused
 from continuo.configs.files import read_json
 from continuo.engine.checkpoint import sentence_fates as fates
@@ -43,7 +44,7 @@ def saved_model_type(folder: Path) -> Any:
 def read_modules(folder: Path) -> list[Module]:
     """Lists the modules in the order that they run. The first is the transformer."""
     if not (folder / MODULES_FILE).is_file():
-        raise ValueError(
+        raise BadInputError(
             f"{telltale_file(folder)} shows a sentence-transformers model, but {MODULES_FILE}, "
             "which says how it pools, is missing"
         )
@@ -51,9 +52,9 @@ def read_modules(folder: Path) -> list[Module]:
     # All the types come first, since a module says more about the model than a key of an earlier one.
     kinds = [_kind_of(entry) for entry in entries]
     if kinds[:1] != ["Transformer"] or entries[0].get("path"):
-        raise ValueError(f"{MODULES_FILE} must begin with a Transformer whose files are in the model's folder")
+        raise BadInputError(f"{MODULES_FILE} must begin with a Transformer whose files are in the model's folder")
     if kinds.count("Transformer") > 1:
-        raise ValueError(f"{MODULES_FILE} has a second Transformer")
+        raise BadInputError(f"{MODULES_FILE} has a second Transformer")
     others = [_read_module(folder, kind, entry) for kind, entry in zip(kinds[1:], entries[1:], strict=True)]
     return [_read_transformer(folder), *others]
 
@@ -87,10 +88,10 @@ def _kind_of(entry: Any) -> str:
 def _read_module(folder: Path, kind: str, entry: Json) -> Module:
     path = str(entry.get("path", ""))
     if path in ("", "..") or path != Path(path).name:
-        raise ValueError(f"in {MODULES_FILE}, the path {path!r} of {kind} is not a folder in the model's")
+        raise BadInputError(f"in {MODULES_FILE}, the path {path!r} of {kind} is not a folder in the model's")
     file_name = f"{path}/config.json"
     if kind not in _NEED_NO_CONFIG and not (folder / file_name).is_file():
-        raise ValueError(f"{MODULES_FILE} lists the module {kind}, but {file_name} is missing")
+        raise BadInputError(f"{MODULES_FILE} lists the module {kind}, but {file_name} is missing")
     config = _checked(_optional(folder / file_name), fates.MODULE_CONFIGS[kind], file_name)
     return Module(kind, path, file_name, config)
 
@@ -132,13 +133,13 @@ def _check_requirements(requirements: Any) -> None:
         with contextlib.suppress(ValueError):  # sentence-transformers too skips one that it cannot parse
             require_version(f"transformers{specifier.replace(' ', '')}")
     except ImportError as error:
-        raise ValueError(f"in {MODEL_FILE}, requirements are not met: {error}") from None
+        raise BadInputError(f"in {MODEL_FILE}, requirements are not met: {error}") from None
 
 
 def _checked(values: Any, table: Fates, where: str, unlisted: Fate = _UNKNOWN) -> Json:
     """Returns the keys that are not null."""
     if not isinstance(values, dict):
-        raise ValueError(f"{where} must be a JSON object")
+        raise BadInputError(f"{where} must be a JSON object")
     check_keys(values, table, where, unlisted)
     return {name: value for name, value in values.items() if value is not None}
 

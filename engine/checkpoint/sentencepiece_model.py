@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
 
 _SAMPLE = "The quick  brown fox,\tit's 12345 \uff21caf\u00e9s!\n\nA stream of \u65e5\u672c\u8a9e tokens "
@@ -31,7 +32,7 @@ def as_sentencepiece(tokenizer: Any, folder: Path) -> Any:
             _add_rules_for_spaces(candidate.backend_tokenizer)
         if _plain_ids(candidate, sample) == processor.encode(sample):
             return candidate
-    raise ValueError(
+    raise BadInputError(
         "transformers converts tokenizer.model to a tokenizer whose ids are not SentencePiece's; "
         "upgrade transformers, or add a tokenizer.json"
     )

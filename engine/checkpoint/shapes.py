@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig, Rope
 from continuo.engine.checkpoint.config_check import check_parameters
-from continuo.engine.models.config_keys import ROPE_PARAMETERS
-from continuo.engine.models.families import Fields, NoFastPathError
+from continuo.engine.models.families import FAMILIES
+from continuo.engine.models.families.base import Fields, NoFastPathError
+from continuo.engine.models.families.keys import ROPE_PARAMETERS
 
 # dynamic equals default up to the model's own length, and longer sequences are refused.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
@@ -20,7 +22,7 @@ def check_rope_type(stored: dict[str, Any]) -> None:
         *_ROPE_TYPES,
         "su",
     ):
-        raise ValueError(f"the RoPE scaling type {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+        raise BadInputError(f"the RoPE scaling type {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
 
 
 def common_fields(config: Any) -> Fields:
@@ -38,9 +40,9 @@ def common_fields(config: Any) -> Fields:
         "windows": _windows(config),
     }
     if heads % fields["num_kv_heads"]:
-        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        raise BadInputError("num_attention_heads must be a multiple of num_key_value_heads")
     if fields["head_dim"] % 2 or fields["head_dim"] > _MOST_HEAD_DIM:
-        raise ValueError(f"a head's size must be even and at most {_MOST_HEAD_DIM}, not {fields['head_dim']}")
+        raise BadInputError(f"a head's size must be even and at most {_MOST_HEAD_DIM}, not {fields['head_dim']}")
     return fields
 
 
@@ -51,7 +53,7 @@ def rope_fields(config: Any, head_dim: int) -> Fields:
         return {"rope": _rope(config, parameters, head_dim)}
     ropes = {kind: _rope(config, parameters[kind], head_dim, layer_type=kind) for kind in set(config.layer_types)}
     if any(rope.long_frequencies for rope in ropes.values()):
-        raise ValueError("longrope for only one type of layer is not supported")
+        raise BadInputError("longrope for only one type of layer is not supported")
     return {"rope": ropes.get(_FULL) or ropes[_SLIDING], "window_rope": ropes.get(_SLIDING)}
 
 
@@ -61,13 +63,13 @@ def fallback_shape(config: Any, fields: Fields) -> ModelConfig:
     from transformers import AutoModelForCausalLM
 
     if "longrope" in str(getattr(config, "rope_parameters", "")):
-        raise ValueError("its LongRoPE would depend on the longest sequence in the batch")
+        raise BadInputError("its LongRoPE would depend on the longest sequence in the batch")
     if getattr(config, "attn_temperature_tuning", False):
-        raise ValueError("its attention's temperature would depend on a token's place in the batch")
+        raise BadInputError("its attention's temperature would depend on a token's place in the batch")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
-        raise ValueError("it is not made of layers that use transformers' attention interface alone")
+        raise BadInputError("it is not made of layers that use transformers' attention interface alone")
     text = config.get_text_config()
     sizes: Fields = common_fields(text) | fields | {"family": None, "norm_eps": 0.0, "intermediate_size": 0}
     if not hasattr(type(text), "sliding_window"):  # transformers ignores one in the file of a model that has none
@@ -93,7 +95,7 @@ def _windows(config: Any) -> tuple[int, ...]:
     window = getattr(config, "sliding_window", None) or 0
     kinds = getattr(config, "layer_types", None) or [_SLIDING] * config.num_hidden_layers
     if others := set(kinds) - {_FULL, _SLIDING}:
-        raise ValueError(f"layers of type {min(others)!r} are not supported")
+        raise BadInputError(f"layers of type {min(others)!r} are not supported")
     return tuple(window * (kind == _SLIDING) for kind in kinds) if window else ()
 
 
@@ -104,7 +106,7 @@ def _rope(config: Any, parameters: dict[str, Any], head_dim: int, **layer: str) 
     check_rope_type({"rope_parameters": parameters})
     check_parameters(parameters, ROPE_PARAMETERS)
     share, kind = parameters.get("partial_rotary_factor", 1.0), parameters["rope_type"]
-    if share != 1 and config.model_type != "phi3":
+    if share != 1 and not FAMILIES[config.model_type].has_partial_rope:
         raise NoFastPathError("partial_rotary_factor is not supported")
     if kind == "default":
         turning = int(head_dim * share)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelConfig
 from continuo.configs.settings import EngineSettings
@@ -32,7 +33,7 @@ def locate_successor(model: str, config: dict[str, Any], shape: ModelConfig, set
                 values = (
                     f" is {value}, not {getattr(shape, name)}" if isinstance(value, int | float | str) else " differs"
                 )
-                raise ValueError(f"{model} is another model: its {name}{values}; nothing was changed")
+                raise BadInputError(f"{model} is another model: its {name}{values}; nothing was changed")
     return locate_weights(model, folder)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, check_keys
 from continuo.configs.files import read_json
 from continuo.configs.tokenizer import TokenizerSpec
@@ -36,7 +37,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     if not has_vocabulary(folder):  # transformers would make up an empty one
-        raise ValueError(
+        raise BadInputError(
             f"{folder} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json. "
             "With --skip-tokenizer-init it takes token ids alone."
         )
@@ -45,9 +46,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise ValueError(f"transformers cannot load the tokenizer in {folder}: {error}") from error
+        raise BadInputError(f"transformers cannot load the tokenizer in {folder}: {error}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"{type(tokenizer).__name__} is not supported: it is not built on the tokenizers library")
+        raise BadInputError(f"{type(tokenizer).__name__} is not supported: it is not built on the tokenizers library")
     return as_sentencepiece(tokenizer, folder)
 
 
@@ -95,9 +96,9 @@ def _sample_ids(tokenizer: Any) -> list[int]:
     try:
         ids: list[int] = tokenizer(_SAMPLE)["input_ids"]
     except Exception as error:  # such as a class that wants words with their boxes
-        raise ValueError(f"{name} is not supported: it cannot tokenise a plain text: {error}") from error
+        raise BadInputError(f"{name} is not supported: it cannot tokenise a plain text: {error}") from error
     if ids != tokenizer.backend_tokenizer.encode(_SAMPLE).ids:
-        raise ValueError(f"{name} is not supported: its Python code changes the ids that its vocabulary gives")
+        raise BadInputError(f"{name} is not supported: its Python code changes the ids that its vocabulary gives")
     return ids
 
 

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, check_keys, no_effect, refused
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelConfig, Vision
 from continuo.engine.checkpoint.config_check import HonouredKeys
-from continuo.engine.models.config_keys import IDEFICS3_VISION
-from continuo.engine.models.families import ALL_BIASES, activation
+from continuo.engine.models.families.base import ALL_BIASES, activation
+from continuo.engine.models.families.idefics3 import TOWER_KEYS
 
 _LANCZOS, _HALVES = 1, (0.5, 0.5, 0.5)
 _CLASSES = tuple(f"{model}ImageProcessor{kind}" for model in ("Idefics3", "SmolVLM") for kind in ("", "Fast", "Pil"))
@@ -38,10 +39,10 @@ PROCESSOR = {
 
 
 def vision_of(folder: Path, config: Any) -> Vision:
-    tower = HonouredKeys(config.vision_config, IDEFICS3_VISION)
+    tower = HonouredKeys(config.vision_config, TOWER_KEYS)
     processor, images = _read_processor(folder)
     if images.get("max_image_size", {"longest_edge": 364}) != {"longest_edge": tower.image_size}:
-        raise ValueError(
+        raise BadInputError(
             f"the image processor's max_image_size is not the vision tower's image_size, {tower.image_size}"
         )
     mean, deviation = _normalization(images)
@@ -58,7 +59,9 @@ def vision_of(folder: Path, config: Any) -> Vision:
         token_id=config.image_token_id,
     )
     if (given := processor.get("image_seq_len", vision.tokens_per_tile)) != vision.tokens_per_tile:
-        raise ValueError(f"the processor's image_seq_len is {given}, but a tile makes {vision.tokens_per_tile} tokens")
+        raise BadInputError(
+            f"the processor's image_seq_len is {given}, but a tile makes {vision.tokens_per_tile} tokens"
+        )
     return vision
 
 
@@ -76,7 +79,7 @@ def _tower_shape(tower: Any) -> ModelConfig:
         norm_eps=tower.layer_norm_eps,
         activation=activation(tower.hidden_act, is_gated=False),
         is_causal=False,
-        **ALL_BIASES,  # type: ignore[arg-type]
+        **ALL_BIASES,
     )
 
 
@@ -105,7 +108,7 @@ def _longest_edge(images: dict[str, Any]) -> int:
         return 0
     size = images.get("size", {"longest_edge": 4 * 364})
     if not isinstance(size, dict) or not size.get("longest_edge"):
-        raise ValueError(f"the image processor's size must have a longest_edge, and it is {size}")
+        raise BadInputError(f"the image processor's size must have a longest_edge, and it is {size}")
     return int(size["longest_edge"])
 
 
@@ -117,7 +120,7 @@ def _normalization(images: dict[str, Any]) -> tuple[tuple[float, ...], tuple[flo
         given = images.get(name, _HALVES) if images.get("do_normalize", True) else neutral
         values = given if isinstance(given, list | tuple) else [given] * 3
         if len(values) != 3:
-            raise ValueError(f"the image processor's {name} must have one value or three")
+            raise BadInputError(f"the image processor's {name} must have one value or three")
         return tuple(value / brightest for value in values)
 
     return channels("image_mean", 0.0), channels("image_std", 1.0)

@@ -1,1 +1,1 @@
-"""Architectures, written against the ops in continuo.kernels."""
+"""Model architectures, written against the ops in continuo.kernels. Nothing here opens a file."""

@@ -1,55 +1,67 @@
-"""The decoder-only transformer, which normalises before each half of a layer."""
+"""The decoder-only transformer, which normalises before each half of a block."""
 
 import itertools
 
 from torch import Tensor
 
-from continuo.engine.models.layers.block import Layers
+from continuo.engine.models.layers.block import Blocks
+from continuo.engine.models.layers.embedding import load_embedding_and_head
 from continuo.engine.models.loader import Loader
 from continuo.engine.models.model import ModelState
-from continuo.engine.models.tables import load_embedding_and_head
 from continuo.kernels.ops import Batch
 
 
 class Decoder:
+    """A `Model` for the decoder families. One that pools has no head."""
+
     is_recordable = True
 
-    def __init__(self, load: Loader) -> None:
-        self.shape, self.ops = shape, ops = load.shape, load.ops
-        self._embedding, self._head = load_embedding_and_head(load)
+    def __init__(self, loader: Loader) -> None:
+        shape = loader.shape
+        self.shape = shape
+        self.ops = loader.ops
+        self._embedding, self._head = load_embedding_and_head(loader)
         self._positions = None
-        if name := load.layout.positions:
-            self._positions = ops.pack_vector(load.read(f"{name}.weight", shape.max_positions, shape.hidden_size))
-        self._layers = Layers(load)
-        self._final_norm = load.norm(load.layout.outer_norm, shape.logit_scale if self._head else 1.0)
+        if loader.names.positions:
+            table = loader.read(f"{loader.names.positions}.weight", shape.max_positions, shape.hidden_size)
+            self._positions = self.ops.pack_vector(table)
+        self._blocks = Blocks(loader)
+        self._final_norm = loader.norm(loader.names.outer_norm, shape.logit_scale if self._head else 1.0)
 
     def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
-        return self._layers.new_state(num_blocks, max_model_len)
+        return self._blocks.new_state(num_blocks, max_model_len)
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
-        ops, scale = self.ops, self.shape.residual_scale
+        ops = self.ops
+        scale = self.shape.residual_scale
         adapters = state.adapter_choices(ops, batch)
         residual = self._embedding(batch, adapters)
-
-        def sampled(x: Tensor) -> Tensor:
-            return ops.select_sampled(x, batch)
-
         if state.image_features is not None and state.image_indices is not None:
             ops.gather_rows(state.image_features, state.image_indices[: len(residual)], into=residual)
+        # `ops.norm` adds each update to the residual, in place, before it normalises.
         update = None if self._positions is None else ops.gather_rows(self._positions, batch.positions)
-        for layer, cache in zip(self._layers, itertools.cycle(state.caches)):
-            normed = ops.norm(residual, update, layer.attention_norm, scale)
-            attended = layer.attend(normed, batch, cache, state, adapters)
-            # Once the last cache is written, the other tokens have no more to give but their experts.
-            if self._head and layer is self._layers[-1] and not state.routes:
-                attended, residual = sampled(attended), sampled(residual)
-                adapters = None if adapters is None else sampled(adapters)
-            normed = ops.norm(residual, layer.project(attended, adapters), layer.mlp_norm, scale)
-            update = layer.mlp(normed, adapters, state.routes)
+
+        for block, cache in zip(self._blocks, itertools.cycle(state.caches)):
+            normed = ops.norm(residual, update, block.mixer_norm, scale)
+            mixed = block.mix(normed, batch, cache, state, adapters)
+            # Once the last cache is written, only the sampled tokens matter, unless every token's experts are wanted.
+            if self._head and block is self._blocks[-1] and not state.routes:
+                mixed = ops.select_sampled(mixed, batch)
+                residual, adapters = self._select_sampled(residual, adapters, batch)
+            normed = ops.norm(residual, block.project(mixed, adapters), block.ffn_norm, scale)
+            update = block.ffn(normed, adapters, state.routes)
+
         hidden = ops.norm(residual, update, self._final_norm, scale)
         if not self._head:
             return hidden
         if state.routes:
-            hidden, adapters = sampled(hidden), None if adapters is None else sampled(adapters)
+            hidden, adapters = self._select_sampled(hidden, adapters, batch)
         logits = self._head(hidden, adapters)
         return ops.soft_cap(logits, self.shape.logit_cap) if self.shape.logit_cap else logits
+
+    def _select_sampled(self, x: Tensor, adapters: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Keeps the sampled tokens' rows of `x`, and of their adapter choices."""
+        x = self.ops.select_sampled(x, batch)
+        if adapters is not None:
+            adapters = self.ops.select_sampled(adapters, batch)
+        return x, adapters

@@ -1,5 +1,6 @@
 """Reads a model's parts by name, and packs them for a back end."""
 
+import abc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,85 +8,101 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from continuo.configs.model import Activation, ModelConfig
-from continuo.engine.models.adapter_tables import AdapterHeads
-from continuo.engine.models.layers.lora import LoRAAdapter, fused_updates
-from continuo.engine.models.layouts import WeightNames
-from continuo.engine.models.parallel import NO_TP, TensorParallel
-from continuo.engine.models.weights import Weights, select_rows
-from continuo.kernels.ops import AllGather, MatrixGroup, Norm, Ops
-from continuo.kernels.quantize import Quantized, Weight, as_floats, bytes_per_weight, shape_of
+from continuo.configs.model import ModelConfig
+from continuo.engine.models.families.base import WeightNames
+from continuo.engine.models.layers.linear import Linear
+from continuo.engine.models.layers.lora import LoRAAdapter, fuse_pairs
+from continuo.engine.models.parallel import NO_TP, TensorParallel, select_rows
+from continuo.kernels.ops import MatrixGroup, Norm, Ops
+from continuo.kernels.quantize import Quantized, Weight, as_floats, shape_of
 
 TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
 
 
-def weight_bytes(shape: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
-    """`num_floats` counts the layers' weights that a quantised checkpoint stores as floats."""
+class Weights(abc.ABC):
+    """The tensors that a model is built from, by their Hugging Face names. engine/weights has the implementations."""
 
-    def size(bits: int | None) -> float:
-        return bytes_per_weight(bits) if bits else dtype.itemsize
+    @abc.abstractmethod
+    def __contains__(self, name: str) -> bool: ...
 
-    tables, stored = shape.num_table_parameters, shape.stored_quantization
-    level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
-    layers = shape.num_parameters - tables
-    floats = min(num_floats, layers)
-    return int(tables * size(bits and TABLE_BITS) + floats * size(bits) + (layers - floats) * size(level_bits))
+    @abc.abstractmethod
+    def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
+        """Returns a tensor, or these rows of it. Raises `BadInputError` if it is missing or has another shape."""
 
+    def has_matrix(self, module: str) -> bool:
+        return f"{module}.weight" in self
 
-@dataclass(frozen=True, slots=True)
-class Linear:
-    ops: Ops[Any]
-    matrix: Any
-    updates: tuple[MatrixGroup[Any], MatrixGroup[Any]] | None = None  # the adapters', if any of them changes it
-    join: AllGather | None = None  # if its outputs are a share, and the caller needs them all
-    heads: AdapterHeads | None = None  # if it is the head, and an adapter has its own
+    def is_compressed(self, module: str) -> bool:
+        """Tells whether the checkpoint stores the module's matrix as quantised levels."""
+        return False
 
-    def __call__(self, x: Tensor, adapters: Tensor | None, activation: Activation | None = None) -> Tensor:
-        ops = self.ops
-        if adapters is None or not (self.updates or self.heads):
-            out = ops.linear(x, self.matrix, activation)
-        else:
-            x = ops.activate(x, activation) if activation else x
-            out = self.heads.linear(x, self.matrix, adapters) if self.heads else ops.linear(x, self.matrix)
-            if self.updates:
-                out = ops.grouped_mlp(x, adapters, self.updates, into=out)
-        return self.join(out) if self.join else out
+    def stored_tensors(self) -> dict[str, Tensor] | None:
+        """Returns all of the checkpoint's tensors, or None if there is no checkpoint. They may be mapped from files."""
+        return None
+
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+        """Returns a linear module's matrix, which may still be quantised."""
+        return self.read(f"{module}.weight", outputs, inputs, rows=rows)
+
+    def tie(self, first: str, second: str, *shape: int) -> None:  # noqa: B027
+        """Declares that two names are one tensor, so that an update to either is an update to both."""
+
+    def overwrite(self, name: str, tensor: Tensor) -> None:  # noqa: B027
+        """Applies any updates, in place, to a tensor that transformers has loaded itself."""
 
 
 @dataclass(frozen=True)
 class LoadContext:
-    """All that a model is built from."""
+    """The back end, the weights and the options that a model is built with."""
 
     ops: Ops[Any]
     weights: Weights
     bits: int | None = None  # as --quantization asks
     adapters: Sequence[LoRAAdapter] = ()
-    shards: TensorParallel = NO_TP
+    tp: TensorParallel = NO_TP
 
-    def adapted(
-        self, matrix: Any, parts: Sequence[tuple[Sequence[str], int]], inputs: int, rows: Tensor | None = None
+    @property
+    def table_bits(self) -> int | None:
+        return TABLE_BITS if self.bits else None
+
+    def linear_with_lora(
+        self, matrix: Any, modules: Sequence[tuple[Sequence[str], int]], inputs: int, rows: Tensor | None = None
     ) -> Linear:
-        """`parts` has the spellings of each module in the matrix, and its outputs."""
-        pairs = fused_updates([[own.take(*part, inputs) for part in parts] for own in self.adapters])
+        """Returns the layer for a packed matrix, with what the adapters have for it.
+
+        `modules` has the possible names and the number of outputs of each module that is fused in the matrix.
+        """
+        pairs = fuse_pairs(
+            [[adapter.take_pair(names, outputs, inputs) for names, outputs in modules] for adapter in self.adapters]
+        )
         if not pairs:
             return Linear(self.ops, matrix)
-        downs, ups = [[down] for down, _ in pairs], [[select_rows(up, rows)] for _, up in pairs]
-        return Linear(self.ops, matrix, (self.ops.pack_stack(downs), self.ops.pack_stack(ups)))
+        downs = self.ops.pack_stack([[down] for down, _ in pairs])
+        ups = self.ops.pack_stack([[select_rows(up, rows)] for _, up in pairs])
+        return Linear(self.ops, matrix, lora=(downs, ups))
 
-    def joined(self, linear: Linear, outputs: int) -> Linear:
-        """For one that was given `shards.rows(outputs)`."""
-        ops, shards = self.ops, self.shards
-        return replace(linear, join=lambda x: shards.join(ops, x, outputs)) if shards.size > 1 else linear
+    def with_all_gather(self, linear: Linear, outputs: int) -> Linear:
+        """Makes a layer that holds `tp.rows(outputs)` return all of its outputs."""
+        if self.tp.size == 1:
+            return linear
+        # The closure must not hold `self`, which would keep the checkpoint's files mapped.
+        ops = self.ops
+        tp = self.tp
+        return replace(linear, all_gather=lambda x: tp.all_gather(ops, x, outputs))
 
 
 class Loader:
-    """Its names are relative to the model's root, which it finds among the layout's."""
+    """Builds one model's parts. It takes names that are relative to the model's root, and finds that root itself."""
 
-    def __init__(self, source: LoadContext, shape: ModelConfig, layout: WeightNames) -> None:
-        self.source, self.ops, self.shape, self.layout = source, source.ops, shape, layout
-        self._weights, self.shards = source.weights, source.shards
-        first_layer = f"{layout.layers}.0.{layout.attention_out}"
-        self._root = next((own for own in layout.roots if self._weights.has_matrix(own + first_layer)), layout.roots[0])
+    def __init__(self, context: LoadContext, shape: ModelConfig, names: WeightNames) -> None:
+        self.context = context
+        self.ops = context.ops
+        self.tp = context.tp
+        self.shape = shape
+        self.names = names
+        self._weights = context.weights
+        probe = f"{names.layers}.0.{names.attention_out}"
+        self._root = next((root for root in names.roots if self._weights.has_matrix(root + probe)), names.roots[0])
 
     def __contains__(self, name: str) -> bool:
         return self._root + name in self._weights or self._weights.has_matrix(self._root + name)
@@ -94,66 +111,83 @@ class Loader:
         return self._weights.read(self._root + name, *shape, rows=rows)
 
     def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
-        if self.layout.is_transposed and f"{module}.weight" in self:
+        if self.names.is_transposed and f"{module}.weight" in self:
             return select_rows(self.read(f"{module}.weight", inputs, outputs).T, rows)
         return self._weights.read_matrix(self._root + module, outputs, inputs, rows)
 
     def tie(self, head: str, embedding: str, *shape: int) -> None:
+        """Ties the head to the embedding. The head's name is not relative to the root."""
         self._weights.tie(head, self._root + embedding, *shape)
 
-    def gains(self, module: str, width: int) -> Tensor:
-        return self._vector(module, width, "weight", "gamma").float() + (self.layout.norm == "rms_plus_one")
+    def full_names(self, *modules: str) -> list[str]:
+        """Returns the modules' names under every root, since an adapter's root may differ from the checkpoint's."""
+        return [root + module for root in self.names.roots for module in modules]
+
+    def norm_weight(self, module: str, width: int) -> Tensor:
+        """Returns the float32 factors of a norm."""
+        offset = 1 if self.names.norm == "rms_plus_one" else 0
+        return self._read_vector(module, width, "weight", "gamma").float() + offset
 
     def norm(self, module: str, scale: float = 1.0) -> Norm:
-        width, pack = self.shape.hidden_size, self.ops.pack_vector
-        bias = (
-            pack(self._vector(module, width, "bias", "beta").float() * scale) if self.layout.norm == "layer" else None
-        )
-        return Norm(pack(self.gains(module, width) * scale), self.shape.norm_eps, bias)
+        """Loads a norm of the hidden state, with `scale` folded into its result."""
+        width = self.shape.hidden_size
+        bias = None
+        if self.names.norm == "layer":
+            bias = self.ops.pack_vector(self._read_vector(module, width, "bias", "beta").float() * scale)
+        weight = self.ops.pack_vector(self.norm_weight(module, width) * scale)
+        return Norm(weight, self.shape.norm_eps, bias)
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, rows: Tensor | None = None) -> Linear:
-        """One matrix for all the named modules, or these of its rows, which must come module by module."""
-        bias = torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()]) if has_bias else None
-        parts, first = [], 0
-        for name, size in outputs.items():
-            own = None if rows is None else rows[(first <= rows) & (rows < first + size)] - first
-            parts.append(self.read_matrix(name, size, inputs, own))
-            first += size
-        (parts,), bits = self._in_one_form([parts], outputs)
-        matrix = self.ops.pack_matrix(parts, bias if bias is None or rows is None else bias[rows], bits)
-        spelled = [([root + name for root in self.layout.roots], size) for name, size in outputs.items()]
-        return self.source.adapted(matrix, spelled, inputs, rows)
+        """Loads the modules in `outputs` as one fused layer. Any `rows` of it must be ordered module by module."""
+        bias = None
+        if has_bias:
+            bias = torch.cat([self.read(f"{module}.bias", size) for module, size in outputs.items()])
+            bias = bias if rows is None else bias[rows]
+        parts = []
+        start = 0
+        for module, size in outputs.items():
+            module_rows = None if rows is None else rows[(start <= rows) & (rows < start + size)] - start
+            parts.append(self.read_matrix(module, size, inputs, module_rows))
+            start += size
+        (parts,), bits = self._in_one_format([parts], outputs)
+        matrix = self.ops.pack_matrix(parts, bias, bits)
+        modules = [(self.full_names(module), size) for module, size in outputs.items()]
+        return self.context.linear_with_lora(matrix, modules, inputs, rows)
 
-    def joined_linear(self, module: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
-        return self.source.joined(self.linear({module: outputs}, inputs, has_bias, self.shards.rows(outputs)), outputs)
+    def gathered_linear(self, module: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
+        """Loads this rank's shard of a layer that all-gathers its outputs."""
+        shard = self.linear({module: outputs}, inputs, has_bias, self.tp.rows(outputs))
+        return self.context.with_all_gather(shard, outputs)
 
-    def router(self, module: str, experts: int, aliases: Sequence[str]) -> Linear:
-        """Never quantised: a small error here picks another expert."""
-        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, experts, self.shape.hidden_size))])
-        spellings = [root + name for root in self.layout.roots for name in aliases]
-        return self.source.adapted(matrix, [(spellings, experts)], self.shape.hidden_size)
+    def router(self, module: str, num_experts: int, aliases: Sequence[str]) -> Linear:
+        """Loads a MoE router. It is never quantised, since a small error there picks another expert."""
+        hidden = self.shape.hidden_size
+        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))])
+        return self.context.linear_with_lora(matrix, [(self.full_names(*aliases), num_experts)], hidden)
 
-    def stack(self, members: list[list[Weight]], modules: Iterable[str]) -> MatrixGroup[Any]:
-        """`modules` are those that the members were read from."""
-        return self.ops.pack_stack(*self._in_one_form(members, modules))
+    def matrix_group(self, members: list[list[Weight]], modules: Iterable[str]) -> MatrixGroup[Any]:
+        """Packs one fused matrix for each expert. `modules` are the names that they may have been read from."""
+        return self.ops.pack_stack(*self._in_one_format(members, modules))
 
     def table(self, weight: Weight) -> Any:
+        """Packs the embedding or the head."""
         assert shape_of(weight)[1] == self.shape.hidden_size
-        return self.ops.pack_matrix([as_floats(weight)], bits=self.source.bits and TABLE_BITS)
+        return self.ops.pack_matrix([as_floats(weight)], bits=self.context.table_bits)
 
-    def _vector(self, module: str, width: int, name: str, old_name: str) -> Tensor:
+    def _read_vector(self, module: str, width: int, name: str, old_name: str) -> Tensor:
         is_old = f"{module}.{name}" not in self and f"{module}.{old_name}" in self
         return self.read(f"{module}.{old_name if is_old else name}", width)
 
-    def _in_one_form(
+    def _in_one_format(
         self, members: list[list[Weight]], modules: Iterable[str]
     ) -> tuple[list[list[Weight]], int | None]:
-        """Compressed matrices keep their 4-bit levels if they can, and 8 bits hold any others closely.
+        """Returns matrices that can be packed together, and the bits to pack them with.
 
-        Those that a quantised checkpoint has as floats stay floats.
+        Compressed matrices keep their 4-bit levels if all have such levels, and 8 bits hold any others closely.
+        Matrices that a quantised checkpoint stores as floats stay floats.
         """
         if all(isinstance(part, Quantized) for parts in members for part in parts):
             return members, 4
         is_compressed = any(self._weights.is_compressed(self._root + module) for module in modules)
-        bits = self.source.bits or (8 if is_compressed else None)
+        bits = self.context.bits or (8 if is_compressed else None)
         return [list(map(as_floats, parts)) for parts in members], bits

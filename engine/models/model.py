@@ -1,4 +1,4 @@
-"""What the runner asks of a model, and what it gives one."""
+"""The interface between the runner and a model."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,29 +11,32 @@ from continuo.kernels.ops import Batch, KVCache, Ops
 
 @dataclass(frozen=True, slots=True)
 class Routes:
-    """Where a pass leaves each token's experts."""
+    """The buffer in which a forward pass records the experts that each token was routed to."""
 
-    choices: Tensor  # [layers with experts, tokens, 2 * experts for a token], as `Ops.topk_router` gives them
-    counting: Tensor  # [tokens]
+    choices: Tensor  # [MoE layers, tokens, 2 * experts for a token], as `Ops.topk_router` gives them
+    token_indices: Tensor  # [tokens]: 0, 1, 2...
 
-    def note(self, ops: Ops[Any], layer: int, choices: Tensor) -> None:
-        ops.gather_rows(choices, self.counting[: len(choices)], into=self.choices[layer, : len(choices)])
+    def record(self, ops: Ops[Any], moe_index: int, choices: Tensor) -> None:
+        """Copies one layer's choices into the buffer. It uses an op, so that a replayed pass copies them too."""
+        num_tokens = len(choices)
+        ops.gather_rows(choices, self.token_indices[:num_tokens], into=self.choices[moe_index, :num_tokens])
 
 
 @dataclass(slots=True)
 class ModelState:
-    """The tensors that stay in place from step to step, so that a recorded pass finds them."""
+    """The tensors that keep their addresses from step to step, so that a recorded pass finds them."""
 
     caches: list[KVCache]
     ropes: dict[Rope, Tensor]
     adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.grouped_mlp`
-    places: Tensor | None = None  # [tokens]: into an encoder's table of token types and positions
-    long_rope_rows: Tensor | None = None  # [tokens]: into a LongRoPE table
-    image_features: Tensor | None = None  # [tokens, hidden]: those of this step's image tokens
-    image_indices: Tensor | None = None  # [tokens]: into those, or -1
+    places: Tensor | None = None  # [tokens]: rows of an encoder's table of token types and positions
+    long_rope_rows: Tensor | None = None  # [tokens]: rows of a LongRoPE table
+    image_features: Tensor | None = None  # [tokens, hidden]: the embeddings of this step's image tokens
+    image_indices: Tensor | None = None  # [tokens]: rows of `image_features`, or -1 for text
     routes: Routes | None = None
 
     def adapter_choices(self, ops: Ops[Any], batch: Batch) -> Tensor | None:
+        """Returns each token's adapter as a choice for `Ops.grouped_mlp`, or None if no adapter is loaded."""
         return None if self.adapters is None else ops.gather_rows(self.adapters, batch.token_rows)
 
 
@@ -42,7 +45,8 @@ class Model(Protocol):
     ops: Ops[Any]
     is_recordable: bool  # its forward pass is made of ops alone
 
-    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState: ...
+    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
+        """Allocates the KV caches and the RoPE tables."""
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
-        """The logits for `batch.sample_indices`; or, if the model pools, every token's hidden state."""
+        """Returns the logits for `batch.sample_indices`, or every token's hidden state if the model pools."""

@@ -1,4 +1,4 @@
-"""Tensor parallelism. Each rank holds a share of every matrix's outputs, and the ranks join their results.
+"""Tensor parallelism. Each rank holds a shard of every matrix's outputs, and the ranks all-gather their results.
 
 No sum is divided between ranks, so each has the same terms in the same order as on one rank.
 """
@@ -16,73 +16,96 @@ from continuo.kernels.ops import Batch, Ops
 
 @dataclass(frozen=True)
 class TensorParallel:
+    """One rank's place in a tensor-parallel group."""
+
     rank: int = 0
     size: int = 1
-    all_gather: Callable[[Tensor], Tensor] = lambda x: x[None]  # [size, ...]
+    collective: Callable[[Tensor], Tensor] = lambda x: x[None]  # stacks every rank's tensor, as [size, ...]
 
-    def share(self, total: int) -> int:
+    def shard_size(self, total: int) -> int:
         return -(-total // self.size)
 
-    def start(self, total: int, rank: int) -> int:
-        """Shares are all the same size, so where they do not come out even, the last ones overlap."""
-        return min(rank * self.share(total), total - self.share(total))
+    def shard_start(self, total: int, rank: int) -> int:
+        """Returns a rank's first row. All shards have one size, so the last ones overlap if `total` does not divide."""
+        return min(rank * self.shard_size(total), total - self.shard_size(total))
 
     def rows(self, total: int, groups: int = 1) -> Tensor | None:
-        """This rank's, of each of `groups` runs of `total`. None is all of them."""
+        """Returns this rank's rows of a matrix that has `groups` runs of `total` rows. None stands for all rows."""
         if self.size == 1:
             return None
-        own = self.start(total, self.rank) + torch.arange(self.share(total))
-        return (total * torch.arange(groups)[:, None] + own).flatten()
+        shard = self.shard_start(total, self.rank) + torch.arange(self.shard_size(total))
+        return (total * torch.arange(groups)[:, None] + shard).flatten()
 
     def num_kv_heads(self, shape: ModelConfig) -> int:
-        """With more ranks than there are, several hold the same one."""
-        return self.share(shape.num_kv_heads)
+        """Returns the KV heads on each rank. With more ranks than KV heads, several ranks hold the same one."""
+        return self.shard_size(shape.num_kv_heads)
 
     def qkv_rows(self, shape: ModelConfig, order: Tensor | None) -> Tensor | None:
-        """`order` rearranges the outputs inside each head."""
+        """Returns this rank's rows of the fused QKV matrix. `order` rearranges the rows inside each head."""
         if self.size == 1:
             return order
-        heads, kv_heads = shape.num_heads, shape.num_kv_heads
-        order = torch.arange((heads + 2 * kv_heads) * shape.head_dim) if order is None else order
-        queries = self.start(heads, self.rank) + torch.arange(self.share(heads))
+        heads = shape.num_heads
+        kv_heads = shape.num_kv_heads
+        if order is None:
+            order = torch.arange((heads + 2 * kv_heads) * shape.head_dim)
+        queries = self.shard_start(heads, self.rank) + torch.arange(self.shard_size(heads))
         keys = heads + self.rank * kv_heads // self.size + torch.arange(self.num_kv_heads(shape))
-        return order.view(-1, shape.head_dim)[torch.cat([queries, keys, keys + kv_heads])].flatten()
+        values = keys + kv_heads
+        return order.view(-1, shape.head_dim)[torch.cat([queries, keys, values])].flatten()
 
-    def join(self, ops: Ops[Any], x: Tensor, total: int, groups: int = 1) -> Tensor:
-        """The inverse of `rows`, for each row of results."""
+    def all_gather(self, ops: Ops[Any], x: Tensor, total: int, groups: int = 1) -> Tensor:
+        """Returns the full-width result of a matrix that was sharded with `rows(total, groups)`."""
         if self.size == 1:
             return x
 
-        def gather(own: Tensor, out: Tensor) -> None:
-            parts, whole = self.all_gather(own).view(self.size, len(own) * groups, -1), out.view(-1, total)
+        def gather(local: Tensor, out: Tensor) -> None:
+            shards = self.collective(local).view(self.size, len(local) * groups, -1)
+            whole = out.view(-1, total)
             if total % self.size == 0:
-                whole.view(len(whole), self.size, -1).copy_(parts.transpose(0, 1))
+                whole.view(len(whole), self.size, -1).copy_(shards.transpose(0, 1))
                 return
-            for rank, part in enumerate(parts):
-                whole.narrow(1, self.start(total, rank), self.share(total)).copy_(part)
+            for rank, shard in enumerate(shards):
+                whole.narrow(1, self.shard_start(total, rank), self.shard_size(total)).copy_(shard)
 
         return ops.on_host(x, groups * total, gather)
 
     def embed(self, ops: Ops[Any], table: Any, batch: Batch, vocab_size: int, scale: float = 1.0) -> Tensor:
-        """Every rank looks up the nearest token that it has, and the row of the token's owner is kept."""
+        """Looks up the batch's tokens in an embedding table that is sharded by token id.
+
+        Every rank looks up the nearest id that it holds. The result from the rank that holds the real id is kept.
+        """
         if self.size == 1:
             return ops.embed(table, batch, scale)
-        share, counting = self.share(vocab_size), torch.arange(len(batch.positions), device=ops.device)
-        ids, nearest = torch.zeros_like(batch.positions), torch.zeros_like(batch.positions)
+        shard_size = self.shard_size(vocab_size)
+        token_indices = torch.arange(len(batch.positions), device=ops.device)
+        ids = torch.zeros_like(batch.positions)
+        local_ids = torch.zeros_like(batch.positions)
 
-        def look_up(positions: Tensor, _: Tensor) -> None:
+        def find_ids(positions: Tensor, _: Tensor) -> None:
             count = len(positions)
             ids[:count] = batch.token_ids[batch.token_rows[:count], positions].clamp(0, vocab_size - 1)  # for padding
-            nearest[:count] = (ids[:count] - self.start(vocab_size, self.rank)).clamp(0, share - 1)
+            local_ids[:count] = (ids[:count] - self.shard_start(vocab_size, self.rank)).clamp(0, shard_size - 1)
 
-        def choose(own: Tensor, out: Tensor) -> None:
-            out.copy_(self.all_gather(own)[ids[: len(own)] // share, counting[: len(own)]])
+        def keep_holders_rows(local: Tensor, out: Tensor) -> None:
+            count = len(local)
+            out.copy_(self.collective(local)[ids[:count] // shard_size, token_indices[:count]])
 
-        ops.on_host(batch.positions, 1, look_up)
-        tables = (nearest[None], batch.block_tables)
-        own = Batch(torch.zeros_like(ids), counting.int(), batch.query_starts, batch.sample_indices, *tables)
-        found = ops.embed(table, own, scale)
-        return ops.on_host(found, found.shape[1], choose)
+        ops.on_host(batch.positions, 1, find_ids)
+        local_batch = Batch(
+            token_rows=torch.zeros_like(ids),
+            positions=token_indices.int(),
+            query_starts=batch.query_starts,
+            sample_indices=batch.sample_indices,
+            token_ids=local_ids[None],
+            block_tables=batch.block_tables,
+        )
+        embedded = ops.embed(table, local_batch, scale)
+        return ops.on_host(embedded, embedded.shape[1], keep_holders_rows)
 
 
 NO_TP = TensorParallel()
+
+
+def select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    """Returns these rows of a matrix, or of each matrix in a stack. Of a mapped file, only their pages are read."""
+    return tensor if rows is None else tensor.index_select(-2, rows.to(tensor.device))

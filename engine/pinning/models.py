@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.pinning.views import View, read_pinned
 
@@ -27,12 +28,12 @@ def _in_view(files: ModelFiles, view: View) -> ModelFiles:
     assert files.pinned
     folder, loss = view.add_what_is_left(files.pinned)
     if loss and not files.updates:  # updates may have replaced all that was lost
-        raise ValueError(loss)
+        raise BadInputError(loss)
     updates = [view.add(pinned) / os.fsdecode(pinned.files[0].name) for pinned in files.pinned_updates]
     return replace(
         files,
         folder=os.fsencode(folder),
-        refusal=loss,
+        read_error=loss,
         updates=tuple(map(os.fsencode, updates)),
         adapters=adapters_in_view(files, view),
         draft=_in_view(files.draft, view) if files.draft else None,

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.pins import PinnedFile, PinnedFolder, Stamp, is_weights
 from continuo.engine.descriptors import raise_descriptor_limit
-from continuo.engine.pinning.digests import digest_of_bytes, digest_of_file, stamp_of
+from continuo.engine.pinning.digests import digest_of_bytes, digest_of_file, stamp_of, stamps_of
 
 # Each is for all of one folder's files together.
 IN_MEMORY_BYTES = 8 << 20  # these travel in messages, and so reach other machines too
@@ -42,14 +43,14 @@ class Pins:
             raise_descriptor_limit()
         for _ in range(_ATTEMPTS):
             with contextlib.ExitStack() as stack:
-                stamps = {name: stamp_of(folder / name) for name in names}
-                opened = {name: stack.enter_context(_open(folder / name)) for name in names}
+                stamps = stamps_of(folder, names)
+                opened = {name: stack.enter_context(open_file(folder / name)) for name in names}
                 files = self._pin_files(opened, is_adapter, is_private)
             pinned = PinnedFolder(os.fsencode(folder), files, repo)
-            if all(stamp_of(folder / name) == stamp for name, stamp in stamps.items()):
+            if stamps_of(folder, names) == stamps:
                 return pinned
             self.release(pinned)
-        raise ValueError(f"the files in {folder} kept changing while they were read")
+        raise BadInputError(f"the files in {folder} kept changing while they were read")
 
     def release(self, pinned: PinnedFolder) -> None:
         """Once for each."""
@@ -86,7 +87,7 @@ class Pins:
         digest = digest_of_file(file.fileno())
         with self._lock:
             if self._is_closed:
-                raise ValueError("the model is closed")
+                raise BadInputError("the model is closed")
             descriptor = os.dup(file.fileno())
             handle = f"/proc/{os.getpid()}/fd/{descriptor}"
             self._descriptors[handle] = descriptor
@@ -100,17 +101,17 @@ class Pins:
         )
 
 
-def _open(path: Path) -> IO[bytes]:
+def open_file(path: Path) -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:
         what = f"the weights in {path}" if is_weights(path.name) else path
-        raise ValueError(f"cannot read {what}: {error.strerror}") from None
+        raise BadInputError(f"cannot read {what}: {error.strerror}") from None
 
 
 def _stamp(file: IO[bytes]) -> Stamp:
     if not (stamp := stamp_of(file.fileno())):  # as when another machine deletes it from a shared disk
-        raise ValueError(f"{file.name} was lost while it was read")
+        raise BadInputError(f"{file.name} was lost while it was read")
     return stamp
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.pins import PinnedParameter
 from continuo.engine.pinning.digests import stamp_of
 from continuo.engine.pinning.views import View, read_pinned
@@ -33,7 +34,9 @@ def files_under(folder: Path, file_name: str) -> list[str]:
         paths = [Path(parent, name) for name in files if not name.startswith(".")]
         names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
         if len(names) > _MOST_FILES:
-            raise ValueError(f"{folder} has more than {_MOST_FILES} files; name the folder that holds just the model")
+            raise BadInputError(
+                f"{folder} has more than {_MOST_FILES} files; name the folder that holds just the model"
+            )
     return sorted(names)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.pins import PinnedFile, PinnedFolder, Stamp
 from continuo.engine.checkpoint import hub
 from continuo.engine.pinning.digests import digest_of_file, stamp_of
@@ -40,7 +41,7 @@ class View:
         """Returns a folder that holds just these files."""
         folder, loss = self.add_what_is_left(pinned)
         if loss:
-            raise ValueError(loss)
+            raise BadInputError(loss)
         return folder
 
     def add_what_is_left(self, pinned: PinnedFolder) -> tuple[Path, str | None]:
@@ -85,7 +86,7 @@ class View:
     def check_contents(self) -> None:
         for path, pinned, file in self._unchecked:
             if not _holds(path, file):
-                raise ValueError(_loss_of(pinned, file))
+                raise BadInputError(_loss_of(pinned, file))
 
     def with_origins(self, text: str) -> str:
         """Names the folders as their user knows them."""
@@ -119,7 +120,7 @@ def read_pinned(
                     stack.pop_all()
                 return result
             del result  # or the next attempt would need room for two models
-    raise ValueError(f"{disturbed} changed while it was being loaded")
+    raise BadInputError(f"{disturbed} changed while it was being loaded")
 
 
 def _source_of(pinned: PinnedFolder, file: PinnedFile) -> Path | None:

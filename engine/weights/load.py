@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
@@ -14,16 +15,31 @@ from continuo.engine.models.decoder import Decoder
 from continuo.engine.models.encoder import Encoder
 from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.layers.pooling import Pooler
-from continuo.engine.models.loader import LoadContext, Loader, weight_bytes
+from continuo.engine.models.loader import TABLE_BITS, LoadContext, Loader, Weights
 from continuo.engine.models.model import Model
 from continuo.engine.models.parallel import NO_TP, TensorParallel
-from continuo.engine.models.tensor_fates import check_unused
-from continuo.engine.models.vision.idefics3 import VisionTower
-from continuo.engine.weights.reader import CheckpointReader, read_adapter
+from continuo.engine.models.vision.base import VisionTower
+from continuo.engine.models.vision.idefics3 import Idefics3Tower
+from continuo.engine.weights.reader import CheckpointReader, asked_dtype, read_adapter
 from continuo.engine.weights.source import SafetensorsWeights
-from continuo.engine.worker.platforms.base import Platform, asked_dtype
+from continuo.engine.weights.tensor_fates import check_adapter_unused, check_unused
+from continuo.kernels.ops import Ops
+from continuo.kernels.quantize import bytes_per_weight
 
 logger = logging.getLogger(__name__)
+
+
+class Backend(Protocol):
+    """The part of a worker's platform that a load needs."""
+
+    @property
+    def ops(self) -> Ops[Any]: ...
+
+    @property
+    def weight_dtype(self) -> torch.dtype: ...
+
+    @property
+    def default_max_tokens(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -32,56 +48,91 @@ class LoadedModel:
     has_adapters: bool = False
     tower: VisionTower | None = None
     pooler: Pooler | None = None
-    default_adapter: int = 0  # the number of the one for requests that name none; 0 is no adapter
+    default_adapter: int = 0  # the number of the adapter for requests that name none; 0 is no adapter
+
+
+def weight_bytes(shape: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
+    """Estimates the memory of a model's loaded weights from its config.
+
+    `num_floats` counts the layers' weights that a quantised checkpoint stores as floats.
+    """
+
+    def bytes_each(bits: int | None) -> float:
+        return bytes_per_weight(bits) if bits else dtype.itemsize
+
+    stored = shape.stored_quantization
+    level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
+    num_in_layers = shape.num_parameters - shape.num_table_parameters
+    num_floats = min(num_floats, num_in_layers)
+    table_bytes = shape.num_table_parameters * bytes_each(TABLE_BITS if bits else None)
+    return int(table_bytes + num_floats * bytes_each(bits) + (num_in_layers - num_floats) * bytes_each(level_bits))
 
 
 def expected_bytes(files: ModelFiles, dtype: torch.dtype, bits: int | None) -> int:
     """Estimates the memory of the loaded weights. Only a quantised checkpoint's tensors tell which stay floats."""
-    if files.is_random or not files.shape.stored_quantization:
+    if not files.reads_folder or not files.shape.stored_quantization:
         return weight_bytes(files.shape, dtype, bits)
     with SafetensorsWeights(Path(os.fsdecode(files.folder)), None) as stored:
         return weight_bytes(files.shape, dtype, bits, stored.count_layer_floats())
 
 
 def load_model(
-    settings: EngineSettings, files: ModelFiles, platform: Platform, bits: int | None, shards: TensorParallel = NO_TP
+    settings: EngineSettings, files: ModelFiles, backend: Backend, bits: int | None, tp: TensorParallel = NO_TP
 ) -> LoadedModel:
-    shape, adapters = files.shape, list(map(read_adapter, files.adapters))
-    if files.is_random and not files.updates:
+    """Loads this rank's shard of a model, with its adapters, and its vision tower or pooler if it has one."""
+    shape = files.shape
+    adapters = [read_adapter(adapter) for adapter in files.adapters]
+    if files.is_dummy and not files.updates:
         logger.warning("the weights are random (--load-format dummy), so the output means nothing")
-    with CheckpointReader(files, asked_dtype(settings), platform.ops.device) as shelf:
-        source = LoadContext(platform.ops, shelf.updated() if files.updates else shelf.stored(), bits, adapters, shards)
+    with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
+        weights = reader.updated() if files.updates else reader.stored()
+        context = LoadContext(backend.ops, weights, bits, adapters, tp)
         if shape.family:
-            model = build_family(source, shape)
+            model = build_family(context, shape)
         else:
-            from continuo.engine.models.transformers_backend import TransformersModel
-
-            model = TransformersModel(shape, source, shelf.folder, platform.weight_dtype)
-        tower, pooler = build_ends(source, shape, shelf, platform.default_max_tokens)
+            model = _build_with_transformers(context, shape, reader.folder, backend.weight_dtype)
+        tower = build_tower(context, shape, backend.default_max_tokens) if shape.vision else None
+        pooler = build_pooler(context, shape, reader) if shape.pooling else None
     for adapter in adapters:
-        adapter.check_all_used(shape)
-    if shape.family and not files.updates:  # or else the folder was checked before them
-        check_unused(shelf.unread, shape)
-    default = next((number for number, adapter in enumerate(files.adapters, 1) if adapter.is_default), 0)
-    return LoadedModel(model, bool(adapters), tower, pooler, default)
+        check_adapter_unused(adapter, shape)
+    if shape.family and not files.updates:  # with updates, the base checkpoint was checked by an earlier load
+        check_unused(reader.unread, shape)
+    default_adapter = next((number for number, adapter in enumerate(files.adapters, 1) if adapter.is_default), 0)
+    return LoadedModel(model, bool(adapters), tower, pooler, default_adapter)
 
 
-def load_tower(settings: EngineSettings, files: ModelFiles, platform: Platform, bits: int | None) -> VisionTower:
-    with CheckpointReader(files, asked_dtype(settings), platform.ops.device) as shelf:
-        source = LoadContext(platform.ops, shelf.updated(), bits, list(map(read_adapter, files.adapters)))
-        return VisionTower(source, files.shape, platform.default_max_tokens)
+def load_tower(settings: EngineSettings, files: ModelFiles, backend: Backend, bits: int | None) -> VisionTower:
+    """Loads only the vision tower, for a worker of the encode stage."""
+    adapters = [read_adapter(adapter) for adapter in files.adapters]
+    with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
+        context = LoadContext(backend.ops, reader.updated(), bits, adapters)
+        return build_tower(context, files.shape, backend.default_max_tokens)
 
 
-def build_family(source: LoadContext, shape: ModelConfig) -> Model:
+def build_family(context: LoadContext, shape: ModelConfig) -> Model:
+    """Builds a model of one of the families on the fast path."""
     assert shape.family
-    return (Encoder if shape.num_segments else Decoder)(Loader(source, shape, FAMILIES[shape.family].layout))
+    loader = Loader(context, shape, FAMILIES[shape.family].weight_names)
+    return Encoder(loader) if shape.num_segments else Decoder(loader)
 
 
-def build_ends(
-    source: LoadContext, shape: ModelConfig, shelf: CheckpointReader, step_tokens: int
-) -> tuple[VisionTower | None, Pooler | None]:
-    """What comes before and after the model proper. Every rank has the whole of both."""
-    tower = VisionTower(replace(source, shards=NO_TP), shape, step_tokens) if shape.vision else None
-    if not shape.pooling:
-        return tower, None
-    return tower, Pooler(shape, source.ops, lambda inner: shelf.stored(inner) if inner else source.weights)
+def build_tower(context: LoadContext, shape: ModelConfig, step_tokens: int) -> VisionTower:
+    """Builds the vision tower. Every rank has the whole of it."""
+    return Idefics3Tower(replace(context, tp=NO_TP), shape, step_tokens)
+
+
+def build_pooler(context: LoadContext, shape: ModelConfig, reader: CheckpointReader) -> Pooler:
+    """Builds the pooler. Every rank has the whole of it."""
+
+    def weights_in(subfolder: str) -> Weights:
+        return reader.stored(subfolder) if subfolder else context.weights
+
+    return Pooler(shape, context.ops, weights_in)
+
+
+def _build_with_transformers(context: LoadContext, shape: ModelConfig, folder: Path, dtype: torch.dtype) -> Model:
+    # These import transformers, which the fast path never does.
+    from continuo.engine.models.transformers_backend import TransformersModel
+    from continuo.engine.weights.transformers_loader import load_transformers_model
+
+    return TransformersModel(shape, context, load_transformers_model(shape, context.weights, folder, dtype))

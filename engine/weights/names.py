@@ -1,10 +1,11 @@
-"""One spelling for each weight. A checkpoint and the model that transformers makes of it often have two."""
+"""Gives each weight one plain name, since a checkpoint and a trainer's model often spell it differently."""
 
 import re
 
 from torch import Tensor
 
-BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")  # that older versions saved
+# The ends of the names of buffers that older versions of transformers saved with the weights.
+BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")
 _RESPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in {
@@ -26,26 +27,24 @@ _LAYER = re.compile(r"(?:layers|h|encoder\.layer|decoder\.layers|gpt_neox\.layer
 
 
 def plain_name(name: str) -> str:
+    """Returns a name without its root or a trainer's wrappers, and with one spelling for experts and norms."""
     for pattern, spelling in _RESPELLINGS:
         name = pattern.sub(spelling, name)
     return name
 
 
 def layer_of(name: str) -> int | None:
-    """Finds the index of the text model's layer that a tensor or a module is in."""
+    """Returns the index of the text model's layer that a tensor or a module is in, if it is in one."""
     found = _LAYER.match(plain_name(name))
     return int(found[1]) if found else None
 
 
-def pieces(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Views of a tensor, by plain name: each expert's matrices if it is a stack of them, or else itself."""
-    stem, _, last = (name := plain_name(name)).rpartition(".")
-    if (
-        not stem.endswith(".experts")
-        or last not in ("gate_up_proj", "down_proj")
-        or tensor.ndim != 3
-        or not len(tensor)
-    ):
+def split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Returns views of each expert's matrices in a stacked tensor, by plain name. Any other tensor comes back whole."""
+    name = plain_name(name)
+    stem, _, last = name.rpartition(".")
+    has_stacked_name = stem.endswith(".experts") and last in ("gate_up_proj", "down_proj")
+    if not has_stacked_name or tensor.ndim != 3 or len(tensor) == 0:
         return {name: tensor}
     kinds = ["down_proj"] if last == "down_proj" else ["gate_proj", "up_proj"]
     return {

@@ -1,7 +1,7 @@
 """Reads the matrices of AWQ, GPTQ, FP8 and compressed-tensors checkpoints.
 
-All of them mean scale * (level - zero), with a scale for each group of inputs. 4-bit groups that are runs of our own
-keep their levels. Any other matrix is handed on as floats.
+All of them mean scale * (level - zero), with a scale for each group of inputs. A 4-bit matrix keeps its levels if its
+groups line up with those of our kernels. Any other matrix is dequantised to floats.
 """
 
 import re
@@ -10,21 +10,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import StoredQuantization, WeightScheme
-from continuo.engine.models.weights import select_rows
+from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import plain_name
 from continuo.engine.weights.source import FLOATS, SafetensorsWeights
 from continuo.kernels.quantize import GROUP_SIZES, Quantized, Weight, as_floats, rows_of
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 # Activations are not rounded to the checkpoint's scales, and the config gives the shapes.
 _NOT_NEEDED = re.compile(r".*\.((input|output|activation|act)_(scale|zero_point)|input_scale_ub|weight_shape)")
 _EMBEDDING = re.compile(r"embed_tokens|wte|wpe|embeddings\.\w+")
 
 
 class QuantizedWeights(SafetensorsWeights):
-    def __init__(self, folder: Path, dtype: torch.dtype | None, stored: StoredQuantization) -> None:
-        super().__init__(folder, dtype)
+    """The safetensors files of a checkpoint that was published quantised."""
+
+    def __init__(
+        self, folder: Path, dtype: torch.dtype | None, stored: StoredQuantization, read_error: str | None
+    ) -> None:
+        super().__init__(folder, dtype, read_error)
         self._stored = stored
         self.unread = {name for name in self.unread if not _NOT_NEEDED.fullmatch(name)}
 
@@ -37,7 +42,7 @@ class QuantizedWeights(SafetensorsWeights):
         return self.has_matrix(module)
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
-        """Reads a tensor as floats. Embeddings and small heads are read so, and may be quantised too."""
+        """Reads a tensor as floats. Embeddings and small heads are read this way, and may be quantised too."""
         module = name.removesuffix(".weight")
         if len(shape) == 2 and (self._scale_name(module) or f"{module}.qweight" in self):
             return select_rows(as_floats(self._whole_matrix(module, *shape)), rows)
@@ -54,39 +59,48 @@ class QuantizedWeights(SafetensorsWeights):
                 return self._awq_or_gptq(module, shape)
             if f"{module}.weight_packed" in self:
                 return self._packed(module, shape)
+            if self._scale_name(module) and self.is_compressed(module):
+                return self._scaled(module, shape)
             if self._scale_name(module):
-                return self._scaled(module, shape) if self.is_compressed(module) else self._uncompressed(module, shape)
+                return self._uncompressed(module, shape)
         except (RuntimeError, IndexError) as error:
-            raise ValueError(f"the quantised weights of {module} do not fit one another: {error}") from None
+            raise BadInputError(f"the quantised weights of {module} do not fit one another: {error}") from None
         return super().read(f"{module}.weight", *shape)
 
     def _awq_or_gptq(self, module: str, shape: tuple[int, int]) -> Weight:
-        bits, method = self._scheme_of(module).bits, self._stored.method
+        bits = self._scheme_of(module).bits
+        method = self._stored.method
         if method not in ("awq", "gptq", "gptq_v2"):
-            raise ValueError(f"{module} has a qweight, which a checkpoint of quant_method {method} does not have")
-        words, zeros = self.raw(f"{module}.qweight"), _unpack(self.raw(f"{module}.qzeros"), bits)
+            raise BadInputError(f"{module} has a qweight, which a checkpoint of quant_method {method} does not have")
+        words = self.raw(f"{module}.qweight")
+        zeros = _unpack(self.raw(f"{module}.qzeros"), bits)
         if method == "awq":
             levels = _in_awq_order(_unpack(words, bits)).T
             zeros = _in_awq_order(zeros)
         else:
             levels = _unpack(words.T, bits)
-            zeros = (zeros + (method == "gptq")) & (2**bits - 1)  # the first version stores each one less
+        if method == "gptq":  # the first version of the format stores each zero point less one
+            zeros = (zeros + 1) & (2**bits - 1)
         # Older GPTQ tools wrote a bias of zeros for a layer that has none.
-        if (bias := f"{module}.bias") in self.unread and self.raw(bias).any():
-            self.unread.add(bias)
+        bias = f"{module}.bias"
+        if bias in self.unread and self.raw(bias).any():
+            self.unread.add(bias)  # a real one: unless the model reads it, the checkpoint is refused
         _check_shape(module, levels, shape)
         scales = self.raw(f"{module}.scales").T
         return _grouped(levels, scales, zeros.T, self._groups(module, "g_idx", scales, shape[1]), bits)
 
     def _packed(self, module: str, shape: tuple[int, int]) -> Weight:
-        scheme, (outputs, inputs) = self._scheme_of(module), shape
+        """Reads the pack-quantized format of compressed-tensors."""
+        scheme = self._scheme_of(module)
+        outputs, inputs = shape
         levels = _unpack(self.raw(f"{module}.weight_packed"), scheme.bits)
         if levels.shape[1] - inputs < 32 // scheme.bits:
             levels = levels[:, :inputs]  # without the last word's padding
         _check_shape(module, levels, shape)
         scales, groups = self._scales(module, shape)
         zeros = torch.full(scales.shape, 2 ** (scheme.bits - 1))
-        if (name := f"{module}.weight_zero_point") in self:
+        name = f"{module}.weight_zero_point"
+        if name in self:
             if self.stored_dtype(name) == torch.int32:
                 zeros = _unpack(self.raw(name).T, scheme.bits).T[:outputs]
             else:
@@ -94,10 +108,11 @@ class QuantizedWeights(SafetensorsWeights):
         return _grouped(levels, scales, zeros, groups, scheme.bits)
 
     def _scaled(self, module: str, shape: tuple[int, int]) -> Tensor:
+        """Reads FP8 or int8 levels, and multiplies them by their scales."""
         levels = self.raw(f"{module}.weight")
         _check_shape(module, levels, shape)
         if levels.dtype != torch.int8 and not (levels.is_floating_point() and levels.itemsize == 1):
-            raise ValueError(f"the weight {module}.weight is stored as {levels.dtype}, which is not supported")
+            raise BadInputError(f"the weight {module}.weight is stored as {levels.dtype}, which is not supported")
         scales, groups = self._scales(module, shape)
         values = levels.float()
         if f"{module}.weight_zero_point" in self:
@@ -108,7 +123,7 @@ class QuantizedWeights(SafetensorsWeights):
         """Reads floats that were saved beside their scales, and rounds them as compressed-tensors does in each pass."""
         weight = super().read(f"{module}.weight", *shape)
         if self._stored.status == "compressed":
-            raise ValueError(
+            raise BadInputError(
                 f"the quantization_config says that the weights are compressed, but {module}.weight is stored as "
                 f"{self.stored_dtype(f'{module}.weight')} beside a scale, so it is not known whether to apply that"
             )
@@ -118,8 +133,9 @@ class QuantizedWeights(SafetensorsWeights):
         if self._stored.status == "decompressed" or scheme is None:
             return weight
         if not (scales.isfinite().all() and scales.all()):
-            raise ValueError(f"{module}.weight_scale holds zero, NaN or infinity, so it was never calibrated")
-        scales, zeros = scales[:, groups].to(weight.dtype), zeros[:, groups].to(weight.dtype)
+            raise BadInputError(f"{module}.weight_scale holds zero, NaN or infinity, so it was never calibrated")
+        scales = scales[:, groups].to(weight.dtype)
+        zeros = zeros[:, groups].to(weight.dtype)
         return (_rounded(weight / scales + zeros, scheme) - zeros) * scales
 
     def _scheme_of(self, module: str) -> WeightScheme:
@@ -127,7 +143,7 @@ class QuantizedWeights(SafetensorsWeights):
         schemes = self._stored.schemes
         scheme = schemes[0] if len(schemes) == 1 else self._stored.scheme_for(module, _class_of(module))
         if scheme is None:
-            raise ValueError(f"{module} is stored quantised, but none of the quantization_config's targets has it")
+            raise BadInputError(f"{module} is stored quantised, but none of the quantization_config's targets has it")
         return scheme
 
     def _scale_name(self, module: str) -> str | None:
@@ -136,14 +152,15 @@ class QuantizedWeights(SafetensorsWeights):
     def _scales(self, module: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """Reads the scales as [outputs, groups], and each input's group."""
         name = self._scale_name(module) or f"{module}.weight_scale"
-        if not (stored := self.raw(name)).is_floating_point():
-            raise ValueError(f"the scale {name} is stored as {stored.dtype}, which is not supported")
+        stored = self.raw(name)
+        if not stored.is_floating_point():
+            raise BadInputError(f"the scale {name} is stored as {stored.dtype}, which is not supported")
         block = self._block_of(module)
         scales = _for_each_output(name, stored, shape[0], block)
         if not block:
             return scales, self._groups(module, "weight_g_idx", scales, shape[1])
         if scales.shape[1] != -(-shape[1] // block[1]):
-            raise ValueError(f"{name} has shape {list(stored.shape)}, which does not fit blocks of {list(block)}")
+            raise BadInputError(f"{name} has shape {list(stored.shape)}, which does not fit blocks of {list(block)}")
         return scales, torch.arange(shape[1]) // block[1]
 
     def _zeros(self, module: str, shape: tuple[int, int]) -> Tensor:
@@ -154,11 +171,13 @@ class QuantizedWeights(SafetensorsWeights):
         return self._scheme_of(module).block if any(scheme.block for scheme in self._stored.schemes) else None
 
     def _groups(self, module: str, index: str, scales: Tensor, inputs: int) -> Tensor:
-        """Finds each input's group. They are even runs, unless an index has them in the activations' order."""
-        if f"{module}.{index}" in self and (groups := self.raw(f"{module}.{index}").long()).min() >= 0:
-            return groups
+        """Returns each input's group. Groups are equal runs, unless the tensor `index` reorders them (act-order)."""
+        if f"{module}.{index}" in self:
+            groups = self.raw(f"{module}.{index}").long()
+            if groups.min() >= 0:
+                return groups
         if inputs % scales.shape[1]:
-            raise ValueError(f"{module} has {inputs} inputs, which its {scales.shape[1]} groups do not divide")
+            raise BadInputError(f"{module} has {inputs} inputs, which its {scales.shape[1]} groups do not divide")
         return torch.arange(inputs) // (inputs // scales.shape[1])
 
 
@@ -167,17 +186,20 @@ def _class_of(module: str) -> str:
 
 
 def _for_each_output(name: str, values: Tensor, outputs: int, block: tuple[int, int] | None) -> Tensor:
-    """Spreads scales or zeros that are one in all, or one for each output, group or block, as [outputs, groups]."""
+    """Expands per-tensor, per-channel, per-group or per-block scales or zeros to [outputs, groups]."""
     grid = values.float().reshape(-1, 1) if values.ndim < 2 else values.float()
-    tall = block[0] if block else outputs // len(grid)
-    if not tall or len(grid) != -(-outputs // tall):
-        raise ValueError(f"{name} has shape {list(values.shape)}, which does not fit {outputs} outputs")
-    return grid.repeat_interleave(tall, 0)[:outputs]
+    block_height = block[0] if block else outputs // len(grid)
+    if not block_height or len(grid) != -(-outputs // block_height):
+        raise BadInputError(f"{name} has shape {list(values.shape)}, which does not fit {outputs} outputs")
+    return grid.repeat_interleave(block_height, 0)[:outputs]
 
 
 def _grouped(levels: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Weight:
-    size, (outputs, inputs) = GROUP_SIZES[4], levels.shape
-    scales, offsets = scales.float(), -scales.float() * zeros
+    """Returns the matrix in our 4-bit format if its groups fit that, or else as floats."""
+    size = GROUP_SIZES[4]
+    outputs, inputs = levels.shape
+    scales = scales.float()
+    offsets = -scales * zeros
     is_in_runs = inputs % size == 0 and torch.equal(groups, groups[::size].repeat_interleave(size))
     if bits == 4 and is_in_runs and (scales >= 0).all():
         grids = [part[:, groups[::size], None].half() for part in (scales, offsets)]
@@ -187,22 +209,24 @@ def _grouped(levels: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits
 
 def _rounded(values: Tensor, scheme: WeightScheme) -> Tensor:
     if scheme.is_float:
-        most = torch.finfo(torch.float8_e4m3fn).max
-        return values.clamp(-most, most).to(torch.float8_e4m3fn).to(values.dtype)
+        limit = torch.finfo(torch.float8_e4m3fn).max
+        return values.clamp(-limit, limit).to(torch.float8_e4m3fn).to(values.dtype)
     half = 2 ** (scheme.bits - 1)
     return values.clamp(-half, half - 1).round()
 
 
 def _in_awq_order(values: Tensor) -> Tensor:
-    return values.view(len(values), -1, 8)[:, :, _AWQ_PLACES].flatten(1)
+    return values.view(len(values), -1, 8)[:, :, _AWQ_NIBBLES].flatten(1)
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """Along the last axis, lowest bits first."""
-    octets = words.contiguous().view(torch.uint8)
-    return (torch.stack([octets & 15, octets >> 4], -1).flatten(-2) if bits == 4 else octets).short()
+    """Splits integers into values of 4 or 8 bits, along the last axis and lowest bits first."""
+    values = words.contiguous().view(torch.uint8)
+    if bits == 4:
+        values = torch.stack([values & 15, values >> 4], -1).flatten(-2)
+    return values.short()
 
 
 def _check_shape(module: str, values: Tensor, shape: tuple[int, int]) -> None:
     if values.shape != shape:
-        raise ValueError(f"the weight {module} has shape {list(values.shape)}, but the config implies {list(shape)}")
+        raise BadInputError(f"the weight {module} has shape {list(values.shape)}, but the config implies {list(shape)}")

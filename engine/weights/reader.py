@@ -1,4 +1,4 @@
-"""Opens the files that hold a model's tensors."""
+"""Chooses and opens the source of a model's weights, and reads its adapters."""
 
 import contextlib
 import os
@@ -9,10 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.settings import EngineSettings
 from continuo.engine.models.layers.lora import LoRAAdapter
-from continuo.engine.models.weights import Weights
+from continuo.engine.models.loader import Weights
 from continuo.engine.weights.quantized import QuantizedWeights
 from continuo.engine.weights.source import RandomWeights, SafetensorsWeights
 from continuo.engine.weights.updated import UpdatedWeights
@@ -24,44 +25,46 @@ def asked_dtype(settings: EngineSettings) -> torch.dtype | None:
 
 
 class CheckpointReader(contextlib.ExitStack):
-    """A model's weights, from its folder and those inside it. They stay mapped until the `with` block ends."""
+    """Opens the weights in a model's folder and its subfolders. They stay mapped until the `with` block ends."""
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype | None, device: torch.device) -> None:
         super().__init__()
         self.folder = Path(os.fsdecode(files.folder))
-        self._files, self._dtype = files, dtype
-        self._device = device if files.is_random else torch.device("cpu")
-        self._opened: dict[str, SafetensorsWeights] = {}
+        self._files = files
+        self._dtype = dtype
+        self._device = torch.device("cpu") if files.reads_folder else device
+        self._opened: dict[str, SafetensorsWeights] = {}  # by subfolder
 
     @property
     def unread(self) -> set[str]:
+        """The names of the base checkpoint's tensors that have not been read."""
         return self._opened[""].unread if self._opened else set()
 
     @property
-    def is_needed(self) -> bool:
-        """After a load: whether the updates leave any of the folder's tensors to be read."""
-        return not self._files.shape.family or any(own.was_read for own in self._opened.values())
+    def needs_folder(self) -> bool:
+        """After a load, whether it used any of the base checkpoint's tensors. transformers always does."""
+        return not self._files.shape.family or any(weights.was_read for weights in self._opened.values())
 
-    @property
-    def refusal(self) -> str | None:
-        return self._files.refusal
-
-    def stored(self, inner: str = "") -> Weights:
-        shape, folder = self._files.shape, self.folder / inner
-        if self._files.is_random:
-            return RandomWeights(shape, self._dtype, self._device)
-        if inner not in self._opened:
-            stored = shape.stored_quantization
-            own = QuantizedWeights(folder, self._dtype, stored) if stored else SafetensorsWeights(folder, self._dtype)
-            self._opened[inner] = self.enter_context(own)
-            own.refusal = self.refusal
-        return self._opened[inner]
+    def stored(self, subfolder: str = "") -> Weights:
+        """Returns the base checkpoint's weights, without updates."""
+        if not self._files.reads_folder:
+            # Once updates have replaced every tensor, these only answer which names exist. None is read.
+            return RandomWeights(self._files.shape, self._dtype, self._device)
+        if subfolder not in self._opened:
+            self._opened[subfolder] = self.enter_context(self._open(self.folder / subfolder))
+        return self._opened[subfolder]
 
     def updated(self, num_new: int = 0) -> UpdatedWeights:
+        """Returns the weights with all updates applied. The last `num_new` files are an update being validated."""
         updates = self._files.updates
         return self.enter_context(
             UpdatedWeights(self.stored(), updates, len(updates) - num_new, self._dtype, self._device)
         )
+
+    def _open(self, folder: Path) -> SafetensorsWeights:
+        if quantization := self._files.shape.stored_quantization:
+            return QuantizedWeights(folder, self._dtype, quantization, self._files.read_error)
+        return SafetensorsWeights(folder, self._dtype, self._files.read_error)
 
 
 def read_adapter(files: AdapterFiles) -> LoRAAdapter:
@@ -69,4 +72,4 @@ def read_adapter(files: AdapterFiles) -> LoRAAdapter:
     try:
         return LoRAAdapter(files, load_file(path))
     except (OSError, SafetensorError) as error:
-        raise ValueError(f"cannot read the adapter {files.name!r} from {path}: {error}") from None
+        raise BadInputError(f"cannot read the adapter {files.name!r} from {path}: {error}") from None

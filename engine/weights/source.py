@@ -11,22 +11,26 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.locate import weight_files
-from continuo.engine.models.weights import Weights, select_rows
+from continuo.engine.models.loader import Weights
+from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import BUFFERS, layer_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class SafetensorsWeights(Weights, ExitStack):
-    """Use it in a `with` block: the files stay mapped until that ends."""
+    """A folder's safetensors files. Use it in a `with` block: the files stay mapped until that ends."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype | None) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype | None, read_error: str | None = None) -> None:
+        """With a `read_error`, the names can be listed, but reading a tensor raises that message."""
         super().__init__()
-        self._folder, self._dtype = folder, dtype
+        self._folder = folder
+        self._dtype = dtype
+        self._read_error = read_error
         self._files = _files_by_tensor(folder, self)
-        self.refusal: str | None = None  # if its names may be looked at, but its values must not be used
         self.was_read = False
         self.unread = {name for name in self._files if not name.endswith(BUFFERS)}
 
@@ -47,10 +51,11 @@ class SafetensorsWeights(Weights, ExitStack):
         return {name: self.raw(name) for name in self._files}
 
     def raw(self, name: str) -> Tensor:
+        """Returns a tensor as it is stored, and marks it as read."""
         if name not in self._files:
-            raise ValueError(f"the weight {name} is missing from {self._folder}")
-        if self.refusal:
-            raise ValueError(self.refusal)
+            raise BadInputError(f"the weight {name} is missing from {self._folder}")
+        if self._read_error:
+            raise BadInputError(self._read_error)
         self.was_read = True
         self.unread.discard(name)
         tensor: Tensor = self._files[name].get_tensor(name)
@@ -59,57 +64,68 @@ class SafetensorsWeights(Weights, ExitStack):
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         tensor = self.raw(name)
         if tensor.shape != shape:
-            raise ValueError(f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+            raise BadInputError(
+                f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            )
         if tensor.dtype not in FLOATS:
-            raise ValueError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
+            raise BadInputError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
         return select_rows(tensor, rows).to(self._dtype or tensor.dtype)
 
 
 def _files_by_tensor(folder: Path, stack: ExitStack) -> dict[str, Any]:
-    """Opens the checkpoint's files. If two hold a tensor, the index decides between them."""
+    """Opens the checkpoint's files, and returns the one for each tensor. If two hold it, the index decides."""
     opened = {path: open_weights(path, stack) for path in weight_files(folder)}
     holders = defaultdict[str, list[Path]](list)
     for path, file in opened.items():
-        for name in file.keys():  # noqa: SIM118 - it is no dict
+        for name in file.keys():  # noqa: SIM118 - it is not a dict
             holders[name].append(path)
     index = folder / "model.safetensors.index.json"
     is_indexed = index.is_file() and not (folder / "model.safetensors").is_file()
-    places = json.loads(index.read_bytes())["weight_map"] if is_indexed else {}
+    weight_map = json.loads(index.read_bytes())["weight_map"] if is_indexed else {}
     files = {}
     for name, paths in holders.items():
-        if name in places and folder / places[name] not in paths:
-            raise ValueError(f"{index.name} gives the weight {name} to {places[name]}, but it is in {paths[0].name}")
-        if name not in places and len(paths) > 1:
-            raise ValueError(f"the weight {name} is in both {paths[0].name} and {paths[1].name}, and no index chooses")
-        files[name] = opened[folder / places[name] if name in places else paths[0]]
+        if name in weight_map:
+            path = folder / weight_map[name]
+            if path not in paths:
+                raise BadInputError(
+                    f"{index.name} gives the weight {name} to {weight_map[name]}, but it is in {paths[0].name}"
+                )
+        elif len(paths) > 1:
+            raise BadInputError(
+                f"the weight {name} is in both {paths[0].name} and {paths[1].name}, and no index chooses"
+            )
+        else:
+            path = paths[0]
+        files[name] = opened[path]
     return files
 
 
 def open_weights(path: Path, stack: ExitStack) -> Any:
+    """Maps a safetensors file until `stack` is closed."""
     try:
         return stack.enter_context(safe_open(path, framework="pt"))
     except (OSError, SafetensorError) as error:
-        raise ValueError(f"cannot read the weights in {path}: {error}") from None
+        raise BadInputError(f"cannot read the weights in {path}: {error}") from None
 
 
 class RandomWeights(Weights):
-    """The same weights on every start, so that a config alone can be benchmarked."""
+    """Random weights that are the same on every start, so that a config alone can be benchmarked."""
 
     def __init__(self, shape: ModelConfig, dtype: torch.dtype | None, device: torch.device) -> None:
-        self._tied = shape.tied_embeddings
+        self._is_tied = shape.tied_embeddings
         self._is_quantized = bool(shape.stored_quantization and shape.stored_quantization.bits)
         self._dtype = dtype or getattr(torch, shape.stored_dtype)
         self._device = device
 
     def __contains__(self, name: str) -> bool:
-        return not (self._tied and name.endswith("lm_head.weight"))
+        return not (self._is_tied and name.endswith("lm_head.weight"))
 
     def is_compressed(self, module: str) -> bool:
         return self._is_quantized and layer_of(module) is not None
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         weight = torch.empty(shape, dtype=self._dtype, device=self._device)
-        if len(shape) == 1 and name.endswith(".weight"):  # a norm's
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm's weight
             return weight.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return select_rows(weight.uniform_(-0.03, 0.03, generator=generator), rows)

@@ -1,7 +1,7 @@
-"""Updated weights, as safetensors files that the engine owns.
+"""Stages weight updates as safetensors files that the engine owns.
 
-Each update is written to a folder `version-N`, and is then pinned, so a cleaner that takes the folder loses nothing.
-The files last only as long as the engine, so they have no format version.
+Each update is written to a folder `version-N`, and is then pinned, so a /tmp cleaner that removes the folder does no
+harm. The files last only as long as the engine, so they have no format version.
 """
 
 import contextlib
@@ -12,111 +12,110 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from continuo.configs.model_files import ModelFiles
+from continuo.configs.errors import BadInputError
+from continuo.configs.model_files import ModelFiles, StagedFiles
 from continuo.configs.pins import PinnedFile, PinnedFolder
 from continuo.engine.checkpoint.listing import FolderListing
 from continuo.engine.checkpoint.selection import ADAPTER_FILES, model_selection
-from continuo.engine.pinning.digests import digest_of_files, stamp_of
-from continuo.engine.pinning.pins import Pins
-from continuo.managers.control_messages import CommandResult
-
-_BUCKET_BYTES = 64 << 20
+from continuo.engine.pinning.digests import digest_of_file, digest_of_files, stamps_of
+from continuo.engine.pinning.pins import Pins, open_file
+from continuo.engine.weights.buckets import in_buckets
 
 
 class Staged:
-    """One update: either files of tensors, or a whole checkpoint."""
+    """One update as it is written: either buckets of tensors, or a whole checkpoint."""
 
-    def __init__(self, folder: Path, store: "WeightStore") -> None:
-        self.folder, self._store = folder, store
-        self.buckets: list[str] = []
-        self._checkpoint: list[str] = []  # its files' names
+    def __init__(self, staged_id: int, folder: Path, store: "WeightStore") -> None:
+        self.id = staged_id
+        self.folder = folder
+        self.buckets: list[str] = []  # file names
+        self.is_committed = False
+        self._store = store
+        self._checkpoint_names: list[str] = []
         self._pinned: list[PinnedFolder] = []  # each bucket, or the checkpoint
         folder.mkdir()
 
     def new_bucket(self) -> Path:
-        self.buckets.append(f"{len(self.buckets)}.safetensors")
-        return self.folder / self.buckets[-1]
+        """Returns the path to write the next bucket to."""
+        name = f"{len(self.buckets)}.safetensors"
+        self.buckets.append(name)
+        return self.folder / name
 
     def add_tensors(self, named_tensors: Any) -> None:
-        """Each is copied as it comes, so the caller may use its memory again for the next."""
+        """Writes tensors to buckets. Each is copied as it comes, so the caller may reuse its memory for the next."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
-        for bucket in _in_buckets(named_tensors):
+        for bucket in in_buckets(named_tensors):
             try:
                 save_file(bucket, self.new_bucket())
             except SafetensorError as error:
                 raise OSError(str(error)) from None
         if not self.buckets:
-            raise ValueError("the update has no tensors")
+            raise BadInputError("the update has no tensors")
 
     def add_checkpoint(self, source: Path, folder_adapter: Sequence[PinnedFile]) -> None:
-        """A copy, since the trainer will write over its own. `folder_adapter` lay in the running model's folder."""
-        listing, selection = FolderListing(source), model_selection(with_tokenizer=False)
+        """Copies a checkpoint, since the trainer will overwrite it.
+
+        `folder_adapter` has the files of any adapter in the running model's folder. `source` must hold the same one.
+        """
+        listing = FolderListing(source)
+        selection = model_selection(with_tokenizer=False)
         names = selection.description(listing) + selection.weights(listing)
-        adapter = self._store.pins.pin(source, [name for name in names if name in ADAPTER_FILES])
-        self._store.pins.release(adapter)
-        if digest_of_files(adapter.files) != digest_of_files(folder_adapter):
-            raise ValueError(f"{source} and the running model's folder do not hold the same adapter; merge it first")
-        self._checkpoint = [name for name in names if name not in ADAPTER_FILES]
-        stamps = {name: stamp_of(source / name) for name in self._checkpoint}
+        _check_same_adapter(source, [name for name in names if name in ADAPTER_FILES], folder_adapter)
+        self._checkpoint_names = [name for name in names if name not in ADAPTER_FILES]
+        stamps = stamps_of(source, self._checkpoint_names)
         for name, stamp in stamps.items():
             if not stamp:
-                raise ValueError(f"the checkpoint in {source} lists {name}, which is not in it")
+                raise BadInputError(f"the checkpoint in {source} lists {name}, which is not in it")
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, self.folder / name)
-        if any(stamp_of(source / name) != stamp for name, stamp in stamps.items()):
-            raise ValueError(f"the checkpoint in {source} changed while it was copied; nothing was changed")
+        if stamps_of(source, self._checkpoint_names) != stamps:
+            raise BadInputError(f"the checkpoint in {source} changed while it was copied; nothing was changed")
 
-    def seal(self) -> None:
-        """Once all of it is written."""
-        for names in [[bucket] for bucket in self.buckets] or [self._checkpoint]:
+    def seal(self) -> StagedFiles:
+        """Pins the files, once all are written. From then on the store knows the update by its id."""
+        groups = [[bucket] for bucket in self.buckets] or [self._checkpoint_names]
+        for names in groups:
             try:
                 self._pinned.append(self._store.pins.pin(self.folder, names, is_private=True))
-            except ValueError as error:  # no fault of the update's
+            except BadInputError as error:  # the engine's own files are at fault, not the update
                 raise OSError(str(error)) from None
+        self._store.sealed[self.id] = self
+        self._files = StagedFiles(
+            id=self.id,
+            folder=os.fsencode(self.folder),
+            buckets=tuple(os.fsencode(self.folder / bucket) for bucket in self.buckets),
+            pinned=tuple(self._pinned),
+            checksum=digest_of_files(file for pinned in self._pinned for file in pinned.files if file.is_weights),
+        )
+        return self._files
 
+    # OLD
     @property
     def checksum(self) -> str:
-        return digest_of_files(file for pinned in self._pinned for file in pinned.files if file.is_weights)
+        return self._files.checksum
 
     def over(self, files: ModelFiles) -> ModelFiles:
-        if not self.buckets:
-            whole = replace(files, folder=os.fsencode(self.folder), pinned=self._pinned[0], is_random=False)
-            return replace(whole, updates=(), pinned_updates=())
-        paths = [os.fsencode(self.folder / bucket) for bucket in self.buckets]
-        return replace(files, updates=(*files.updates, *paths), pinned_updates=(*files.pinned_updates, *self._pinned))
+        return self._files.over(files)
 
-    def commit(self, files: ModelFiles, check: CommandResult) -> ModelFiles:
-        self._store.committed.append(self)
-        updated = self.over(files)
-        if updated.pinned and not check.needs_folder:
-            # All its tensors have been replaced, so the folder may go: made-up ones stand in, and none is asked for.
-            updated = replace(updated, is_random=True, pinned=updated.pinned.without_weights())
-        return replace(
-            updated,
-            updates=tuple(updated.updates[index] for index in check.needed),
-            pinned_updates=tuple(updated.pinned_updates[index] for index in check.needed),
-        )
+    def commit(self, files: ModelFiles, check: Any) -> ModelFiles:
+        self._store.commit(self.id)
+        return self._files.committed_over(files, check.needed, check.needs_folder)
 
     def prune_around(self, in_use: list[ModelFiles]) -> None:
-        """Removes whatever no worker reads that loads one of these."""
-        read = {files.pinned for files in in_use if not files.is_random}
-        read |= {pinned for files in in_use for pinned in files.pinned_updates}
-        for staged in self._store.committed:
-            staged._keep_only(read)
-        self._store.committed = [staged for staged in self._store.committed if staged._pinned]
+        self._store.prune(in_use)
 
+    # END OLD
     def discard(self) -> None:
-        self._keep_only(set())
+        self.keep_only(())
 
-    def _keep_only(self, kept: set[PinnedFolder | None]) -> None:
+    def keep_only(self, kept: Collection[PinnedFolder]) -> None:
+        """Unpins and deletes every part of this update that is not in `kept`."""
         dropped = [pinned for pinned in self._pinned if pinned not in kept]
         self._pinned = [pinned for pinned in self._pinned if pinned in kept]
         for pinned in dropped:
@@ -125,82 +124,88 @@ class Staged:
                 with contextlib.suppress(OSError):
                     (self.folder / os.fsdecode(file.name)).unlink()
         if not self._pinned:
+            self._store.sealed.pop(self.id, None)
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class WeightStore:
-    """Its folder is made for the first update, and is locked while the engine lives."""
+    """Holds an engine's staged updates. Its folder is made for the first one, and is locked while the engine lives.
+
+    Any thread may call `begin`. One thread at a time calls `commit`, `discard` and `prune`.
+    """
 
     def __init__(self, parent: str | None) -> None:
         self._parent = Path(parent or tempfile.gettempdir()).expanduser().absolute()
-        self._may_make_parent = parent is None or self._parent.is_dir()  # after a cleaner has removed it
+        self._may_make_parent = parent is None or self._parent.is_dir()  # in case a cleaner removes it later
         self._prefix = f"continuo-weights-{socket.gethostname()}-"  # a lock may not show on another machine
-        self._numbers, self._opening = itertools.count(1), threading.Lock()
+        self._ids = itertools.count(1)
+        self._begin_lock = threading.Lock()
+        self._locked_descriptor = -1  # of `folder`
         self.folder: Path | None = None
         self.pins = Pins()
-        self.committed: list[Staged] = []  # only the orchestrator's thread uses it
+        self.sealed: dict[int, Staged] = {}  # by id
 
     def begin(self) -> Staged:
-        with self._opening:
+        """Starts an update, in a new folder."""
+        with self._begin_lock:
             if not (self.folder and self.folder.is_dir()):
                 self._remove_folder()
                 self._remove_abandoned()
-                if self._may_make_parent:
-                    self._parent.mkdir(parents=True, exist_ok=True)
-                folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent))
-                self._lock = os.open(folder, os.O_RDONLY)
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
-                self.folder = folder
-            return Staged(self.folder / f"version-{next(self._numbers)}", self)
+                self.folder = self._make_locked_folder()
+            staged_id = next(self._ids)
+            return Staged(staged_id, self.folder / f"version-{staged_id}", self)
+
+    def commit(self, staged_id: int) -> None:
+        """Lets `prune` remove a sealed update's files, once they are out of use."""
+        self.sealed[staged_id].is_committed = True
+
+    def discard(self, staged_id: int) -> None:
+        """Removes a sealed update's files, if any are left."""
+        if staged := self.sealed.get(staged_id):
+            staged.discard()
+
+    def prune(self, in_use: Sequence[ModelFiles]) -> None:
+        """Removes the files of committed updates that none of these versions reads."""
+        read = {files.pinned for files in in_use if files.pinned and files.reads_folder}
+        read |= {pinned for files in in_use for pinned in files.pinned_updates}
+        for staged in list(self.sealed.values()):
+            if staged.is_committed:
+                staged.keep_only(read)
 
     def close(self) -> None:
         self.pins.close()
         self._remove_folder()
 
+    def _make_locked_folder(self) -> Path:
+        if self._may_make_parent:
+            self._parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent))
+        self._locked_descriptor = os.open(folder, os.O_RDONLY)
+        fcntl.flock(self._locked_descriptor, fcntl.LOCK_EX)
+        return folder
+
     def _remove_folder(self) -> None:
-        folder, self.folder = self.folder, None
+        folder = self.folder
+        self.folder = None
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-            os.close(self._lock)
+            os.close(self._locked_descriptor)
 
     def _remove_abandoned(self) -> None:
-        """Those of engines that were killed. An empty one may be about to be locked."""
+        """Removes the folders of engines that were killed. An empty one stays, since it may be about to be locked."""
         for folder in self._parent.glob(f"{self._prefix}*"):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, lock := os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
-                if os.fstat(lock).st_uid == os.geteuid() and any(folder.iterdir()):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                stack.callback(os.close, descriptor)
+                if os.fstat(descriptor).st_uid == os.geteuid() and any(folder.iterdir()):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
 
 
-def _in_buckets(named_tensors: Any) -> Iterator[dict[str, Any]]:
-    import torch
-
-    bucket, size = dict[str, Any](), 0
-    for name, given in _pairs(named_tensors):
-        given = given.full_tensor() if hasattr(given, "full_tensor") else given  # FSDP's shards
-        if not hasattr(given, "dtype") or getattr(given, "is_meta", False):
-            raise ValueError(f"the weight {name} must be a tensor with values, not {type(given).__name__}")
-        if name in bucket or size >= _BUCKET_BYTES:
-            yield bucket
-            bucket, size = {}, 0
-        try:
-            bucket[name] = torch.as_tensor(given).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        except (TypeError, RuntimeError) as error:
-            raise ValueError(f"the weight {name} cannot be copied as a dense tensor: {error}") from None
-        if bucket[name].is_complex():
-            raise ValueError(f"the weight {name} is {given.dtype}, not float32, float16 or bfloat16")
-        size += bucket[name].nbytes
-    if bucket:
-        yield bucket
-
-
-def _pairs(given: Any) -> Iterator[tuple[str, Any]]:
-    """From a mapping, from pairs, or from buckets of either."""
-    if isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[0], str):
-        yield given[0], given[1]
-    elif isinstance(given, Iterable) and not isinstance(given, str | bytes) and not hasattr(given, "dtype"):
-        for item in given.items() if isinstance(given, Mapping) else given:
-            yield from _pairs(item)
-    else:
-        raise ValueError(f"an update is made of pairs of a name and a tensor, and this has a {type(given).__name__}")
+def _check_same_adapter(source: Path, names: list[str], running: Sequence[PinnedFile]) -> None:
+    digests = {}
+    for name in names:
+        with open_file(source / name) as file:
+            digests[os.fsencode(name)] = digest_of_file(file.fileno())
+    if digests != {file.name: file.digest for file in running}:
+        raise BadInputError(f"{source} and the running model's folder do not hold the same adapter; merge it first")

@@ -1,4 +1,4 @@
-"""Checks new weights while the old ones still serve: it builds the model from them, and packs nothing."""
+"""Validates new weights while the old ones still serve. It builds the model from them, but packs no matrix."""
 
 import contextlib
 import os
@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.checkpoint.locate import weight_files
 from continuo.engine.models.loader import LoadContext
-from continuo.engine.models.tensor_fates import check_unused
-from continuo.engine.weights.load import build_ends, build_family
+from continuo.engine.weights.load import build_family, build_pooler, build_tower
 from continuo.engine.weights.names import BUFFERS
 from continuo.engine.weights.reader import CheckpointReader
 from continuo.engine.weights.source import FLOATS, open_weights
+from continuo.engine.weights.tensor_fates import check_unused
 from continuo.kernels.quantize import Weight
 from continuo.kernels.reference import ReferenceOps
 from continuo.managers.control_messages import CommandResult
@@ -28,34 +29,50 @@ class _DryOps(ReferenceOps):
 
 
 def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> CommandResult:
-    """The last `num_new` updates are new, or with none the folder is."""
-    ops, shape = _DryOps(torch.float32), files.shape
-    with CheckpointReader(files, None, ops.device) as shelf:
-        new = [Path(os.fsdecode(own)) for own in files.updates[-num_new:]] if num_new else weight_files(shelf.folder)
-        for path in new:
-            _check_values(path, dtype)
-        weights = shelf.updated(num_new)
-        if shape.family:
-            build_family(LoadContext(ops, weights), shape)
+    """Raises `BadInputError` unless these files load, and returns which of them a load still reads.
+
+    The last `num_new` of `files.updates` are new. If `num_new` is 0, the base checkpoint is new.
+    """
+    ops = _DryOps(torch.float32)
+    shape = files.shape
+    with CheckpointReader(files, None, ops.device) as reader:
+        if num_new:
+            new_paths = [Path(os.fsdecode(path)) for path in files.updates[-num_new:]]
         else:
-            from continuo.engine.models.transformers_backend import load_plain
+            new_paths = weight_files(reader.folder)
+        for path in new_paths:
+            _check_finite(path, dtype)
 
-            load_plain(shape, weights, shelf.folder, dtype or getattr(torch, shape.stored_dtype))
-        build_ends(LoadContext(ops, weights), shape, shelf, step_tokens=1)
+        weights = reader.updated(num_new)
+        context = LoadContext(ops, weights)
+        if shape.family:
+            build_family(context, shape)
+        else:
+            from continuo.engine.weights.transformers_loader import load_transformers_model
+
+            load_transformers_model(shape, weights, reader.folder, dtype or getattr(torch, shape.stored_dtype))
+        if shape.vision:
+            build_tower(context, shape, step_tokens=1)
+        if shape.pooling:
+            build_pooler(context, shape, reader)
+
         if shape.family and not files.updates:
-            check_unused(shelf.unread, shape)
-        has_spare = weights.check_all_used(shelf.unread)
-    return CommandResult(needed=tuple(weights.needed_files), needs_folder=shelf.is_needed or has_spare)
+            check_unused(reader.unread, shape)
+        spare = weights.spare_names(reader.unread)
+        weights.check_all_used(spare)
+    # A later update may also carry the spare tensors, and only the base checkpoint shows that they are harmless.
+    return CommandResult(needed=tuple(weights.needed_files), needs_folder=reader.needs_folder or bool(spare))
 
 
-def _check_values(path: Path, dtype: torch.dtype | None) -> None:
+def _check_finite(path: Path, dtype: torch.dtype | None) -> None:
     with contextlib.ExitStack() as stack:
         file = open_weights(path, stack)
-        for name in file.keys():  # noqa: SIM118 - it is no dict
+        for name in file.keys():  # noqa: SIM118 - it is not a dict
             tensor = file.get_tensor(name)
-            if tensor.dtype in FLOATS and tensor.numel() and not name.endswith(BUFFERS):
-                ends = torch.stack(tensor.aminmax())
-                if not ends.isfinite().all():
-                    raise ValueError(f"the weight {name} holds NaN or infinity")
-                if not ends.to(dtype or ends.dtype).isfinite().all():
-                    raise ValueError(f"the weight {name} holds values too large for {dtype}")
+            if tensor.dtype not in FLOATS or not tensor.numel() or name.endswith(BUFFERS):
+                continue
+            extremes = torch.stack(tensor.aminmax())
+            if not extremes.isfinite().all():
+                raise BadInputError(f"the weight {name} holds NaN or infinity")
+            if not extremes.to(dtype or extremes.dtype).isfinite().all():
+                raise BadInputError(f"the weight {name} holds values too large for {dtype}")

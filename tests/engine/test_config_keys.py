@@ -11,8 +11,9 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from continuo.engine.models import config_keys
 from continuo.engine.models.families import FAMILIES, WRAPPERS
+from continuo.engine.models.families.idefics3 import TOWER_KEYS
+from continuo.engine.models.families.keys import ROPE_PARAMETERS
 from support.checkpoints import edit_json
 from support.engines import largest_logprob_error, load_oracle, random_prompt
 from support.options import (
@@ -26,8 +27,8 @@ from support.options import (
     small_model,
 )
 
-TABLES = {name: family.keys for name, family in FAMILIES.items()} | WRAPPERS
-TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], config_keys.IDEFICS3_VISION)
+TABLES = {name: entry.keys for name, entry in (FAMILIES | WRAPPERS).items()}
+TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], TOWER_KEYS)
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 # A value other than the default, for each key that the fast path takes. Every family is given those of the others too.
 VALUES = {
@@ -78,7 +79,7 @@ def test_every_key_of_transformers_has_a_fate(model_type):
 
 
 def test_every_rope_parameter_and_type_has_a_fate(tmp_path):
-    assert set(RopeParameters.__annotations__) <= set(config_keys.ROPE_PARAMETERS)
+    assert set(RopeParameters.__annotations__) <= set(ROPE_PARAMETERS)
     folder = saved(tmp_path)
     for kind in set(ROPE_INIT_FUNCTIONS) - {"linear", "dynamic", "llama3", "yarn", "longrope"}:
         edit_json(folder / "config.json", rope_parameters={"rope_type": kind, "rope_theta": 50.0})
@@ -98,7 +99,7 @@ def assert_equals_transformers(folder, family, values):
         values["rope_parameters"] = {"full_attention": values["rope_parameters"]}
     aliases = {"head_dim", *CONFIG_MAPPING[family].attribute_map.values()}
     model_values = {name: value for name, value in values.items() if name in declared(family) | aliases}
-    is_encoder = bool(FAMILIES[family].layout.segments)
+    is_encoder = FAMILIES[family].is_encoder
     model = small_model(family, AutoModel, **model_values) if is_encoder else small_model(family, **model_values)
     model.save_pretrained(folder)
     edit_json(folder / "config.json", **{name: value for name, value in values.items() if name not in model_values})
@@ -142,7 +143,7 @@ def test_what_the_fast_path_cannot_honour_takes_the_slower_one(tmp_path, caplog,
 
 
 def test_a_key_that_a_newer_transformers_declares_is_not_passed_over(tmp_path, monkeypatch, caplog):
-    monkeypatch.delitem(config_keys.LLAMA, "mlp_bias")
+    monkeypatch.delitem(FAMILIES["llama"].keys, "mlp_bias")
     monkeypatch.setenv("CONTINUO_CACHE", str(tmp_path / "cache"))
     for has_bias in (False, True):
         folder = saved(tmp_path / str(has_bias), mlp_bias=has_bias)

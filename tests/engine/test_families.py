@@ -40,7 +40,7 @@ def prefill_on_the_reference(monkeypatch):
 
 
 def test_every_decoder_has_a_row():
-    assert set(CONFIGS) == {name for name, family in FAMILIES.items() if not family.layout.segments}
+    assert set(CONFIGS) == {name for name, family in FAMILIES.items() if not family.is_encoder}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about masked lanes

@@ -1,64 +1,67 @@
-"""A transformer layer, as the decoder, the encoder and the vision tower all have it."""
+"""A transformer block: a norm, a mixer, a norm and a feed-forward network.
 
-import torch
+The decoder, the encoder and the vision tower all use it. They apply its two norms themselves, since they differ in
+whether a norm comes before or after its half of the block.
+"""
+
 from torch import Tensor
 
-from continuo.engine.models.layers.mlp import Mlp, MoE
-from continuo.engine.models.layers.rope import qkv_order, rope_table
+from continuo.engine.models.layers.attention import SelfAttention
+from continuo.engine.models.layers.mlp import MLP
+from continuo.engine.models.layers.moe import MoE
+from continuo.engine.models.layers.rope import rope_table
 from continuo.engine.models.loader import Loader
 from continuo.engine.models.model import ModelState, Routes
-from continuo.kernels.ops import Batch, KVCache, QKNorm
+from continuo.kernels.ops import Batch, KVCache, Norm
 
 
-class Layer:
-    def __init__(self, load: Loader, index: int) -> None:
-        shape, layout, self._ops, self._shards = load.shape, load.layout, load.ops, load.shards
-        prefix, hidden = f"{layout.layers}.{index}", shape.hidden_size
-        self._kind = shape.attention(index)
-        self.rope = (self._kind.window and shape.window_rope) or shape.rope
-        self.attention_norm = load.norm(f"{prefix}.{layout.attention_norm}")
-        queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
-        sizes = (queries, keys, keys) if len(layout.qkv) == 3 else (queries + 2 * keys,)
-        outputs = {f"{prefix}.{name}": size for name, size in zip(layout.qkv, sizes, strict=True)}
-        self._qkv = load.linear(outputs, hidden, shape.qkv_bias, load.shards.qkv_rows(shape, qkv_order(shape)))
-        self._attended_width = queries
-        self._head_norm = None
-        if shape.qk_norm:
-            both = [load.gains(f"{prefix}.self_attn.{name}", shape.head_dim) for name in ("q_norm", "k_norm")]
-            self._head_norm = QKNorm(load.ops.pack_vector(torch.cat(both)), shape.norm_eps)
-        out = f"{prefix}.{layout.attention_out}"
-        self._attention_out = load.joined_linear(out, hidden, queries, shape.attention_out_bias)
-        self.mlp_norm = load.norm(f"{prefix}.{layout.mlp_norm}")
-        experts = shape.experts_in(index)
-        self._mlp = MoE(load, prefix, experts, shape.expert_layers.index(index)) if experts else Mlp(load, prefix)
-        self._output_norms = [load.norm(f"{prefix}.{name}") for name in layout.output_norms or ()]
+class Block:
+    def __init__(self, loader: Loader, layer_index: int) -> None:
+        names = loader.names
+        prefix = f"{names.layers}.{layer_index}"
+        self._ops = loader.ops
+        self.mixer_norm = loader.norm(f"{prefix}.{names.attention_norm}")
+        self.mixer = SelfAttention(loader, prefix, layer_index)
+        self.ffn_norm = loader.norm(f"{prefix}.{names.mlp_norm}")
+        self._ffn = MoE(loader, prefix, layer_index) if loader.shape.experts_in(layer_index) else MLP(loader, prefix)
+        self._mixer_output_norm: Norm | None = None
+        self._ffn_output_norm: Norm | None = None
+        if names.output_norms:
+            after_mixer, after_ffn = names.output_norms
+            self._mixer_output_norm = loader.norm(f"{prefix}.{after_mixer}")
+            self._ffn_output_norm = loader.norm(f"{prefix}.{after_ffn}")
 
-    def attend(self, x: Tensor, batch: Batch, cache: KVCache, state: ModelState, adapters: Tensor | None) -> Tensor:
-        qkv = self._qkv(x, adapters)
-        rope_rows = state.long_rope_rows if self.rope.long_frequencies else None
-        self._ops.rope_and_cache(qkv, state.ropes[self.rope], cache, batch, self._head_norm, rope_rows)
-        return self._ops.attention(qkv, cache, batch, self._kind)
+    def mix(self, x: Tensor, batch: Batch, cache: KVCache, state: ModelState, adapters: Tensor | None) -> Tensor:
+        """Mixes the tokens of each sequence. After this call, each token is computed on its own."""
+        return self.mixer.mix(x, batch, cache, state, adapters)
 
-    def project(self, attended: Tensor, adapters: Tensor | None) -> Tensor:
-        attended = self._shards.join(self._ops, attended, self._attended_width)
-        return self._finished(self._attention_out(attended, adapters), 0)
+    def project(self, mixed: Tensor, adapters: Tensor | None) -> Tensor:
+        """Returns the first half's update of the hidden state."""
+        return self._normalize(self.mixer.project(mixed, adapters), self._mixer_output_norm)
 
-    def mlp(self, x: Tensor, adapters: Tensor | None, routes: Routes | None = None) -> Tensor:
-        return self._finished(self._mlp(x, adapters, routes), 1)
+    def ffn(self, x: Tensor, adapters: Tensor | None, routes: Routes | None = None) -> Tensor:
+        """Returns the second half's update of the hidden state."""
+        return self._normalize(self._ffn(x, adapters, routes), self._ffn_output_norm)
 
-    def _finished(self, result: Tensor, half: int) -> Tensor:
-        return self._ops.norm(result, None, self._output_norms[half]) if self._output_norms else result
+    def _normalize(self, update: Tensor, norm: Norm | None) -> Tensor:
+        return update if norm is None else self._ops.norm(update, None, norm)
 
 
-class Layers(list[Layer]):
-    def __init__(self, load: Loader) -> None:
-        super().__init__(Layer(load, index) for index in range(load.shape.num_layers))
-        self._shape, self._ops, self._kv_heads = load.shape, load.ops, load.shards.num_kv_heads(load.shape)
+class Blocks(list[Block]):
+    """All of a model's blocks, in order."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(Block(loader, index) for index in range(loader.shape.num_layers))
+        self._shape = loader.shape
+        self._ops = loader.ops
+        self._num_kv_heads = loader.tp.num_kv_heads(loader.shape)
 
     def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
-        """Where no later step reads a key, the layers take turns with one cache."""
-        shape, ops = self._shape, self._ops
-        count = 1 if shape.needs_whole_prompts else len(self)
-        caches = [ops.new_kv_cache(num_blocks, self._kv_heads, shape.head_dim) for _ in range(count)]
-        ropes = {layer.rope for layer in self}
-        return ModelState(caches, {own: rope_table(own, shape.head_dim, max_model_len).to(ops.device) for own in ropes})
+        """Allocates the KV caches and the RoPE tables. `num_blocks` counts KV blocks."""
+        head_dim = self._shape.head_dim
+        # If a prompt is computed in one step, no later step reads its keys, so all layers reuse one cache.
+        num_caches = 1 if self._shape.needs_whole_prompts else len(self)
+        caches = [self._ops.new_kv_cache(num_blocks, self._num_kv_heads, head_dim) for _ in range(num_caches)]
+        ropes = {block.mixer.rope for block in self}
+        tables = {rope: rope_table(rope, head_dim, max_model_len).to(self._ops.device) for rope in ropes}
+        return ModelState(caches, tables)

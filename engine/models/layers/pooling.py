@@ -1,4 +1,4 @@
-"""Turns each sequence's hidden states into one vector."""
+"""The pooler of an embedder or a reranker, which turns each sequence's hidden states into one vector."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +10,12 @@ from torch.nn import functional
 from continuo.configs.model import ModelConfig
 from continuo.configs.pooling import Method, Projection
 from continuo.engine.models.families import FAMILIES
-from continuo.engine.models.weights import Weights
+from continuo.engine.models.loader import Weights
 from continuo.kernels.ops import Batch, Ops
 from continuo.kernels.quantize import as_floats
 
-# Each takes float32 and gives float64. Once that is rounded, torch's vector and scalar paths agree in any batch.
+# A layer takes float32 and computes in float64. torch's vector and scalar code differ in the last bits, and which one
+# runs depends on the batch. Rounding back to float32 hides that difference.
 _Layer = Callable[[Tensor], Tensor]
 
 _FUNCTIONS: dict[str, _Layer] = {
@@ -30,7 +31,7 @@ _ROOTS = ("", "bert.", "language_model.")
 
 class Pooler:
     def __init__(self, shape: ModelConfig, ops: Ops[Any], weights_in: Callable[[str], Weights]) -> None:
-        """`weights_in` opens a folder inside the checkpoint's."""
+        """`weights_in` returns the weights in a subfolder of the checkpoint, or for "" the model's own."""
         assert shape.pooling
         self._methods = shape.pooling.methods
         self._layers: list[_Layer] = []
@@ -48,7 +49,7 @@ class Pooler:
             width = projection.outputs
 
     def __call__(self, hidden: Tensor, batch: Batch, skipped: Tensor) -> Tensor:
-        """Gives a float32 row for each sequence in the batch, leaving out its `skipped` first tokens."""
+        """Returns a float32 row for each sequence in the batch, leaving out its `skipped` first tokens."""
         pooled = torch.cat([_pool(hidden, batch, skipped, method) for method in self._methods], 1)
         for layer in self._layers:
             pooled = layer(pooled).float()
@@ -56,16 +57,18 @@ class Pooler:
 
 
 def _pool(hidden: Tensor, batch: Batch, skipped: Tensor, method: Method) -> Tensor:
-    starts, ends = batch.query_starts[:-1] + skipped, batch.query_starts[1:]
+    starts = batch.query_starts[:-1] + skipped
+    ends = batch.query_starts[1:]
     if method == "cls":
         return hidden.index_select(0, starts).float()
     if method == "lasttoken":
         return hidden.index_select(0, ends - 1).float()
-    # Every second segment is a skipped prompt.
+    # The segments alternate: a sequence's skipped tokens, and then those that are pooled.
     offsets = torch.cat([batch.query_starts[:1], torch.stack([starts, ends], 1).flatten()])
 
     def reduced(values: Tensor, reduction: str) -> Tensor:
-        return torch.segment_reduce(values, reduction, offsets=offsets, unsafe=True)[1::2]  # a check waits for a GPU
+        # `unsafe` skips a check of the offsets, which would wait for a GPU.
+        return torch.segment_reduce(values, reduction, offsets=offsets, unsafe=True)[1::2]
 
     if method == "weightedmean":
         weights = (batch.positions[:, None] + 1).float()
@@ -76,7 +79,8 @@ def _pool(hidden: Tensor, batch: Batch, skipped: Tensor, method: Method) -> Tens
 
 
 def _linear(ops: Ops[Any], weights: Weights, projection: Projection, inputs: int) -> _Layer:
-    name, outputs = _stored_name(weights, projection.name) or projection.name, projection.outputs
+    name = _stored_name(weights, projection.name) or projection.name
+    outputs = projection.outputs
     bias = weights.read(f"{name}.bias", outputs) if projection.has_bias else None
     matrix = ops.pack_matrix([as_floats(weights.read_matrix(name, outputs, inputs))], bias)
     shortcut = None
@@ -87,28 +91,29 @@ def _linear(ops: Ops[Any], weights: Weights, projection: Projection, inputs: int
         out = _FUNCTIONS[projection.then](ops.linear(x.to(ops.dtype), matrix).double())
         if not projection.has_residual:
             return out
-        return out + (x if shortcut is None else ops.linear(x.to(ops.dtype), shortcut))
+        residual = x if shortcut is None else ops.linear(x.to(ops.dtype), shortcut)
+        return out + residual
 
     return layer
 
 
 def _layer_norm(ops: Ops[Any], weights: Weights, projection: Projection) -> _Layer:
     width = projection.outputs
-    gains = _wide_copy(ops, weights.read(f"{projection.name}.weight", width))
-    bias = _wide_copy(ops, weights.read(f"{projection.name}.bias", width))
-    return lambda x: functional.layer_norm(x.double(), (width,), gains, bias)
+    weight = _float64_copy(ops, weights.read(f"{projection.name}.weight", width))
+    bias = _float64_copy(ops, weights.read(f"{projection.name}.bias", width))
+    return lambda x: functional.layer_norm(x.double(), (width,), weight, bias)
 
 
 def _logit_score(ops: Ops[Any], weights: Weights, projection: Projection, shape: ModelConfig) -> _Layer:
-    """Needs only one or two rows of the output head."""
+    """Returns a layer that scores by one token's logit, or by the difference of two. It reads only their rows."""
     assert shape.family
     name = _stored_name(weights, projection.name)
     if name is None and shape.tied_embeddings:
-        layout = FAMILIES[shape.family].layout
-        name = _stored_name(weights, layout.embedding, layout.roots)
+        names = FAMILIES[shape.family].weight_names
+        name = _stored_name(weights, names.embedding, names.roots)
     ids = torch.tensor(projection.token_ids)
     stored = weights.read_matrix(name or projection.name, shape.vocab_size, shape.hidden_size, ids)
-    rows = _wide_copy(ops, as_floats(stored))
+    rows = _float64_copy(ops, as_floats(stored))
 
     def layer(x: Tensor) -> Tensor:
         logits = (x.double()[:, None] * rows).sum(2) * shape.logit_scale
@@ -123,6 +128,6 @@ def _stored_name(weights: Weights, module: str, roots: tuple[str, ...] = _ROOTS)
     return next((root + module for root in roots if weights.has_matrix(root + module)), None)
 
 
-def _wide_copy(ops: Ops[Any], stored: Tensor) -> Tensor:
-    """A stored tensor may be mapped from a file, which can change."""
+def _float64_copy(ops: Ops[Any], stored: Tensor) -> Tensor:
+    """Copies a stored tensor, since it may be mapped from a file that can change."""
     return stored.to(ops.device, torch.float64, copy=True)

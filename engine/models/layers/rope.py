@@ -1,4 +1,4 @@
-"""The table of rotations for each position."""
+"""Rotary position embeddings (RoPE): the table of cosines and sines, and the order of a head's dimensions."""
 
 import numpy as np
 import torch
@@ -7,32 +7,40 @@ from continuo.configs.model import ModelConfig, Rope
 
 
 def rope_table(rope: Rope, head_dim: int, length: int) -> torch.Tensor:
-    """Returns a row for each position: the cosines, then the sines. A pair with no frequency does not turn.
+    """Returns a row for each position: the cosines, then the sines. A pair with no frequency is not rotated.
 
     With LongRoPE, `short_length` rows for short sequences come first, and then `length` rows for long ones.
     """
     if not rope.long_frequencies:
-        return _rotations(rope.frequencies, rope.scale, head_dim, length)
-    short = _rotations(rope.frequencies, rope.scale, head_dim, rope.short_length)
-    return torch.cat([short, _rotations(rope.long_frequencies, rope.scale, head_dim, length)])
+        return _cos_sin(rope.frequencies, rope.scale, head_dim, length)
+    short = _cos_sin(rope.frequencies, rope.scale, head_dim, rope.short_length)
+    long = _cos_sin(rope.long_frequencies, rope.scale, head_dim, length)
+    return torch.cat([short, long])
 
 
-def _rotations(frequencies: tuple[float, ...], scale: float, head_dim: int, length: int) -> torch.Tensor:
+def _cos_sin(frequencies: tuple[float, ...], scale: float, head_dim: int, length: int) -> torch.Tensor:
     # The angles are rounded to float32 as they were in training, which matters at long positions.
     angles = np.arange(length, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)
     table = np.zeros((length, 2, head_dim // 2), np.float32)
     table[:, 0] = 1
-    for half, function in enumerate((np.cos, np.sin)):
-        table[:, half, : len(frequencies)] = function(angles, dtype=np.float64) * scale
+    table[:, 0, : len(frequencies)] = np.cos(angles, dtype=np.float64) * scale
+    table[:, 1, : len(frequencies)] = np.sin(angles, dtype=np.float64) * scale
     return torch.from_numpy(table).flatten(1)
 
 
 def qkv_order(shape: ModelConfig) -> torch.Tensor | None:
-    """Where only part of a head turns, the order of outputs that puts each pair half a head apart, as the ops need."""
-    dim, turning = shape.head_dim, 2 * len(shape.rope.frequencies)
-    if turning in (0, dim):
+    """Returns the order of the QKV matrix's rows for partial RoPE, or None if they keep their order.
+
+    The ops rotate dimensions that lie half a head apart, so each rotated pair is moved there.
+    """
+    head_dim = shape.head_dim
+    rotary_dim = 2 * len(shape.rope.frequencies)
+    if rotary_dim in (0, head_dim):
         return None
-    turned, still = torch.arange(turning).view(2, -1), torch.arange(turning, dim).view(2, -1)
-    order = torch.arange((shape.num_heads + 2 * shape.num_kv_heads) * dim).view(-1, dim)
-    order[: -shape.num_kv_heads] = order[: -shape.num_kv_heads, torch.cat([turned, still], 1).flatten()]
+    rotated = torch.arange(rotary_dim).view(2, -1)
+    unrotated = torch.arange(rotary_dim, head_dim).view(2, -1)
+    order_in_head = torch.cat([rotated, unrotated], 1).flatten()
+    num_rotated_heads = shape.num_heads + shape.num_kv_heads  # the values come last, and keep their order
+    order = torch.arange((num_rotated_heads + shape.num_kv_heads) * head_dim).view(-1, head_dim)
+    order[:num_rotated_heads] = order[:num_rotated_heads, order_in_head]
     return order.flatten()

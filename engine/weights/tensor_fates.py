@@ -1,4 +1,4 @@
-"""The fate of a stored tensor that the model does not read. Any that is not listed here is refused by name.
+"""Checks the stored tensors that the model did not read. Any that is not listed here is refused by name.
 
 transformers leaves out every tensor that it has no place for. That is harmless for a part that never runs. Any other
 shows that the weights are not those of the model that the config describes.
@@ -8,13 +8,15 @@ import logging
 import re
 from collections.abc import Collection
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.fates import no_effect
 from continuo.configs.model import ModelConfig
+from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.weights.names import layer_of, plain_name
 
 logger = logging.getLogger(__name__)
 
-# By a pattern for the whole of the plain name.
+# Each key is a pattern for a whole plain name.
 _EVERY_MODEL = {
     r".*rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)": no_effect("it is computed from the config"),
     r".*(attn|attention)\.(bias|masked_bias)|.*causal_mask|bias": no_effect("it is the causal mask"),
@@ -31,13 +33,17 @@ _WITHOUT_IMAGES = {r"(vision_model|connector)\..*": no_effect("images are refuse
 
 
 def check_unused(names: Collection[str], shape: ModelConfig) -> None:
-    """Raises a `ValueError` that names a tensor, unless each of these is known to change no answer."""
-    fates = _EVERY_MODEL | (_WHEN_POOLING if shape.pooling else {}) | ({} if shape.vision else _WITHOUT_IMAGES)
+    """Raises `BadInputError`, unless each of these unread tensors is known to change no answer."""
+    fates = dict(_EVERY_MODEL)
+    if shape.pooling:
+        fates |= _WHEN_POOLING
+    if not shape.vision:
+        fates |= _WITHOUT_IMAGES
     harmless = re.compile("|".join(fates))
     others = {name for name in names if not harmless.fullmatch(plain_name(name))}
     dropped = {name for name in others if _is_past_last_layer(name, shape)}
     if unknown := others - dropped:
-        raise ValueError(
+        raise BadInputError(
             f"the checkpoint has {len(unknown)} tensors that the model in its config.json has no place for, such as "
             f"{min(unknown)}. Correct the config, or remove them"
         )
@@ -45,7 +51,21 @@ def check_unused(names: Collection[str], shape: ModelConfig) -> None:
         logger.info("the model has no use for %d stored tensors, of layers past num_hidden_layers", len(dropped))
 
 
+def check_adapter_unused(adapter: LoRAAdapter, shape: ModelConfig) -> None:
+    """Raises `BadInputError` if an adapter has tensors that no layer took."""
+    unused = set(adapter.unused)
+    if shape.pooling and not any(layer.name.startswith("pooler.") for layer in shape.pooling.projections):
+        # A target of "dense" also adapts BERT's pooler, which an embedder never runs.
+        unused = {name for name in unused if not plain_name(name).startswith("pooler.")}
+    if unused:
+        raise BadInputError(
+            f"{adapter.title} has {len(unused)} tensors that cannot be applied, such as {min(unused)}. "
+            "Only LoRA on this model's linear layers, other than experts, and changes to its embedding and "
+            "lm_head are supported; for the rest, merge it into its model with PEFT's merge_and_unload"
+        )
+
+
 def _is_past_last_layer(name: str, shape: ModelConfig) -> bool:
-    """Tells whether it is in a layer that the config leaves out, as a pruned model's or a drafting layer is."""
+    """Tells whether a tensor is in a layer that the config leaves out, as a pruned model's or a drafting layer is."""
     layer = layer_of(name)
     return layer is not None and layer >= shape.num_layers

@@ -1,0 +1,36 @@
+"""A linear layer, with its LoRA adapters and its tensor-parallel all-gather."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from continuo.configs.model import Activation
+from continuo.engine.models.layers.lora_tables import AdapterHeads
+from continuo.kernels.ops import AllGather, MatrixGroup, Ops
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    ops: Ops[Any]
+    matrix: Any  # packed by the back end
+    lora: tuple[MatrixGroup[Any], MatrixGroup[Any]] | None = None  # every adapter's A and B, if any changes this layer
+    all_gather: AllGather | None = None  # if the matrix is a shard, and the caller needs all of the outputs
+    adapter_heads: AdapterHeads | None = None  # if this is the LM head, and an adapter replaces it
+
+    def __call__(self, x: Tensor, adapters: Tensor | None, activation: Activation | None = None) -> Tensor:
+        """Multiplies `activation(x)` by the matrix. `adapters` has each row's choice of adapter."""
+        if adapters is not None and (self.lora or self.adapter_heads):
+            out = self._with_adapters(x, adapters, activation)
+        else:
+            out = self.ops.linear(x, self.matrix, activation)
+        return self.all_gather(out) if self.all_gather else out
+
+    def _with_adapters(self, x: Tensor, adapters: Tensor, activation: Activation | None) -> Tensor:
+        if activation:
+            x = self.ops.activate(x, activation)  # on its own, since two products read it
+        heads = self.adapter_heads
+        out = heads.linear(x, self.matrix, adapters) if heads else self.ops.linear(x, self.matrix)
+        if self.lora:
+            out = self.ops.grouped_mlp(x, adapters, self.lora, into=out)
+        return out
