@@ -186,7 +186,7 @@ class Faults:
                 return
 
     def _catch_transfer(self, info):
-        """Holds a receiver until a fetch is due, then lets it begin on a frozen sender. Returns an end, and the sender."""
+        """Has a fetch begin on a frozen sender. Returns either end of that transfer, and the sender."""
         ends = []
         for stage in ("prefill", "decode"):
             name = self._rng.choice([worker["name"] for worker in info["workers"] if worker["stage"] == stage])

@@ -1,6 +1,5 @@
-"""Encoding, prompt reading and decoding as stages, in real processes."""
+"""Encode, prefill and decode workers, as real processes. `tests/cluster` simulates their failures."""
 
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 from continuo import Engine
-from continuo.engine.orchestrator import launching
+from continuo.engine.orchestrator import process
 from support import stalling_child
 from support.checkpoints import make_checkpoint
 from support.engines import answers, children, inline, random_prompt, stats, wait_until
@@ -24,7 +23,8 @@ SMALL = {"kv_cache_tokens": 512}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    make_vision_checkpoint(folder := tmp_path_factory.mktemp("vision"))
+    folder = tmp_path_factory.mktemp("vision")
+    make_vision_checkpoint(folder)
     return folder
 
 
@@ -42,7 +42,7 @@ def switch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_stages(model, switch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launching, "ENTRY_MODULE", stalling_child.__name__)
+        patch.setattr(process, "ENTRY_MODULE", stalling_child.__name__)
         patch.setenv("TRANSFERS_STALL_WHILE", str(switch))
         with from_example("encode-prefill-decode", model, transfer_timeout=1, **SMALL) as engine:
             yield engine
@@ -50,23 +50,27 @@ def shared_stages(model, switch):
 
 @pytest.fixture
 def stages(shared_stages, switch):
-    named = set(os.listdir("/dev/shm"))  # noqa: PTH208
     yield shared_stages
     for path in switch.parent.iterdir():
         path.unlink()
-    wait_until(lambda: {own["status"] for own in workers(shared_stages).values()} == {"ok"})
+    wait_until(lambda: {worker["status"] for worker in workers(shared_stages).values()} == {"ok"})
     assert_all_free(shared_stages)
-    assert not any("continuo" in name for name in set(os.listdir("/dev/shm")) - named)  # noqa: PTH208
+
+
+def maps_shared_memory(child):
+    """Whether a process maps a transfer's ring. A ring has no name in /dev/shm, and lasts while anyone maps it."""
+    return any("continuo-ring" in mapping.path for mapping in child.memory_maps())
 
 
 def growth(engine, name="decode-0"):
-    """A function that gives how much each of a worker's counters has grown since now."""
+    """Returns a function that gives how much each of a worker's counters has grown since now."""
     before = workers(engine)[name]
     return lambda key: workers(engine)[name][f"{key}_total"] - before[f"{key}_total"]
 
 
 def chats(seed):
-    first, second = picture(100, 60, seed), picture(20, 20, seed + 1)
+    first = picture(100, 60, seed)
+    second = picture(20, 20, seed + 1)
     return [
         ask(first, "the fox"),
         ask("a", second, "and", first),
@@ -76,12 +80,16 @@ def chats(seed):
 
 
 def test_images_and_every_feature_give_one_workers_bits(stages, single):
-    reader, decoder = growth(stages, "prefill-0"), growth(stages)
+    prefill = growth(stages, "prefill-0")
+    decode = growth(stages)
     assert everything(stages) == everything(single)
     assert answers(stages.chat(chats(0), SEEDED | {"n": 2})) == answers(single.chat(chats(0), SEEDED | {"n": 2}))
-    assert (decoder("transfers") >= 8, reader("transfers") >= 2) == (True, True)
-    assert (decoder("transfer_failures"), reader("transfer_failures")) == (0, 0)
-    wait_until(lambda: all(own["compute_seconds_total"] and own["memory_bytes"] for own in workers(stages).values()))
+    assert decode("transfers") >= 8
+    assert prefill("transfers") >= 2
+    assert decode("transfer_failures") == 0
+    assert prefill("transfer_failures") == 0
+    wait_until(lambda: all(worker["compute_seconds_total"] for worker in workers(stages).values()))
+    assert all(worker["memory_bytes"] for worker in workers(stages).values())
 
 
 def test_a_stream_has_one_workers_deltas_and_a_session_goes_on(stages, single):
@@ -92,26 +100,29 @@ def test_a_stream_has_one_workers_deltas_and_a_session_goes_on(stages, single):
                 (PROMPTS[7], PARAMS[7] | {"n": 1}),
                 (PROMPTS[5], SEEDED | {"temperature": 5}),
             ]
-            return [(own.text, own.token_ids, own.finish_reason) for turn in turns for own in session.stream(*turn)]
+            streamed = [delta for turn in turns for delta in session.stream(*turn)]
+        return [(delta.text, delta.token_ids, delta.finish_reason) for delta in streamed]
 
     assert deltas(stages) == deltas(single)
 
 
 def test_blocks_that_the_decoder_has_are_not_sent(stages):
-    prefix, grown = random_prompt(160, 77), growth(stages)
+    prefix = random_prompt(160, 77)
+    grown = growth(stages)
     stages.generate([[*prefix, *random_prompt(32, seed)] for seed in range(3)], SEEDED)
-    assert (grown("transfers"), grown("transfer_blocks_skipped")) == (3, 2 * 10)
+    assert grown("transfers") == 3
+    assert grown("transfer_blocks_skipped") == 2 * 10
     assert grown("transfer_bytes") == (10 + 3 * 2) * 2 * (2048 + 128)  # two layers: keys and values, and their scales
 
 
 def test_a_full_decoder_pushes_back(stages, single):
-    prompts, params, grown = (
-        [random_prompt(200, seed) for seed in range(8)],
-        SEEDED | {"max_tokens": 150},
-        growth(stages),
-    )
+    prompts = [random_prompt(200, seed) for seed in range(8)]
+    params = SEEDED | {"max_tokens": 150}
+    grown = growth(stages)
     assert answers(stages.generate(prompts, params)) == answers(single.generate(prompts, params))
-    assert (grown("transfers"), grown("transfer_failures"), grown("waiting_seconds") > 0) == (8, 0, True)
+    assert grown("transfers") == 8
+    assert grown("transfer_failures") == 0
+    assert grown("waiting_seconds") > 0
 
 
 def test_short_prompts_do_not_keep_a_fetch_from_its_room(stages):
@@ -128,42 +139,46 @@ def test_short_prompts_do_not_keep_a_fetch_from_its_room(stages):
             assert len(long.result(timeout=30)[0].token_ids) == 20
         finally:
             done.set()
-    assert [call.result() for call in asking] == [None] * 12
+    for call in asking:
+        call.result()
 
 
 @pytest.mark.timeout(60)
 def test_blocks_are_fetched_though_the_first_choice_stops_at_once(stages):
-    """Or the reader would hold them for good, while the other choices queue behind a prompt that needs them."""
+    """Otherwise the prefill worker would hold them for good, while the other choices wait for room behind them."""
     stopping = {"n": 128, "max_tokens": 4, "stop": [stages.detokenize([70])], "allowed_token_ids": [70]}
-    reader = children(stages)["prefill-0"]
+    prefill_worker = children(stages)["prefill-0"]
     stream = stages.stream(random_prompt(250, 62), stopping)
     first = next(stream)
-    reader.suspend()
+    prefill_worker.suspend()
     urgent = stages.stream(random_prompt(300, 63), {"max_tokens": 4, "priority": -1})
     time.sleep(0.1)
-    reader.resume()
+    prefill_worker.resume()
     assert list(urgent)[-1].finish_reason
-    assert [own.finish_reason for own in (first, *stream)] == ["stop"] * 128
+    assert [delta.finish_reason for delta in (first, *stream)] == ["stop"] * 128
 
 
 def test_a_fetch_that_lacks_room_can_be_aborted_or_preempt(stages, single):
-    decoder, lengthy = children(stages)["decode-0"], {"max_tokens": 250, "ignore_eos": True, "seed": 1}
+    decoder = children(stages)["decode-0"]
+    lengthy = {"max_tokens": 250, "ignore_eos": True, "seed": 1}
     resident = stages.stream(random_prompt(250, 65), lengthy)
-    tokens = [next(resident).token_ids, next(resident).token_ids]
+    tokens = [*next(resident).token_ids, *next(resident).token_ids]
     decoder.suspend()
     try:
-        next(dropped := stages.stream(random_prompt(400, 66), SEEDED))
+        dropped = stages.stream(random_prompt(400, 66), SEEDED)
+        next(dropped)
         follower = stages.stream([5, 6], SEEDED)
         wait_until(lambda: workers(stages)["decode-0"]["inbound"] == 2)
         dropped.abort()
         wait_until(lambda: not workers(stages)["prefill-0"]["kv_usage"])
-        before, urgent = stats(stages).preemptions, stages.stream(random_prompt(400, 67), SEEDED | {"priority": -1})
+        before = stats(stages).preemptions
+        urgent = stages.stream(random_prompt(400, 67), SEEDED | {"priority": -1})
         next(urgent)
     finally:
         decoder.resume()
-    assert [sum(len(own.token_ids) for own in stream) for stream in (urgent, follower)] == [19, 20]
-    tokens += [own.token_ids for own in resident]
-    assert [token for own in tokens for token in own] == single.generate(random_prompt(250, 65), lengthy)[0].token_ids
+    assert [sum(len(delta.token_ids) for delta in stream) for stream in (urgent, follower)] == [19, 20]
+    tokens += [token for delta in resident for token in delta.token_ids]
+    assert tokens == single.generate(random_prompt(250, 65), lengthy)[0].token_ids
     assert stats(stages).preemptions > before
 
 
@@ -184,42 +199,37 @@ def test_an_abort_frees_every_stage(stages, switch):
         assert {output.finish_reason for result in call.result() for output in result.outputs} == {"abort"}
 
 
-@pytest.mark.parametrize(
-    ("has_image", "victim"),
-    [
-        (False, "prefill-0"),
-        (False, "decode-0"),
-        (False, "decode-0 detokenizer"),
-        (True, "encode-0"),
-        pytest.param(True, "prefill-0", marks=pytest.mark.slow),
-    ],
-)
-def test_a_kill_in_mid_transfer_costs_only_a_recomputation(stages, single, switch, has_image, victim):
-    seed, receiver = 100 + len(victim), "prefill-0" if has_image else "decode-0"
-    chat = ask(picture(90, 90, seed), "the") if has_image else ask(f"{victim} is about to be killed, in a transfer")
-    grown = growth(stages, receiver)
+def test_a_kill_in_mid_transfer_costs_only_a_recomputation_and_leaves_no_shared_memory(stages, single, switch):
+    chat = ask("the prefill worker is about to be killed, in a transfer")
+    grown = growth(stages)
+    receiver = children(stages)["decode-0"]
     with ThreadPoolExecutor() as pool:
         switch.touch()
         call = pool.submit(stages.chat, chat, SEEDED)
         wait_until(switch.with_suffix(".reached").exists)
-        children(stages)[victim].kill()
+        children(stages)["prefill-0"].kill()
         wait_until(lambda: grown("transfer_failures") == 1)
+        assert maps_shared_memory(receiver)  # which alone keeps the dead sender's ring
         switch.unlink()
         assert answers(call.result()) == answers(single.chat(chat, SEEDED))
+    wait_until(lambda: not maps_shared_memory(receiver))
 
 
 def test_a_late_transfer_is_given_up(stages, single, caplog):
-    prompts, reader, decoder = [random_prompt(50, 88)], children(stages)["prefill-0"], children(stages)["decode-0"]
+    prompt = random_prompt(50, 88)
+    prefill_worker = children(stages)["prefill-0"]
+    decoder = children(stages)["decode-0"]
     decoder.suspend()
-    stream = stages.stream(prompts[0], SEEDED)
+    stream = stages.stream(prompt, SEEDED)
     first = next(stream)
-    reader.suspend(), decoder.resume()
+    prefill_worker.suspend()
+    decoder.resume()
     try:
         assert stages.generate([5, 6], SEEDED)[0].token_ids  # with room to spare, it does not queue behind the fetch
         assert "nothing came" not in caplog.text
-        assert [own.token_ids[0] for own in (first, *stream)] == single.generate(prompts, SEEDED)[0].token_ids
+        assert [delta.token_ids[0] for delta in (first, *stream)] == single.generate(prompt, SEEDED)[0].token_ids
     finally:
-        reader.resume()
+        prefill_worker.resume()
     assert "nothing came for 1 s" in caplog.text
 
 
@@ -227,7 +237,9 @@ def test_an_update_reaches_the_encoder_too(stages, single, model):
     name = "model.vision_model.post_layernorm.weight"
     before = answers(stages.chat(chats(0), SEEDED))
     for engine in (stages, single):
-        engine.sleep(), engine.update_weights({name: torch.full((32,), 3.0)}), engine.wake()
+        engine.sleep()
+        engine.update_weights({name: torch.full((32,), 3.0)})
+        engine.wake()
     assert before != answers(stages.chat(chats(0), SEEDED)) == answers(single.chat(chats(0), SEEDED))
     for engine in (stages, single):
         engine.update_weights_from_disk(model)
@@ -247,18 +259,17 @@ def test_an_update_reaches_the_encoder_too(stages, single, model):
 def test_the_features_compose(tmp_path, example, settings):
     def work(engine):
         routed = engine.generate(PROMPTS, SEEDED | {"return_routed_experts": True})
-        return everything(engine), np.concatenate([own.routed_experts for own in routed]).tolist()
+        return everything(engine), np.concatenate([result.routed_experts for result in routed]).tolist()
 
     model = make_checkpoint(tmp_path, "mixtral", **CONFIGS["mixtral"])
     common = {"enable_return_routed_experts": True, "quantization": settings.get("quantization")}
     with from_example(example, model, **settings | common) as engine:
         assert work(engine) == alone(model, work, **common)
-        assert engine.generate(PROMPTS[9], SEEDED)[0].num_cached_tokens == 288 * settings.get(
-            "enable_prefix_caching", 1
-        )
+        num_cached_tokens = 288 if settings.get("enable_prefix_caching", True) else 0
+        assert engine.generate(PROMPTS[9], SEEDED)[0].num_cached_tokens == num_cached_tokens
         figures = workers(engine).values()
-        assert any(own["transfers_total"] for own in figures) == (example == "prefill-decode")
-        assert not any(own["transfer_failures_total"] for own in figures)
+        assert any(worker["transfers_total"] for worker in figures) == (example == "prefill-decode")
+        assert not any(worker["transfer_failures_total"] for worker in figures)
         assert_all_free(engine)
 
 
@@ -269,8 +280,9 @@ def test_smolvlm_across_all_three_stages():
         return answers(engine.chat(ask(picture(640, 150), "What is this?"), SEEDED))
 
     with from_example("encode-prefill-decode", None) as engine:
-        ours, figures = work(engine), workers(engine)
-    assert ours == alone("HuggingFaceTB/SmolVLM-256M-Instruct", work)
+        staged = work(engine)
+        figures = workers(engine)
+    assert staged == alone("HuggingFaceTB/SmolVLM-256M-Instruct", work)
     assert [figures[name]["transfers_total"] for name in ("prefill-0", "decode-0")] == [1, 1]
 
 

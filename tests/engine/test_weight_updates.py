@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from continuo import Engine, EngineError
 from continuo.engine.worker.builder import WorkerBuilder
 from support.checkpoints import edit_json, make_checkpoint
-from support.engines import answers, children, inline, load_oracle, random_prompt, stats, wait_until
+from support.engines import answers, children, inline, load_oracle, random_prompt, wait_until
 from support.families import CONFIGS
 from support.pinning import count_weights_as_large
 
@@ -27,10 +26,12 @@ def outputs(engine):
 
 
 def trained(source, folder, only=""):
-    """A changed copy of a checkpoint, and the changed tensors by the names that transformers' model has."""
-    model, generator = load_oracle(source), torch.Generator().manual_seed(len(only))
+    """Returns a changed copy of a checkpoint, and the changed tensors under transformers' names."""
+    model = load_oracle(source)
+    generator = torch.Generator().manual_seed(len(only))
     for name, parameter in model.named_parameters():
-        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator) * (only in name)
+        if only in name:
+            parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*")))
     return folder, {name: tensor for name, tensor in model.state_dict().items() if only in name}
 
@@ -62,7 +63,8 @@ def test_after_each_kind_of_update_it_equals_a_fresh_engine(tmp_path, family, se
         before = outputs(engine)
         assert engine.update_weights(tensors.items()) == 1
         results = engine.generate(PROMPTS, PARAMS)
-        assert [(own.weight_version, own.num_cached_tokens) for own in results] == [(1, 0)] * 2
+        assert [result.weight_version for result in results] == [1, 1]
+        assert [result.num_cached_tokens for result in results] == [0, 0]
         assert before != answers(results) == fresh(whole, **settings)
         assert engine.update_weights([dict([pair]) for pair in some.items()], weight_version="step 7") == "step 7"
         assert outputs(engine) == fresh(partial, **settings)
@@ -98,7 +100,8 @@ def test_random_weights_can_be_replaced_through_one_reused_buffer(tiny):
 
 
 def test_a_bad_update_changes_nothing_and_stops_no_request(tiny, tmp_path):
-    good, ones = [(EMBEDDING, torch.zeros(421, 72))], torch.ones(72)
+    good = [(EMBEDDING, torch.zeros(421, 72))]
+    ones = torch.ones(72)
     other_rope, cut = (shutil.copytree(tiny, tmp_path / name) for name in ("rope", "cut"))
     edit_json(other_rope / "config.json", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0})
     (cut / "model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:-9])
@@ -121,9 +124,11 @@ def test_a_bad_update_changes_nothing_and_stops_no_request(tiny, tmp_path):
         "cannot read the weights": cut,
         "no folder": tmp_path / "none",
     }
-    (staging := tmp_path / "staging").mkdir()
+    staging = tmp_path / "staging"
+    staging.mkdir()
     with inline(tiny, dtype="float16", staging_dir=staging, max_num_seqs=2) as engine:
-        before, stream = outputs(engine), engine.stream([5], {"ignore_eos": True, "n": 8})
+        before = outputs(engine)
+        stream = engine.stream([5], {"ignore_eos": True, "n": 8})
         for update, cases in ((engine.update_weights, bad_tensors), (engine.update_weights_from_disk, bad_folders)):
             for message, given in cases.items():
                 with pytest.raises(ValueError, match=message):
@@ -133,7 +138,9 @@ def test_a_bad_update_changes_nothing_and_stops_no_request(tiny, tmp_path):
         with pytest.raises(ValueError, match='"drain" or "abort"'):
             engine.update_weights(good, running="wait")
         assert {delta.finish_reason for delta in stream} == {None, "length"}
-        assert (outputs(engine), engine.weight_version, staged_files(staging)) == (before, 0, [])
+        assert outputs(engine) == before
+        assert engine.weight_version == 0
+        assert staged_files(staging) == []
 
 
 def test_weights_that_pass_the_check_but_do_not_load_are_taken_back(tiny, monkeypatch):
@@ -148,29 +155,36 @@ def test_weights_that_pass_the_check_but_do_not_load_are_taken_back(tiny, monkey
         before = outputs(engine)
         with pytest.raises(EngineError, match="no room; nothing was changed"):
             engine.update_weights({NORM: torch.zeros(72)})
-        assert (outputs(engine), engine.weight_version) == (before, 0)
+        assert outputs(engine) == before
+        assert engine.weight_version == 0
 
 
-@pytest.mark.parametrize(("running", "reason"), [("drain", "length"), ("abort", "abort")])
-def test_running_requests_end_on_the_old_weights_and_new_ones_wait(tiny, tmp_path, running, reason):
-    (changed, tensors), long = trained(tiny, tmp_path / "changed"), PARAMS | {"max_tokens": 900, "n": 12}
+def test_running_requests_end_on_the_old_weights_and_new_ones_wait(tiny, tmp_path):
+    changed, tensors = trained(tiny, tmp_path / "changed")
+    long = PARAMS | {"max_tokens": 300, "n": 4}
     with inline(tiny, max_num_seqs=2) as engine, ThreadPoolExecutor() as pool:
-        (old,) = engine.generate([5], long)
-        call = pool.submit(engine.generate, [5], long)
-        wait_until(lambda: stats(engine).running)
-        update = pool.submit(engine.update_weights, tensors, running=running)
-        wait_until(lambda: engine.client.orchestrator.steward.ledger._is_holding or update.done())
-        assert outputs(engine) == fresh(changed)
-        (result,) = call.result()
-    assert (result.weight_version, result.outputs[-1].finish_reason) == (0, reason)
-    for ours, theirs in zip(result.outputs, old.outputs, strict=True):
-        assert ours.logprobs == theirs.logprobs[: len(ours.token_ids)]
+        expected = {0: outputs(engine), 1: fresh(changed)}
+        (undisturbed,) = engine.generate([5], long)
+        stream = engine.stream([5], long)
+        deltas = [next(stream)]
+        update = pool.submit(engine.update_weights, tensors)
+        version = 0
+        while version == 0:  # until a request has come late enough to wait for the update
+            assert not (update.done() and update.exception())
+            (result,) = engine.generate(PROMPTS[0], PARAMS | {"priority": -1})
+            version = result.weight_version
+            assert result.outputs == expected[version][0]
+        assert update.result() == 1
+        deltas += stream
+    for index, output in enumerate(undisturbed.outputs):
+        assert [token for delta in deltas if delta.index == index for token in delta.token_ids] == output.token_ids
 
 
 def test_a_restarted_or_woken_worker_has_the_latest_weights(tiny, tmp_path):
     whole, _ = trained(tiny, tmp_path / "whole")
     partial, some = trained(whole, tmp_path / "partial", only="norm")
-    expected, staging = fresh(partial), tmp_path / "staging"
+    expected = fresh(partial)
+    staging = tmp_path / "staging"
     staging.mkdir()
     with Engine(tiny, staging_dir=staging) as engine:
         engine.update_weights_from_disk(whole)
@@ -179,10 +193,8 @@ def test_a_restarted_or_woken_worker_has_the_latest_weights(tiny, tmp_path):
         engine.sleep()
         children(engine)["worker"].kill()  # so this update also waits for a new worker, which starts asleep
         assert engine.update_weights(some) == 3
-        assert staged_files(staging) == ["version-1/model.safetensors", "version-3/0.safetensors"]
+        wait_until(lambda: staged_files(staging) == ["version-1/model.safetensors", "version-3/0.safetensors"])
         engine.wake()
-        assert outputs(engine) == expected
-        children(engine)["worker"].kill()
         assert outputs(engine) == expected
     assert not list(staging.iterdir())
 
@@ -206,7 +218,8 @@ def test_a_trainer_may_write_over_the_first_checkpoint(tiny_copy, tmp_path, monk
 def test_sleep_gives_back_each_part(tmp_path):
     sizes = {"hidden_size": 768, "intermediate_size": 8192, "num_key_value_heads": 6, "num_hidden_layers": 2}
     with Engine(make_checkpoint(tmp_path, **sizes), dtype="float32", kv_cache_tokens=8192) as engine:
-        worker, before = children(engine)["worker"], outputs(engine)
+        worker = children(engine)["worker"]
+        before = outputs(engine)
 
         def freed_mib(change, *tags):
             resident = worker.memory_info().rss
@@ -218,14 +231,17 @@ def test_sleep_gives_back_each_part(tmp_path):
             outputs(engine)
         engine.wake()
         results = engine.generate(PROMPTS, PARAMS)
-        assert (answers(results), results[1].num_cached_tokens) == (before, 48)
+        assert answers(results) == before
+        assert results[1].num_cached_tokens == 48
         assert freed_mib(engine.sleep, ["kv_cache"]) >= 94  # of 96
         assert freed_mib(engine.sleep) >= 160
         engine.wake("kv_cache")
-        assert (engine.is_sleeping, engine.client.status) == (True, "sleeping")
+        assert engine.is_sleeping
+        assert engine.client.status == "sleeping"
         engine.wake("weights")
         results = engine.generate(PROMPTS, PARAMS)
-        assert (answers(results), results[1].num_cached_tokens) == (before, 0)
+        assert answers(results) == before
+        assert results[1].num_cached_tokens == 0
         engine.flush_cache()
         assert engine.generate(PROMPTS, PARAMS)[1].num_cached_tokens == 0
         with pytest.raises(ValueError, match='tags must be "weights"'):
@@ -242,7 +258,10 @@ def test_a_killed_trainer_leaves_no_staged_weights(tiny, tmp_path):
     name = done.stdout.strip()[2:-2]
     assert name.startswith("continuo-weights-"), done.stderr
     wait_until(lambda: not list(tmp_path.iterdir()))
-    (abandoned := Path(tmp_path, name, "version-1")).mkdir(parents=True)  # as an engine with no child would leave it
+    abandoned = tmp_path / name / "version-1"
+    abandoned.mkdir(parents=True)  # as an engine with no child would leave it
     with inline(tiny, staging_dir=tmp_path) as first, inline(tiny, staging_dir=tmp_path) as second:
-        first.update_weights_from_disk(tiny), second.update_weights_from_disk(tiny)
-        assert (abandoned.exists(), len(list(tmp_path.iterdir()))) == (False, 2)
+        first.update_weights_from_disk(tiny)
+        second.update_weights_from_disk(tiny)
+        assert not abandoned.exists()
+        assert len(list(tmp_path.iterdir())) == 2

@@ -20,7 +20,7 @@ _FEATURES = [
     {"allowed_token_ids": [2, 70], "ignore_eos": False, "min_tokens": 3},
 ]
 PROMPTS = [random_prompt(length, length) for length in (5, 16, 17, 31, 32, 33, 100, 48, 64, 300)]
-PARAMS = [_COMMON | own for own in _FEATURES]
+PARAMS = [_COMMON | features for features in _FEATURES]
 
 
 def from_example(name, model, **settings):
@@ -28,20 +28,22 @@ def from_example(name, model, **settings):
 
 
 def everything(engine, prompts=PROMPTS, params=PARAMS):
+    """Returns the answers to requests that use every feature which a topology could disturb."""
     results = engine.generate(prompts, params)
     return answers(results), [result.prompt_logprobs for result in results]
 
 
 def alone(model, work=everything, **settings):
+    """Returns what the work gives on one worker in this process."""
     with inline(model, **settings) as engine:
         return work(engine)
 
 
 def workers(engine):
-    return {own["name"]: own for own in engine.client.workers()}
+    return {worker["name"]: worker for worker in engine.client.workers()}
 
 
 def assert_all_free(engine):
     assert_drained(engine)
     held = ("running", "waiting", "inbound", "pending_tokens", "kv_usage", "slots_in_use")
-    wait_until(lambda: not any(own[name] for own in workers(engine).values() for name in held))
+    wait_until(lambda: not any(worker[name] for worker in workers(engine).values() for name in held))
