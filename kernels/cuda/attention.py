@@ -158,7 +158,7 @@ def attend(
 def _length_and_tiles(
     rows: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns each sequence's range of keys and its tiles. Padding has a tile too, so that its zeros are written."""
+    """Returns each sequence's length and number of tiles. Padding has a tile too, so that its zeros are written."""
     length = tl.where(rows < 0, 0, positions + 1)
     return length, tl.maximum(tl.cdiv(length - _first_key(length - 1, WINDOW, BLOCK_N), BLOCK_N), 1)
 
