@@ -1,13 +1,10 @@
-"""What the settings that protect a server mean, once they are read."""
+"""Checks and normalises the settings that protect a server: its API key, allowed origins and allowed hosts."""
 
-import json
 import os
 import re
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-if TYPE_CHECKING:
-    from continuo.configs.settings import EngineSettings
+from continuo.configs.server_settings import ServerSettings
 
 # Without one of these a protection is off. So a blank one, most likely a secret that failed to load, is an error.
 PROTECTIONS = ("api_key", "ssl_certfile", "ssl_keyfile")
@@ -18,7 +15,7 @@ _HOST_PATTERN = re.compile(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def check_access(settings: "EngineSettings") -> None:
+def check_access(settings: ServerSettings) -> None:
     """Raises a `ValueError` for a mistake in these settings, before anything loads."""
     for name in (*PROTECTIONS, "host"):  # an empty host would be every address
         value = getattr(settings, name)
@@ -29,7 +26,7 @@ def check_access(settings: "EngineSettings") -> None:
 
 
 def api_key(given: str | None) -> str | None:
-    """Returns the key that was given, or else the environment's. No error shows it."""
+    """Returns the key that was given, or else the environment's. Errors never quote the key."""
     sources = {"--api-key": given} | {name: os.environ.get(name) for name in _KEY_VARIABLES}
     for source, value in sources.items():
         if value is None:
@@ -46,10 +43,10 @@ def api_key(given: str | None) -> str | None:
     return None
 
 
-def allowed_origins(settings: "EngineSettings") -> list[str]:
-    """Returns them as browsers spell them."""
+def allowed_origins(settings: ServerSettings) -> list[str]:
+    """Returns the allowed origins as browsers spell them."""
     origins = []
-    for given in _items("--allowed-origins", settings.allowed_origins):
+    for given in settings.allowed_origins:
         origin = given.lower().removesuffix("/")
         scheme, separator, address = origin.partition("://")
         if origin not in ("*", "null") and (not separator or "/" in address or "*" in address):
@@ -58,10 +55,10 @@ def allowed_origins(settings: "EngineSettings") -> list[str]:
     return origins
 
 
-def allowed_hosts(settings: "EngineSettings") -> list[str]:
-    """Returns names, and patterns such as *.example.com, without their ports."""
+def allowed_hosts(settings: ServerSettings) -> list[str]:
+    """Returns the allowed host names, and patterns such as *.example.com, without their ports."""
     hosts = []
-    for given in _items("--allowed-hosts", settings.allowed_hosts):
+    for given in settings.allowed_hosts:
         host = host_name(given)
         if "/" in given or not (_HOST_PATTERN.fullmatch(host) or ":" in host):
             raise ValueError(f"--allowed-hosts has {given!r}, which is not like llm.example.com, *.example.com or *")
@@ -75,13 +72,3 @@ def host_name(authority: str) -> str:
         return (urlsplit(f"//{authority}").hostname or "").removesuffix(".")
     except ValueError:
         return ""
-
-
-def _items(flag: str, given: str | tuple[str, ...] | None) -> list[str]:
-    if isinstance(given, str):
-        try:
-            given = json.loads(given) if given.startswith("[") else tuple(given.split(","))
-        except ValueError as error:
-            raise ValueError(f"{flag} is not a valid JSON list: {error}") from None
-    items = [str(item).strip() for item in given or ()]
-    return [item for item in items if item]

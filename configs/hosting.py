@@ -1,5 +1,6 @@
-"""A config file that lists several models, by category."""
+"""The models that a server hosts: those that a config file lists by category, or else the one that the flags name."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -7,15 +8,22 @@ import msgspec
 
 from continuo.configs.access import PROTECTIONS
 from continuo.configs.config_file import open_config
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.numbers import refuse_grouped_digits
-from continuo.configs.settings import EngineSettings, checked_settings, load_settings
+from continuo.configs.server_settings import ServerSettings
+from continuo.configs.settings import AllSettings, checked_settings, load_all_settings
+
+ENGINE_CATEGORIES = ("llm", "embedding")
+AUTO_CATEGORY = ""  # of a model that the flags name: its checkpoint decides between those two
 
 _Workers = Annotated[int, msgspec.Meta(ge=1, le=256)]
+_NOT_EMPTY = msgspec.Meta(min_length=1)
+_ModelsByCategory = Annotated[dict[Annotated[str, _NOT_EMPTY], Annotated[list[Any], _NOT_EMPTY]], _NOT_EMPTY]
 
 
 class StageEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workers: _Workers | None = None
-    parameters: dict[str, Any] = {}  # over the model's
+    parameters: dict[str, Any] = {}  # these override the model's
 
 
 class ModelEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -31,55 +39,95 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     load_timeout: Annotated[float, msgspec.Meta(gt=0)] = 3600.0  # for a plugin's first load, with any download
     step_timeout: Annotated[float, msgspec.Meta(gt=0)] = 600.0  # seconds between two of a call's replies
 
+    @property
+    def is_engine(self) -> bool:
+        """Whether the engine runs this model, and not a plugin."""
+        names_plugin = self.plugin_class or self.plugin not in (None, "", "continuo")
+        return self.category in (AUTO_CATEGORY, *ENGINE_CATEGORIES) and not names_plugin
+
 
 class Hosting(NamedTuple):
-    settings: EngineSettings  # the server's, with the first model's name for a model
-    shared: dict[str, Any]  # the settings that were given, from which each engine's begin
-    entries: list[ModelEntry]
+    """All that a server is told to do."""
+
+    server: ServerSettings
+    engine: EngineSettings  # from the flags and the top of the file; plugins take their timeouts from it
+    entries: list[ModelEntry]  # each category's default is the first of that category
+    shared: Mapping[str, Any]  # the settings that were given, which a listed engine's parameters override
+
+    @classmethod
+    def of_one(cls, settings: AllSettings) -> "Hosting":
+        """Returns a list of one model, the one that the settings name."""
+        entry = ModelEntry(name=settings.model_name, category=AUTO_CATEGORY)
+        return cls(settings.server, settings.engine, [entry], {})
+
+    @classmethod
+    def of_entries(cls, entries: list[ModelEntry], shared: Mapping[str, Any]) -> "Hosting":
+        settings = load_all_settings({**shared, "model": entries[0].name})
+        return cls(settings.server, settings.engine, entries, shared)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the models came from a file's `models`. Then replies and the log say which one they mean."""
+        return self.entries[0].category != AUTO_CATEGORY
+
+    def settings_for(self, entry: ModelEntry) -> AllSettings:
+        """Returns one engine's settings. Raises a `ValueError` for a mistake in its entry."""
+        if entry.category == AUTO_CATEGORY:
+            return AllSettings(self.engine, self.server)
+        if entry.workers > 1 or entry.stages:
+            raise ValueError("an engine takes data-parallel-size and its like as parameters, not workers or stages")
+        runner = "pooling" if entry.category == "embedding" else "generate"
+        parameters = checked_settings(entry.parameters)
+        return load_all_settings({**self.shared, "runner": runner, **parameters, "served_model_name": entry.name})
 
 
-def load_hosting(flags: Mapping[str, Any]) -> Hosting | None:
-    """None unless the flags name a config file that has `models`."""
+def load_hosting(flags: Mapping[str, Any]) -> Hosting:
+    """Reads the flags of `continuo serve`, and the config file that they may name."""
     given = dict(flags)
     config = open_config(given.pop("config", None))
     if config is None or "models" not in config.values:
-        return None
+        return Hosting.of_one(load_all_settings(given | {"config": config}))
     stored = dict(config.values)
     try:
-        entries = _entries(stored.pop("models"))
+        entries = _read_entries(stored.pop("models"))
         shared = checked_settings(stored)
     except ValueError as error:
         raise ValueError(f"{config.path}: {error}") from None
     shared |= checked_settings(given)
-    for name in {"model", "served_model_name"} & shared.keys():
-        raise ValueError(f"{config.path} lists its models, so {name} belongs in one of those")
-    return Hosting(load_settings(shared | {"model": entries[0].name}), shared, entries)
+    for name in ("model", "served_model_name"):
+        if name in shared:
+            raise ValueError(f"{config.path} lists its models, so {name} belongs in one of those")
+    return Hosting.of_entries(entries, shared)
 
 
-def _entries(models: Any) -> list[ModelEntry]:
-    """Each category's default comes first among its own."""
-    if not isinstance(models, dict) or not models or not all(isinstance(own, list) and own for own in models.values()):
-        raise ValueError("models must map each category, such as llm, to a list of models")
+def _read_entries(models: Any) -> list[ModelEntry]:
+    try:
+        by_category = msgspec.convert(models, _ModelsByCategory)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"models must map each category, such as llm, to a list of models: {error}") from None
     entries: list[ModelEntry] = []
-    for category, listed in models.items():
-        own = [_entry(category, number, given) for number, given in enumerate(listed, start=1)]
-        if sum(entry.default for entry in own) > 1:
+    for category, listed in by_category.items():
+        in_category = [_read_entry(category, number, given) for number, given in enumerate(listed, start=1)]
+        defaults = [entry for entry in in_category if entry.default]
+        if len(defaults) > 1:
             raise ValueError(f"{category} has more than one default")
-        entries += sorted(own, key=lambda entry: not entry.default)
-    names = [entry.name for entry in entries]
-    for name in (name for name in names if names.count(name) > 1):
+        entries += defaults + [entry for entry in in_category if not entry.default]
+    name, count = Counter(entry.name for entry in entries).most_common(1)[0]
+    if count > 1:
         raise ValueError(f"two models have the name {name!r}")
     return entries
 
 
-def _entry(category: str, number: int, given: Any) -> ModelEntry:
+def _read_entry(category: str, number: int, given: Any) -> ModelEntry:
     where = f"model {number} of {category}"
-    if not isinstance(given, dict):
-        raise ValueError(f"{where} must have a name, and a plugin or a plugin_class")
-    fields = {name.replace("-", "_"): own for name, own in given.items() if own is not None}
-    fields |= {"category": category} | (
-        {"name": str(fields["name"])} if type(fields.get("name")) in (int, float) else {}
-    )
+    try:
+        given = msgspec.convert(given, dict[str, Any])
+    except msgspec.ValidationError:
+        raise ValueError(f"{where} must have a name, and a plugin or a plugin_class") from None
+    fields = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
+    fields["category"] = category
+    if type(fields.get("name")) in (int, float):  # YAML reads `name: 7` as a number
+        fields["name"] = str(fields["name"])
     try:
         for name in ("workers", "load_timeout", "step_timeout"):
             refuse_grouped_digits(name, fields.get(name), ModelEntry.__annotations__[name])
@@ -88,7 +136,7 @@ def _entry(category: str, number: int, given: Any) -> ModelEntry:
         raise ValueError(f"{where}: {error}") from None
     if entry.plugin and entry.plugin_class:
         raise ValueError(f"{entry.name} has both a plugin and a plugin_class; give one of them")
-    if entry.category in ("llm", "embedding") and not entry.plugin_class and entry.plugin in (None, "continuo"):
+    if entry.is_engine:
         _check_engine_parameters(entry)
     return entry
 

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from continuo.configs.settings import EngineSettings, load_settings
+from continuo.configs.server_settings import ServerSettings
+from continuo.configs.settings import AllSettings, load_all_settings
 from continuo.engine.client.client import EngineClient
 from continuo.engine.client.request_handle import RequestHandle
 from continuo.entrypoints.arguments import params_list
@@ -19,6 +20,8 @@ from continuo.managers.sampling_params import Params
 if TYPE_CHECKING:
     from continuo.engine.checkpoint.sources import Sources
 
+LOAD_THREAD_NAME = "continuo-load"
+
 
 class BaseEngine:
     def __init__(
@@ -28,24 +31,26 @@ class BaseEngine:
 
         `process_group` is for `orchestrator="spmd"`, where the default is all of torch.distributed's ranks.
         """
-        self._adopt(EngineClient(load_settings({"model": model, **settings}), process_group))
+        loaded = load_all_settings({"model": model, **settings})
+        self._attach(EngineClient(loaded.engine, process_group), loaded.server)
         self.client.load()
 
-    def _adopt(self, client: EngineClient) -> None:
+    def _attach(self, client: EngineClient, server_settings: ServerSettings) -> None:
         self.client = client
+        self.server_settings = server_settings  # for the protocols around this engine; its client never sees them
         weakref.finalize(self, self.client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
-    def _in_background(cls, settings: EngineSettings, sources: "Sources | None" = None) -> Self:
-        """An engine that is still loading, for a server that must answer meanwhile. Its status tells how that ends."""
+    def _in_background(cls, settings: AllSettings, sources: "Sources | None" = None) -> Self:
+        """Returns an engine that is still loading, for a server that must answer meanwhile."""
         engine = cls.__new__(cls)
-        engine._adopt(EngineClient(settings, serves=True, sources=sources))
+        engine._attach(EngineClient(settings.engine, serves=True, sources=sources), settings.server)
 
         def load() -> None:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # the client keeps it as its `failure`
                 engine.client.load()
 
-        threading.Thread(target=load, name="continuo-load", daemon=True).start()
+        threading.Thread(target=load, name=LOAD_THREAD_NAME, daemon=True).start()
         return engine
 
     @property
@@ -55,7 +60,7 @@ class BaseEngine:
 
     @property
     def weight_version(self) -> WeightVersion:
-        """0 at the start, and then the count of updates, or the name that the last one was given."""
+        """The count of weight updates so far, or the name that the last one was given."""
         return self.client.weight_version
 
     @property
@@ -63,11 +68,13 @@ class BaseEngine:
         return self.client.is_asleep
 
     def metrics(self) -> dict[str, float]:
-        """The server's metrics, without their prefix. A histogram gives its `_sum` and its `_count`."""
+        """Returns the metrics of /metrics, without their prefix. A histogram gives its `_sum` and its `_count`."""
         return self.client.metrics.values()
 
 
 class BaseStream:
+    """What the sync and async streams have in common: one request, and the deltas not yet read."""
+
     def __init__(
         self,
         engine: BaseEngine,
@@ -78,11 +85,11 @@ class BaseStream:
         self._engine = engine  # an engine lives as long as its streams
         client = engine.client
         with client.report_rejection():
-            each = params_list(params, len(prompts))
+            params_by_prompt = params_list(params, len(prompts))
             if session_id is None:
-                self._call = RequestHandle(client, prompts, each)
+                self._call = RequestHandle(client, prompts, params_by_prompt)
             else:
-                self._call = client.sessions.begin_turn(session_id, prompts[0], each[0])
+                self._call = client.sessions.begin_turn(session_id, prompts[0], params_by_prompt[0])
         self._unread: deque[Delta] = deque()
         # Leaving a loop over the stream, and so dropping it, stops the work.
         weakref.finalize(self, self._call.abort).atexit = False

@@ -17,7 +17,7 @@ from continuo.configs.config_file import open_config
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.files import decode_text, encoding_of
 from continuo.configs.hosting import Hosting, load_hosting
-from continuo.configs.settings import load_settings
+from continuo.configs.settings import load_all_settings, load_settings
 from continuo.configs.terminal import TextPrinter
 from continuo.entrypoints.cli.flags import given_sampling, given_settings
 
@@ -28,28 +28,24 @@ if TYPE_CHECKING:
 def serve(args: argparse.Namespace) -> None:
     from continuo.engine.net import claim_port
 
-    given = _read_settings(args)
-    hosting = load_hosting(given)
-    settings = hosting.settings if hosting else load_settings(given)
-    api_key(settings.api_key)  # so that a bad one shows before anything loads
-    if settings.orchestrator == "spmd" or (args.orchestrator is None and _is_torchruns_child()):
-        settings = load_settings(given | {"orchestrator": "spmd"})
-        if os.environ.get("RANK", "0") != "0":
-            from continuo.engine.orchestrator.spmd import follow_server
+    hosting = _read_hosting(args)
+    api_key(hosting.server.api_key)  # so that a bad one shows before anything loads
+    if hosting.engine.orchestrator == "spmd" and os.environ.get("RANK", "0") != "0":
+        from continuo.engine.orchestrator.spmd import follow_server
 
-            return follow_server(settings)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # an orderly exit stops the children first
-    with claim_port(settings.host, settings.port) as listener:
-        engine = None if hosting else continuo.AsyncEngine._in_background(settings)  # before the slow imports
+        follow_server(hosting.engine)
+        return
+    _exit_on_signals()
+    with claim_port(hosting.server.host, hosting.server.port) as listener:
+        from continuo.entrypoints.base_engine import LOAD_THREAD_NAME
         from continuo.entrypoints.hosting.catalog import Catalog
 
-        catalog = Catalog.around(engine) if engine else Catalog.listed(cast("Hosting", hosting))
-        with contextlib.closing(catalog):
-            from continuo.entrypoints.http import server
+        with contextlib.closing(Catalog(hosting)) as catalog:
+            from continuo.entrypoints.http import server  # a slow import, so the models start loading first
 
             server.serve(catalog, listener)
-    if any(thread.name == "continuo-load" for thread in threading.enumerate()):  # Python would wait for a download
-        os._exit(0)
+    if any(thread.name == LOAD_THREAD_NAME for thread in threading.enumerate()):
+        os._exit(0)  # or Python would wait for a download
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -60,8 +56,8 @@ def generate(args: argparse.Namespace) -> None:
     if args.system and not args.chat:
         raise ValueError("--system needs --chat")
     with continuo.Engine(**given) as engine:
-        prompt = [*_system_turn(args), {"role": "user", "content": text}] if args.chat else text
-        _print_answer(engine.stream(prompt, given_sampling(args)))
+        messages = [*_system_turn(args), {"role": "user", "content": text}]
+        _print_answer(engine.stream(messages if args.chat else text, given_sampling(args)))
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -109,12 +105,32 @@ def bench_throughput(args: argparse.Namespace) -> None:
 
 
 def _read_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """For a command that loads its settings more than once."""
+    """Returns the flags, with the config file already read: a command may load them twice, and it may be a pipe."""
     return given_settings(args) | {"config": open_config(args.config)}
 
 
+def _read_hosting(args: argparse.Namespace) -> Hosting:
+    """Returns what to serve. Under torchrun, the default orchestrator is spmd."""
+    given = _read_settings(args)
+    hosting = load_hosting(given)
+    if hosting.engine.orchestrator == "spmd" or (args.orchestrator is None and _is_torchruns_child()):
+        return Hosting.of_one(load_all_settings(given | {"orchestrator": "spmd"}))  # this refuses a list of models
+    return hosting
+
+
+def _exit_on_signals() -> None:
+    """Makes SIGTERM and SIGHUP an orderly exit, which stops the children first. The server later drains on them."""
+
+    def leave(*_: object) -> None:
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, leave)
+
+
 def _is_torchruns_child() -> bool:
-    """A server that one of torchrun's ranks has started inherits its variables, but is no rank."""
+    """Whether torchrun started this process. One that a rank started has the same variables, but is no rank."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return False
     import psutil
@@ -125,6 +141,7 @@ def _is_torchruns_child() -> bool:
 
 
 def _lines(interactive: bool) -> Iterable[str]:
+    """Yields the user's lines that are not blank, until /exit or the end of input."""
     if not interactive:
         piped = cast("io.BufferedReader", sys.stdin.buffer)
         cast("io.TextIOWrapper", sys.stdin).reconfigure(encoding=encoding_of(piped.peek(4)), newline=None)
@@ -143,8 +160,10 @@ def _system_turn(args: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def _print_answer(deltas: Iterable["Delta"]) -> str:
+    """Prints an answer as it comes, with its reasoning on stderr. Returns the answer's text."""
     texts = []
-    answer, reasoning = TextPrinter(sys.stdout), TextPrinter(sys.stderr)
+    answer = TextPrinter(sys.stdout)
+    reasoning = TextPrinter(sys.stderr)
     try:
         for delta in deltas:
             reasoning.print(delta.reasoning)

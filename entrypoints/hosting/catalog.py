@@ -1,157 +1,202 @@
-"""All of a server's models, behind one gate."""
+"""All of a server's models: finds the one that a request names, and sums up their status."""
 
 import asyncio
 import contextlib
 import logging
 import re
 import reprlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from continuo.configs.errors import InvalidRequestError
-from continuo.configs.hosting import Hosting
+from continuo.configs.derived import sequence_capacity
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.configs.hosting import AUTO_CATEGORY, ENGINE_CATEGORIES, Hosting, ModelEntry
 from continuo.configs.logs import configure_logging
-from continuo.configs.settings import EngineSettings
-from continuo.engine.plugins.registry import ENGINE, plugin_name
 from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.hosting.admission import AdmissionControl
 from continuo.entrypoints.hosting.engine_model import EngineModel
-from continuo.entrypoints.hosting.gate import Gate
-from continuo.entrypoints.hosting.hosted import Hosted
+from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.managers.plugins import DiffusionRequest, SpeechRequest, TextRequest
 
 logger = logging.getLogger(__name__)
 
-_STOCK_NAMES = {  # OpenAI's, which mean a category's default
+# OpenAI's model names, which stand for a category's default model, and its voices, which stand for the default voice.
+_OPENAI_NAMES = {
     "llm": re.compile(r"(chat)?gpt-\d[\w.-]*|o\d[\w.-]*"),
     "embedding": re.compile(r"text-embedding-[\w-]+"),
     "asr": re.compile(r"whisper-1|gpt-[\w.-]*transcribe[\w-]*"),
     "tts": re.compile(r"tts-1[\w-]*|gpt-[\w.-]*tts[\w-]*"),
     "diffusion": re.compile(r"dall-e-\d|gpt-image-[\w.-]+|sora-[\w.-]+"),
 }
-_STOCK_VOICES = re.compile("|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse")
+_OPENAI_VOICES = re.compile("|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse")
 USABLE = ("ok", "idle")
+
+BuildModel = Callable[[ModelEntry, Hosting], HostedModel]
+
+
+def build_model(entry: ModelEntry, hosting: Hosting) -> HostedModel:
+    """Returns the model for an entry, not yet started."""
+    if entry.is_engine:
+        return EngineModel(entry, hosting)
+    from continuo.entrypoints.hosting.plugin_model import PluginModel
+
+    return PluginModel(entry, hosting.engine)
 
 
 class Catalog:
-    def __init__(self, settings: EngineSettings, models: Sequence[Hosted], is_listed: bool) -> None:
-        """Without `is_listed` there is one model, which came with no config of models and takes every request."""
-        self.settings, self.gate, self.is_listed = settings, Gate(settings), is_listed
-        self.models = sorted(models, key=lambda model: model.category != "llm")
-        self._reported: dict[str, str] = {}
+    def __init__(self, hosting: Hosting, build: BuildModel = build_model, is_listed: bool = True) -> None:
+        """Starts every model that is not lazy, and returns before they have loaded."""
+        if isinstance(build, list):  # TEMPORARY
+            stubs = {model.name: model for model in build}
+            hosting = Hosting.of_entries([model.entry for model in build], {})
+            build = lambda entry, _: stubs[entry.name]  # noqa: E731
+        configure_logging(hosting.engine.log_level)
+        self.hosting = hosting
+        self.settings = hosting.server
+        self.admission = AdmissionControl(self._running_capacity, self.settings.max_queued_requests)
+        self.gate = self.admission  # TEMPORARY
+        self._default_capacity = sequence_capacity(hosting.engine)
+        self._logged_statuses: dict[str, str] = {}
+        entries = sorted(hosting.entries, key=lambda entry: entry.category != "llm")
+        self.models = [build(entry, hosting) for entry in entries]
         for model in self.models:
             if model.entry.lazy:
                 model.pin_local_files()
             else:
                 model.start()
 
-    @classmethod
-    def listed(cls, hosting: Hosting) -> "Catalog":
-        from continuo.entrypoints.hosting.plugin_model import PluginModel
-
-        configure_logging(hosting.settings.log_level)
-        models = [
-            EngineModel.listed(entry, hosting.shared)
-            if plugin_name(entry) == ENGINE and entry.category in ("llm", "embedding")
-            else PluginModel(entry, hosting.settings)
-            for entry in hosting.entries
-        ]
-        return cls(hosting.settings, models, is_listed=True)
-
-    @classmethod
-    def around(cls, engine: AsyncEngine) -> "Catalog":
-        return cls(engine.client.settings, [EngineModel.sole(engine)], is_listed=False)
+    @property
+    def default_model(self) -> HostedModel:
+        """The model that a route means if it names none: the default LLM, or else the first model."""
+        return self.models[0]
 
     @property
     def engines(self) -> dict[str, AsyncEngine]:
-        """Those that have been started."""
-        return {own.name: own.engine for own in self.models if isinstance(own, EngineModel) and own.engine}
+        """The engines that have been started, by model name."""
+        return {model.name: model.engine for model in self.models if isinstance(model, EngineModel) and model.engine}
 
     @property
     def is_starting(self) -> bool:
         return any(model.status == "starting" and not model.entry.lazy for model in self.models)
 
     @property
+    def has_failed(self) -> bool:
+        return all(model.failure for model in self.models)
+
+    @property
     def status(self) -> str:
+        """The server's status in /health. It is ready if this is `ok` or `degraded`."""
+        if self.admission.is_draining:
+            return "draining"
+        if self.is_starting:
+            return "starting"
+        if self.default_model.failure:
+            return "failed"
         statuses = [model.status for model in self.models]
-        if self.gate.is_draining or self.is_starting:
-            return "draining" if self.gate.is_draining else "starting"
         troubles = [status for status in statuses if status not in (*USABLE, "starting")]
-        if len(troubles) < len(statuses):
-            return "degraded" if troubles else "ok"
-        return min(troubles, key=lambda status: status == "failed")
+        if not troubles:
+            return "ok"
+        return "degraded" if len(troubles) < len(statuses) else troubles[0]
 
-    def find(self, category: str, name: str, unlike: str = "") -> Hosted:
-        """`unlike` names a plugin that cannot do this work, and so is not the default for it."""
-        fitting = [model for model in self.models if model.category == category]
-        if not self.is_listed and category in ("llm", "embedding"):
-            fitting = self.models  # its engine explains what it cannot do
-        if named := next((model for model in fitting if name in (model.name, *model.aliases)), None):
-            return named
-        stock = _STOCK_NAMES.get(category) if self.is_listed else None
-        if fitting and (not name or (stock and stock.fullmatch(name))):
-            return min(fitting, key=lambda model: plugin_name(model.entry) == unlike)
-        names = ", ".join(repr(own) for model in fitting for own in (model.name, *model.aliases))
-        known = f"the names are {names}" + " (--served-model-name)" * (not self.is_listed)
-        message = (
-            f"the model {reprlib.repr(name)} is not served here; {known}"
-            if fitting
-            else f"no {category} model is served here"
-        )
-        raise InvalidRequestError(message, "model", "model_not_found")
+    def raise_if_failed(self) -> None:
+        """Raises an `EngineError` if every model has failed."""
+        if self.has_failed:
+            raise EngineError("every model has failed" if self.hosting.is_listed else str(self.default_model.failure))
 
-    async def ready(self, *models: Hosted) -> None:
-        """A request that waits for them to load holds a place in the queue."""
-        refuse = self.gate.refuse_if_draining
-        refuse()
+    def find(self, category: str, name: str) -> HostedModel:
+        """Returns the model of that name. No name, or one of OpenAI's, means the category's default."""
+        return self._matches(category, name)[0]
+
+    def model_for(self, category: str, name: str, request: Any) -> HostedModel:
+        """Like `find`, but the request may decide among the category's models."""
+        matches = self._matches(category, name)
+        if isinstance(request, DiffusionRequest):
+            from continuo.engine.plugins.registry import plugin_name
+
+            unsuited = "wan" if request.frames is None else "stable-diffusion"  # these make only videos, and images
+            return next((model for model in matches if plugin_name(model.entry) != unsuited), matches[0])
+        if isinstance(request, SpeechRequest) and name != matches[0].name:
+            # The request named no model, so its voice may be one's name.
+            return next((model for model in matches if model.name == request.voice), matches[0])
+        return matches[0]
+
+    async def ready(self, *models: HostedModel) -> None:
+        """Waits until the models have loaded, or raises if one cannot serve. The wait holds a place in the queue."""
+        refuse_if_draining = self.admission.refuse_if_draining
+        refuse_if_draining()
         if any(model.has_yet_to_load for model in models):
-            with self.gate.admit(1):
-                await asyncio.gather(*(model.wait_until_loaded(refuse) for model in models))
-            refuse()
+            with self.admission.admit(1):
+                await asyncio.gather(*(model.wait_until_loaded(refuse_if_draining) for model in models))
+            refuse_if_draining()
         for model in models:
             model.refuse_if_failed()
 
     async def run(self, category: str, model: str, request: Any) -> AsyncGenerator[Any, None]:
-        """A call that is admitted on its own."""
-        with self.gate.admit(1):
+        """Admits a request, and yields its replies."""
+        with self.admission.admit(1):
             async with contextlib.aclosing(self.run_admitted(category, model, request)) as replies:
                 async for reply in replies:
                     yield reply
 
     async def run_admitted(self, category: str, name: str, request: Any) -> AsyncGenerator[Any, None]:
+        """Yields the replies to a request whose caller already holds a place in the queue."""
         model = self.model_for(category, name, request)
         if isinstance(request, TextRequest) and name in model.aliases:
             request = replace(request, params=request.params | {"lora": name})
-        if isinstance(request, SpeechRequest) and (
-            request.voice == model.name or _STOCK_VOICES.fullmatch(request.voice or "")
-        ):
+        if isinstance(request, SpeechRequest) and _is_default_voice(request.voice, model):
             request = replace(request, voice=None)
         await model.wait_until_loaded()
         if isinstance(request, TextRequest) and not (request.messages or request.prompt):
             raise InvalidRequestError("the request has neither a prompt nor messages", "prompt")
         async with contextlib.aclosing(model.run(request)) as replies:
             async for reply in replies:
-                if category != "asr" or reply.text:  # a segment with no text only tells the pool of progress
+                if category != "asr" or reply.text:  # a segment with no text only shows the watchdog progress
                     yield reply
 
-    def model_for(self, category: str, name: str, request: Any) -> Hosted:
-        if isinstance(request, DiffusionRequest):
-            return self.find(category, name, unlike="wan" if request.frames is None else "stable-diffusion")
-        model = self.find(category, name)
-        if isinstance(request, SpeechRequest) and name != model.name:  # then a voice may be another model's name
-            return next((own for own in self.models if (own.category, own.name) == (category, request.voice)), model)
-        return model
-
     def log_changes(self) -> None:
-        for model in self.models if self.is_listed else ():
-            before, now = self._reported.get(model.name), model.status
-            if now == "failed" and before != now:
+        """Logs each listed model that has become ready or has failed since the last call."""
+        if not self.hosting.is_listed:
+            return
+        for model in self.models:
+            before = self._logged_statuses.get(model.name)
+            status = model.status
+            if status == "failed" and before != "failed":
                 logger.error("the %s model %s has failed: %s", model.category, model.name, model.failure)
-            elif now == "ok" and before in (None, "idle", "starting"):
+            elif status == "ok" and before in (None, "idle", "starting", "failed"):
                 logger.info("the %s model %s is ready", model.category, model.name)
-            self._reported[model.name] = now
+            self._logged_statuses[model.name] = status
 
     def close(self) -> None:
         for model in self.models:
             model.close()
+
+    def _running_capacity(self) -> int:
+        """The models share one queue, whose limit follows the largest of them."""
+        return max(model.sequence_capacity or self._default_capacity for model in self.models)
+
+    def _matches(self, category: str, name: str) -> list[HostedModel]:
+        """Returns the named model, or all of the category's if the name leaves the choice open."""
+        candidates = [model for model in self.models if _takes_category(model.entry, category)]
+        if not candidates:
+            raise InvalidRequestError(f"no {category} model is served here", "model", "model_not_found")
+        for model in candidates:
+            if name == model.name or name in model.aliases:
+                return [model]
+        openai_names = _OPENAI_NAMES.get(candidates[0].entry.category)  # none for a model that the flags name
+        if not name or (openai_names and openai_names.fullmatch(name)):
+            return candidates
+        names = ", ".join(repr(known) for model in candidates for known in (model.name, *model.aliases))
+        hint = "" if self.hosting.is_listed else " (--served-model-name)"
+        message = f"the model {reprlib.repr(name)} is not served here; the names are {names}{hint}"
+        raise InvalidRequestError(message, "model", "model_not_found")
+
+
+def _takes_category(entry: ModelEntry, category: str) -> bool:
+    """An engine with no stated category takes both kinds of request, and explains the one that it cannot answer."""
+    return entry.category == category or (entry.category == AUTO_CATEGORY and category in ENGINE_CATEGORIES)
+
+
+def _is_default_voice(voice: str | None, model: HostedModel) -> bool:
+    return voice == model.name or bool(_OPENAI_VOICES.fullmatch(voice or ""))

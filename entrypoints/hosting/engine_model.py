@@ -1,57 +1,39 @@
-"""A model that the engine runs."""
+"""A hosted model that the engine runs."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from continuo.configs.derived import adapter_paths
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.derived import adapter_paths, sequence_capacity
+from continuo.configs.hosting import AUTO_CATEGORY, Hosting, ModelEntry
 from continuo.configs.limits import MOST_UNREAD
-from continuo.configs.settings import EngineSettings, checked_settings, load_settings
-from continuo.engine.checkpoint.sources import Sources
+from continuo.configs.settings import AllSettings
 from continuo.engine.threads import in_background
 from continuo.entrypoints.async_engine import AsyncEngine
-from continuo.entrypoints.hosting.hosted import SHUTTING_DOWN, Hosted
+from continuo.entrypoints.hosting.hosted import SHUTTING_DOWN, HostedModel
 from continuo.managers.plugins import EmbeddingRequest, TextDelta, TextRequest, Vector
 
+if TYPE_CHECKING:
+    from continuo.engine.checkpoint.sources import Sources
 
-class EngineModel(Hosted):
-    def __init__(self, entry: ModelEntry, build: Callable[[], AsyncEngine]) -> None:
-        """`build` returns an engine that may still be loading."""
+
+class EngineModel(HostedModel):
+    def __init__(self, entry: ModelEntry, hosting: Hosting) -> None:
         super().__init__(entry)
-        self._build = build
-        self.engine: AsyncEngine | None = None
-        self._adapters: Sequence[str] = ()
+        self._hosting = hosting
+        self.engine: AsyncEngine | None = None  # set once it has been started, though it may still be loading
         self._sources: Sources | None = None
-
-    @classmethod
-    def listed(cls, entry: ModelEntry, shared: dict[str, Any]) -> "EngineModel":
-        def settings() -> EngineSettings:
-            if entry.workers > 1 or entry.stages:
-                raise ValueError("an engine takes data-parallel-size and its like as parameters, not workers or stages")
-            own = {"runner": "pooling" if entry.category == "embedding" else "generate"} | checked_settings(
-                entry.parameters
-            )
-            return load_settings(shared | own | {"served_model_name": entry.name})
-
-        model: EngineModel = cls(entry, lambda: AsyncEngine._in_background(settings(), model._sources))
-        with contextlib.suppress(ValueError):  # that is reported when it starts
-            model._adapters = list(adapter_paths(settings()))
-            model._sources = Sources(settings())
-        return model
-
-    @classmethod
-    def sole(cls, engine: AsyncEngine) -> "EngineModel":
-        """Its category is known only once it has loaded."""
-        settings = engine.client.settings
-        model = cls(ModelEntry(name=settings.served_model_name or settings.model, category=""), lambda: engine)
-        model._adapters = engine.client.adapters
-        return model
+        self._settings: AllSettings | None = None
+        with contextlib.suppress(ValueError):  # a mistake in the entry is reported when the model starts
+            self._settings = hosting.settings_for(entry)
+        self._adapters = list(adapter_paths(self._settings.engine)) if self._settings else []
 
     @property
     def category(self) -> str:
+        if self.entry.category != AUTO_CATEGORY:
+            return self.entry.category
         shape = getattr(self.engine.client, "shape", None) if self.engine else None
-        return self.entry.category or ("embedding" if shape and shape.pooling else "llm")
+        return "embedding" if shape and shape.pooling else "llm"
 
     @property
     def aliases(self) -> Sequence[str]:
@@ -60,6 +42,10 @@ class EngineModel(Hosted):
     @property
     def failure(self) -> str | None:
         return self.engine.client.failure if self.engine else self._start_failure
+
+    @property
+    def sequence_capacity(self) -> int | None:
+        return sequence_capacity(self._settings.engine) if self._settings else None
 
     @property
     def restarts(self) -> int:
@@ -74,8 +60,8 @@ class EngineModel(Hosted):
     async def run(self, request: TextRequest | EmbeddingRequest) -> AsyncGenerator[TextDelta | Vector, None]:
         assert self.engine
         if isinstance(request, EmbeddingRequest):
-            for own in await self.engine.embed(request.texts, dimensions=request.dimensions, use_tqdm=False):
-                yield Vector(own.embedding, len(own.prompt_token_ids))
+            for result in await self.engine.embed(request.texts, dimensions=request.dimensions, use_tqdm=False):
+                yield Vector(result.embedding, len(result.prompt_token_ids))
             return
         stream = self.engine.stream(request.messages or request.prompt or "", request.params)
         try:
@@ -88,7 +74,10 @@ class EngineModel(Hosted):
             stream.abort()
 
     def pin_local_files(self) -> None:
-        if self._sources:
+        from continuo.engine.checkpoint.sources import Sources  # an engine that starts at once imports it later
+
+        if self._settings:
+            self._sources = Sources(self._settings.engine)
             in_background(self._sources.pin_local)
 
     def close(self) -> None:
@@ -99,7 +88,7 @@ class EngineModel(Hosted):
             self._sources.close()
 
     def _start(self) -> None:
-        self.engine = self._build()
+        self.engine = AsyncEngine._in_background(self._hosting.settings_for(self.entry), self._sources)
 
     def _status(self) -> str:
         return self.engine.client.status if self.engine else "starting"

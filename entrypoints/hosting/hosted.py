@@ -1,4 +1,4 @@
-"""One named model of a server."""
+"""The base class of a server's models, whether the engine or a plugin runs them."""
 
 import abc
 import asyncio
@@ -10,12 +10,15 @@ from continuo.configs.hosting import ModelEntry
 from continuo.engine.working_folder import leave_deleted_folder
 
 SHUTTING_DOWN = "the server shut down before this request finished"
+_POLL_S = 0.01
 
 
-class Hosted(abc.ABC):
+class HostedModel(abc.ABC):
     def __init__(self, entry: ModelEntry) -> None:
-        self.entry, self.name = entry, entry.name
+        self.entry = entry
+        self.name = entry.name
         self._has_begun = False
+        self._has_loaded = False
         self._start_failure: str | None = None
 
     @property
@@ -24,50 +27,43 @@ class Hosted(abc.ABC):
 
     @property
     def aliases(self) -> Sequence[str]:
+        """Other names that requests may use for this model: those of its LoRA adapters."""
         return ()
 
     @property
     def failure(self) -> str | None:
+        """Why the model cannot serve, if it has failed or been closed."""
         return self._start_failure
 
     @property
     def status(self) -> str:
-        """`idle` for a lazy one that nobody has asked for yet."""
-        return "failed" if self.failure else self._status() if self._has_begun else "idle"
-
-    @property
-    def restarts(self) -> int:
-        return 0
-
-    @abc.abstractmethod
-    def pin_local_files(self) -> None:
-        """For a lazy model, so that it later loads what its folders hold now. It returns at once."""
-
-    def start(self) -> None:
-        """Returns before it has loaded."""
-        self._has_begun = True
-        try:
-            leave_deleted_folder()
-            self._start()
-        except (ValueError, OSError) as error:
-            self._start_failure = str(error)
+        """The model's status in /health. It is `idle` for a lazy model that nobody has asked for yet."""
+        if self.failure:
+            return "failed"
+        if not self._has_begun:
+            return "idle"
+        status = self._status()
+        if status not in ("starting", "failed"):
+            self._has_loaded = True
+        return status
 
     @property
     def has_yet_to_load(self) -> bool:
         return self.status in ("idle", "starting")
 
-    async def wait_until_loaded(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        if self.status == "idle":
-            self._has_begun = True
-            await asyncio.shield(asyncio.to_thread(self.start))
-        while self.status == "starting":
-            meanwhile()
-            await asyncio.sleep(0.01)
-        self.refuse_if_failed()
+    @property
+    def has_failed_to_load(self) -> bool:
+        """Whether the model failed before anything saw it loaded, so that it has served no request."""
+        return self.status == "failed" and not self._has_loaded
 
-    def refuse_if_failed(self) -> None:
-        if self.failure:
-            raise UnavailableError(f"{self.name} is not available: {self.failure}")
+    @property
+    def sequence_capacity(self) -> int | None:
+        """How many sequences the model can run at once now, or None if it cannot tell."""
+        return None
+
+    @property
+    def restarts(self) -> int:
+        return 0
 
     def processes(self) -> list[dict[str, Any]]:
         return []
@@ -75,16 +71,48 @@ class Hosted(abc.ABC):
     def workers(self) -> list[dict[str, Any]]:
         return []
 
+    def start(self) -> None:
+        """Starts loading the model, and returns before the load ends."""
+        self._has_begun = True
+        try:
+            leave_deleted_folder()
+            self._start()
+        except (ValueError, OSError) as error:
+            self._start_failure = str(error)
+
+    async def wait_until_loaded(self, on_poll: Callable[[], None] = lambda: None) -> None:
+        """Waits for the load, which it starts for a lazy model. `on_poll` may raise to end the wait."""
+        if self.status == "idle":
+            self._has_begun = True
+            await asyncio.shield(asyncio.to_thread(self.start))
+        while self.status == "starting":
+            on_poll()
+            await asyncio.sleep(_POLL_S)
+        self.refuse_if_failed()
+
+    def refuse_if_failed(self) -> None:
+        if self.failure:
+            raise UnavailableError(f"{self.name} is not available: {self.failure}")
+
+    @abc.abstractmethod
+    def pin_local_files(self) -> None:
+        """Starts pinning a lazy model's files, so that it later loads what its folders hold now."""
+
     @abc.abstractmethod
     def run(self, request: Any) -> AsyncGenerator[Any, None]:
-        """With its category's request and replies, once it has loaded. Closing the generator cancels the call."""
+        """Yields the replies to a request of the model's category. Closing the generator cancels the call."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Calls in progress get an error."""
+        """Stops the model. Calls in progress get an error."""
 
     @abc.abstractmethod
-    def _start(self) -> None: ...
+    def _start(self) -> None:
+        """Starts the load. A `ValueError` or `OSError` becomes the model's `failure`."""
 
     @abc.abstractmethod
-    def _status(self) -> str: ...
+    def _status(self) -> str:
+        """Returns the status of a model that has been started."""
+
+
+Hosted = HostedModel  # TEMPORARY

@@ -7,13 +7,14 @@ import logging
 import ssl
 from collections.abc import Iterable
 
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from continuo.configs.access import allowed_origins, api_key
-from continuo.configs.settings import EngineSettings
+from continuo.configs.errors import AuthenticationError
+from continuo.configs.server_settings import ServerSettings
 from continuo.entrypoints.http.errors import error_response
 from continuo.entrypoints.http.origins import RefuseOtherSites
 from continuo.entrypoints.http.page import page_response
@@ -23,17 +24,23 @@ logger = logging.getLogger(__name__)
 RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
-class Key:
+class ApiKey:
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()  # digests are compared, so not even its length shows
 
-    def opens(self, headers: RawHeaders) -> bool:
+    def matches(self, headers: RawHeaders) -> bool:
+        """Whether the headers present this key."""
         digests = (hashlib.sha256(credential).digest() for credential in _credentials(headers))
         return any(hmac.compare_digest(digest, self._digest) for digest in digests)
 
+    opens = matches  # TEMPORARY
+
+
+Key = ApiKey  # TEMPORARY
+
 
 def owner_of(scope: Scope) -> bytes:
-    """Returns who is calling, for what is stored: a digest of the credentials that the request presents."""
+    """Returns the identity that owns what a request stores: a digest of the credentials that it presents."""
     return hashlib.sha256(b"\n".join(sorted(_credentials(scope["headers"])))).digest()
 
 
@@ -44,26 +51,34 @@ def _credentials(headers: RawHeaders) -> set[bytes]:
             found.add(value.strip())
         elif name == b"authorization":
             scheme, _, rest = value.partition(b" ")
-            # Another scheme, such as a proxy's Basic, tells who calls. The zero keeps it from equalling a key.
+            # Another scheme, such as a proxy's Basic, still identifies the caller. The zero keeps it from being a key.
             found.add(rest.strip() if scheme.lower() == b"bearer" else b"\0" + value)
     return found - {b""}
 
 
 class RequireKey:
+    """Middleware that refuses a request without the API key, on every route but /health."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, Key(key)
+        self._app = app
+        self._key = ApiKey(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._key.opens(scope["headers"]):
-            return await self._app(scope, receive, send)
-        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        challenge = {"WWW-Authenticate": "Bearer"}
-        if scope["path"] == "/" and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
-            return await page_response(401, challenge)(scope, receive, send)  # it holds no data, and asks for the key
-        await error_response(HTTPException(401, message, challenge), scope["path"])(scope, receive, send)
+        if scope["path"] == "/health" or self._key.matches(scope["headers"]):
+            await self._app(scope, receive, send)
+        else:
+            await _refusal(scope)(scope, receive, send)
 
 
-def middleware(settings: EngineSettings) -> list[Middleware]:
+def _refusal(scope: Scope) -> Response:
+    if scope["path"] == "/" and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
+        return page_response(401, {"WWW-Authenticate": "Bearer"})  # the page holds no data, and asks for the key
+    error = AuthenticationError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+    return error_response(error, scope["path"])
+
+
+def middleware(settings: ServerSettings) -> list[Middleware]:
+    """Returns the layers that guard every route, outermost first."""
     layers = []
     if origins := allowed_origins(settings):  # first, because a browser's preflight carries no key
         exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
@@ -76,7 +91,8 @@ def middleware(settings: EngineSettings) -> list[Middleware]:
     return layers
 
 
-def check_tls(settings: EngineSettings) -> None:
+def check_tls(settings: ServerSettings) -> None:
+    """Raises a `ValueError` if the certificate or its key cannot be used."""
     if settings.ssl_certfile:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -87,6 +103,6 @@ def check_tls(settings: EngineSettings) -> None:
         raise ValueError("--ssl-keyfile needs --ssl-certfile")
 
 
-def warn_if_open(settings: EngineSettings, address: str) -> None:
+def warn_if_open(settings: ServerSettings, address: str) -> None:
     if not ipaddress.ip_address(address).is_loopback and not api_key(settings.api_key):
         logger.warning("listening on %s with no API key: anyone who can reach it may use it. Set --api-key", address)

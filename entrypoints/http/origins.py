@@ -1,6 +1,6 @@
 """Keeps other sites' pages from using a server that has no key.
 
-A page can make its visitor's browser send requests to any address that the browser reaches. If it aims at the server's
+A page can make its reader's browser send requests to any address that the browser reaches. If it aims at the server's
 own address, `Origin` gives it away. If it has its own name resolve to that address (DNS rebinding), `Host` does.
 """
 
@@ -10,16 +10,16 @@ import reprlib
 import socket
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from continuo.configs.access import allowed_hosts, allowed_origins, host_name
-from continuo.configs.settings import EngineSettings
+from continuo.configs.errors import ForbiddenError
+from continuo.configs.server_settings import ServerSettings
 from continuo.entrypoints.http.errors import error_response
 
-# The server's page sends it. Another site's cannot, without a preflight request that is refused.
+# The server's own page sends this header. Another site's page would need a preflight request, which is refused.
 _PAGE_HEADER = "x-continuo-page"
-# Installed programs and extensions, which no site can pass for.
+# Installed programs and extensions, which no site can pose as.
 _APP_SCHEMES = (
     "app://", "file://", "tauri://", "vscode-file://", "vscode-webview://",
     "chrome-extension://", "moz-extension://", "safari-web-extension://",
@@ -30,7 +30,9 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 
 
 class RefuseOtherSites:
-    def __init__(self, app: ASGIApp, settings: EngineSettings) -> None:
+    """Middleware that checks `Origin` and `Host`, on every route but /health."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._origins = allowed_origins(settings)
         self._host_patterns = [
@@ -43,11 +45,14 @@ class RefuseOtherSites:
         self._has_tls = bool(settings.ssl_certfile)  # not the request's scheme, which a header can set
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] != "/health" and (reason := self._refusal(scope)):
-            return await error_response(HTTPException(403, reason), scope["path"])(scope, receive, send)
-        await self._app(scope, receive, send)
+        reason = None if scope["path"] == "/health" else self._refusal(scope)
+        if reason:
+            await error_response(ForbiddenError(reason), scope["path"])(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> str | None:
+        """Returns why the request is refused, or None."""
         headers = Headers(scope=scope)
         origin = headers.get("origin")
         if "*" in self._origins or origin in self._origins:
@@ -71,11 +76,12 @@ class RefuseOtherSites:
         return any(pattern and fnmatch.fnmatchcase(host, pattern) for pattern in self._host_patterns)
 
     def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
+        """Whether a request with an unknown `Host` may come from a page that used DNS rebinding."""
         if self._has_tls:  # a browser has checked the name against the certificate
             return False
         if self._is_local and not _is_proxied(scope, headers):  # nothing else brings a public name to loopback
             return True
-        # Programs use public names rightly. A page can forge a proxy's headers, but cannot hide that it is a page.
+        # Programs have good reasons to use public names. A page can forge a proxy's headers, but cannot hide that it is a page.
         return _is_from_page_without_tls(scope, headers)
 
 
@@ -99,7 +105,7 @@ def _is_from_page_without_tls(scope: Scope, headers: Headers) -> bool:
 
 
 def _is_private(host: str) -> bool:
-    """Whether it is an address, or a name that no public DNS server controls."""
+    """Whether the host is an address, or a name that no public DNS server controls."""
     is_ipv4 = host.replace(".", "").isdigit()
     return is_ipv4 or ":" in host or "." not in host or host.endswith(_PRIVATE_SUFFIXES)
 

@@ -1,31 +1,24 @@
-"""The routes that tell of the server and its models."""
+"""The read-only routes that describe the server and its models: /health, /metrics, /v1/models and their like."""
 
 import time
 
 from fastapi import FastAPI, Request, Response
 
+from continuo.configs.hosting import AUTO_CATEGORY
 from continuo.configs.server_paths import paths_in, without_paths
 from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.entrypoints.hosting.hosted import Hosted
+from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.entrypoints.http.errors import json_response
-from continuo.entrypoints.http.metrics import Exporter
+from continuo.entrypoints.http.metrics import PrometheusExporter
 from continuo.entrypoints.http.page import page_response
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.protocols.bodies import Json
 
 
 def add_state_routes(app: FastAPI, services: Services) -> None:
-    catalog, created = services.catalog, int(time.time())
-    exporter = Exporter(catalog)
-
-    async def card(model: Hosted, name: str) -> Json:
-        if not catalog.is_listed:
-            await catalog.ready(model)
-        about = {"id": name, "object": "model", "created": created, "owned_by": "continuo"}
-        about |= {"type": "model", "display_name": name, "created_at": time.strftime("%FT%TZ", time.gmtime(created))}
-        engine, parent = catalog.engines.get(model.name), model.name if name in model.aliases else None
-        length = engine.max_model_len if engine and model.status not in ("starting", "failed") else None
-        return about | {"max_model_len": length, "parent": parent, "category": model.category, "status": model.status}
+    catalog = services.catalog
+    created = int(time.time())
+    exporter = PrometheusExporter(catalog)
 
     @app.get("/")
     async def page() -> Response:
@@ -35,9 +28,10 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
     @app.get("/health_generate", include_in_schema=False)
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        status = catalog.status  # and no cause, since this route needs no key
-        each = {"models": {model.name: model.status for model in catalog.models}} if catalog.is_listed else {}
-        return json_response({"status": status} | each, 200 if status in ("ok", "degraded") else 503)
+        body: Json = {"status": catalog.status}  # and no cause, since this route needs no key
+        if catalog.hosting.is_listed:
+            body["models"] = {model.name: model.status for model in catalog.models}
+        return json_response(body, 200 if body["status"] in ("ok", "degraded") else 503)
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -48,53 +42,89 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
     async def model_info(model: str = "") -> Response:
         _, service = await services.named(model)
         client = service.client
-        names = dict.fromkeys(
-            ["model_path", "tokenizer_path"], _public_source(client.settings.model, service.model_name)
-        )
-        kind = {"is_generation": not client.shape.pooling, "has_image_understanding": bool(client.shape.vision)}
-        return json_response(
-            names | kind | {"served_model_name": service.model_name, "weight_version": str(client.weight_version)}
-        )
+        source = _public_source(client.settings.model, service.model_name)
+        info = {
+            "model_path": source,
+            "tokenizer_path": source,
+            "is_generation": not client.shape.pooling,
+            "has_image_understanding": bool(client.shape.vision),
+            "served_model_name": service.model_name,
+            "weight_version": str(client.weight_version),
+        }
+        return json_response(info)
 
     @app.get("/server_info")
     @app.get("/get_server_info", include_in_schema=False)
     async def server_info(model: str = "") -> Response:
-        info = _describe(catalog, services.find(model)) | {"status": catalog.status}
-        return json_response(
-            info | ({"models": [_describe(catalog, own) for own in catalog.models]} if catalog.is_listed else {})
-        )
+        info = _describe(catalog, services.find(model))
+        info["status"] = catalog.status
+        if catalog.hosting.is_listed:
+            info["models"] = [_describe(catalog, hosted) for hosted in catalog.models]
+        return json_response(info)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        cards = [await card(model, name) for model in catalog.models for name in (model.name, *model.aliases)]
-        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # for Anthropic's SDK
-        return json_response({"object": "list", "data": cards} | page)
+        cards = []
+        for model in catalog.models:
+            for name in (model.name, *model.aliases):
+                cards.append(await _model_card(catalog, model, name, created))
+        paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # for Anthropic's SDK
+        return json_response({"object": "list", "data": cards} | paging)
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         model = services.find(name)
-        return json_response(await card(model, name if name in model.aliases else model.name))
+        return json_response(await _model_card(catalog, model, name if name in model.aliases else model.name, created))
+
+
+async def _model_card(catalog: Catalog, model: HostedModel, name: str, created: int) -> Json:
+    """Returns the entry in /v1/models of a model or of one of its adapters, with OpenAI's fields and Anthropic's."""
+    if model.entry.category == AUTO_CATEGORY:  # the category is known only once it has loaded
+        await catalog.ready(model)
+    engine = catalog.engines.get(model.name)
+    status = model.status
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "continuo",
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%FT%TZ", time.gmtime(created)),
+        "max_model_len": engine.max_model_len if engine and status not in ("starting", "failed") else None,
+        "parent": model.name if name in model.aliases else None,
+        "category": model.category,
+        "status": status,
+    }
 
 
 def _public_source(source: str, served_name: str) -> str:
-    """Gives a Hub name as it is. For a folder, clients get only the name that it is served under."""
+    """Returns a Hub name as it is. For a folder, clients get only the name that it is served under."""
     return served_name if paths_in(source) else source
 
 
-def _describe(catalog: Catalog, model: Hosted) -> Json:
+def _describe(catalog: Catalog, model: HostedModel) -> Json:
+    """Returns one model's part of /server_info."""
     info: Json = {
         "served_model_name": model.name,
         "category": model.category,
         "status": model.status,
         "error": model.failure and without_paths(model.failure),
+        "processes": model.processes(),
+        "workers": model.workers(),
+        "restarts": model.restarts,
     }
-    info |= {"processes": model.processes(), "workers": model.workers(), "restarts": model.restarts}
-    if not (engine := catalog.engines.get(model.name)):
+    engine = catalog.engines.get(model.name)
+    if engine is None:
         return info
     client = engine.client
-    info |= {"model_path": _public_source(client.settings.model, model.name)}
-    # A router would address each of several replicas, and here they are behind one front.
-    info |= {"tp_size": client.settings.tensor_parallel_size or 1, "dp_size": 1}
-    info |= {"weight_version": client.weight_version, "sessions": len(client.sessions), "metrics": engine.metrics()}
-    counts = {"open": catalog.gate.open_sequences, **client.sequence_counts()}
-    return info | {"sequences": counts, "kv_blocks_in_use": client.outputs.stats.blocks_in_use}
+    return info | {
+        "model_path": _public_source(client.settings.model, model.name),
+        "tp_size": client.settings.tensor_parallel_size or 1,
+        "dp_size": 1,  # with more, a router would address each replica, and ours are behind one front
+        "weight_version": client.weight_version,
+        "sessions": len(client.sessions),
+        "metrics": engine.metrics(),
+        "sequences": {"open": catalog.admission.open_sequences, **client.sequence_counts()},
+        "kv_blocks_in_use": client.outputs.stats.blocks_in_use,
+    }

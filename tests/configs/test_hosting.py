@@ -13,13 +13,18 @@ def load(tmp_path):
     return load
 
 
-def test_a_file_without_models_is_for_one_engine(load):
-    assert load("model: some/model") is None
+def test_a_file_without_models_is_a_list_of_one(load):
+    hosting = load("model: some/model\nserved-model-name: mine", threads="3")
+    (entry,) = hosting.entries
+    assert entry.name == "mine"
+    assert entry.is_engine
+    assert hosting.settings_for(entry).engine.threads == 3
 
 
 def test_flags_override_the_file_and_each_default_comes_first(load):
     hosting = load("port: 1\nmax-restarts: 2\nmodels:\n  tts: [{name: a}, {name: b, default: true}]", port="3")
-    assert (hosting.settings.port, hosting.settings.max_restarts) == (3, 2)
+    assert hosting.server.port == 3
+    assert hosting.engine.max_restarts == 2
     assert [entry.name for entry in hosting.entries] == ["b", "a"]
 
 
@@ -44,7 +49,9 @@ def test_names_and_revisions_that_look_like_numbers_keep_their_spelling(load, en
     ("text", "cause"),
     [
         ("models: []", "must map each category"),
-        ("models: {llm: {name: a}}", "to a list of models"),
+        ("models: {llm: {name: a}}", "to a list of models: Expected `array`, got `object`"),
+        ("models: {llm: []}", "length >= 1"),
+        ("models: {'': [{name: a}]}", "must map each category"),
         ("models: {llm: [a]}", "model 1 of llm must have a name"),
         ("models: {llm: [{plugin: continuo}]}", "missing required field `name`"),
         ("models: {llm: [{name: a, lazzy: true}]}", "unknown field `lazzy`"),
@@ -57,7 +64,7 @@ def test_names_and_revisions_that_look_like_numbers_keep_their_spelling(load, en
         ("model: m\nmodels: {llm: [{name: a}]}", "model belongs in one of those"),
         ("prot: 1\nmodels: {llm: [{name: a}]}", "port"),
         ("version: 2\nmodels: {llm: [{name: a}]}", "format version 2"),
-        ("models: &own {llm: [*own]}", "contains itself"),
+        ("models: &loop {llm: [*loop]}", "contains itself"),
     ],
 )
 def test_a_mistake_is_named(load, text, cause):

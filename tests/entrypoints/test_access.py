@@ -15,15 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Mount
 
 from continuo.configs.hosting import ModelEntry
-from continuo.configs.settings import load_settings
+from continuo.configs.settings import load_all_settings
 from continuo.entrypoints.grpc.guard import Guard
-from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.entrypoints.hosting.hosted import Hosted
 from continuo.entrypoints.http import access
 from continuo.plugins import Picture
 from support.engines import wait_until
 from support.hosting import grpc, messages, services, status_of
-from support.servers import serving
+from support.servers import StubModel, serving, stub_catalog
 
 FOREIGN = "evil.example:8000"
 PROXIED = {"Host": "llm.example.com", "X-Forwarded-For": "192.0.2.1"}
@@ -33,36 +31,22 @@ BROWSER = {"Accept-Language": "en"}
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
-class Painter(Hosted):
-    """A video model that runs in the server's own process."""
+PAINTER = ModelEntry(name="painter", category="diffusion")
 
-    def __init__(self):
-        super().__init__(ModelEntry(name="painter", category="diffusion"))
 
+class Painter(StubModel):
     async def run(self, request):
         if request.prompt == "RAISE":
             raise RuntimeError("a bug")
         yield Picture(bytes(16 * 16 * 3), 16, 16)
 
-    def pin_local_files(self):
-        pass
-
-    def close(self):
-        pass
-
-    def _start(self):
-        pass
-
-    def _status(self):
-        return "ok"
-
 
 def painting(**settings):
-    return serving(Catalog(load_settings({"model": "painter"} | settings), [Painter()], is_listed=True))
+    return serving(stub_catalog(Painter, [PAINTER], **settings))
 
 
 def status_for(method, headers, settings, path="/v1/models"):
-    layers = access.middleware(load_settings({"model": "m"} | settings))
+    layers = access.middleware(load_all_settings({"model": "m"} | settings).server)
     app = Starlette(routes=[Mount("/", Response())], middleware=layers)
 
     async def send():
@@ -158,7 +142,7 @@ def test_a_real_browser_cannot_be_used_by_another_site():
         arrived.append((request.method, reply.status_code))
         return reply
 
-    catalog = Catalog(load_settings({"model": "painter"}), [Painter()], is_listed=True)
+    catalog = stub_catalog(Painter, [PAINTER])
     with serving(catalog, note) as url, sync_playwright() as playwright:
         flags = ["--host-resolver-rules=MAP evil.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         flags += ["--no-proxy-server", "--disable-background-networking", "--disable-component-update"]

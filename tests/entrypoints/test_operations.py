@@ -17,7 +17,7 @@ import pytest
 import trustme
 
 from continuo import AsyncEngine
-from continuo.configs.settings import EngineSettings
+from continuo.configs.server_settings import ServerSettings
 from continuo.entrypoints.http import access
 from support.engines import assert_drained, is_gone, stats, wait_until
 from support.servers import CONTINUO, ServerProcess, address, raw_request, serving
@@ -220,10 +220,10 @@ def test_bad_access_settings_stop_the_server(tiny, flags, message):
 
 
 def test_an_open_door_is_warned_of(caplog):
-    access.warn_if_open(EngineSettings(model="m"), "127.0.0.1")
-    access.warn_if_open(EngineSettings(model="m", api_key="k"), "0.0.0.0")
+    access.warn_if_open(ServerSettings(), "127.0.0.1")
+    access.warn_if_open(ServerSettings(api_key="k"), "0.0.0.0")
     assert not caplog.text
-    access.warn_if_open(EngineSettings(model="m"), "0.0.0.0")
+    access.warn_if_open(ServerSettings(), "0.0.0.0")
     assert "no API key" in caplog.text
 
 

@@ -14,7 +14,6 @@ import pytest
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.hosting import Hosting, ModelEntry
 from continuo.configs.server_paths import hide_from_clients, without_paths
-from continuo.configs.settings import load_settings
 from continuo.engine.pinning import pins
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.protocols.errors import anthropic_error, openai_error
@@ -39,7 +38,7 @@ def reciter(folder, **fields):
 
 
 def catalog_of(*entries, **settings):
-    return contextlib.closing(Catalog.listed(Hosting(load_settings({"model": "m", **settings}), settings, entries)))
+    return contextlib.closing(Catalog(Hosting.of_entries(list(entries), settings)))
 
 
 def say(catalog, name, prompt="the", **params):

@@ -63,11 +63,11 @@ class Host(ServerProcess):
         return self.http.get("/server_info", params={"model": model}).json()
 
     def processes(self, model):
-        return {own["role"]: psutil.Process(own["pid"]) for own in self.info(model)["processes"]}
+        return {child["role"]: psutil.Process(child["pid"]) for child in self.info(model)["processes"]}
 
 
 def status_of(call):
-    """The name of the code with which a call fails, and its message."""
+    """Returns the name of the code with which a call fails, and its message."""
     try:
         reply = call()
         if isinstance(reply, grpc.Call):

@@ -12,8 +12,12 @@ from pathlib import Path
 
 import httpx
 
+from continuo.configs.hosting import Hosting
+from continuo.configs.settings import AllSettings
 from continuo.engine.net import claim_port
 from continuo.entrypoints.hosting.catalog import Catalog
+from continuo.entrypoints.hosting.engine_model import EngineModel
+from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.entrypoints.http.server import Server
 from support.engines import wait_until
 
@@ -26,10 +30,41 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address]
 
 
+class StubModel(HostedModel):
+    """A model that runs in the server's own process, and is ready at once. A subclass gives it `run`."""
+
+    def pin_local_files(self):
+        pass
+
+    def close(self):
+        pass
+
+    def _start(self):
+        pass
+
+    def _status(self):
+        return "ok"
+
+
+def stub_catalog(model_class, entries, **settings):
+    """Returns a catalog with one `model_class` for each entry."""
+    return Catalog(Hosting.of_entries(entries, settings), lambda entry, _: model_class(entry))
+
+
+def catalog_around(engine):
+    """Returns a catalog of one engine that has loaded already."""
+
+    class Loaded(EngineModel):
+        def _start(self):
+            self.engine = engine
+
+    return Catalog(Hosting.of_one(AllSettings(engine.client.settings, engine.server_settings)), Loaded)
+
+
 @contextlib.contextmanager
 def serving(engine, middleware=None, drains=False):
-    """The real server on a thread, so that a test can look into its engine. Yields the URL."""
-    server = Server(engine if isinstance(engine, Catalog) else Catalog.around(engine))
+    """Runs the real server on a thread, around an engine or a catalog that the test can look into. Yields the URL."""
+    server = Server(engine if isinstance(engine, Catalog) else catalog_around(engine))
     if middleware:
         server.app.middleware("http")(middleware)
     with claim_port("127.0.0.1", 0) as listener:

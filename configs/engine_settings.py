@@ -1,0 +1,141 @@
+"""The settings of one engine. Its workers get a copy, so no secret belongs here."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from continuo.configs.setting_info import Count, Seconds, about
+from continuo.configs.speculation import SpeculativeConfig
+
+Workers = Annotated[int, msgspec.Meta(ge=0, le=1024)]
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[str, about("A Hugging Face Hub name or a folder.", "model_path")]
+    revision: Annotated[str | None, about("The Hub branch, tag or commit.")] = None
+    trust_remote_code: Annotated[bool, about("Let the checkpoint's own Python code build its tokenizer.")] = False
+    chat_template: Annotated[str | None, about("A Jinja chat template, or a file that holds one.")] = None
+    allow_control_tokens: Annotated[
+        bool, about("Let the text of user and tool messages spell control tokens, such as <|im_end|>.")
+    ] = False
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral", "granite"],
+        about("How the model writes tool calls; auto goes by its template."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek-r1", "mistral"],
+        about("How the model marks its reasoning; auto goes by its template."),
+    ] = "auto"
+    skip_tokenizer_init: Annotated[bool, about("Load no tokenizer: prompts and outputs are token ids.")] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], about("dummy makes up random weights, for benchmarks.")
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("auto takes the first visible GPU, if any.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
+        about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["int8", "int4", "awq", "gptq", "fp8", "compressed-tensors"] | None,
+        about("int8 and int4 round the weights as they load. The others only confirm what a checkpoint is."),
+    ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        about("pooling makes a generating model embed; auto goes by its files."),
+    ] = "auto"
+    is_embedding: Annotated[bool, about("SGLang's way to say --runner pooling.")] = False
+    model_impl: Annotated[
+        Literal["auto", "transformers"], about("transformers runs its own code even for a family on the fast path.")
+    ] = "auto"
+    generation_config: Annotated[
+        Literal["auto", "vllm"], about("vllm takes only the EOS ids from the model's generation_config.json.")
+    ] = "auto"
+    lora_modules: Annotated[
+        tuple[tuple[str, str], ...],  # names and paths, in the order that numbers the adapters
+        about("LoRA adapters, each as NAME=PATH. A request chooses one by its model.", "lora_paths", several=True),
+    ] = ()
+    allowed_media_domains: Annotated[
+        tuple[str, ...], about("Hosts that images may be fetched from. Default: none.", several=True)
+    ] = ()
+    max_image_pixels: Annotated[Count, about("The most pixels in one image.")] = 50_000_000
+    speculative_config: Annotated[
+        SpeculativeConfig | None,
+        about('Draft tokens ahead, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}.'),
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        about("The most tokens in a prompt and its output. Default: the model's, if it fits.", "context_length"),
+    ] = None
+    kv_cache_tokens: Annotated[
+        Count | None,
+        about("The KV pool's size, rounded up to whole blocks. Default: from free memory.", "max_total_tokens"),
+    ] = None
+    max_num_seqs: Annotated[Count, about("The most sequences that run at once.", "max_running_requests")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None,
+        about("The most tokens in a step. Default: 256 on a CPU, 8192 on a GPU.", "chunked_prefill_size"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, msgspec.Meta(gt=0, le=1), about("The share of the GPU's memory to use.", "mem_fraction_static")
+    ] = 0.9
+    enforce_eager: Annotated[bool, about("Do not use CUDA graphs.", "disable_cuda_graph")] = False
+    deterministic: Annotated[
+        bool,
+        about("On a GPU too, give a request the same bits in any batch.", "enable_deterministic_inference"),
+    ] = False
+    async_scheduling: Annotated[
+        bool | None,
+        about("Schedule each step while the last one runs. Default: on a GPU.", negated="disable_overlap_schedule"),
+    ] = None
+    enable_prefix_caching: Annotated[
+        bool, about("Reuse the KV blocks of prefixes seen before.", negated="disable_radix_cache")
+    ] = True
+    threads: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)] | None,
+        about("Compute threads. Default: the cores that this process may use."),
+    ] = None
+    kernels: Annotated[
+        Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable", "triton", "reference"],
+        about("Which kernels run the model; auto takes the fastest that the device has."),
+    ] = "auto"
+    tensor_parallel_size: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=256)] | None,
+        about("The ranks that share the model. Default: 1, or under spmd the group's size.", "tp", "tp_size"),
+    ] = None
+    data_parallel_size: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)], about("Replicas behind the one front.", "dp", "dp_size")
+    ] = 1
+    encode_workers: Annotated[Workers, about("Workers that only encode images.")] = 0
+    prefill_workers: Annotated[Workers, about("Workers that only read prompts.")] = 0
+    decode_workers: Annotated[Workers, about("Workers that take sequences over from those.")] = 0
+    transfer_timeout: Annotated[
+        float,
+        msgspec.Meta(gt=0, le=1e6),
+        about("Seconds that a transfer between stages may stall, before its tensors are computed again."),
+    ] = 10.0
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], about("mp runs the workers on this machine, and ray on a Ray cluster.")
+    ] = "mp"
+    placement_timeout: Annotated[Seconds, about("Seconds to wait for Ray to find room for a worker.")] = 300.0
+    orchestrator: Annotated[
+        Literal["processes", "inline", "spmd"],
+        about("inline runs everything in one process, for debugging; spmd does that on each of torchrun's ranks."),
+    ] = "processes"
+    enable_return_routed_experts: Annotated[bool, about("Let requests ask for each token's experts.")] = False
+    session_timeout: Annotated[Seconds, about("Seconds after which an idle session ends; 0 is never.")] = 1800.0
+    max_sessions: Annotated[Count, about("The most sessions that may be open.")] = 4096
+    staging_dir: Annotated[
+        str | None, about("Where updated weights are kept, such as /dev/shm. Default: the temporary folder.")
+    ] = None
+    ray_address: Annotated[
+        str | None, about("The Ray cluster to join, if this process has joined none. Default: $RAY_ADDRESS.")
+    ] = None
+    watchdog_timeout: Annotated[
+        Seconds, about("Seconds without progress after which a child process is replaced; 0 waits for ever.")
+    ] = 20.0
+    max_restarts: Annotated[
+        int, msgspec.Meta(ge=0, le=2**31 - 1), about("Restarts in a row, with no token between, before giving up.")
+    ] = 8
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least level to log.")] = "info"
+    served_model_name: Annotated[str | None, about("TEMPORARY")] = None
+    ray_object_timeout: Annotated[Seconds, about("TEMPORARY")] = 600.0

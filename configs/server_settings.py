@@ -1,0 +1,59 @@
+"""The settings of the HTTP and gRPC server. Only entrypoints read them."""
+
+from typing import Annotated
+
+import msgspec
+
+from continuo.configs.setting_info import Count, Seconds, about
+
+_PORTS = msgspec.Meta(ge=0, le=65535)
+
+
+class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    log_stats_interval: Annotated[
+        Seconds, about("Seconds between status lines in a busy server's log; 0 writes none.")
+    ] = 10.0
+    metrics_prefix: Annotated[
+        str,
+        msgspec.Meta(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*\Z"),
+        about("What metrics' names begin with; vllm suits dashboards made for vLLM."),
+    ] = "continuo"
+    response_store_bytes: Annotated[
+        int,
+        msgspec.Meta(ge=0, le=2**62),
+        about("Memory for the stored replies of /v1/responses; 0 stores none."),
+    ] = 256 << 20
+    ray_object_timeout: Annotated[
+        Seconds, about("Seconds for which a reply's Ray object can be fetched.")
+    ] = 600.0
+    enable_admin: Annotated[bool, about("Serve the routes that change the engine.")] = False
+    host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _PORTS, about("The port; 0 picks a free one.")] = 8000
+    grpc_port: Annotated[
+        Annotated[int, _PORTS] | None,
+        about("A port for gRPC; 0 picks a free one. Default: none."),
+    ] = None
+    max_audio_seconds: Annotated[Seconds, about("The longest audio to transcribe at once.")] = 3600.0
+    video_store_bytes: Annotated[
+        int, msgspec.Meta(ge=1, le=2**62), about("Memory for finished videos; the oldest go first.")
+    ] = 1 << 30
+    served_model_name: Annotated[str | None, about("The model's name in the API. Default: MODEL.")] = None
+    api_key: Annotated[
+        str | None,
+        about("The key that every route but /health needs. Default: $CONTINUO_API_KEY or $VLLM_API_KEY."),
+    ] = None
+    ssl_certfile: Annotated[str | None, about("A PEM certificate chain, which turns TLS on.")] = None
+    ssl_keyfile: Annotated[str | None, about("Its private key, if that is in another file.")] = None
+    allowed_origins: Annotated[tuple[str, ...], about("Origins that browsers may call from, with commas, or *.")] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...], about("Public names that a server with no key answers to, with commas, or *.")
+    ] = ()
+    max_queued_requests: Annotated[
+        int,
+        msgspec.Meta(ge=0, le=2**31 - 1),
+        about("Outputs that may wait beyond --max-num-seqs; more get a 429."),
+    ] = 4096
+    max_body_bytes: Annotated[Count, about("The largest request body.")] = 32 << 20
+    shutdown_timeout: Annotated[
+        Seconds, about("Seconds that open requests get to finish, after SIGTERM or Ctrl-C.")
+    ] = 25.0

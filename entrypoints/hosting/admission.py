@@ -1,0 +1,35 @@
+"""Admission control: refuses requests while the server drains, or when its queue is full."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from continuo.configs.errors import InvalidRequestError, QueueFullError, ShuttingDownError
+
+
+class AdmissionControl:
+    def __init__(self, running_capacity: Callable[[], int], max_queued: int) -> None:
+        """`running_capacity` gives how many sequences can run at once, which changes as workers come and go."""
+        self._running_capacity = running_capacity
+        self._max_queued = max_queued
+        self.open_sequences = 0
+        self.is_draining = False
+
+    @contextlib.contextmanager
+    def admit(self, sequences: int) -> Iterator[None]:
+        """Holds room for a request's sequences. Enter it before tokenising, so that a burst cannot pass the limit."""
+        self.refuse_if_draining()
+        capacity = self._running_capacity() + self._max_queued
+        if sequences > capacity:
+            message = f"this request asks for {sequences} outputs, and the server holds at most {capacity}"
+            raise InvalidRequestError(f"{message} (--max-queued-requests)", "n")
+        if self.open_sequences + sequences > capacity:
+            raise QueueFullError("the queue is full (--max-queued-requests); try again soon")
+        self.open_sequences += sequences
+        try:
+            yield
+        finally:
+            self.open_sequences -= sequences
+
+    def refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise ShuttingDownError("the server is shutting down")

@@ -1,0 +1,109 @@
+"""Accepts HTTP connections up to a limit, so that clients cannot use up the process's file descriptors.
+
+Clients beyond the limit wait in the kernel's backlog, where they take no descriptor. While any wait, replies close
+their connections and idle connections are dropped, so that those clients get a turn. uvicorn's own
+`limit_concurrency` would not do: it accepts a connection in order to refuse it.
+"""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_ACCEPTS_AT_ONCE = 32  # a busy server's turns of the event loop are long
+_IDLE_S = 5.0
+
+
+class Acceptor:
+    def __init__(self, limit: int, connections: Collection[Any]) -> None:
+        """`connections` is uvicorn's live set of protocol objects."""
+        self._limit = limit
+        self._connections = connections
+        self._opening: set[asyncio.Task[None]] = set()  # accepted, and not yet in that set, as in a TLS handshake
+        self._idle_since: dict[tuple[Any, Any], float] = {}  # by connection and its last request
+        self.is_paused = False
+
+    def start(
+        self, listener: socket.socket, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+    ) -> None:
+        self._listener = listener
+        self._new_protocol = new_protocol
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._loop.add_reader(listener, self._accept)
+
+    def tick(self) -> None:
+        """Makes room if clients are waiting, and tries again to accept them."""
+        if not self.is_paused:
+            self._idle_since.clear()
+            return
+        self._close_idle_connections()
+        self.is_paused = False
+        self._loop.add_reader(self._listener, self._accept)
+
+    def stop(self) -> None:
+        self._loop.remove_reader(self._listener)
+        for task in self._opening:
+            task.cancel()
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            if len(self._connections) + len(self._opening) >= self._limit:
+                self._pause()
+                return
+            try:
+                client, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:  # out of descriptors or memory all the same
+                self._pause()
+                return
+            task = self._loop.create_task(self._open(client))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    def _pause(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self.is_paused = True
+
+    async def _open(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # a failed handshake; the transport has closed the socket
+            await self._loop.connect_accepted_socket(self._new_protocol, client, ssl=self._tls)
+
+    def _close_idle_connections(self) -> None:
+        now = time.monotonic()
+        idle_since = {}
+        for connection in list(self._connections):
+            request = connection.cycle
+            if request is not None and not request.response_complete:
+                continue
+            since = idle_since[connection, request] = self._idle_since.get((connection, request), now)
+            if now - since >= _IDLE_S:
+                connection.shutdown()
+        self._idle_since = idle_since
+
+
+class CloseWhenFull:
+    """Middleware that turns keep-alive off for a request that arrives while other clients wait for a connection."""
+
+    def __init__(self, app: ASGIApp, is_full: Callable[[], bool]) -> None:
+        self._app = app
+        self._is_full = is_full
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._is_full():
+            await self._app(scope, receive, send)
+            return
+
+        async def send_and_close(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send_and_close)
