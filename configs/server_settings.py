@@ -23,9 +23,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         msgspec.Meta(ge=0, le=2**62),
         about("Memory for the stored replies of /v1/responses; 0 stores none."),
     ] = 256 << 20
-    ray_object_timeout: Annotated[
-        Seconds, about("Seconds for which a reply's Ray object can be fetched.")
-    ] = 600.0
+    ray_object_timeout: Annotated[Seconds, about("Seconds for which a reply's Ray object can be fetched.")] = 600.0
     enable_admin: Annotated[bool, about("Serve the routes that change the engine.")] = False
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _PORTS, about("The port; 0 picks a free one.")] = 8000

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 from continuo.configs.server_settings import ServerSettings
 from continuo.configs.settings import AllSettings, load_all_settings
 from continuo.engine.client.client import EngineClient
-from continuo.engine.client.request_handle import RequestHandle
 from continuo.entrypoints.arguments import params_list
 from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Delta
@@ -85,11 +84,7 @@ class BaseStream:
         self._engine = engine  # an engine lives as long as its streams
         client = engine.client
         with client.report_rejection():
-            params_by_prompt = params_list(params, len(prompts))
-            if session_id is None:
-                self._call = RequestHandle(client, prompts, params_by_prompt)
-            else:
-                self._call = client.sessions.begin_turn(session_id, prompts[0], params_by_prompt[0])
+            self._call = client.new_request(prompts, params_list(params, len(prompts)), session_id)
         self._unread: deque[Delta] = deque()
         # Leaving a loop over the stream, and so dropping it, stops the work.
         weakref.finalize(self, self._call.abort).atexit = False

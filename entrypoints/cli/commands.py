@@ -31,7 +31,7 @@ def serve(args: argparse.Namespace) -> None:
     hosting = _read_hosting(args)
     api_key(hosting.server.api_key)  # so that a bad one shows before anything loads
     if hosting.engine.orchestrator == "spmd" and os.environ.get("RANK", "0") != "0":
-        from continuo.engine.orchestrator.spmd import follow_server
+        from continuo.engine.client.client import follow_server
 
         follow_server(hosting.engine)
         return

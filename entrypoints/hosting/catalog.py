@@ -18,6 +18,7 @@ from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.hosting.admission import AdmissionControl
 from continuo.entrypoints.hosting.engine_model import EngineModel
 from continuo.entrypoints.hosting.hosted import HostedModel
+from continuo.entrypoints.hosting.load_retries import LoadRetries
 from continuo.managers.plugins import DiffusionRequest, SpeechRequest, TextRequest
 
 logger = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Catalog:
         self._logged_statuses: dict[str, str] = {}
         entries = sorted(hosting.entries, key=lambda entry: entry.category != "llm")
         self.models = [build(entry, hosting) for entry in entries]
+        self._retries = LoadRetries(self.models, lambda entry: build(entry, hosting), hosting.engine.max_restarts)
         for model in self.models:
             if model.entry.lazy:
                 model.pin_local_files()
@@ -155,10 +157,21 @@ class Catalog:
                 if category != "asr" or reply.text:  # a segment with no text only shows the watchdog progress
                     yield reply
 
-    def log_changes(self) -> None:
-        """Logs each listed model that has become ready or has failed since the last call."""
-        if not self.hosting.is_listed:
-            return
+    def tick(self) -> None:
+        """Does the periodic work. Call it on the event loop."""
+        self._retries.tick()
+        for engine in self.engines.values():
+            engine.client.sessions.sweep()
+        if self.hosting.is_listed:
+            self._log_changes()
+
+    def close(self) -> None:
+        self._retries.close()
+        for model in self.models:
+            model.close()
+
+    def _log_changes(self) -> None:
+        """Logs each model that has become ready or has failed since the last call."""
         for model in self.models:
             before = self._logged_statuses.get(model.name)
             status = model.status
@@ -167,10 +180,6 @@ class Catalog:
             elif status == "ok" and before in (None, "idle", "starting", "failed"):
                 logger.info("the %s model %s is ready", model.category, model.name)
             self._logged_statuses[model.name] = status
-
-    def close(self) -> None:
-        for model in self.models:
-            model.close()
 
     def _running_capacity(self) -> int:
         """The models share one queue, whose limit follows the largest of them."""

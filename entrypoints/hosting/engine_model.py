@@ -32,8 +32,9 @@ class EngineModel(HostedModel):
     def category(self) -> str:
         if self.entry.category != AUTO_CATEGORY:
             return self.entry.category
-        shape = getattr(self.engine.client, "shape", None) if self.engine else None
-        return "embedding" if shape and shape.pooling else "llm"
+        if self.engine and self.engine.client.is_loaded and self.engine.client.shape.pooling:
+            return "embedding"
+        return "llm"
 
     @property
     def aliases(self) -> Sequence[str]:
@@ -45,6 +46,8 @@ class EngineModel(HostedModel):
 
     @property
     def sequence_capacity(self) -> int | None:
+        if self.engine:
+            return self.engine.client.sequence_capacity
         return sequence_capacity(self._settings.engine) if self._settings else None
 
     @property
@@ -82,8 +85,7 @@ class EngineModel(HostedModel):
 
     def close(self) -> None:
         if self.engine:
-            self.engine.client.outputs.fail(SHUTTING_DOWN)
-            self.engine.client.close()
+            self.engine.client.close(reason=SHUTTING_DOWN)
         if self._sources:
             self._sources.close()
 

@@ -81,7 +81,7 @@ class RefuseOtherSites:
             return False
         if self._is_local and not _is_proxied(scope, headers):  # nothing else brings a public name to loopback
             return True
-        # Programs have good reasons to use public names. A page can forge a proxy's headers, but cannot hide that it is a page.
+        # A program may well use a public name. A page can forge a proxy's headers, but cannot hide that it is a page.
         return _is_from_page_without_tls(scope, headers)
 
 

@@ -117,10 +117,8 @@ class Server(uvicorn.Server):
         """Does the periodic work, ten times a second. Returns whether the server should stop."""
         catalog = self._catalog
         self._acceptor.tick()
-        catalog.log_changes()
+        catalog.tick()
         self._status_log.tick()
-        for engine in catalog.engines.values():
-            engine.client.sessions.sweep()
         if self.grpc:
             await self.grpc.update_health()
         self.has_failed = catalog.has_failed

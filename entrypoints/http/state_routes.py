@@ -126,5 +126,5 @@ def _describe(catalog: Catalog, model: HostedModel) -> Json:
         "sessions": len(client.sessions),
         "metrics": engine.metrics(),
         "sequences": {"open": catalog.admission.open_sequences, **client.sequence_counts()},
-        "kv_blocks_in_use": client.outputs.stats.blocks_in_use,
+        "kv_blocks_in_use": client.kv_blocks_in_use,
     }
