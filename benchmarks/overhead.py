@@ -20,7 +20,7 @@ import idle_worker
 from continuo import Engine
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint.fetch import fetch
-from continuo.engine.orchestrator import launching
+from continuo.engine.orchestrator import process
 from continuo.engine.worker.worker import Worker
 from continuo.managers.control_messages import WorkerState
 from continuo.managers.messages import Choice, Request, Sampling, Submit
@@ -68,7 +68,7 @@ def step_milliseconds():
 
 
 def tokens_per_second():
-    launching.ENTRY_MODULE = "idle_worker"
+    process.ENTRY_MODULE = "idle_worker"
     with Engine(**SETTINGS) as engine:
         for seed in range(3):
             prompts, counts = zip(*jobs(4 * RUNNING, seed), strict=True)

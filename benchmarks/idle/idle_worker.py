@@ -12,7 +12,7 @@ def install():
     import numpy as np
     import torch
 
-    from continuo.engine.worker.platforms import base as platforms
+    from continuo.engine.worker.platforms import cpu
     from continuo.kernels.reference import ReferenceOps
     from continuo.kernels.sampling import SAMPLE, SAMPLE_WORDS
 
@@ -34,14 +34,14 @@ def install():
             count = batch.sizes[2]
             return samples.narrow(0, random.randrange(len(records) - count), count)
 
-    platforms._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
+    cpu._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
 
 
 def serve():
-    from continuo.engine.orchestrator import launching
+    from continuo.engine.orchestrator import process
     from continuo.entrypoints.cli.main import main
 
-    launching.ENTRY_MODULE = __name__
+    process.ENTRY_MODULE = __name__
     sys.exit(main())
 
 

@@ -51,11 +51,11 @@ class RankBroadcaster(Generic[AnyHost]):
 
     def _cue(self, cue: msgspec.Struct | None) -> None:
         if self._ranks:
-            self._ranks.exchange(cue, _CUES)
+            self._ranks.all_gather_object(cue, _CUES)
 
 
 def follow(host: Host, ranks: DistributedRankGroup, note_turn: Callable[[], object] = lambda: None) -> None:
-    while not isinstance(cue := ranks.exchange(None, _CUES)[0], _Stop):
+    while not isinstance(cue := ranks.all_gather_object(None, _CUES)[0], _Stop):
         note_turn()
         if isinstance(cue, _Step):
             host.step()

@@ -2,143 +2,140 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING
 
-import psutil
-import torch
 import zmq
 
-from continuo.engine.orchestrator.heartbeat import HeartbeatSender
-from continuo.engine.orchestrator.leading import RankBroadcaster, follow
 from continuo.engine.orchestrator.parent_link import ParentLink
-from continuo.engine.orchestrator.ranks import DistributedRankGroup, join_meeting, open_meeting
+from continuo.engine.orchestrator.ranks import (
+    DistributedRankGroup,
+    RankBroadcaster,
+    follow,
+    join_rendezvous,
+    open_rendezvous,
+)
 from continuo.engine.orchestrator.sockets import Sender, SocketFactory
 from continuo.engine.orchestrator.transport.transport import TensorTransport
-from continuo.engine.worker.connector import KVConnector
-from continuo.engine.worker.platforms.resources import compute_threads
+from continuo.engine.worker.launch import AnyWorker, load_worker
 from continuo.engine.worker.rank_group import SINGLE_RANK
 from continuo.engine.worker.worker import Worker
-from continuo.managers.control_messages import Connect, LinkLost, LoadModel, Ready, Rendezvous, TransferDone, Usage
+from continuo.managers.control_messages import Connect, LinkLost, LoadModel, Ready, Rendezvous, Usage
 from continuo.managers.messages import TokenBatch
 
-if TYPE_CHECKING:
-    from continuo.engine.worker.encoder_connector import EncoderConnector
-
-_ROOM_WAIT_MS = 20  # then the worker looks for requests again, and for a new detokenizer
+_BACKPRESSURE_WAIT_MS = 20  # then the worker looks for requests again, and for a new detokenizer
 _STALL_WAIT_MS = 1  # after a step that had nothing to compute, as while a transfer runs
 
 
-def run_worker(line: ParentLink) -> None:
-    setup: LoadModel = line.inbox.receive()
-    settings = setup.settings
-    torch.set_num_threads(compute_threads(settings, setup.assignment))
-    dock = TensorTransport(
-        SocketFactory(line.folder, line.contact.network), f"dock-{line.serial}", settings.transfer_timeout
-    )
-    if setup.stage == "encode":
-        from continuo.engine.worker.encode_worker import EncodeWorker
-        from continuo.engine.worker.encoder_connector import EncoderConnector
-
-        encoder = EncodeWorker(settings, setup.state, setup.assignment)
-        leader = RankBroadcaster[KVConnector | EncoderConnector](
-            EncoderConnector(encoder, dock, line.control.send), None
-        )
-        return _Loop(line, leader, dock, encoder.platform.ops.device).run(Ready(dock=dock.address), has_tokens=False)
-    ranks = _meet(line, setup)
+def run_worker(link: ParentLink) -> None:
+    """Loads the worker that the parent describes, and serves until the process ends."""
+    setup: LoadModel = link.inbox.receive()
+    sockets = SocketFactory(link.folder, link.parent.network)
+    transport = TensorTransport(sockets, f"transport-{link.serial}", setup.settings.transfer_timeout)
+    ranks = _join_ranks(link, setup)
     if setup.rank:
         logging.getLogger("continuo").setLevel(logging.ERROR)  # rank 0 says the same
-
-    def report(moved: TransferDone) -> None:
-        if not setup.rank:
-            line.control.send(moved)
-
-    host = Worker(settings, setup.description, setup.state, setup.assignment, ranks or SINGLE_RANK)
-    porter, ready = (
-        KVConnector(host, dock, ranks or SINGLE_RANK, report),
-        Ready(host.max_model_len, host.num_blocks, dock.address),
-    )
-    loop = _Loop(line, RankBroadcaster(porter, ranks), dock, host.device)
-    if not (ranks and setup.rank):
-        return loop.run(ready, has_tokens=True)
-    line.announce(ready)
-    follow(porter, ranks, loop.heartbeat.turn)
-
-
-def _meet(line: ParentLink, setup: LoadModel) -> DistributedRankGroup | None:
-    if (size := setup.settings.tensor_parallel_size or 1) == 1:
-        return None
-    host = line.contact.network.host if line.contact.network else None
-    if setup.rank:
-        store = join_meeting(line.inbox.receive().place)
+    worker = load_worker(setup, ranks or SINGLE_RANK, transport, link.control.send)
+    loop = _WorkerLoop(link, worker, RankBroadcaster(ranks), transport)
+    link.announce_ready(Ready(worker.max_model_len, worker.num_blocks, transport.address))
+    if ranks and setup.rank:
+        assert isinstance(worker, Worker)
+        follow(worker, ranks, loop.heartbeat.turn)
     else:
-        store, place = open_meeting(f"{line.folder}/ranks-{line.serial}", host)
-        line.control.send(Rendezvous(place))
+        loop.run(sends_tokens=setup.stage != "encode")
+
+
+def _join_ranks(link: ParentLink, setup: LoadModel) -> DistributedRankGroup | None:
+    size = setup.settings.tensor_parallel_size or 1
+    if size == 1 or setup.stage == "encode":
+        return None
+    host = link.parent.network.host if link.parent.network else None
+    if setup.rank:
+        store = join_rendezvous(link.inbox.receive().place)
+    else:
+        store, place = open_rendezvous(f"{link.folder}/ranks-{link.serial}", host)
+        link.control.send(Rendezvous(place))
     return DistributedRankGroup(store, "continuo", setup.rank, size, size, host or "127.0.0.1")
 
 
-class _Loop:
+class _WorkerLoop:
     def __init__(
-        self,
-        line: ParentLink,
-        worker: "RankBroadcaster[KVConnector | EncoderConnector]",
-        dock: TensorTransport,
-        device: torch.device,
+        self, link: ParentLink, worker: AnyWorker, broadcaster: RankBroadcaster, transport: TensorTransport
     ) -> None:
-        self._line, self._worker, self._dock, self._device = line, worker, dock, device
-        self._tokens: Sender | None = None
-        self._tokens_address = ""
-        self._clock = (0.0, 0.0)  # the seconds of computing so far, and when any step in progress began
-        self._process = psutil.Process()
-        self.heartbeat = HeartbeatSender(line.new_control(), worker.host.progress, self._usage)
+        self._link = link
+        self._worker = worker
+        self._broadcaster = broadcaster
+        self._transport = transport
+        self._progress = worker.platform.ops.progress
+        self._detokenizer: Sender | None = None
+        self._detokenizer_address = ""
+        # The seconds spent computing, and when any step in progress began. One value, as the heartbeat thread reads it.
+        self._clock = (0.0, 0.0)
+        self.heartbeat = link.start_heartbeat(self._progress, self._usage)
 
-    def run(self, ready: Ready, has_tokens: bool) -> None:
-        line, worker, is_held = self._line, self._worker, False
-        line.announce(ready)
+    def run(self, sends_tokens: bool) -> None:
+        inbox = self._link.inbox
+        is_blocked = False
         while True:
-            if not (worker.host.has_work or is_held):  # one that is held may still have endings to report
-                self.heartbeat.wait_for(line.inbox, idle=self._idle)
-            while line.inbox.has_message():
-                self.heartbeat.turn()
-                if isinstance(message := line.inbox.receive(), Connect):
-                    self._connect(message.address)
-                elif verdict := worker.handle(message):
-                    line.control.send(verdict)
-            if is_held := has_tokens and not (self._tokens and self._tokens.has_room()):
+            if not (self._worker.has_work or is_blocked):  # a blocked worker may still have endings to report
+                self.heartbeat.wait_for(inbox, idle=self._idle)
+            self._receive_all()
+            is_blocked = sends_tokens and not (self._detokenizer and self._detokenizer.has_room())
+            if is_blocked:
                 self._idle()
-                link, event = (self._tokens, zmq.POLLOUT) if self._tokens else (line.inbox, zmq.POLLIN)
-                link.socket.poll(_ROOM_WAIT_MS, event)
-            elif (batch := self._step()) and self._tokens:
-                self._tokens.send(batch)
-                self._check_link()
+                if self._detokenizer:
+                    self._detokenizer.socket.poll(_BACKPRESSURE_WAIT_MS, zmq.POLLOUT)
+                else:
+                    inbox.socket.poll(_BACKPRESSURE_WAIT_MS)
+            elif (batch := self._timed_step()) and self._detokenizer:
+                self._detokenizer.send(batch)
+                self._check_detokenizer()
             self.heartbeat.turn()
 
-    def _step(self) -> TokenBatch | None:
-        (total, _), progress = self._clock, self._worker.host.progress()
-        self._clock = total, (began := time.monotonic())
+    def _receive_all(self) -> None:
+        while self._link.inbox.has_message():
+            self.heartbeat.turn()
+            message = self._link.inbox.receive()
+            if isinstance(message, Connect):
+                self._connect(message.address)
+                continue
+            self._broadcaster.send_message(message)
+            if result := self._worker.handle(message):
+                self._link.control.send(result)
+
+    def _timed_step(self) -> TokenBatch | None:
+        compute_s = self._clock[0]
+        progress = self._progress()
+        began = time.monotonic()
+        self._clock = (compute_s, began)
+        self._broadcaster.send_step()
         batch = self._worker.step()
-        has_computed = progress != self._worker.host.progress() or bool(batch and batch.token_ids)
-        self._clock = total + (time.monotonic() - began) * has_computed, 0.0
-        if not (batch or has_computed):
-            self._line.inbox.socket.poll(_STALL_WAIT_MS)
+        if progress != self._progress() or (batch and batch.token_ids):
+            self._clock = (compute_s + time.monotonic() - began, 0.0)
+        else:
+            self._clock = (compute_s, 0.0)
+            if not batch:
+                self._link.inbox.socket.poll(_STALL_WAIT_MS)
         return batch
 
     def _connect(self, address: str) -> None:
+        self._broadcaster.send_step()
         self._worker.step()  # settles any step in flight; its report is about sequences that will start anew
-        if self._tokens:
-            self._tokens.close()
-        self._tokens, self._tokens_address = self._line.links.sender(address, is_paced=True), address
+        if self._detokenizer:
+            self._detokenizer.close()
+        self._detokenizer = self._link.sockets.sender(address, is_paced=True)
+        self._detokenizer_address = address
 
     def _idle(self) -> None:
-        self._worker.idle()
-        self._check_link()
+        self._broadcaster.send_keepalive()
+        self._check_detokenizer()
 
-    def _check_link(self) -> None:
-        if self._tokens and self._tokens.was_cut():
-            self._line.control.send(LinkLost(self._tokens_address))
-            self._tokens.close()
-            self._tokens = None
+    def _check_detokenizer(self) -> None:
+        if self._detokenizer and self._detokenizer.was_cut():
+            self._link.control.send(LinkLost(self._detokenizer_address))
+            self._detokenizer.close()
+            self._detokenizer = None
 
     def _usage(self) -> Usage:
-        (total, began), on_gpu = self._clock, self._device.type == "cuda"
-        memory = torch.cuda.memory_reserved(self._device) if on_gpu else self._process.memory_info().rss
-        return Usage(total + (time.monotonic() - began if began else 0), memory, self._dock.slots_in_use)
+        compute_s, began = self._clock
+        if began:
+            compute_s += time.monotonic() - began
+        return Usage(compute_s, self._worker.platform.memory_in_use(), self._transport.slots_in_use)

@@ -1,162 +1,213 @@
-"""A worker's side of a handover: it lends and reserves blocks and features, and its dock moves them.
+"""A worker's side of a transfer: it exports and imports KV blocks and image features, which a transport moves.
 
-Every rank has a porter, which moves its own shard. They take the same messages, so they hold the same blocks.
+Every rank has a connector, which moves that rank's shard. They take the same messages, so they hold the same blocks.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from continuo.engine.orchestrator.transport.messages import Wanted
-from continuo.engine.orchestrator.transport.tensor_rows import TensorRows
-from continuo.engine.orchestrator.transport.transport import Outcome, TensorTransport
+from continuo.engine.tensor_rows import Outcome, TensorRows, Wanted
 from continuo.engine.worker.rank_group import RankGroup
-from continuo.engine.worker.worker import Stores, Worker
-from continuo.managers.control_messages import (
-    CommandResult,
-    EncodeImages,
-    ExportKV,
-    ImportKV,
-    ReleaseTransfer,
-    TransferDone,
-    Work,
-)
-from continuo.managers.messages import Stats, TokenBatch
-from continuo.managers.scheduler.lending import lend, reserve
+from continuo.engine.worker.step_loop import StepLoop
+from continuo.engine.worker.vision.encoder_cache import EncoderCache
+from continuo.managers.control_messages import ExportKV, ImportKV, TransferDone
+from continuo.managers.messages import TokenBatch
+from continuo.managers.scheduler.scheduler import Scheduler
 
-_BLOCKS = b"blocks"
+_BLOCKS = b"blocks"  # the KV blocks' name in a transfer; an image's features go by its key
+
+
+class Transport(Protocol):
+    """Moves named rows of tensors between processes, in the background."""
+
+    def offer(self, transfer_id: int, tensors: Mapping[bytes, TensorRows] | None, /) -> None:
+        """Lets others fetch these rows, which must not change until `withdraw`. With None, a fetch waits for them."""
+
+    def fetch(self, transfer_id: int, source: str, wanted: Mapping[bytes, Wanted], /) -> Future[Outcome]:
+        """Starts to fill the wanted rows from what `source` offers. After an error, they may hold anything."""
+
+    def withdraw(self, transfer_id: int, /) -> None:
+        """Ends an offer or a fetch. Once it returns, none of its rows is touched again."""
+
+
+class Caches(NamedTuple):
+    """The parts of a worker that a transfer reads or writes."""
+
+    scheduler: Scheduler
+    kv_tensors: list[Tensor]  # each is [blocks, ...]
+    has_routed_experts: bool  # then the last of those tensors holds them
+    encoder_cache: EncoderCache
+    empty_features: Tensor  # no rows, but the width, type and device of an image's features
 
 
 @dataclass(slots=True)
-class _Holding:
-    order: ExportKV | ImportKV
-    stores: Stores
-    blocks: list[int] | None = None
-    since: float = field(default_factory=time.monotonic)
+class _Transfer:
+    """An export or an import, from its command until its release."""
+
+    command: ExportKV | ImportKV
+    caches: Caches
+    blocks: list[int] | None = None  # those that it holds, once it has begun
+    received_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True)
-class _Import:
-    holding: _Holding
-    num_known: int
+class _Fetch:
+    """An import that the transport is filling."""
+
+    transfer: _Transfer
+    num_cached_blocks: int  # the first so many were here already
     features: dict[bytes, Tensor]
     waited_s: float
     outcome: Future[Outcome]
 
 
 class KVConnector:
-    def __init__(
-        self, host: Worker, dock: TensorTransport, peers: RankGroup, report: Callable[[TransferDone], None]
-    ) -> None:
-        self._host, self._dock, self._peers, self._report = host, dock, peers, report
-        self._holdings: dict[int, _Holding] = {}  # by shipment
-        self._kept: dict[int, _Holding] = {}  # by the id of a sequence that has yet to end
-        self._queue: dict[int, ImportKV] = {}  # those that wait for room, in order of arrival
-        self._imports: dict[int, _Import] = {}
-        self._new_stats: Callable[[], Stats] | None = None  # set when blocks have moved with no step to report it
+    def __init__(self, transport: Transport, ranks: RankGroup, report: Callable[[TransferDone], None]) -> None:
+        """Only rank 0 calls `report`."""
+        self._transport = transport
+        self._ranks = ranks
+        self._send_report = report
+        self._transfers: dict[int, _Transfer] = {}  # by transfer id, as the next two are
+        self._queued_imports: dict[int, ImportKV] = {}  # those that wait for blocks, in order of arrival
+        self._fetches: dict[int, _Fetch] = {}
+        self._exports_by_sequence: dict[int, _Transfer] = {}  # for the sequences that have yet to end
+        self._changed_scheduler: Scheduler | None = None  # set when blocks have moved with no step to report it
 
     @property
     def has_work(self) -> bool:
-        return self._host.has_work or bool(self._queue or self._imports or self._new_stats)
+        return bool(self._queued_imports or self._fetches or self._changed_scheduler)
 
-    def progress(self) -> int:
-        return self._host.progress()
+    def add_export(self, command: ExportKV, caches: Caches) -> None:
+        """Promises the blocks and features, and offers them as soon as one of the command's sequences ends."""
+        transfer = self._add(command, caches)
+        self._exports_by_sequence |= dict.fromkeys(command.sequence_ids, transfer)
+        self._transport.offer(command.transfer_id, None)
 
-    def handle(self, message: Work) -> CommandResult | None:
-        assert not isinstance(message, EncodeImages)
-        if isinstance(message, ReleaseTransfer):
-            self._release(message.transfer_id)
-        elif isinstance(message, ExportKV | ImportKV):
-            holding = self._holdings[message.transfer_id] = _Holding(message, self._host.stores())
-            holding.stores.features.pin(message.images)
-            if isinstance(message, ImportKV):
-                self._queue[message.transfer_id] = message
-            else:
-                self._kept |= dict.fromkeys(message.sequence_ids, holding)
-                self._dock.offer(message.transfer_id, None)
-        else:
-            return self._host.handle(message)
-        return None
+    def add_import(self, command: ImportKV, caches: Caches) -> None:
+        """Queues an import, which `advance_imports` starts once there is space for it."""
+        self._add(command, caches)
+        self._queued_imports[command.transfer_id] = command
 
-    def step(self) -> TokenBatch | None:
-        self._finish_imports()
-        while self._queue and self._begin_import(fetch := min(self._queue.values(), key=attrgetter("priority"))):
-            del self._queue[fetch.transfer_id]
-        report = self._host.step()
-        for sequence_id, ending in report.endings.items() if report and self._kept else ():
-            # An abort may be of the same id's earlier placing.
-            if ending.reason == "length" and (holding := self._kept.pop(sequence_id, None)) and holding.blocks is None:
-                self._offer(holding)  # now, before the next step can evict them
-        if self._new_stats:
-            report = report or TokenBatch()
-            report.stats, self._new_stats = self._new_stats(), None
-        return report
+    def release(self, transfer_id: int) -> None:
+        """Stops a transfer at whatever point it is, and frees all that it holds. An unknown id is ignored."""
+        self._transport.withdraw(transfer_id)
+        self._queued_imports.pop(transfer_id, None)
+        self._fetches.pop(transfer_id, None)
+        transfer = self._transfers.pop(transfer_id, None)
+        if transfer is None:
+            return
+        if isinstance(transfer.command, ExportKV):
+            for sequence_id in transfer.command.sequence_ids:
+                if self._exports_by_sequence.get(sequence_id) is transfer:
+                    del self._exports_by_sequence[sequence_id]
+        transfer.caches.encoder_cache.unpin(transfer.command.images)
+        transfer.caches.scheduler.kv_cache.unpin(transfer.blocks or [])
+        self._changed_scheduler = transfer.caches.scheduler
 
-    def _offer(self, holding: _Holding) -> None:
-        order, stores = holding.order, holding.stores
-        holding.blocks, self._new_stats = lend(stores.scheduler, order.hashes), stores.scheduler.stats
-        features = {key: TensorRows([stores.features[key]]) for key in order.images if key in stores.features}
-        self._dock.offer(order.transfer_id, features | {_BLOCKS: TensorRows(stores.blocks, holding.blocks)})
-        # Its sequence may end with this token, and the siblings may need these very blocks to run.
-        self._report(TransferDone(order.transfer_id))
+    def advance_imports(self, step_loop: StepLoop | None) -> None:
+        """Caches what has arrived, and starts the queued imports that fit, the most urgent first."""
+        if self._fetches:
+            self._finish_fetches()
+        while self._queued_imports:
+            command = min(self._queued_imports.values(), key=lambda queued: queued.priority)
+            if not self._start_fetch(command, step_loop):
+                break
+            del self._queued_imports[command.transfer_id]
 
-    def _begin_import(self, order: ImportKV) -> bool:
-        stores = (holding := self._holdings[order.transfer_id]).stores
-        lacking = {key: count for key, count in order.images.items() if key not in stores.features}
-        if self._is_on_its_way(order, lacking) or (lacking and not stores.features.make_room() and self._host.has_work):
+    def after_step(self, batch: TokenBatch | None) -> TokenBatch | None:
+        """Offers the exports whose sequences have ended. Returns the step's batch, with any newer figures."""
+        if batch and self._exports_by_sequence:
+            for sequence_id, ending in batch.endings.items():
+                if ending.reason != "length":  # an abort may be of an earlier submission of the same id
+                    continue
+                transfer = self._exports_by_sequence.pop(sequence_id, None)
+                if transfer and transfer.blocks is None:
+                    self._offer(transfer)  # now, before the next step can evict the blocks
+        if self._changed_scheduler:
+            batch = batch or TokenBatch()
+            batch.stats = self._changed_scheduler.stats()
+            self._changed_scheduler = None
+        return batch
+
+    def _add(self, command: ExportKV | ImportKV, caches: Caches) -> _Transfer:
+        transfer = _Transfer(command, caches)
+        self._transfers[command.transfer_id] = transfer
+        caches.encoder_cache.pin(command.images)
+        return transfer
+
+    def _report(self, done: TransferDone) -> None:
+        if self._ranks.rank == 0:
+            self._send_report(done)
+
+    def _offer(self, transfer: _Transfer) -> None:
+        command = transfer.command
+        caches = transfer.caches
+        transfer.blocks = caches.scheduler.kv_cache.pin_cached(command.hashes)
+        self._changed_scheduler = caches.scheduler
+        features = caches.encoder_cache
+        tensors = {key: TensorRows([features[key]]) for key in command.images if key in features}
+        tensors[_BLOCKS] = TensorRows(caches.kv_tensors, transfer.blocks)
+        self._transport.offer(command.transfer_id, tensors)
+        # The sequence may have ended for good with this token, and its siblings may need these very blocks to run.
+        self._report(TransferDone(command.transfer_id))
+
+    def _start_fetch(self, command: ImportKV, step_loop: StepLoop | None) -> bool:
+        """Allocates space for an import and starts to fill it. Returns False if it must wait."""
+        transfer = self._transfers[command.transfer_id]
+        caches = transfer.caches
+        missing_images = {key: count for key, count in command.images.items() if key not in caches.encoder_cache}
+        if self._overlaps_a_fetch(command, missing_images):
             return False
-        if not (room := reserve(stores.scheduler, order.hashes, order.priority)):
+        if missing_images and not caches.encoder_cache.evict_to_fit() and step_loop and step_loop.has_work:
+            return False  # running sequences pin the whole encoder cache
+        allocation = caches.scheduler.admit_import(command.hashes, command.priority)
+        if allocation is None:
             return False
-        if room.num_known < len(room.blocks):
-            self._host.finish_writing()
-        holding.blocks, row = room.blocks, stores.feature_row
-        features = {key: row.new_empty(count, row.shape[1]) for key, count in lacking.items()}
-        wanted = {key: Wanted(TensorRows([own])) for key, own in features.items()}
-        wanted[_BLOCKS] = Wanted(TensorRows(stores.blocks, room.blocks), room.num_known)
-        outcome = self._dock.fetch(order.transfer_id, order.sources[self._peers.rank % len(order.sources)], wanted)
-        waited_s = time.monotonic() - holding.since
-        self._imports[order.transfer_id] = _Import(holding, room.num_known, features, waited_s, outcome)
+        transfer.blocks = allocation.blocks
+        if caches.has_routed_experts and step_loop and allocation.num_cached < len(allocation.blocks):
+            step_loop.commit()  # a step writes its routed experts only now, perhaps to blocks that were just freed
+
+        width = caches.empty_features.shape[1]
+        features = {key: caches.empty_features.new_empty(count, width) for key, count in missing_images.items()}
+        wanted = {key: Wanted(TensorRows([tensor])) for key, tensor in features.items()}
+        wanted[_BLOCKS] = Wanted(TensorRows(caches.kv_tensors, allocation.blocks), allocation.num_cached)
+        source = command.sources[self._ranks.rank % len(command.sources)]
+        outcome = self._transport.fetch(command.transfer_id, source, wanted)
+        waited_s = time.monotonic() - transfer.received_at
+        self._fetches[command.transfer_id] = _Fetch(transfer, allocation.num_cached, features, waited_s, outcome)
         return True
 
-    def _is_on_its_way(self, order: ImportKV, lacking: dict[bytes, int]) -> bool:
-        """Whether another import brings some of it. Waiting for that sends a shared prefix only once."""
-        for other in self._imports.values():
-            first_new = other.holding.order.hashes[other.num_known : other.num_known + 1]
-            if (
-                first_new and order.hashes[other.num_known : other.num_known + 1] == first_new
-            ) or lacking.keys() & other.features.keys():
+    def _overlaps_a_fetch(self, command: ImportKV, missing_images: dict[bytes, int]) -> bool:
+        """Returns whether another import is bringing part of this one. Waiting sends a shared prefix only once."""
+        for fetch in self._fetches.values():
+            first_new = slice(fetch.num_cached_blocks, fetch.num_cached_blocks + 1)
+            fetched_hashes = fetch.transfer.command.hashes[first_new]
+            if fetched_hashes and command.hashes[first_new] == fetched_hashes:
+                return True
+            if missing_images.keys() & fetch.features.keys():
                 return True
         return False
 
-    def _finish_imports(self) -> None:
-        if not self._imports:
-            return
-        own = [each.outcome.result() if each.outcome.done() else None for each in self._imports.values()]
-        for transfer_id, outcomes in zip(
-            list(self._imports), zip(*self._peers.exchange(own), strict=True), strict=True
-        ):
+    def _finish_fetches(self) -> None:
+        """Reports the fetches that have ended on every rank, and caches those that succeeded on all."""
+        local = [fetch.outcome.result() if fetch.outcome.done() else None for fetch in self._fetches.values()]
+        by_fetch = zip(*self._ranks.all_gather_object(local), strict=True)
+        for transfer_id, outcomes in zip(list(self._fetches), by_fetch, strict=True):
             if None in outcomes:
                 continue
-            done, (errors, sizes, seconds) = self._imports.pop(transfer_id), zip(*outcomes, strict=True)
-            holding, error = done.holding, next(filter(None, errors), None)
+            fetch = self._fetches.pop(transfer_id)
+            errors, sizes, seconds = zip(*outcomes, strict=True)
+            error = next(filter(None, errors), None)
             if not error:
-                holding.stores.scheduler.pool.publish(holding.blocks or [], holding.order.hashes)
-                for key, features in done.features.items():
-                    holding.stores.features.add(key, features)
-            self._report(TransferDone(transfer_id, error, done.waited_s, max(seconds), sum(sizes), done.num_known))
-
-    def _release(self, transfer_id: int) -> None:
-        self._dock.withdraw(transfer_id)
-        self._queue.pop(transfer_id, None)
-        self._imports.pop(transfer_id, None)
-        if holding := self._holdings.pop(transfer_id, None):
-            for sequence_id in holding.order.sequence_ids if isinstance(holding.order, ExportKV) else ():
-                if self._kept.get(sequence_id) is holding:
-                    del self._kept[sequence_id]
-            holding.stores.features.unpin(holding.order.images)
-            holding.stores.scheduler.pool.release(holding.blocks or [])
-            self._new_stats = holding.stores.scheduler.stats
+                transfer = fetch.transfer
+                transfer.caches.scheduler.kv_cache.cache_imported(transfer.blocks or [], transfer.command.hashes)
+                for key, features in fetch.features.items():
+                    transfer.caches.encoder_cache.add(key, features)
+            self._report(
+                TransferDone(transfer_id, error, fetch.waited_s, max(seconds), sum(sizes), fetch.num_cached_blocks)
+            )

@@ -1,45 +1,119 @@
-"""A worker of the encode stage. It holds the vision tower and nothing else."""
+"""A worker of the encode stage. It holds only the vision tower, and offers images' features until they are released."""
 
-import torch
+import time
+from collections.abc import Callable
 
 from continuo.configs.settings import EngineSettings
 from continuo.engine.pinning.models import load_pinned
+from continuo.engine.tensor_rows import TensorRows
 from continuo.engine.weights.load import load_tower
-from continuo.engine.worker.builder import BITS
-from continuo.engine.worker.platforms.base import choose_platform
+from continuo.engine.worker.builder import QUANTIZATION_BITS
+from continuo.engine.worker.commands import run_command
+from continuo.engine.worker.connector import Transport
+from continuo.engine.worker.platforms.choice import choose_platform
 from continuo.engine.worker.rank_group import SINGLE_RANK
 from continuo.engine.worker.vision.image_queue import ImageQueue
-from continuo.engine.worker.worker import verdict_on
 from continuo.managers.control_messages import (
     CommandResult,
     DeviceAssignment,
+    EncodeImages,
+    ReleaseTransfer,
     SetWorkerState,
-    WorkerCommand,
+    TransferDone,
+    ValidateWeights,
+    Work,
     WorkerState,
 )
+from continuo.managers.messages import Choice, Request, Sampling
+
+_NO_SAMPLING = Sampling(seed=0, max_tokens=0)
 
 
 class EncodeWorker:
-    def __init__(self, settings: EngineSettings, state: WorkerState, assignment: DeviceAssignment) -> None:
-        self._settings, self._state = settings, state
+    # It has no KV cache.
+    max_model_len = 0
+    num_blocks = 0
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        state: WorkerState,
+        assignment: DeviceAssignment,
+        transport: Transport,
+        report: Callable[[TransferDone], None],
+    ) -> None:
+        self._settings = settings
+        self._state = state
+        self._transport = transport
+        self._report = report
+        self._images: ImageQueue | None = None  # only while the weights are loaded
+        self._arrival_times: dict[int, float] = {}  # by transfer id, until its images are encoded
+        self._offered: set[int] = set()
+        self._last_finished_at = 0.0
         self.platform = choose_platform(settings, state.files.shape, assignment)
-        self.images: ImageQueue | None = None
-        if self.platform.ops.device.type == "cuda":
-            torch.cuda.set_device(self.platform.ops.device)
-        self._load()
+        self.platform.set_device()
+        self._load_weights()
 
-    def obey(self, order: WorkerCommand) -> CommandResult:
-        if not isinstance(order, SetWorkerState):
-            return CommandResult()  # the workers that hold the whole model check an update
-        before, self._state = self._state, order.state
-        if before.files != self._state.files or not self._state.has_weights:
-            self.images = None
-            self.platform.give_back_memory()
-        return verdict_on(self._load)
+    @property
+    def has_work(self) -> bool:
+        return bool(self._arrival_times)
 
-    def _load(self) -> None:
-        files, vision = self._state.files, self._state.files.shape.vision
-        if vision and self._state.has_weights and not self.images:
-            bits = BITS.get(self._settings.quantization)
+    def handle(self, message: Work) -> CommandResult | None:
+        """Takes in a message. Only a `WorkerCommand` has a result."""
+        match message:
+            case EncodeImages():
+                self._add(message)
+            case ReleaseTransfer():
+                self._release(message.transfer_id)
+            case ValidateWeights():
+                return CommandResult()  # the workers that hold the whole model check an update
+            case SetWorkerState():
+                return self._set_state(message.state)
+            case _:
+                raise TypeError(f"an encode worker takes no {type(message).__name__}")
+        return None
+
+    def step(self) -> None:
+        """Encodes a little, and offers the features of each transfer whose images are all done."""
+        images = self._images
+        if not images:
+            return
+        # While features that wait to be fetched fill the cache, it encodes no more.
+        for request, failure in images.advance(is_idle=not self._offered):
+            transfer_id = request.choices[0].sequence_id
+            if not failure:
+                self._offered.add(transfer_id)
+                features = {image.key: TensorRows([images.features_of(image)]) for image in request.extras.images}
+                self._transport.offer(transfer_id, features)
+            waited_s = max(self._last_finished_at - self._arrival_times.pop(transfer_id), 0)
+            self._report(TransferDone(transfer_id, failure, waited_s=waited_s))
+            self._last_finished_at = time.monotonic()
+
+    def _add(self, command: EncodeImages) -> None:
+        """Queues the images as a request with no tokens, whose sequence id is the transfer's."""
+        assert self._images
+        self._arrival_times[command.transfer_id] = time.monotonic()
+        choices = [Choice(command.transfer_id)]
+        self._images.add(Request(prompt_token_ids=[], choices=choices, sampling=_NO_SAMPLING, extras=command.extras))
+
+    def _release(self, transfer_id: int) -> None:
+        assert self._images
+        self._transport.withdraw(transfer_id)
+        self._arrival_times.pop(transfer_id, None)
+        self._offered.discard(transfer_id)
+        self._images.remove(transfer_id)
+        self._images.unpin(transfer_id)
+
+    def _set_state(self, state: WorkerState) -> CommandResult:
+        if state.files != self._state.files or not state.has_weights:
+            self._images = None
+            self.platform.release_memory()
+        self._state = state
+        return run_command(self._load_weights)
+
+    def _load_weights(self) -> None:
+        files = self._state.files
+        if files.shape.vision and self._state.has_weights and not self._images:
+            bits = QUANTIZATION_BITS.get(self._settings.quantization)
             tower = load_pinned(files, lambda pinned: load_tower(self._settings, pinned, self.platform, bits))
-            self.images = ImageQueue(tower, vision, self.platform.ops.device, SINGLE_RANK)
+            self._images = ImageQueue(tower, files.shape.vision, self.platform.ops.device, SINGLE_RANK)

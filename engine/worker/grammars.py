@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelDescription
 
 if TYPE_CHECKING:
@@ -14,42 +15,45 @@ if TYPE_CHECKING:
     from continuo.managers.structured.masker import Bits
 
 CACHED_GRAMMARS = 128
-_MASKS_FOR_THREADS = 32  # fewer are done before a thread would wake
+_MIN_MASKS_FOR_THREADS = 32  # fewer are done before a thread would wake
+_MAX_ERROR_CHARS = 500
 
 
 class GrammarCompiler:
-    """llguidance is imported, and its view of the tokenizer is built, when the first grammar comes."""
+    """Compiles grammars on threads, and caches them. It imports and sets up llguidance only for the first."""
 
     def __init__(self, model: ModelDescription, threads: int = 1) -> None:
-        self._model, self._threads = model, threads
-        self._building = threading.Lock()
+        self._model = model
+        self._threads = threads
+        self._tokenizer_lock = threading.Lock()
         self._compilers = ThreadPoolExecutor(2, "continuo-grammar")  # a burst must leave the model some cores
         self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._start_compiling)
 
     def fill_masks(self, matchers: list[tuple["LLMatcher", int]], bits: "Bits") -> None:
+        """Writes each matcher's mask into the given row of `bits`."""
         from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-        if len(matchers) >= _MASKS_FOR_THREADS and self._threads > 1:
-            return fill_next_token_bitmask_par(self._executor, matchers, bits)
-        for matcher, row in matchers:
-            fill_next_token_bitmask(matcher, bits, row)
+        if len(matchers) >= _MIN_MASKS_FOR_THREADS and self._threads > 1:
+            fill_next_token_bitmask_par(self._executor, matchers, bits)
+        else:
+            for matcher, row in matchers:
+                fill_next_token_bitmask(matcher, bits, row)
 
     def new_matcher(self, grammar: str) -> "LLMatcher":
-        """A bad grammar gives a `ValueError`."""
+        """Compiles a grammar on this thread. It raises a `BadInputError` for a bad one."""
         from llguidance import LLMatcher, LLParserLimits
 
-        with self._building:
+        with self._tokenizer_lock:
             tokenizer = self._tokenizer
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # some faults show only now
         if trial.is_error():
-            cause = trial.get_error().partition("<backtrace")[0].partition("<non-verbose")[0].strip()[:500]
-            raise ValueError(cause.replace("NoExtensionBias", "no text fits it"))
+            raise BadInputError(_readable(trial.get_error()))
         return matcher
 
     def _start_compiling(self, grammar: str) -> "Future[LLMatcher]":
-        """The matcher is shared, so copy it."""
+        """Returns the future of a matcher that all users of the grammar share, so each must copy it."""
         return self._compilers.submit(self.new_matcher, grammar)
 
     @functools.cached_property
@@ -68,16 +72,27 @@ class GrammarCompiler:
         return LLExecutor(min(self._threads, 32))
 
 
+def _readable(error: str) -> str:
+    """Returns the part of llguidance's error that a user can act on."""
+    for marker in ("<backtrace", "<non-verbose"):
+        error = error.partition(marker)[0]
+    return error.strip()[:_MAX_ERROR_CHARS].replace("NoExtensionBias", "no text fits it")
+
+
 def _with_unspellable_specials(serialized: str) -> str:
-    """llguidance tokenises text that a grammar forces, and would turn a special token's text in it into that token."""
-    tokenizer, names = json.loads(serialized), {}
+    """Returns the tokenizer with its special tokens renamed, so that no text spells one.
+
+    llguidance tokenises text that a grammar forces, and would turn a special token's text in it into that token.
+    """
+    tokenizer = json.loads(serialized)
+    names = {}
     for token in tokenizer["added_tokens"]:
         if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
             names[token["content"]] = f"<\uffff{token['id']}>"
             token["content"] = names[token["content"]]
     model = tokenizer["model"]
-    made = {"".join(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ())}
-    if not made.isdisjoint(names):  # then the vocabulary needs its own name for one
+    merged = {"".join(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ())}
+    if not merged.isdisjoint(names):  # a merge makes one of them, so it must keep its name
         return serialized
     if isinstance(model["vocab"], dict):
         model["vocab"] = {names.get(text, text): token_id for text, token_id in model["vocab"].items()}

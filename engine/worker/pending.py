@@ -1,7 +1,6 @@
-"""Takes requests in. One waits here while its images are encoded and its grammar compiles."""
+"""Holds new requests outside the scheduler while their images are encoded and their grammars compile."""
 
 import concurrent.futures
-import itertools
 import time
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from continuo.configs.limits import IDLE_WAIT_S
 from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.engine.worker.rank_group import SINGLE_RANK, RankGroup
-from continuo.managers.messages import Choice, Finish, Request, TokenBatch
+from continuo.managers.messages import Finish, Request, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Step, TokenMasks
 from continuo.managers.structured.masker import GrammarMasker
@@ -25,82 +24,104 @@ class PendingRequests:
     def __init__(
         self,
         scheduler: Scheduler,
-        guide: GrammarMasker,
+        masker: GrammarMasker,
         compiler: GrammarCompiler,
         images: "ImageQueue | None" = None,
-        peers: RankGroup = SINGLE_RANK,
+        ranks: RankGroup = SINGLE_RANK,
     ) -> None:
-        self._peers = peers
-        self._scheduler, self._guide, self._compiler, self.images = scheduler, guide, compiler, images
-        self._compiling: dict[concurrent.futures.Future[LLMatcher], dict[int, tuple[Request, Choice]]] = {}
-        self._arrivals: dict[int, float] = {}  # of the sequences that have not run yet
+        self._scheduler = scheduler
+        self._masker = masker
+        self._compiler = compiler
+        self.images = images
+        self._ranks = ranks
+        # For each grammar that is compiling, the sequences that wait for it: by id, as requests of one choice.
+        self._compiling: dict[concurrent.futures.Future[LLMatcher], dict[int, Request]] = {}
+        self._arrival_times: dict[int, float] = {}  # of the sequences that have not run yet
 
     @property
     def has_work(self) -> bool:
         return bool(self._compiling or (self.images and self.images.has_work))
 
     def add(self, request: Request) -> None:
-        self._arrivals |= dict.fromkeys((choice.sequence_id for choice in request.choices), time.monotonic())
+        """Takes in a request. One with no image and no grammar goes straight to the scheduler."""
+        now = time.monotonic()
+        for choice in request.choices:
+            self._arrival_times[choice.sequence_id] = now
         if self.images and request.extras.images:
-            return self.images.add(request)
-        self._compile(request)
+            self.images.add(request)
+        else:
+            self._compile(request)
 
     def abort(self, sequence_id: int) -> None:
-        if self.images and (request := self.images.take(sequence_id)):
+        """Ends a sequence, wherever it is. One held here passes through the scheduler, which reports its ending."""
+        if self.images and (request := self.images.remove(sequence_id)):
             self._scheduler.add(request)
         for waiting in self._compiling.values():
-            if held := waiting.pop(sequence_id, None):
-                self._scheduler.add(replace(held[0], choices=[held[1]]))  # so that its ending is reported as usual
+            if request := waiting.pop(sequence_id, None):
+                self._scheduler.add(request)
         self._scheduler.abort(sequence_id)
 
     def admit_ready(self) -> None:
-        is_idle = not (self._scheduler.has_work or self._compiling)
-        for request, failure in self.images.advance(is_idle) if self.images else ():
-            if failure:
-                self._refuse(request, failure)
-            else:
-                self._compile(request)
-        if not self._compiling:
-            return
-        if not self._scheduler.has_work:
-            concurrent.futures.wait(self._compiling, IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
-        done = self._peers.exchange([compiled.done() or not waiting for compiled, waiting in self._compiling.items()])
-        for compiled in list(itertools.compress(self._compiling, map(all, zip(*done, strict=True)))):
-            for request, choice in self._compiling.pop(compiled).values():
-                if error := compiled.exception():
-                    self._refuse(replace(request, choices=[choice]), f"the grammar is invalid: {error}")
+        """Encodes images a little, and gives the scheduler the requests that no longer wait for anything."""
+        if self.images:
+            is_idle = not (self._scheduler.has_work or self._compiling)
+            for request, failure in self.images.advance(is_idle):
+                if failure:
+                    self._fail(request, failure)
                 else:
-                    self._admit(replace(request, choices=[choice]), compiled.result())
+                    self._compile(request)
+        if self._compiling:
+            self._admit_compiled()
 
-    def note_launch(self, step: Step) -> None:
+    def record_queue_times(self, step: Step) -> None:
+        """Reports how long each sequence that first runs in this step has waited."""
         for admission in step.admissions:
             sequence_id = self._scheduler.running[admission.row].id
-            if (arrival := self._arrivals.pop(sequence_id, None)) is not None:
-                self._scheduler.report.queue_seconds[sequence_id] = time.monotonic() - arrival
+            arrived_at = self._arrival_times.pop(sequence_id, None)
+            if arrived_at is not None:
+                self._scheduler.report.queue_seconds[sequence_id] = time.monotonic() - arrived_at
 
     def masks(self, step: Step) -> TokenMasks | None:
-        return self._guide.masks(step)
+        return self._masker.masks(step)
 
-    def forget_ended(self, report: TokenBatch) -> None:
-        # An id can be back already, after a recovery.
-        ended = [sequence_id for sequence_id in report.endings if not self._scheduler.holds(sequence_id)]
-        self._guide.close(ended)
+    def release_finished(self, report: TokenBatch) -> None:
+        """Frees the matchers and image features of the sequences that the report ends."""
+        # After a recovery, an id that has ended can be back already.
+        ended = [sequence_id for sequence_id in report.endings if not self._scheduler.has_sequence(sequence_id)]
+        self._masker.remove(ended)
         for sequence_id in ended:
-            self._arrivals.pop(sequence_id, None)
+            self._arrival_times.pop(sequence_id, None)
             if self.images and not any(sequence_id in waiting for waiting in self._compiling.values()):
-                self.images.release(sequence_id)
+                self.images.unpin(sequence_id)
 
     def _compile(self, request: Request) -> None:
         if request.sampling.grammar is None:
-            return self._admit(request, None)
+            self._admit(request, None)
+            return
         waiting = self._compiling.setdefault(self._compiler.compile(request.sampling.grammar), {})
-        waiting |= {choice.sequence_id: (request, choice) for choice in request.choices}
+        for choice in request.choices:
+            waiting[choice.sequence_id] = replace(request, choices=[choice])
 
-    def _refuse(self, request: Request, cause: str) -> None:
+    def _admit_compiled(self) -> None:
+        """Admits the sequences whose grammars have compiled on every rank."""
+        if not self._scheduler.has_work:
+            concurrent.futures.wait(self._compiling, IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
+        done_here = [future.done() or not waiting for future, waiting in self._compiling.items()]
+        by_grammar = zip(*self._ranks.all_gather_object(done_here), strict=True)
+        for future, done_by_rank in zip(list(self._compiling), by_grammar, strict=True):
+            if not all(done_by_rank):
+                continue
+            for request in self._compiling.pop(future).values():
+                if error := future.exception():
+                    self._fail(request, f"the grammar is invalid: {error}")
+                else:
+                    self._admit(request, future.result())
+
+    def _fail(self, request: Request, cause: str) -> None:
         self._scheduler.add(request)
         for choice in request.choices:
             self._scheduler.abort(choice.sequence_id, Finish("abort", error=cause))
 
     def _admit(self, request: Request, matcher: "LLMatcher | None") -> None:
-        self._guide.open(request, matcher)
+        self._masker.add(request, matcher)
         self._scheduler.add(request)

@@ -10,16 +10,20 @@ class RankGroup(Protocol):
     size: int
 
     @property
-    def shards(self) -> TensorParallel: ...
+    def tensor_parallel(self) -> TensorParallel: ...
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, as msgpack gives it back. Whatever depends on one rank's clock goes this way."""
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Returns every rank's value, as msgpack decodes it. Ranks agree this way on whatever depends on a clock."""
 
 
 class SingleRank:
-    rank, size, shards = 0, 1, NO_TP
+    """The `RankGroup` of a worker that has one process."""
 
-    def exchange(self, value: Any) -> list[Any]:
+    rank = 0
+    size = 1
+    tensor_parallel = NO_TP
+
+    def all_gather_object(self, value: Any) -> list[Any]:
         return [value]
 
 

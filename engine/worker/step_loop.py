@@ -1,6 +1,7 @@
-"""The scheduler and the model runner together: messages in, a batch of tokens out for each step."""
+"""Drives the scheduler and the model runner: schedule, forward, commit, sample."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from continuo.engine.worker.pending import PendingRequests
 from continuo.engine.worker.runner.runner import ModelRunner
@@ -12,69 +13,85 @@ from continuo.managers.scheduler.step import Step, StepResult
 from continuo.managers.speculation.speculator import Speculator
 
 
+class _InFlight(NamedTuple):
+    step: Step
+    wait_for_result: Callable[[], StepResult]
+
+
 class StepLoop:
     def __init__(
         self,
         scheduler: Scheduler,
-        intake: PendingRequests,
-        scorer: PromptLogprobs,
+        pending: PendingRequests,
+        prompt_logprobs: PromptLogprobs,
         runner: ModelRunner,
         overlap: bool,
         speculator: Speculator | None = None,
     ) -> None:
+        """With `overlap`, a step is committed only after the next one's forward pass has been launched."""
         self._scheduler = scheduler
-        self.intake = intake
-        self._scorer = scorer
+        self.pending = pending
+        self._prompt_logprobs = prompt_logprobs
         self._runner = runner
         self._overlap = overlap
         self._speculator = speculator
-        self._in_flight: tuple[Step, Callable[[], StepResult]] | None = None
+        self._in_flight: _InFlight | None = None
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work or self.intake.has_work or self._in_flight is not None
+        return self._scheduler.has_work or self.pending.has_work or self._in_flight is not None
 
     def handle(self, message: Submit | Abort) -> None:
         if isinstance(message, Submit):
             for request in message.requests:
-                self.intake.add(request)
+                self.pending.add(request)
         else:
             for sequence_id in message.sequence_ids:
-                self.intake.abort(sequence_id)
+                self.pending.abort(sequence_id)
 
     def step(self) -> TokenBatch | None:
-        """Launches the next forward pass before it waits for the last step, so the device is never idle."""
-        self.intake.admit_ready()
-        launched = None
-        if step := self._schedule():
-            self.intake.note_launch(step)
-            step = self._scorer.add_scores(step)
-            launched = self._runner.forward(step)
-        self.commit()
-        if step and launched:
-            self._in_flight = step, self._runner.sample(step, *launched, self.intake.masks(step))
-        # Where a forward pass blocks, overlap would only delay each token. After drafts, no count is known in advance.
-        if not self._overlap or (step and step.drafts is not None):
+        """Runs one step, and returns what has happened since the last report, if anything.
+
+        The forward pass is launched before the wait for the step in flight, so the device is never idle.
+        """
+        self.pending.admit_ready()
+        step = self._schedule()
+        if step is None:
             self.commit()
-        if report := self._scheduler.take_report():
-            self.intake.forget_ended(report)
+        else:
+            self.pending.record_queue_times(step)
+            step = self._prompt_logprobs.add_scores(step)
+            batch, logits = self._runner.forward(step)
+            self.commit()  # the masks depend on the last step's tokens
+            self._in_flight = _InFlight(step, self._runner.sample(step, batch, logits, self.pending.masks(step)))
+            # After drafts, no count is known in advance, so the next step cannot be scheduled early.
+            if not self._overlap or step.drafts is not None:
+                self.commit()
+        report = self._scheduler.take_report()
+        if report:
+            self.pending.release_finished(report)
         return report
 
+    def commit(self) -> None:
+        """Waits for the step in flight, if there is one, and gives its result to the scheduler."""
+        if self._in_flight is None:
+            return
+        step, wait_for_result = self._in_flight
+        self._in_flight = None
+        result = wait_for_result()
+        if result.vectors is not None:
+            commit_vectors(self._scheduler, step, result)
+            return
+        if self._speculator:
+            self._speculator.observe(step, result)
+        self._prompt_logprobs.observe(step, result)
+        self._scheduler.commit(step, result)
+
     def _schedule(self) -> Step | None:
-        if self._in_flight and not (self._speculator and self._speculator.is_keen()):
-            return self._scheduler.schedule(self._in_flight[0])
+        if self._in_flight and not (self._speculator and self._speculator.will_draft()):
+            return self._scheduler.schedule(self._in_flight.step)
         self.commit()
         step = self._scheduler.schedule()
-        return self._speculator.add_drafts(step) if step and self._speculator else step
-
-    def commit(self) -> None:
-        """Waits for any step in flight."""
-        if self._in_flight:
-            (step, wait), self._in_flight = self._in_flight, None
-            result = wait()
-            if result.vectors is not None:
-                return commit_vectors(self._scheduler, step, result)
-            if self._speculator:
-                self._speculator.observe(step, result)
-            self._scorer.observe(step, result)
-            self._scheduler.commit(step, result)
+        if step and self._speculator:
+            return self._speculator.add_drafts(step)
+        return step

@@ -1,179 +1,195 @@
-"""A worker through its whole life: its weights change, and they and its KV cache are let go and taken up again."""
+"""A worker's lifecycle and commands: it loads, updates its weights, sleeps and wakes, and runs steps while awake."""
 
 import gc
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from continuo.configs.model import ModelDescription
 from continuo.configs.settings import EngineSettings
 from continuo.engine.pinning.models import load_pinned
+from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.weights.validate import check_update
-from continuo.engine.worker.builder import Models, WorkerBuilder
-from continuo.engine.worker.platforms.base import asked_dtype
+from continuo.engine.worker.builder import LoadedModels, WorkerBuilder
+from continuo.engine.worker.commands import run_command
+from continuo.engine.worker.connector import Caches, KVConnector
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.rank_group import SINGLE_RANK, RankGroup
-from continuo.engine.worker.runner.runner import KvPool
+from continuo.engine.worker.runner.runner import KVPool
 from continuo.engine.worker.step_loop import StepLoop
 from continuo.engine.worker.vision.encoder_cache import EncoderCache
 from continuo.managers.control_messages import (
     CommandResult,
     DeviceAssignment,
+    ExportKV,
+    ImportKV,
+    ReleaseTransfer,
     SetWorkerState,
     ValidateWeights,
-    WorkerCommand,
+    Work,
     WorkerState,
 )
 from continuo.managers.messages import Abort, Submit, TokenBatch
 from continuo.managers.scheduler.scheduler import Scheduler
 
-_SURVIVABLE = (ValueError, OSError, MemoryError, torch.OutOfMemoryError)
-_ONLY_SEAT = DeviceAssignment()
-
-
-class Stores(NamedTuple):
-    """What may travel between workers."""
-
-    scheduler: Scheduler
-    blocks: list[Tensor]  # each is [blocks, ...]
-    features: EncoderCache
-    feature_row: Tensor  # of no rows
+_WHOLE_MACHINE = DeviceAssignment()
 
 
 class Worker:
+    """One rank of a model. Every rank must be given the same calls of `handle` and `step`, in the same order."""
+
     def __init__(
         self,
         settings: EngineSettings,
         description: ModelDescription,
         state: WorkerState,
-        assignment: DeviceAssignment = _ONLY_SEAT,
-        peers: RankGroup = SINGLE_RANK,
+        assignment: DeviceAssignment = _WHOLE_MACHINE,
+        ranks: RankGroup = SINGLE_RANK,
+        connector: KVConnector | None = None,
     ) -> None:
-        self._settings, self._peers, self._state = settings, peers, state
-        self._builder = WorkerBuilder(settings, description, assignment, peers)
-        self._models: Models | None = None
-        self._capacity: Capacity | None = None  # settled once, with the scheduler
+        """Loads what `state` asks for. Without a `connector`, the worker takes no transfer commands."""
+        self._settings = settings
+        self._state = state
+        self._ranks = ranks
+        self._connector = connector
+        self._builder = WorkerBuilder(settings, description, assignment, ranks)
+        self.platform = self._builder.platform
+        self._models: LoadedModels | None = None
+        self._kv_pools: list[KVPool] = []  # one for each of the models
+        self._step_loop: StepLoop | None = None  # only while awake
+        # These two are made when it is first awake, and outlive sleep and updates.
+        self._capacity: Capacity | None = None
         self._scheduler: Scheduler | None = None
-        self._pools: list[KvPool] = []
-        self._worker: StepLoop | None = None
         self.enter_thread()
-        self._load()
-        self._assemble()
+        self._load_weights()
+        self._build_step_loop()
 
     @property
     def max_model_len(self) -> int:
-        """One that starts asleep is a replacement, and was told its length."""
-        return self._capacity.max_model_len if self._capacity else self._settings.max_model_len or 0
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._worker and self._worker.has_work)
+        """The context length. A worker that starts asleep replaces another, and has that one's in its settings."""
+        if self._capacity:
+            return self._capacity.max_model_len
+        return self._settings.max_model_len or 0
 
     @property
     def num_blocks(self) -> int:
+        """The KV pool's size, or 0 if the worker has never been awake."""
         return self._capacity.num_blocks if self._capacity else 0
 
     @property
-    def device(self) -> torch.device:
-        return self._builder.platform.ops.device
-
-    def stores(self) -> Stores:
-        """It must be awake."""
-        assert self._worker
-        assert self._scheduler
-        pool, images, ops = self._pools[0], self._worker.intake.images, self._builder.platform.ops
-        blocks = [cache.data for cache in pool.caches]
-        if pool.routes is not None:
-            blocks.append(torch.from_numpy(pool.routes.view(np.int16)).view(len(blocks[0]), -1))
-        row = torch.empty(0, self._state.files.shape.hidden_size, dtype=ops.dtype, device=ops.device)
-        return Stores(self._scheduler, blocks, images.cache if images else EncoderCache(), row)
-
-    def finish_writing(self) -> None:
-        """Before another thread fills freed blocks. A step in flight writes its routes only when it is committed."""
-        if self._worker and self._pools[0].routes is not None:
-            self._worker.commit()
+    def has_work(self) -> bool:
+        if self._step_loop and self._step_loop.has_work:
+            return True
+        return self._connector is not None and self._connector.has_work
 
     def enter_thread(self) -> None:
-        """torch keeps the current GPU for each thread."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        """Makes the worker's device the current one, for a thread that is about to call it."""
+        self.platform.set_device()
 
-    def progress(self) -> int:
-        """See `Ops.progress`."""
-        return self._builder.platform.ops.progress()
-
-    def handle(self, message: Submit | Abort | WorkerCommand) -> CommandResult | None:
-        if isinstance(message, ValidateWeights):
-            return self._together(lambda: self._check(message))
-        if isinstance(message, SetWorkerState):
-            self._let_go(message.state)
-            return verdict if (verdict := self._together(self._load)).error else self._together(self._assemble)
-        if self._worker:  # or else it is a late abort
-            self._worker.handle(message)
+    def handle(self, message: Work) -> CommandResult | None:
+        """Takes in a message. Only a `WorkerCommand` has a result."""
+        match message:
+            case Submit() | Abort():
+                if self._step_loop:  # or else it is a late abort
+                    self._step_loop.handle(message)
+            case ValidateWeights():
+                return run_command(lambda: self._validate_weights(message), self._ranks)
+            case SetWorkerState():
+                return self._set_state(message.state)
+            case ExportKV() if self._connector:
+                self._connector.add_export(message, self._caches())
+            case ImportKV() if self._connector:
+                self._connector.add_import(message, self._caches())
+            case ReleaseTransfer() if self._connector:
+                self._connector.release(message.transfer_id)
+            case _:
+                raise TypeError(f"this worker takes no {type(message).__name__}")
         return None
 
     def step(self) -> TokenBatch | None:
-        if self._worker:
-            return self._worker.step()
-        return self._scheduler.take_report() if self._scheduler else None
+        """Advances the transfers and runs one step. Returns what has happened since the last report, if anything."""
+        if self._connector:
+            self._connector.advance_imports(self._step_loop)
+        batch = None
+        if self._step_loop:
+            batch = self._step_loop.step()
+        elif self._scheduler:
+            batch = self._scheduler.take_report()
+        if self._connector:
+            batch = self._connector.after_step(batch)
+        return batch
 
-    def _let_go(self, state: WorkerState) -> None:
-        before, self._state = self._state, state
-        is_stale = state.files != before.files
-        drops_weights = is_stale or not state.has_weights
-        if self._scheduler and (is_stale or state.flushes != before.flushes or not state.has_cache):
-            self._scheduler.pool.forget()
-        if state.is_awake and not is_stale:
-            return
-        if self._worker:
-            self._worker.commit()
-        model = weakref.ref(self._models.loaded[0].model) if self._models and drops_weights else None
-        self._worker = None
-        self._models = None if drops_weights else self._models
-        self._pools = self._pools if state.has_cache else []
-        if not state.is_awake or (model and model()):
-            _collect_cycles()
-        self._builder.platform.give_back_memory()
-
-    def _load(self) -> None:
-        """Ranks compute together while they load, so one of them cannot begin again alone."""
-        if self._state.has_weights and not self._models:
-            self._models = load_pinned(self._state.files, self._builder.load, may_repeat=self._peers.shards.size == 1)
-
-    def _check(self, order: ValidateWeights) -> CommandResult:
-        """It also finds a lost draft or adapter, while the old weights can still go on serving."""
+    def _validate_weights(self, command: ValidateWeights) -> CommandResult:
+        """Checks an update, and finds a lost draft model or adapter, while the old weights can still serve."""
         dtype = asked_dtype(self._settings)
-        return load_pinned(order.files, lambda files: check_update(files, order.num_new, dtype))
+        return load_pinned(command.files, lambda files: check_update(files, command.num_new, dtype))
 
-    def _assemble(self) -> None:
-        builder, models = self._builder, self._models
-        if models and self._state.has_cache and not self._worker:
-            self._capacity = capacity = self._capacity or builder.capacity(models)
-            self._scheduler = self._scheduler or builder.scheduler(capacity)
-            self._pools = self._pools or builder.pools(models, capacity)
-            self._worker = builder.worker(models, capacity, self._pools, self._scheduler)
+    def _set_state(self, state: WorkerState) -> CommandResult:
+        previous = self._state
+        self._state = state
+        has_new_weights = state.files != previous.files
+        if self._scheduler and (has_new_weights or state.flushes != previous.flushes or not state.has_cache):
+            self._scheduler.kv_cache.reset_prefix_cache()
+        if has_new_weights or not state.is_awake:
+            self._unload(keep_weights=state.has_weights and not has_new_weights)
+        result = run_command(self._load_weights, self._ranks)
+        if result.error:
+            return result
+        return run_command(self._build_step_loop, self._ranks)
 
-    def _together(self, work: Callable[[], CommandResult | None]) -> CommandResult:
-        return verdict_on(work, self._peers)
+    def _unload(self, keep_weights: bool) -> None:
+        """Drops the step loop, and whichever of the weights and the KV pools are not wanted, and frees their memory."""
+        if self._step_loop:
+            self._step_loop.commit()
+        self._step_loop = None
+        if not self._state.has_cache:
+            self._kv_pools = []
+        is_model_in_cycle = False
+        if self._models and not keep_weights:
+            model = weakref.ref(self._models.loaded[0].model)
+            self._models = None
+            is_model_in_cycle = model() is not None
+        if is_model_in_cycle or not self._state.is_awake:
+            _collect_cycles()
+        self.platform.release_memory()
 
+    def _load_weights(self) -> None:
+        if self._state.has_weights and not self._models:
+            # Ranks compute together while they load, so one of them cannot begin again alone.
+            may_repeat = self._ranks.tensor_parallel.size == 1
+            self._models = load_pinned(self._state.files, self._builder.load, may_repeat=may_repeat)
 
-def verdict_on(work: Callable[[], CommandResult | None], peers: RankGroup = SINGLE_RANK) -> CommandResult:
-    """It fails on every rank if it fails on one."""
-    failure, verdict = None, None
-    try:
-        verdict = work()
-    except _SURVIVABLE as error:
-        failure = [(str(error) or repr(error)).encode(errors="replace").decode(), isinstance(error, ValueError)]
-    failure = next(filter(None, peers.exchange(failure)), None)
-    return CommandResult(str(failure[0]), bool(failure[1])) if failure else verdict or CommandResult()
+    def _build_step_loop(self) -> None:
+        models = self._models
+        if not models or not self._state.has_cache or self._step_loop:
+            return
+        self._capacity = self._capacity or self._builder.measure_capacity(models)
+        self._scheduler = self._scheduler or self._builder.new_scheduler(self._capacity)
+        self._kv_pools = self._kv_pools or self._builder.new_kv_pools(models, self._capacity)
+        self._step_loop = self._builder.new_step_loop(models, self._capacity, self._kv_pools, self._scheduler)
+
+    def _caches(self) -> Caches:
+        """Returns what a transfer reads or writes. The worker must be awake."""
+        assert self._step_loop
+        assert self._scheduler
+        pool = self._kv_pools[0]
+        tensors = [cache.data for cache in pool.caches]
+        if pool.routes is not None:
+            tensors.append(torch.from_numpy(pool.routes.view(np.int16)).view(len(tensors[0]), -1))
+        images = self._step_loop.pending.images
+        ops = self.platform.ops
+        return Caches(
+            scheduler=self._scheduler,
+            kv_tensors=tensors,
+            has_routed_experts=pool.routes is not None,
+            encoder_cache=images.cache if images else EncoderCache(),
+            empty_features=torch.empty(0, self._state.files.shape.hidden_size, dtype=ops.dtype, device=ops.device),
+        )
 
 
 def _collect_cycles() -> None:
-    was_frozen = gc.get_freeze_count()  # as a worker process is, once it has loaded
+    was_frozen = gc.get_freeze_count() > 0  # as a worker process is, once it has loaded
     gc.unfreeze()
     gc.collect()
     if was_frozen:

@@ -1,39 +1,42 @@
 """Drafted tokens in a step.
 
-Each is an entry of its own, of one token, after the entry that it continues. It is sampled like any other,
+Each is a separate entry of one token, after the entry that it continues. It is sampled like any other,
 and it counts only if the entry before it sampled that very token. So a draft cannot change an answer.
 """
 
 import dataclasses
 
 import numpy as np
-from numpy.typing import NDArray
 
-from continuo.managers.scheduler.step import Step, StepResult
+from continuo.managers.scheduler.step import BlockTableEntry, Bools, Step, StepResult
 
 
-def with_drafts(step: Step, drafts: dict[int, list[int]], new_blocks: list[tuple[int, int, int]]) -> Step:
-    """`drafts` is by row, for rows that sample."""
-    tokens = [[-1, *drafts.get(row, ())] for row in step.rows.tolist()]
-    entries = np.arange(len(tokens)).repeat([len(own) for own in tokens])
-    ahead = np.array([place for own in tokens for place in range(len(own))])
+def with_drafts(step: Step, drafts: dict[int, list[int]], new_blocks: list[BlockTableEntry]) -> Step:
+    """Returns the step with an entry added for each draft. `drafts` is by row, for rows that sample."""
+    tokens_by_entry = [[-1, *drafts.get(row, ())] for row in step.rows.tolist()]
+    # For each new entry: the old one that it is or continues, and how many tokens past that one it lies.
+    source = np.arange(len(tokens_by_entry)).repeat([len(tokens) for tokens in tokens_by_entry])
+    offsets = np.array([offset for tokens in tokens_by_entry for offset in range(len(tokens))])
+    is_draft = offsets > 0
+    counts = step.counts[source]
     return dataclasses.replace(
         step,
         new_blocks=np.concatenate([step.new_blocks, np.array(new_blocks, np.int64).reshape(-1, 3)]),
-        rows=step.rows[entries],
-        tenancies=step.tenancies[entries],
-        starts=step.starts[entries] + np.where(ahead > 0, step.counts[entries] - 1 + ahead, 0),
-        counts=np.where(ahead > 0, 1, step.counts[entries]),
-        samples=step.samples[entries],
-        drafts=np.array([token for own in tokens for token in own], np.int32),
+        rows=step.rows[source],
+        row_generations=step.row_generations[source],
+        starts=step.starts[source] + np.where(is_draft, counts - 1 + offsets, 0),
+        counts=np.where(is_draft, 1, counts),
+        samples=step.samples[source],
+        drafts=np.array([token for tokens in tokens_by_entry for token in tokens], np.int32),
     )
 
 
-def confirmed(step: Step, result: StepResult) -> NDArray[np.bool_]:
-    """The entries that are no drafts, or that are right and follow no wrong one."""
+def confirmed(step: Step, result: StepResult) -> Bools:
+    """Returns which entries count: those that are not drafts, and the right drafts that follow no wrong one."""
     assert step.drafts is not None
-    sampled = np.zeros(len(step.rows) + 1, np.int32)
-    sampled[1:][step.samples] = result.token_ids
+    sampled_before = np.zeros(len(step.rows) + 1, np.int32)  # what the entry before each one sampled
+    sampled_before[1:][step.samples] = result.token_ids
     is_draft = step.drafts >= 0
-    misses = (is_draft & (step.drafts != sampled[:-1])).cumsum()
-    return np.asarray(misses == np.maximum.accumulate(misses * ~is_draft))
+    misses_so_far = (is_draft & (step.drafts != sampled_before[:-1])).cumsum()
+    misses_before_sequence = np.maximum.accumulate(np.where(is_draft, 0, misses_so_far))
+    return np.asarray(misses_so_far == misses_before_sequence)

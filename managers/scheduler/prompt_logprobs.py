@@ -1,4 +1,4 @@
-"""Logprobs of a prompt's own tokens.
+"""Logprobs of a prompt's own tokens, here called scores.
 
 Each such token needs a row of logits, so a step scores no more of them than the runner has samples. That
 bounds the memory, however long the prompt. Scores are kept by position, so preemption loses none.
@@ -15,44 +15,58 @@ from continuo.managers.scheduler.step import Step, StepResult
 
 class PromptLogprobs:
     def __init__(self, scheduler: Scheduler, max_samples: int) -> None:
-        self._scheduler, self._max_samples = scheduler, max_samples
-        self._scoring: dict[int, Sequence] = {}  # by tenancy
+        self._scheduler = scheduler
+        self._max_samples = max_samples
+        self._scoring: dict[int, Sequence] = {}  # by row generation
 
     def add_scores(self, step: Step) -> Step:
-        """Marks the tokens to score, and shortens the chunks that have too many."""
+        """Returns the step with the tokens to score marked, and the chunks that have too many of them shortened."""
         for admission in step.admissions:
-            if (sequence := self._scheduler.running[admission.row]).scores is not None:
-                self._scoring[sequence.tenancy] = sequence
+            sequence = self._scheduler.running[admission.row]
+            if sequence.prompt_logprobs is not None:
+                self._scoring[sequence.row_generation] = sequence
         if not self._scoring:
             return step
-        self._scoring = {tenancy: s for tenancy, s in self._scoring.items() if _is_scoring(s, tenancy)}
-        counts, samples, scored = step.counts.copy(), step.samples.copy(), np.zeros_like(step.counts)
-        spare = self._max_samples - len(counts)  # every entry may have one
-        for at in np.flatnonzero(np.isin(step.tenancies, list(self._scoring))).tolist():
-            if counts[at] > spare + 1:
-                counts[at], samples[at] = spare + 1, False
-            spare -= counts[at] - 1
-            unscored = self._scoring[int(step.tenancies[at])].prompt_length - 1 - step.starts[at]
-            scored[at] = min(max(unscored, 0), counts[at])
+        self._scoring = {
+            generation: sequence for generation, sequence in self._scoring.items() if _is_scoring(sequence, generation)
+        }
+        counts = step.counts.copy()
+        samples = step.samples.copy()
+        scored = np.zeros_like(counts)
+        spare_samples = self._max_samples - len(counts)  # every entry may have one
+        for entry in np.flatnonzero(np.isin(step.row_generations, list(self._scoring))).tolist():
+            if counts[entry] > spare_samples + 1:
+                counts[entry] = spare_samples + 1
+                samples[entry] = False
+            spare_samples -= counts[entry] - 1
+            sequence = self._scoring[int(step.row_generations[entry])]
+            num_unscored = max(sequence.prompt_length - 1 - step.starts[entry], 0)
+            scored[entry] = min(num_unscored, counts[entry])
         return dataclasses.replace(step, counts=counts, samples=samples, scored=scored)
 
     def observe(self, step: Step, result: StepResult) -> None:
-        """Call it before the step is committed."""
+        """Keeps a step's scores, and reports each prompt that is complete. Call it before the step is committed."""
         if step.scored is None:
             return
         ends = step.scored.cumsum()
-        for at in np.flatnonzero(step.scored).tolist():
-            tenancy, start, count = int(step.tenancies[at]), int(step.starts[at]), int(step.scored[at])
-            if (sequence := self._scoring.get(tenancy)) is None or not _is_scoring(sequence, tenancy):
+        for entry in np.flatnonzero(step.scored).tolist():
+            generation = int(step.row_generations[entry])
+            sequence = self._scoring.get(generation)
+            if sequence is None or not _is_scoring(sequence, generation):
                 continue
-            assert sequence.scores is not None
-            scores = list(filter(None, result.scores[ends[at] - count : ends[at]]))
-            sequence.scores[start : start + count] = scores
+            assert sequence.prompt_logprobs is not None
+            start = int(step.starts[entry])
+            count = int(step.scored[entry])
+            scores = list(filter(None, result.scores[ends[entry] - count : ends[entry]]))
+            sequence.prompt_logprobs[start : start + count] = scores
             if len(scores) < count:
                 self._scheduler.abort(sequence.id, NOT_A_NUMBER)
-            elif len(sequence.scores) == sequence.prompt_length - 1:
-                self._scheduler.report.prompt_logprobs[sequence.id], sequence.scores = sequence.scores, None
+            elif len(sequence.prompt_logprobs) == sequence.prompt_length - 1:
+                self._scheduler.report.prompt_logprobs[sequence.id] = sequence.prompt_logprobs
+                sequence.prompt_logprobs = None
 
 
-def _is_scoring(sequence: Sequence, tenancy: int) -> bool:
-    return sequence.row is not None and sequence.tenancy == tenancy and sequence.scores is not None
+def _is_scoring(sequence: Sequence, row_generation: int) -> bool:
+    """Returns whether the sequence is still in the same row, with more of its prompt to score."""
+    is_running = sequence.row is not None and sequence.row_generation == row_generation
+    return is_running and sequence.prompt_logprobs is not None

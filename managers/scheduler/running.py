@@ -11,72 +11,85 @@ import numpy as np
 from continuo.managers.scheduler.sequence import Sequence, SortKey
 from continuo.managers.scheduler.step import Ints, Step
 
-_RANK = attrgetter("rank")
+_SORT_KEY = attrgetter("sort_key")
 
 
 class RunningBatch:
     def __init__(self, capacity: int) -> None:
-        self.ranked: list[Sequence] = []
-        self._order = array("q")  # the rows of `ranked`
-        self.sequence: dict[int, Sequence] = {}
-        self.computed = np.zeros(capacity, np.int64)  # tokens whose keys and values are in the cache
-        self.known = np.zeros(capacity, np.int64)
-        self.seated_length = np.zeros(capacity, np.int64)  # what was known on admission
-        self.release_length = np.zeros(capacity, np.int64)
+        self.capacity = capacity
+        self.by_row: dict[int, Sequence] = {}
+        self.ordered: list[Sequence] = []  # the most urgent first
+        self._ordered_rows = array("q")
+        self._free_rows = list(reversed(range(capacity)))
+        self._generations = itertools.count(1)
+        # The arrays are indexed by row.
+        self.num_computed_tokens = np.zeros(capacity, np.int64)  # those whose keys and values are in the cache
+        self.num_tokens = np.zeros(capacity, np.int64)
+        self.admitted_length = np.zeros(capacity, np.int64)  # its `num_tokens` on admission
+        self.release_length = np.zeros(capacity, np.int64)  # see `Sequence`
         self.num_blocks = np.zeros(capacity, np.int64)
-        self.tenancy = np.zeros(capacity, np.int64)  # unique to each admission; 0 for a free row
-        self._ids = np.zeros(capacity, np.int64)
-        self._token_ids = np.empty(capacity, object)
-        self._tenancies = itertools.count(1)
-        self._free = list(reversed(range(capacity)))
+        self.row_generation = np.zeros(capacity, np.int64)  # unique to each admission; 0 for a free row
+        self._sequence_ids = np.zeros(capacity, np.int64)
+        self._token_ids = np.empty(capacity, object)  # each sequence's own array
 
     @property
     def is_full(self) -> bool:
-        return not self._free
+        return not self._free_rows
 
     @property
-    def order(self) -> Ints:
-        return np.array(self._order, np.int64)
+    def ordered_rows(self) -> Ints:
+        """The rows of `ordered`."""
+        return np.array(self._ordered_rows, np.int64)
 
-    def count_ahead_of(self, rank: SortKey) -> int:
-        return bisect.bisect_left(self.ranked, rank, key=_RANK)
+    def count_ahead_of(self, sort_key: SortKey) -> int:
+        """Returns how many running sequences are more urgent than one with this key."""
+        return bisect.bisect_left(self.ordered, sort_key, key=_SORT_KEY)
 
-    def seat(self, sequence: Sequence, computed: int) -> int:
-        row = sequence.row = self._free.pop()
-        place = self.count_ahead_of(sequence.rank)
-        self.ranked.insert(place, sequence)
-        self._order.insert(place, row)
-        self.sequence[row] = sequence
-        self._ids[row], self._token_ids[row] = sequence.id, sequence.token_ids
-        self.computed[row] = computed
-        self.known[row] = self.seated_length[row] = len(sequence.token_ids)
+    def add(self, sequence: Sequence, num_computed_tokens: int) -> int:
+        """Puts a sequence that has its blocks into a free row, and returns the row."""
+        row = self._free_rows.pop()
+        sequence.row = row
+        sequence.row_generation = next(self._generations)
+        position = self.count_ahead_of(sequence.sort_key)
+        self.ordered.insert(position, sequence)
+        self._ordered_rows.insert(position, row)
+        self.by_row[row] = sequence
+        self._sequence_ids[row] = sequence.id
+        self._token_ids[row] = sequence.token_ids
+        self.num_computed_tokens[row] = num_computed_tokens
+        self.num_tokens[row] = len(sequence.token_ids)
+        self.admitted_length[row] = len(sequence.token_ids)
         self.release_length[row] = sequence.release_length
         self.num_blocks[row] = len(sequence.blocks)
-        self.tenancy[row] = sequence.tenancy = next(self._tenancies)
+        self.row_generation[row] = sequence.row_generation
         return row
 
-    def vacate(self, row: int) -> None:
-        sequence = self.sequence.pop(row)
-        place = self.count_ahead_of(sequence.rank)
-        del self.ranked[place], self._order[place]
-        sequence.row = self._token_ids[row] = None
-        self.tenancy[row] = 0
-        self._free.append(row)
+    def remove(self, row: int) -> None:
+        sequence = self.by_row.pop(row)
+        position = self.count_ahead_of(sequence.sort_key)
+        del self.ordered[position]
+        del self._ordered_rows[position]
+        sequence.row = None
+        self._token_ids[row] = None
+        self.row_generation[row] = 0
+        self._free_rows.append(row)
 
-    def append(self, rows: Ints, token_ids: list[int]) -> list[int]:
-        """Adds a token to each row's sequence, with no loop in Python. Returns the sequences' ids."""
-        deque(map(array.append, self._token_ids[rows].tolist(), token_ids), maxlen=0)
-        ids: list[int] = self._ids[rows].tolist()
-        return ids
+    def append_tokens(self, rows: Ints, token_ids: list[int]) -> list[int]:
+        """Adds a token to each row's sequence, and returns the sequences' ids."""
+        deque(map(array.append, self._token_ids[rows].tolist(), token_ids), maxlen=0)  # a loop that runs in C
+        sequence_ids: list[int] = self._sequence_ids[rows].tolist()
+        return sequence_ids
 
     def projected(self, in_flight: Step | None) -> tuple[Ints, Ints]:
-        """Each row's next position and its backlog of tokens, as they will be once `in_flight` is committed.
+        """Returns each row's next position and its number of pending tokens, as of when `in_flight` is committed.
 
         They are derived afresh from that step, so there is no count of tokens in flight to go wrong.
         """
-        computed, known = self.computed.copy(), self.known.copy()
+        num_computed_tokens = self.num_computed_tokens.copy()
+        num_tokens = self.num_tokens.copy()
         if in_flight is not None:
-            live = self.tenancy[in_flight.rows] == in_flight.tenancies
-            computed[in_flight.rows] += in_flight.counts * live
-            known[in_flight.rows] += in_flight.samples & live
-        return computed, np.minimum(known, self.release_length - 1) - computed  # a last token is never computed
+            is_live = self.row_generation[in_flight.rows] == in_flight.row_generations
+            num_computed_tokens[in_flight.rows] += np.where(is_live, in_flight.counts, 0)
+            num_tokens[in_flight.rows] += in_flight.samples & is_live  # one more for each that samples
+        num_computable = np.minimum(num_tokens, self.release_length - 1)  # a last token is never computed
+        return num_computed_tokens, num_computable - num_computed_tokens

@@ -7,6 +7,8 @@ start, and preemption gives up the count and the blocks but keeps the tokens.
 `schedule` hands out rows and blocks and returns a step. Only `commit` moves the counts. One step may
 be scheduled while another is in flight, and steps are committed in order. What a step computed for a
 sequence that has since left its row is ignored.
+
+The scheduler decides who runs, and how many tokens. Which blocks they use is the `KVCacheManager`'s matter.
 """
 
 import heapq
@@ -14,13 +16,13 @@ import itertools
 
 import numpy as np
 
-from continuo.configs.limits import BLOCK_SIZE, blocks_for
+from continuo.configs.limits import BLOCK_SIZE
 from continuo.managers.messages import Finish, Request, Stats, TokenBatch
-from continuo.managers.scheduler.block_pool import BlockPool
 from continuo.managers.scheduler.drafts import confirmed
+from continuo.managers.scheduler.kv_cache import ImportAllocation, KVCacheManager, PrefixMatch
 from continuo.managers.scheduler.running import RunningBatch
 from continuo.managers.scheduler.sequence import Sequence, SortKey
-from continuo.managers.scheduler.step import Ints, Step, StepResult
+from continuo.managers.scheduler.step import FAILED_TOKEN, BlockTableEntry, Bools, Ints, Step, StepResult
 
 _ABORTED = Finish("abort")
 NOT_A_NUMBER = Finish(
@@ -35,21 +37,28 @@ class Scheduler:
         max_num_seqs: int,
         token_budget: int,
         prefix_caching: bool = True,
-        chunks: bool = True,
+        chunked_prefill: bool = True,
         short_length: int = 0,
     ) -> None:
-        """Without `chunks`, a prompt runs in one step, so the budget must hold the longest."""
-        self._num_blocks, self._budget = num_blocks, token_budget
-        self._prefix_caching, self._chunks = prefix_caching and chunks, chunks
+        """Without `chunked_prefill`, a prompt runs in one step, so the budget must hold the longest.
+
+        `short_length` is LongRoPE's; see `Sequence`.
+        """
+        self._token_budget = token_budget
+        self._chunked_prefill = chunked_prefill
         self._short_length = short_length
-        self.pool = BlockPool(num_blocks)
-        self._rows = RunningBatch(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
-        self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[SortKey, int]] = []  # a heap of ids; aborted ones are skipped, even if the id is back
+        self.kv_cache = KVCacheManager(num_blocks, prefix_caching and chunked_prefill)
+        self._batch = RunningBatch(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
+        self._sequences: dict[int, Sequence] = {}  # running and waiting, by id
+        # A heap of sequence ids. An aborted one's entry stays, and is told by its key even if the id is back.
+        self._waiting: list[tuple[SortKey, int]] = []
         self._arrivals = itertools.count()
         self.report = TokenBatch()  # what has happened since `take_report`
-        self._may_end = {-1}  # every live stop token, and a failure; most steps sample none of them
-        self._preemptions = self._generated_tokens = self._drafted = self._accepted = 0
+        self._ending_tokens = {FAILED_TOKEN}  # with every live stop token; most steps sample none of them
+        self._num_preemptions = 0
+        self._num_generated_tokens = 0
+        self._num_drafted_tokens = 0
+        self._num_accepted_drafts = 0
 
     @property
     def has_work(self) -> bool:
@@ -57,217 +66,263 @@ class Scheduler:
 
     @property
     def running(self) -> dict[int, Sequence]:
-        """By row."""
-        return self._rows.sequence
+        """The running sequences, by row."""
+        return self._batch.by_row
 
-    def holds(self, sequence_id: int) -> bool:
+    def has_sequence(self, sequence_id: int) -> bool:
         return sequence_id in self._sequences
 
-    def has_waiting(self, priority: int) -> bool:
-        """Whether any sequence of this priority, or a more urgent one, waits."""
-        return any(rank[0] <= priority and sequence_id in self._sequences for rank, sequence_id in self._waiting)
-
     def add(self, request: Request) -> None:
-        self._may_end.update(request.sampling.stop_token_ids)
+        """Queues a sequence for each of the request's choices."""
+        self._ending_tokens.update(request.sampling.stop_token_ids)
         for choice in request.choices:
             sequence = Sequence(request, choice, next(self._arrivals), self._short_length)
             self._sequences[sequence.id] = sequence
             self.report.opened.append((choice, request.text))
-            if len(sequence.token_ids) >= sequence.max_length and sequence.scores is None:
+            if len(sequence.token_ids) >= sequence.max_length and sequence.prompt_logprobs is None:
                 self._finish(sequence, Finish("length"))
             else:
-                heapq.heappush(self._waiting, (sequence.rank, sequence.id))
+                heapq.heappush(self._waiting, (sequence.sort_key, sequence.id))
 
     def abort(self, sequence_id: int, ending: Finish = _ABORTED) -> None:
+        """Ends a sequence, running or waiting. An unknown id is ignored."""
         if sequence := self._sequences.get(sequence_id):
             self._finish(sequence, ending)
 
-    def preempt_for(self, priority: int) -> bool:
-        """A more urgent priority does not wait for room. False if no less urgent sequence runs."""
-        ranked = self._rows.ranked
-        if is_possible := bool(ranked) and ranked[-1].rank[0] > priority:
-            self._preempt(ranked[-1])
-        return is_possible
-
     def schedule(self, in_flight: Step | None = None) -> Step | None:
-        starts, backlog = self._rows.projected(in_flight)
-        grown = self._grow(starts, backlog)
-        admitted = self._admit(starts, backlog)
-        order = self._rows.order
-        rows = order[backlog[order] > 0]
+        """Returns the step that follows `in_flight`, or None if there is nothing to compute."""
+        batch = self._batch
+        starts, num_pending_tokens = batch.projected(in_flight)
+        grown = self._grow(starts, num_pending_tokens)
+        admitted = self._admit(starts, num_pending_tokens)
+        order = batch.ordered_rows
+        rows = order[num_pending_tokens[order] > 0]
         if not len(rows):
             return None
-        # Each sequence gets one token, and the rest of the budget goes by rank.
-        wanted = backlog[rows] - 1
-        counts = 1 + np.minimum(wanted, np.maximum(self._budget - len(rows) - (wanted.cumsum() - wanted), 0))
-        new_blocks = [n for s in admitted for place, block in enumerate(s.blocks) for n in (s.row, place, block)]
-        new_blocks += [n for s in grown if s.row is not None for n in (s.row, len(s.blocks) - 1, s.blocks[-1])]
+        # Each sequence gets one token, and the rest of the budget goes to the most urgent first.
+        extra_wanted = num_pending_tokens[rows] - 1
+        extra_left = self._token_budget - len(rows) - (extra_wanted.cumsum() - extra_wanted)
+        counts = 1 + np.minimum(extra_wanted, np.maximum(extra_left, 0))
+        wants_token = batch.admitted_length < batch.release_length  # or else it only scores its prompt
         return Step(
             admissions=tuple(sequence.admission(sequence.sampling) for sequence in admitted),
-            new_blocks=np.array(new_blocks, np.int64).reshape(-1, 3),
+            new_blocks=self.kv_cache.block_table_entries(admitted, grown),
             rows=rows,
-            tenancies=self._rows.tenancy[rows],
+            row_generations=batch.row_generation[rows],
             starts=starts[rows],
             counts=counts,
-            samples=(counts > wanted) & (self._rows.seated_length < self._rows.release_length)[rows],
+            samples=(counts > extra_wanted) & wants_token[rows],
         )
 
-    def make_room(self, row: int, count: int) -> tuple[int, list[tuple[int, int, int]]]:
-        """For up to `count` drafts, from blocks that nobody needs. Returns how many fit, and the step's new blocks."""
-        sequence, added = self._rows.sequence[row], []
-        known, blocks = len(sequence.token_ids), sequence.blocks
-        count = min(count, sequence.release_length - 1 - known)
-        while len(blocks) < blocks_for(known + count) and self.pool.num_free > len(self._sequences):
-            blocks.append(self.pool.take_one())
-            added.append((row, len(blocks) - 1, blocks[-1]))
-        self._rows.num_blocks[row] = len(blocks)
-        return min(count, len(blocks) * BLOCK_SIZE - known), added
-
     def commit(self, step: Step, result: StepResult) -> None:
-        valid = self._rows.tenancy[step.rows] == step.tenancies
+        """Moves the counts past a step, appends its tokens, and ends the sequences that are done."""
+        batch = self._batch
+        valid = batch.row_generation[step.rows] == step.row_generations
         if step.drafts is not None:
             valid &= confirmed(step, result)
-            self._drafted += int((step.drafts >= 0).sum())
-            self._accepted += int((step.drafts[valid] >= 0).sum())
-        rows, ends, samples = step.rows[valid], (step.starts + step.counts)[valid], step.samples[valid]
-        np.maximum.at(self._rows.computed, rows, ends)
-        np.maximum.at(self._rows.known, rows, ends + samples)
-        endings = self._append(rows[samples], np.flatnonzero(valid[step.samples]), result)
-        # Others may be waiting for a prompt's blocks. Generated ones are published together, on release.
-        for row in rows[ends <= self._rows.seated_length[rows]].tolist():
-            self._publish(self._rows.sequence[row], row)
-        for row in rows[ends + 1 >= self._rows.release_length[rows]].tolist():
-            sequence = self._rows.sequence[row]
+            self._num_drafted_tokens += int((step.drafts >= 0).sum())
+            self._num_accepted_drafts += int((step.drafts[valid] >= 0).sum())
+        rows = step.rows[valid]
+        ends = (step.starts + step.counts)[valid]
+        samples = step.samples[valid]
+        np.maximum.at(batch.num_computed_tokens, rows, ends)
+        np.maximum.at(batch.num_tokens, rows, ends + samples)
+        endings = self._append_tokens(rows[samples], np.flatnonzero(valid[step.samples]), result)
+        # Others may be waiting for a prompt's blocks. Generated ones are cached together, when they are freed.
+        for row in rows[ends <= batch.admitted_length[rows]].tolist():
+            self.kv_cache.cache_blocks(batch.by_row[row], int(batch.num_computed_tokens[row]))
+        for row in rows[ends + 1 >= batch.release_length[rows]].tolist():
+            sequence = batch.by_row[row]
             if sequence.release_length == sequence.max_length:
                 endings.setdefault(row, Finish("length"))
-            elif row not in endings:
+            elif row not in endings:  # it has outgrown LongRoPE's short factors
                 self._preempt(sequence)
-                sequence.begin_hashes()
+                sequence.restart_hashes()
         for row, ending in endings.items():
-            self._finish(self._rows.sequence[row], ending)
-
-    def _append(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Finish]:
-        """Gives each row its token from `result`, and returns the endings that they bring about."""
-        token_ids, endings = result.token_ids[indices].tolist(), {}
-        if not self._may_end.isdisjoint(token_ids):
-            kept = np.ones(len(rows), bool)
-            for at, token_id in [pair for pair in enumerate(token_ids) if pair[1] in self._may_end]:
-                row = int(rows[at])
-                if kept[at] and (token_id < 0 or token_id in self._rows.sequence[row].stop_token_ids):
-                    endings[row] = NOT_A_NUMBER if token_id < 0 else Finish("stop", token_id)
-                    kept[at:] &= rows[at:] != row
-                    kept[at] = token_id >= 0
-            rows, indices = rows[kept], indices[kept]
-            token_ids = result.token_ids[indices].tolist()
-        report = self.report
-        if result.logprobs:
-            places = enumerate(indices.tolist(), start=len(report.token_ids))
-            report.logprobs |= {place: result.logprobs[index] for place, index in places if index in result.logprobs}
-        report.sequence_ids += self._rows.append(rows, token_ids)
-        report.token_ids += token_ids
-        return endings
+            self._finish(batch.by_row[row], ending)
 
     def take_report(self) -> TokenBatch | None:
-        report, self.report = self.report, TokenBatch()
+        """Returns all that has happened since the last report, or None if nothing has."""
+        report = self.report
         if not (report.token_ids or report.opened or report.endings or report.cached_tokens or report.queue_seconds):
-            self.report = report
             return None
-        self._generated_tokens += len(report.token_ids)
+        self.report = TokenBatch()
+        self._num_generated_tokens += len(report.token_ids)
         report.stats = self.stats()
         return report
 
     def stats(self) -> Stats:
-        running, totals = (
-            len(self._rows.ranked),
-            (self._preemptions, self._generated_tokens, self._drafted, self._accepted),
+        num_running = len(self._batch.by_row)
+        return Stats(
+            running=num_running,
+            waiting=len(self._sequences) - num_running,
+            blocks_in_use=self.kv_cache.num_blocks - self.kv_cache.num_free_blocks,
+            preemptions=self._num_preemptions,
+            generated_tokens=self._num_generated_tokens,
+            drafted_tokens=self._num_drafted_tokens,
+            accepted_drafts=self._num_accepted_drafts,
+            num_blocks=self.kv_cache.num_blocks,
         )
-        return Stats(running, len(self._sequences) - running, self.pool.num_in_use, *totals, self._num_blocks)
 
-    def _grow(self, starts: Ints, backlog: Ints) -> list[Sequence]:
-        """Gives a block to each sequence that has filled its last, at the cost of the lowest ranked if need be."""
-        rows, order, grown = self._rows, self._rows.order, []
-        short = (backlog > 0) & (starts + backlog > rows.num_blocks * BLOCK_SIZE)
-        needy = [rows.sequence[row] for row in order[short[order]].tolist()]
-        is_tight = len(needy) > self.pool.num_free
-        for sequence in needy:
-            while is_tight and sequence.row is not None and not self.pool.num_free:
-                self._preempt(rows.ranked[-1])
+    def admit_drafts(self, row: int, count: int) -> tuple[int, list[BlockTableEntry]]:
+        """Makes space for up to `count` drafts in a row, from blocks that no sequence needs.
+
+        Returns how many fit, and what to add to the step's `new_blocks`.
+        """
+        sequence = self._batch.by_row[row]
+        num_tokens = len(sequence.token_ids)
+        count = min(count, sequence.release_length - 1 - num_tokens)
+        entries = self.kv_cache.append_draft_blocks(sequence, num_tokens + count, keep_free=len(self._sequences))
+        num_blocks = len(sequence.blocks)
+        self._batch.num_blocks[row] = num_blocks
+        return min(count, num_blocks * BLOCK_SIZE - num_tokens), entries
+
+    def admit_import(self, hashes: list[bytes], priority: int) -> ImportAllocation | None:
+        """Makes space for blocks from another worker, preempting less urgent sequences if need be.
+
+        Returns None if a sequence as urgent waits already, or if the running ones would have no block to grow by.
+        """
+        for (waiting_priority, _), sequence_id in self._waiting:
+            if waiting_priority <= priority and sequence_id in self._sequences:
+                return None
+        while True:
+            allocation = self.kv_cache.allocate_for_import(hashes, keep_free=len(self.running))
+            if allocation is not None or not self._preempt_for(priority):
+                return allocation
+
+    def _grow(self, starts: Ints, num_pending_tokens: Ints) -> list[Sequence]:
+        """Gives a block to each sequence that has filled its last, and returns those that got one."""
+        batch = self._batch
+        order = batch.ordered_rows
+        needs_block = (num_pending_tokens > 0) & (starts + num_pending_tokens > batch.num_blocks * BLOCK_SIZE)
+        rows = order[needs_block[order]]
+        if not len(rows):
+            return []
+        batch.num_blocks[rows] += 1  # or else the sequence is about to lose its row
+        sequences = [batch.by_row[row] for row in rows.tolist()]
+        if len(sequences) <= self.kv_cache.num_free_blocks:
+            self.kv_cache.append_block(sequences)
+            return sequences
+        grown = []
+        for sequence in sequences:  # the least urgent make way, down to this one itself
+            while sequence.row is not None and not self.kv_cache.num_free_blocks:
+                self._preempt(batch.ordered[-1])
             if sequence.row is not None:
-                sequence.blocks.append(self.pool.take_one())
-                rows.num_blocks[sequence.row] = len(sequence.blocks)
+                self.kv_cache.append_block([sequence])
                 grown.append(sequence)
         return grown
 
-    def _admit(self, starts: Ints, backlog: Ints) -> list[Sequence]:
-        """Seats waiting sequences in rank order while the step has tokens to spare, and fills in their counts."""
+    def _admit(self, starts: Ints, num_pending_tokens: Ints) -> list[Sequence]:
+        """Starts waiting sequences, the most urgent first, while the step has tokens to spare.
+
+        It fills in their rows of `starts` and `num_pending_tokens`.
+        """
+        batch = self._batch
         admitted: list[Sequence] = []
         deferred: list[tuple[SortKey, int]] = []
-        while self._waiting and len(deferred) < len(backlog):
-            rank, sequence_id = self._waiting[0]
-            if (sequence := self._sequences.get(sequence_id)) is None or sequence.rank != rank:
+        while self._waiting and len(deferred) < batch.capacity:
+            sort_key, sequence_id = self._waiting[0]
+            sequence = self._sequences.get(sequence_id)
+            if sequence is None or sequence.sort_key != sort_key:  # it was aborted
                 heapq.heappop(self._waiting)
                 continue
-            if (place := self._rows.count_ahead_of(sequence.rank)) == len(backlog):
+            num_ahead = batch.count_ahead_of(sort_key)
+            if num_ahead == batch.capacity:
                 break
-            ahead = self._rows.order[:place]
-            if backlog[ahead].sum() + (1 if self._chunks else len(sequence.token_ids)) > self._budget:
+            rows_ahead = batch.ordered_rows[:num_ahead]
+            fewest_tokens = 1 if self._chunked_prefill else len(sequence.token_ids)
+            if num_pending_tokens[rows_ahead].sum() + fewest_tokens > self._token_budget:
                 break
-            reusable = sequence.num_skippable // BLOCK_SIZE * self._prefix_caching
-            hit = self.pool.find_prefix(sequence.block_hashes(reusable)[:reusable])
-            if len(hit) < reusable and self._is_being_computed(sequence, len(hit), ahead):
+            match = self.kv_cache.match_prefix(sequence)
+            if not match.is_complete and self._is_being_computed(sequence, match.num_tokens // BLOCK_SIZE, rows_ahead):
                 deferred.append(heapq.heappop(self._waiting))
-            elif blocks := self._claim(sequence, hit):
+            elif (row := self._try_to_start(sequence, match)) is not None:
                 heapq.heappop(self._waiting)
-                sequence.blocks, sequence.num_published, cached = blocks, len(hit), len(hit) * BLOCK_SIZE
-                if cached and not sequence.has_run:
-                    self.report.cached_tokens[sequence.id] = min(cached, sequence.prompt_length)
-                sequence.has_run = True
-                row = self._rows.seat(sequence, cached)
-                starts[row], backlog[row] = cached, min(len(sequence.token_ids), sequence.max_length - 1) - cached
+                starts[row] = match.num_tokens
+                num_pending_tokens[row] = min(len(sequence.token_ids), sequence.max_length - 1) - match.num_tokens
                 admitted.append(sequence)
-            elif not self.preempt_for(sequence.rank[0]):
+            elif not self._preempt_for(sequence.priority):
                 break
         for entry in deferred:
             heapq.heappush(self._waiting, entry)
         return admitted
 
     def _is_being_computed(self, sequence: Sequence, index: int, rows: Ints) -> bool:
-        """Whether one of `rows` is at work on this block. Waiting for it computes a new prefix only once."""
-        at_block = (self._rows.computed[rows] // BLOCK_SIZE == index) & (
-            self._rows.seated_length[rows] // BLOCK_SIZE > index
-        )
+        """Returns whether one of `rows` is computing this block of the sequence. Waiting computes a prefix once."""
+        batch = self._batch
+        is_at_block = batch.num_computed_tokens[rows] // BLOCK_SIZE == index
+        will_fill_it = batch.admitted_length[rows] // BLOCK_SIZE > index
+        candidates = rows[is_at_block & will_fill_it].tolist()
         digest = sequence.block_hashes(index + 1)[index]
-        return any(self._rows.sequence[row].block_hashes(index + 1)[index] == digest for row in rows[at_block].tolist())
+        return any(batch.by_row[row].block_hashes(index + 1)[index] == digest for row in candidates)
 
-    def _claim(self, sequence: Sequence, hit: list[int]) -> list[int] | None:
-        """Room for all known tokens and the next, so that it is not preempted before it has gained one."""
-        if self._rows.is_full:
+    def _try_to_start(self, sequence: Sequence, match: PrefixMatch) -> int | None:
+        """Gives a waiting sequence its blocks and a row, which it returns, or changes nothing and returns None."""
+        # Space for one more token, so that it is not preempted before it has gained one.
+        num_tokens = min(len(sequence.token_ids) + 1, sequence.max_length - 1)
+        if self._batch.is_full or not self.kv_cache.allocate(sequence, match, num_tokens):
             return None
-        needed = blocks_for(min(len(sequence.token_ids) + 1, sequence.max_length - 1))
-        return self.pool.take(hit, needed - len(hit))
+        if match.num_tokens and not sequence.has_run:
+            self.report.cached_tokens[sequence.id] = min(match.num_tokens, sequence.prompt_length)
+        sequence.has_run = True
+        return self._batch.add(sequence, match.num_tokens)
 
-    def _publish(self, sequence: Sequence, row: int) -> None:
-        first, end = sequence.num_published, int(self._rows.computed[row]) // BLOCK_SIZE
-        if self._prefix_caching and end > first:
-            self.pool.publish(sequence.blocks[first:end], sequence.block_hashes(end)[first:end])
-            sequence.num_published = end
+    def _append_tokens(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Finish]:
+        """Gives each row the token at its index in `result`. Returns the endings that they bring about, by row."""
+        token_ids = result.token_ids[indices].tolist()
+        endings: dict[int, Finish] = {}
+        if not self._ending_tokens.isdisjoint(token_ids):
+            endings, kept = self._find_endings(rows, token_ids)
+            rows = rows[kept]
+            indices = indices[kept]
+            token_ids = result.token_ids[indices].tolist()
+        report = self.report
+        if result.logprobs:
+            for report_index, index in enumerate(indices.tolist(), start=len(report.token_ids)):
+                if index in result.logprobs:
+                    report.logprobs[report_index] = result.logprobs[index]
+        report.sequence_ids += self._batch.append_tokens(rows, token_ids)
+        report.token_ids += token_ids
+        return endings
+
+    def _find_endings(self, rows: Ints, token_ids: list[int]) -> tuple[dict[int, Finish], Bools]:
+        """Returns the endings that these tokens bring about, by row, and which of the tokens to keep."""
+        endings = {}
+        kept = np.ones(len(rows), bool)
+        for index, token_id in enumerate(token_ids):
+            if token_id not in self._ending_tokens or not kept[index]:
+                continue
+            row = int(rows[index])
+            has_failed = token_id == FAILED_TOKEN
+            if has_failed or token_id in self._batch.by_row[row].stop_token_ids:
+                endings[row] = NOT_A_NUMBER if has_failed else Finish("stop", token_id)
+                kept[index:] &= rows[index:] != row  # accepted drafts may follow it
+                kept[index] = not has_failed
+        return endings, kept
+
+    def _preempt_for(self, priority: int) -> bool:
+        """Preempts the least urgent running sequence if it is less urgent than `priority`. Returns whether it did."""
+        ordered = self._batch.ordered
+        if not ordered or ordered[-1].priority <= priority:
+            return False
+        self._preempt(ordered[-1])
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        self._preemptions += 1
-        heapq.heappush(self._waiting, (sequence.rank, sequence.id))
+        self._stop_running(sequence)
+        self._num_preemptions += 1
+        heapq.heappush(self._waiting, (sequence.sort_key, sequence.id))
 
     def _finish(self, sequence: Sequence, ending: Finish) -> None:
-        self._release(sequence)
+        self._stop_running(sequence)
         del self._sequences[sequence.id]
         self.report.endings[sequence.id] = ending
         if not self._sequences:
             self._waiting.clear()
-            self._may_end = {-1}
+            self._ending_tokens = {FAILED_TOKEN}
 
-    def _release(self, sequence: Sequence) -> None:
-        if sequence.row is not None:
-            self._publish(sequence, sequence.row)
-            self._rows.vacate(sequence.row)
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
+    def _stop_running(self, sequence: Sequence) -> None:
+        row = sequence.row
+        if row is not None:
+            self.kv_cache.free(sequence, int(self._batch.num_computed_tokens[row]))
+            self._batch.remove(row)

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from continuo.managers.messages import NO_EXTRAS, ModelExtras, Sampling, TokenLogprobs
 
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+BlockTableEntry = tuple[int, int, int]  # a row, an index in its block table, and the block
+
+FAILED_TOKEN = -1  # what is sampled when the logits are not numbers, or a mask allows no token
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,20 +28,20 @@ class Admission:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One forward pass. From `rows` on, the fields have an entry for each sequence in it."""
+    """One forward pass. From `rows` on, each field has an entry for every sequence in it, and for every draft."""
 
     admissions: tuple[Admission, ...]
-    new_blocks: Ints  # [count, 3]: a row, a place in its block table, and the block
+    new_blocks: Ints  # [count, 3]: each a `BlockTableEntry`
     rows: Ints
-    tenancies: Ints  # tell whether a row still holds the same sequence when the result comes
+    row_generations: Ints  # tell whether a row still holds the same sequence when the result comes
     starts: Ints  # the first position to compute
-    counts: Ints
-    samples: NDArray[np.bool_]  # whether the step reaches the sequence's last token, and so picks another
-    drafts: NDArray[np.int32] | None = None  # see drafts.py: each entry's drafted token, or -1
-    scored: Ints | None = None  # see scoring.py: how many of each entry's first tokens score the token after them
+    counts: Ints  # the number of tokens to compute
+    samples: Bools  # whether the step reaches the sequence's last token, and so picks another
+    drafts: NDArray[np.int32] | None = None  # see drafts.py: the entry's drafted token, or -1
+    scored: Ints | None = None  # see prompt_logprobs.py: how many of its first tokens score the token after them
 
     def positions(self) -> Ints:
-        """Of every token in the step."""
+        """Returns the position of every token in the step."""
         ends = self.counts.cumsum()
         positions: Ints = np.arange(ends[-1]) + (self.starts + self.counts - ends).repeat(self.counts)
         return positions
@@ -53,7 +57,7 @@ class TokenMasks:
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    token_ids: NDArray[np.int32]  # for each sequence that sampled; -1 if the logits were not numbers
+    token_ids: NDArray[np.int32]  # one for each entry that sampled, which may be `FAILED_TOKEN`
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `token_ids`
     scores: list[TokenLogprobs | None] = field(default_factory=list)  # for each scored token; None is a failure
     vectors: NDArray[np.float32] | None = None  # see pooling.py: one for each entry, in place of tokens

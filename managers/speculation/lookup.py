@@ -4,39 +4,44 @@ from continuo.managers.scheduler.sequence import Sequence
 
 
 class PromptLookup:
+    """A `Proposer` with no model, so it has nothing to process and its drafts cost nothing to make."""
+
     token_cost = 0.0
 
-    def __init__(self, lengths: range) -> None:
-        self._lengths = lengths
+    def __init__(self, ngram_lengths: range) -> None:
+        self._ngram_lengths = ngram_lengths
 
-    def has_idea(self, sequence: Sequence) -> bool:
-        return self._continuation(sequence, self._lengths[:1]) is not None
+    def can_propose(self, sequence: Sequence) -> bool:
+        return _find_continuation(sequence, self._ngram_lengths[:1]) is not None
 
-    def unread(self, sequence: Sequence) -> int:
+    def num_unprocessed_tokens(self, sequence: Sequence) -> int:
         return 0
 
-    def read(self, sequence: Sequence, count: int) -> None:
+    def process(self, sequence: Sequence, count: int) -> None:
         pass
 
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[list[int]]:
         drafts = []
         for sequence, count in wanted:
-            start = self._continuation(sequence, self._lengths)
+            start = _find_continuation(sequence, self._ngram_lengths)
             following = [] if start is None else sequence.token_ids[start : start + count].tolist()
             drafts.append((following * count)[:count])  # a match near the end is a loop, so it goes round again
         return drafts
 
-    @staticmethod
-    def _continuation(sequence: Sequence, lengths: range) -> int | None:
-        """The place after the latest of the longest matches."""
-        data, size = sequence.token_ids.tobytes(), sequence.token_ids.itemsize
-        found, end = None, len(data) - size
-        for length in lengths:
-            suffix = data[-length * size :]
-            while (at := data.rfind(suffix, 0, end)) > 0 and at % size:  # not on a token's boundary
-                end = at + len(suffix) - 1
-            if at < 0:
-                break
-            end = at + len(suffix)  # a longer match cannot end later
-            found = end // size
-        return found
+
+def _find_continuation(sequence: Sequence, ngram_lengths: range) -> int | None:
+    """Returns the position after the latest of the longest earlier matches of the sequence's end, if there is one."""
+    data = sequence.token_ids.tobytes()
+    token_bytes = sequence.token_ids.itemsize
+    position = None
+    end = len(data) - token_bytes
+    for length in ngram_lengths:
+        suffix = data[-length * token_bytes :]
+        offset = data.rfind(suffix, 0, end)
+        while offset > 0 and offset % token_bytes:  # not on a token's boundary
+            offset = data.rfind(suffix, 0, offset + len(suffix) - 1)
+        if offset < 0:
+            break
+        end = offset + len(suffix)  # a longer match cannot end later
+        position = end // token_bytes
+    return position

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from continuo.configs.settings import EngineSettings
-from continuo.engine.worker.platforms import base as platforms
+from continuo.engine.worker.platforms import cpu
 from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.platforms.resources import free_memory, usable_cores
 from continuo.managers.control_messages import DeviceAssignment
@@ -39,15 +39,15 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
     [(100, 8192, 50, 800), (100_000, 8192, 4096, 8192), (100_000, 131072, 8192, 131072)],
 )
 def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
-    monkeypatch.setattr(platforms, "free_memory", lambda: free * MIB)
+    monkeypatch.setattr(cpu, "free_memory", lambda: free * MIB)
     settings = EngineSettings(model="m")
-    room = platforms.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).room_for_cache(None)
+    room = cpu.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).kv_cache_budget(None)
     capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, room)
     assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
 
 
 def test_weights_beyond_free_memory_are_refused_before_loading(tiny, monkeypatch):
-    monkeypatch.setattr(platforms, "free_memory", lambda: 1000)
+    monkeypatch.setattr(cpu, "free_memory", lambda: 1000)
     with pytest.raises(ValueError, match=r"the weights need .* 16-bit --dtype or --quantization"):
         inline(tiny)
 

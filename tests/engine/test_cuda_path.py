@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from continuo.configs.settings import EngineSettings
 from continuo.engine.worker import builder
-from continuo.engine.worker.platforms import base as platforms
+from continuo.engine.worker.platforms import choice, cpu
 from continuo.engine.worker.platforms import cuda as cuda_platform
 from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.runner import sampler
@@ -85,14 +85,14 @@ def fail_to_capture(work):
     [(replay_nothing, "differs"), pytest.param(fail_to_capture, "not permitted", marks=pytest.mark.slow)],
 )
 def test_bad_graphs_give_a_warning_and_eager_answers(qwen3, monkeypatch, caplog, capture, cause):
-    monkeypatch.setattr(platforms, "_as_is", capture)
+    monkeypatch.setattr(cpu, "_capture_nothing", capture)
     assert tokens(qwen3, kernels="triton") == tokens(qwen3, kernels="reference")
     assert "without CUDA graphs" in caplog.text
     assert cause in caplog.text
 
 
 def test_enforce_eager_captures_nothing(qwen3, monkeypatch, caplog):
-    monkeypatch.setattr(platforms, "_as_is", fail_to_capture)
+    monkeypatch.setattr(cpu, "_capture_nothing", fail_to_capture)
     inline(qwen3, kernels="triton", enforce_eager=True).close()
     assert "without CUDA graphs" not in caplog.text
 
@@ -115,7 +115,7 @@ class NoBlockingUploads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("capture", [None, platforms._as_is])
+@pytest.mark.parametrize("capture", [None, cpu._capture_nothing])
 def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, capture, deterministic):
     events = []
 
@@ -152,7 +152,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (memory.free, memory.total))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(cuda_platform, "cuda_capture", lambda: None)
-    monkeypatch.setattr(platforms, "_why_not_cuda", lambda: None)
+    monkeypatch.setattr(choice, "_why_not_cuda", lambda: None)
     return memory
 
 
@@ -161,10 +161,10 @@ def size_pool(gpu, working_gib, **values):
         gpu.free -= (15 + working_gib) * GIB
 
     settings = EngineSettings(model="m", **values)
-    platform = platforms.choose_platform(settings, LLAMA_3_1_8B, DeviceAssignment())
+    platform = choice.choose_platform(settings, LLAMA_3_1_8B, DeviceAssignment())
     platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
     return fit_capacity(
-        settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.room_for_cache(largest_step)
+        settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.kv_cache_budget(largest_step)
     )
 
 
@@ -186,8 +186,8 @@ def test_a_model_that_does_not_fit_gets_the_numbers_and_the_flags(gpu, working_g
 
 
 def test_the_profiling_pass_runs_every_row_and_the_whole_budget(tiny, monkeypatch):
-    sizes, forward, room = [], builder.ModelRunner.forward, platforms.CpuPlatform.room_for_cache
-    monkeypatch.setattr(platforms.CpuPlatform, "room_for_cache", lambda self, step: room(self, step()))
+    sizes, forward, room = [], builder.ModelRunner.forward, cpu.CpuPlatform.kv_cache_budget
+    monkeypatch.setattr(cpu.CpuPlatform, "kv_cache_budget", lambda self, step: room(self, step()))
     monkeypatch.setattr(builder.ModelRunner, "forward", lambda self, s: sizes.append(s.counts) or forward(self, s))
     inline(tiny, max_num_seqs=7, max_num_batched_tokens=100).close()
     assert [(len(counts), counts.sum()) for counts in sizes] == [(7, 100)]

@@ -3,7 +3,7 @@
 import pytest
 
 from continuo import Engine
-from continuo.engine.worker.platforms.base import CpuPlatform
+from continuo.engine.worker.platforms.cpu import CpuPlatform
 from continuo.engine.worker.runner.draft_model import DraftModel
 from support.checkpoints import EOS, make_checkpoint
 from support.engines import answers, assert_drained, inline, random_prompt, stats
@@ -36,7 +36,7 @@ def config(request, tiny, stranger):
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    monkeypatch.setattr("continuo.managers.speculation.speculator._ALLOWANCE", 100)
+    monkeypatch.setattr("continuo.managers.speculation.speculator._ALLOWANCE_PER_STEP", 100)
     monkeypatch.setattr(CpuPlatform, "speculative_step_tokens", 64)
 
 
@@ -83,7 +83,7 @@ def test_a_draft_model_reads_a_long_prompt_bit_by_bit_and_only_if_that_can_pay(t
     monkeypatch.setattr(
         DraftModel,
         "_run",
-        lambda self, own, ends: read.append(ends[0] - self._computed(own[0])) or run(self, own, ends),
+        lambda self, own, ends: read.append(ends[0] - self._num_computed_tokens(own[0])) or run(self, own, ends),
     )
     config, params = {"model": tiny, "quantization": "int4"}, {"logit_bias": {9: 100}}
     with inline(tiny, speculative_config=config, max_num_batched_tokens=64) as engine:

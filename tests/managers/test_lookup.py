@@ -23,4 +23,4 @@ def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, shortest, cou
     sequence, lengths = Sequence(request, Choice(0), 0), range(shortest, 5)
     expected = by_definition(tokens, lengths, count)
     assert PromptLookup(lengths).propose([(sequence, count)]) == [expected]
-    assert PromptLookup(lengths).has_idea(sequence) == bool(expected)
+    assert PromptLookup(lengths).can_propose(sequence) == bool(expected)

@@ -31,10 +31,10 @@ class Guesser:
     def __init__(self, period):
         self.period = period
 
-    def has_idea(self, sequence):
+    def can_propose(self, sequence):
         return len(sequence.token_ids) % 7 > 0
 
-    def unread(self, sequence):
+    def num_unprocessed_tokens(self, sequence):
         return 0
 
     def propose(self, wanted):

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU."""
+"""The platform for an NVIDIA GPU."""
 
 import gc
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
 from continuo.configs.settings import EngineSettings
-from continuo.engine.worker.platforms.base import asked_dtype
+from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.worker.platforms.capacity import MemoryBudget, gib
 from continuo.kernels.cuda.graphs import cuda_capture
 from continuo.kernels.cuda.ops import TritonOps
@@ -23,18 +24,19 @@ class CudaPlatform:
     speculative_step_tokens = 128
     overlaps = True
 
-    def __init__(self, settings: EngineSettings, shape: ModelConfig, assignment: DeviceAssignment) -> None:
-        if assignment.device_index >= (visible := torch.cuda.device_count()):
-            raise ValueError(
+    def __init__(self, settings: EngineSettings, config: ModelConfig, assignment: DeviceAssignment) -> None:
+        visible = torch.cuda.device_count()
+        if assignment.device_index >= visible:
+            raise BadInputError(
                 f"each of the {assignment.local_world_size} worker processes needs a GPU, and {visible} are visible"
             )
         device = torch.device("cuda", assignment.device_index)
         properties = torch.cuda.get_device_properties(device)
-        narrow = torch.float16 if shape.stored_dtype == "float16" else torch.bfloat16
-        self.weight_dtype = asked_dtype(settings) or narrow
+        default_dtype = torch.float16 if config.stored_dtype == "float16" else torch.bfloat16
+        self.weight_dtype = asked_dtype(settings) or default_dtype
         self._utilization = settings.gpu_memory_utilization
         gc.collect()  # what an earlier engine in this process left in torch's cache is free too
-        self.give_back_memory()
+        self.release_memory()
         self._free_at_start, self._total = torch.cuda.mem_get_info(device)
         self._allowed = min(self._free_at_start, int(self._total * self._utilization))
         self._weight_bytes = 0
@@ -44,34 +46,41 @@ class CudaPlatform:
         )
         self.description = f"{properties.name}, {str(self.weight_dtype).removeprefix('torch.')}"
 
+    def set_device(self) -> None:
+        torch.cuda.set_device(self.ops.device)
+
     def check_weights_fit(self, needed: int) -> None:
         self._weight_bytes = needed
-        if self._weight_bytes + _GRAPHS_AND_SLACK > self._allowed:
-            raise ValueError(f"the model does not fit on the GPU. {self._account(gib(_GRAPHS_AND_SLACK))}")
+        if needed + _GRAPHS_AND_SLACK > self._allowed:
+            raise BadInputError(f"the model does not fit on the GPU. {self._explain(gib(_GRAPHS_AND_SLACK))}")
 
-    def room_for_cache(self, largest_step: Callable[[], object]) -> MemoryBudget:
+    def kv_cache_budget(self, largest_step: Callable[[], object]) -> MemoryBudget:
         torch.cuda.empty_cache()
         try:
-            held = largest_step()
+            buffers = largest_step()
         except torch.OutOfMemoryError:
-            raise ValueError(
-                f"the largest step does not fit on the GPU. {self._account('more than the rest')}"
-            ) from None
+            explanation = self._explain("more than the rest")
+            raise BadInputError(f"the largest step does not fit on the GPU. {explanation}") from None
         # The driver's count includes torch's cached peak, and what cuBLAS and Triton hold beside it.
-        used = self._free_at_start - torch.cuda.mem_get_info(self.ops.device)[0] + _GRAPHS_AND_SLACK
-        del held
+        free, _ = torch.cuda.mem_get_info(self.ops.device)
+        used = self._free_at_start - free + _GRAPHS_AND_SLACK
+        del buffers
         torch.cuda.empty_cache()
-        room = self._allowed - used
-        return MemoryBudget(room, room, room, self._account(gib(used - self._weight_bytes)))
+        left = self._allowed - used
+        return MemoryBudget(left, left, left, self._explain(gib(used - self._weight_bytes)))
 
-    def give_back_memory(self) -> None:
+    def memory_in_use(self) -> int:
+        return torch.cuda.memory_reserved(self.ops.device)
+
+    def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def _account(self, working: str) -> str:
+    def _explain(self, working_memory: str) -> str:
+        """Returns where the GPU's memory went, and the flags that would help."""
         return (
             f"The GPU has {gib(self._total)}, of which {gib(self._free_at_start)} was free, and "
             f"--gpu-memory-utilization {self._utilization:g} allows {gib(self._allowed)}. The weights need "
-            f"{gib(self._weight_bytes)} and working memory {working}. Raise --gpu-memory-utilization, lower "
+            f"{gib(self._weight_bytes)} and working memory {working_memory}. Raise --gpu-memory-utilization, lower "
             "--max-num-batched-tokens or --max-num-seqs, use --quantization or a 16-bit --dtype, or run with "
             "--device cpu."
         )

@@ -15,27 +15,31 @@ _ROOT = Path("/")
 
 
 def compute_threads(settings: EngineSettings, assignment: DeviceAssignment) -> int:
+    """Returns a worker's thread count: the user's, a cluster's, or else its share of this machine's cores."""
     return settings.threads or assignment.threads or max(1, usable_cores() // assignment.local_world_size)
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory for later."""
+    """Returns to the system the freed memory that glibc keeps for later. Other C libraries have no such call."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
+    """Returns the number of physical cores that the process's affinity and its cgroups' quotas allow."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A second thread on a core adds nothing to kernels that already fill its vector units.
     limits = [allowed, psutil.cpu_count(logical=False) or allowed]
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
-            limits.append(int(words[0]) // int(words[1]))  # rounded down: a throttled thread stalls the others
+            quota, period = map(int, words)
+            limits.append(quota // period)  # rounded down: a throttled thread stalls the others
     return max(1, min(limits))
 
 
 def free_memory(root: Path = _ROOT) -> int:
+    """Returns the bytes that the process could still allocate, by the machine's count and each cgroup's."""
     limits = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -50,19 +54,21 @@ def free_memory(root: Path = _ROOT) -> int:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 1 or 2. Any of them may set a limit."""
+    """Yields the folders of this process's cgroup and those above it, in version 1 or 2. Any may set a limit."""
     for line in _words(root / "proc/self/cgroup"):
         if line.count(":") < 2:
             continue
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            yield root / "sys/fs/cgroup" / (controller if controllers else "") / group
+        hierarchy = root / "sys/fs/cgroup" / (controller if controllers else "")
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            yield hierarchy / group
 
 
 def _words(path: Path) -> list[str]:
+    """Returns the words in a file, or none if it cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text().split()
     return []

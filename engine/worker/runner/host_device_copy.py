@@ -11,21 +11,22 @@ Array = NDArray[Any]
 
 
 def copy_to(target: Tensor, values: Array) -> None:
-    """`values` must already have the target's type. The caller may change them as soon as this returns."""
+    """Copies `values`, which must have the target's type. The caller may change them as soon as this returns."""
     target.copy_(_staged(values, target.device), non_blocking=True)
 
 
 def upload(values: Array, device: torch.device) -> Tensor:
-    """On a CPU the result shares `values`' memory."""
+    """Returns `values` as a tensor on the device. On a CPU it shares their memory."""
     return _staged(values, device).to(device, non_blocking=True)
 
 
 def scatter_rows(target: Tensor, rows: Array, values: Array) -> None:
+    """Does `target[rows] = values`."""
     target.index_copy_(0, upload(rows, target.device), upload(values, target.device))
 
 
 def start_download(source: Tensor) -> Callable[[], Array]:
-    """The function returned waits for this copy, and not for work that was launched after it."""
+    """Starts a copy to the host. Returns a function that waits for it, and not for work that was launched later."""
     if not source.is_cuda:
         return source.numpy
     host = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source, non_blocking=True)

@@ -1,4 +1,7 @@
-"""What some models read beside tokens. A feed puts a tensor into the model's state, and fills it for each step."""
+"""What some models read beside tokens.
+
+Each input puts a persistent tensor into the model's state, where a recorded pass finds it, and fills it for each step.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -16,91 +19,132 @@ from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import copy_to, scatter_rows, upload
 from continuo.kernels.ops import Batch
 from continuo.managers.messages import Image
-from continuo.managers.scheduler.step import Step
+from continuo.managers.scheduler.step import Admission, Ints, Step
 
 
 class ModelInput(Protocol):
-    def load(self, step: Step) -> None: ...
+    def load(self, step: Step) -> None:
+        """Fills the input for a step. It is called for every step, in order."""
 
 
 class AdapterInput:
+    """Gives each row its LoRA adapter, as an index and a weight. The weight is 0 for a row that has none."""
+
     def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, default_adapter: int = 0) -> None:
-        self._choices = state.adapters = torch.zeros(capacity.num_rows, 2, device=device)
-        self._default = default_adapter
+        self._choices = torch.zeros(capacity.num_rows, 2, device=device)
+        state.adapters = self._choices
+        self._default_adapter = default_adapter
 
     def load(self, step: Step) -> None:
-        if step.admissions:
-            chosen = [(admission.row, admission.extras.adapter or self._default) for admission in step.admissions]
-            rows, adapters = np.array(chosen).T
-            scatter_rows(self._choices, rows, np.stack([(adapters - 1).clip(0), adapters > 0], 1).astype(np.float32))
+        if not step.admissions:
+            return
+        rows = np.array([admission.row for admission in step.admissions])
+        adapters = [admission.extras.adapter or self._default_adapter for admission in step.admissions]
+        choices = [(adapter - 1, 1) if adapter else (0, 0) for adapter in adapters]
+        scatter_rows(self._choices, rows, np.array(choices, np.float32))
 
 
 class SegmentInput:
     """Gives an encoder each token's row in its table of token types and positions."""
 
-    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, shape: ModelConfig) -> None:
-        self._places = state.places = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
-        self._shape = shape
+    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, config: ModelConfig) -> None:
+        self._places = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
+        state.places = self._places
+        self._config = config
         self._by_row: dict[int, NDArray[np.int32]] = {}
 
     def load(self, step: Step) -> None:
         for admission in step.admissions:
-            self._by_row[admission.row] = places_of(self._shape, admission.token_ids, admission.extras.segments)
+            self._by_row[admission.row] = places_of(self._config, admission.token_ids, admission.extras.segments)
         entries = zip(step.rows.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True)
         places = np.concatenate([self._by_row[row][start : start + count] for row, start, count in entries])
         copy_to(self._places[: len(places)], places)
 
 
-class PoolerInput:
-    """A pooler, with how many of each sequence's first tokens it leaves out."""
+class LongRopeInput:
+    """Gives each token its row of a LongRoPE table: in the part with the short factors, or the long ones.
 
-    def __init__(self, pooler: Pooler, capacity: Capacity) -> None:
-        self._pooler = pooler
-        self._by_row = np.zeros(capacity.num_rows, np.int32)
-        self._skipped = self._by_row[:0]
+    A sequence's length on admission decides, since the scheduler admits it again when it outgrows `short_length`.
+    """
+
+    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, short_length: int) -> None:
+        self._rope_rows = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
+        state.long_rope_rows = self._rope_rows
+        self._short_length = short_length
+        self._offsets = np.zeros(capacity.num_rows, np.int64)  # where each row's part of the table begins
 
     def load(self, step: Step) -> None:
         for admission in step.admissions:
-            self._by_row[admission.row] = admission.extras.pooled_from
-        self._skipped = self._by_row[step.rows]
+            is_long = len(admission.token_ids) > self._short_length
+            self._offsets[admission.row] = self._short_length if is_long else 0
+        rope_rows = step.positions() + self._offsets[step.rows].repeat(step.counts)
+        copy_to(self._rope_rows[: len(rope_rows)], rope_rows.astype(np.int32))
+
+
+class PoolerInput:
+    """Calls a pooler, and tells it how many of each sequence's first tokens to leave out."""
+
+    def __init__(self, pooler: Pooler, capacity: Capacity) -> None:
+        self._pooler = pooler
+        self._skipped_by_row = np.zeros(capacity.num_rows, np.int32)
+        self._skipped_in_step = self._skipped_by_row[:0]
+
+    def load(self, step: Step) -> None:
+        for admission in step.admissions:
+            self._skipped_by_row[admission.row] = admission.extras.pooled_from
+        self._skipped_in_step = self._skipped_by_row[step.rows]
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._pooler(hidden, batch, upload(self._skipped, hidden.device))
+        return self._pooler(hidden, batch, upload(self._skipped_in_step, hidden.device))
 
 
 class ImageInput:
+    """Gathers the image features that a step's tokens stand for, and gives each token its index among them, or -1."""
+
     def __init__(
         self,
         state: ModelState,
         capacity: Capacity,
         device: torch.device,
-        shape: ModelConfig,
+        config: ModelConfig,
         features_of: Callable[[Image], Tensor],
     ) -> None:
-        assert shape.vision
-        self._features = state.image_features = torch.empty(capacity.max_tokens, shape.hidden_size, device=device)
-        self._indices = state.image_indices = torch.full((capacity.max_tokens,), -1, dtype=torch.int32, device=device)
-        self._token_id, self._features_of = shape.vision.token_id, features_of
-        self._images: dict[int, list[tuple[Image, NDArray[np.int64]]]] = {}  # by row, with their tokens' positions
-        self._ends = np.zeros(capacity.num_rows, np.int64)  # of each row's last image
-        self._is_blank = True
+        assert config.vision
+        self._features = torch.empty(capacity.max_tokens, config.hidden_size, device=device)
+        self._indices = torch.full((capacity.max_tokens,), -1, dtype=torch.int32, device=device)
+        state.image_features = self._features
+        state.image_indices = self._indices
+        self._image_token_id = config.vision.token_id
+        self._features_of = features_of
+        self._images: dict[int, list[tuple[Image, Ints]]] = {}  # by row, each with its tokens' positions
+        self._last_image_ends = np.zeros(capacity.num_rows, np.int64)
+        self._is_blank = True  # every index is -1
 
     def load(self, step: Step) -> None:
         for admission in step.admissions:
-            ids, images = admission.token_ids, admission.extras.images
-            self._images[admission.row] = [
-                (own, own.start + np.flatnonzero(ids[own.start : own.end] == self._token_id)) for own in images
-            ]
-            self._ends[admission.row] = images[-1].end if images else 0
-        entries = np.flatnonzero(step.starts < self._ends[step.rows]).tolist()
+            self._admit(admission)
+        entries = np.flatnonzero(step.starts < self._last_image_ends[step.rows]).tolist()
         if not entries and self._is_blank:
             return
-        indices, firsts, used = np.full(len(self._indices), -1, np.int32), step.counts.cumsum() - step.counts, 0
-        for at in entries:
-            for image, positions in self._images[int(step.rows[at])]:
-                low, high = positions.searchsorted([step.starts[at], step.starts[at] + step.counts[at]]).tolist()
-                self._features[used : used + high - low] = self._features_of(image)[low:high]
-                indices[firsts[at] + positions[low:high] - step.starts[at]] = range(used, used + high - low)
-                used += high - low
+        indices = np.full(len(self._indices), -1, np.int32)
+        entry_offsets = step.counts.cumsum() - step.counts  # among the step's tokens
+        num_gathered = 0
+        for entry in entries:
+            start = step.starts[entry]
+            for image, positions in self._images[int(step.rows[entry])]:
+                first, last = positions.searchsorted([start, start + step.counts[entry]]).tolist()
+                end = num_gathered + last - first
+                self._features[num_gathered:end] = self._features_of(image)[first:last]
+                indices[entry_offsets[entry] + positions[first:last] - start] = range(num_gathered, end)
+                num_gathered = end
         copy_to(self._indices, indices)
         self._is_blank = not entries
+
+    def _admit(self, admission: Admission) -> None:
+        images = admission.extras.images
+        located = []
+        for image in images:
+            is_image_token = admission.token_ids[image.start : image.end] == self._image_token_id
+            located.append((image, image.start + np.flatnonzero(is_image_token)))
+        self._images[admission.row] = located
+        self._last_image_ends[admission.row] = images[-1].end if images else 0

@@ -13,8 +13,14 @@ from continuo.engine.weights.load import LoadedModel
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import start_download
 from continuo.engine.worker.runner.inputs import InputBuffers
-from continuo.engine.worker.runner.long_rope import LongRopeInput
-from continuo.engine.worker.runner.model_inputs import AdapterInput, ImageInput, ModelInput, PoolerInput, SegmentInput
+from continuo.engine.worker.runner.model_inputs import (
+    AdapterInput,
+    ImageInput,
+    LongRopeInput,
+    ModelInput,
+    PoolerInput,
+    SegmentInput,
+)
 from continuo.engine.worker.runner.routed_experts import RoutedExpertsRecorder, new_route_table
 from continuo.engine.worker.runner.sampler import Sampler
 from continuo.kernels.ops import SCRATCH_BLOCKS, Batch, KVCache
@@ -22,23 +28,25 @@ from continuo.managers.messages import Image
 from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 
 # The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
-_WARM_TOKENS, _WARM_BYTES = 8192, 128 << 20
+_WARM_TOKENS = 8192
+_WARM_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class KvPool:
-    """What the blocks hold. It can outlive the weights that filled it."""
+class KVPool:
+    """The tensors that hold the blocks' contents. They can outlive the weights that filled them."""
 
     caches: list[KVCache]
-    routes: NDArray[np.uint16] | None = None
+    routes: NDArray[np.uint16] | None = None  # see routed_experts.py
 
 
-def new_pool(model: Model, num_blocks: int, keeps_routes: bool = False) -> KvPool:
+def new_kv_pool(model: Model, num_blocks: int, records_routes: bool = False) -> KVPool:
     caches = model.new_state(num_blocks, 1).caches
-    warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(cache.data[0].nbytes for cache in caches))
+    block_bytes = sum(cache.data[0].nbytes for cache in caches)
+    warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // block_bytes)
     for cache in caches:
         cache.data[:warm_blocks].zero_()
-    return KvPool(caches, new_route_table(model.shape, num_blocks) if keeps_routes else None)
+    return KVPool(caches, new_route_table(model.shape, num_blocks) if records_routes else None)
 
 
 class ModelRunner:
@@ -46,53 +54,70 @@ class ModelRunner:
         self,
         loaded: LoadedModel,
         capacity: Capacity,
-        pool: KvPool,
+        pool: KVPool,
         features_of: Callable[[Image], Tensor] | None = None,
         record: bool = True,
     ) -> None:
+        """Allocates the buffers and, with `record`, records the forward pass so that each step replays it."""
         model = loaded.model
-        self._pooler = PoolerInput(loaded.pooler, capacity) if loaded.pooler else None
-        self._ops = ops = model.ops
-        self._inputs = InputBuffers(capacity, ops.device)
-        self._sampler = Sampler(capacity.num_rows, capacity.max_samples, ops.device)
+        config = model.shape
+        device = model.ops.device
+        self._ops = model.ops
+        self._inputs = InputBuffers(capacity, device)
+        self._sampler = Sampler(capacity.num_rows, capacity.max_samples, device)
         state = model.new_state(1, capacity.max_model_len)
         state.caches = pool.caches
-        self._routes = None if pool.routes is None else RoutedExpertsRecorder(state, capacity, ops.device, pool.routes)
-        self._feeds: list[ModelInput] = [self._routes] if self._routes else []
+
+        self._model_inputs: list[ModelInput] = []
+        self._routes: RoutedExpertsRecorder | None = None
+        self._pooler: PoolerInput | None = None
+        if pool.routes is not None:
+            self._routes = RoutedExpertsRecorder(state, capacity, device, pool.routes)
+            self._model_inputs.append(self._routes)
         if loaded.has_adapters:
-            self._feeds.append(AdapterInput(state, capacity, ops.device, loaded.default_adapter))
-        if self._pooler:
-            self._feeds.append(self._pooler)
-        if model.shape.num_segments:
-            self._feeds.append(SegmentInput(state, capacity, ops.device, model.shape))
-        if short_length := model.shape.rope.short_length:
-            self._feeds.append(LongRopeInput(state, capacity, ops.device, short_length))
+            self._model_inputs.append(AdapterInput(state, capacity, device, loaded.default_adapter))
+        if loaded.pooler:
+            self._pooler = PoolerInput(loaded.pooler, capacity)
+            self._model_inputs.append(self._pooler)
+        if config.num_segments:
+            self._model_inputs.append(SegmentInput(state, capacity, device, config))
+        if config.rope.short_length:
+            self._model_inputs.append(LongRopeInput(state, capacity, device, config.rope.short_length))
         if features_of:
-            self._feeds.append(ImageInput(state, capacity, ops.device, model.shape, features_of))
+            self._model_inputs.append(ImageInput(state, capacity, device, config, features_of))
 
         def forward(batch: Batch) -> Tensor:
             return model.forward(batch, state)
 
-        scratched = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches]
-        kept = [blocks.clone() for blocks in scratched]
-        self._forward = ops.record(forward, self._inputs.capacity) if record and model.is_recordable else forward
-        for blocks, values in zip(scratched, kept, strict=True):
-            blocks.copy_(values)
+        self._forward: Callable[[Batch], Tensor] = forward
+        if record and model.is_recordable:
+            self._record(pool)
 
     def forward(self, step: Step) -> tuple[Batch, Tensor]:
+        """Launches a step's forward pass. Returns its batch and its logits, or hidden states if the model pools."""
         self._sampler.admit(step.admissions)
-        for feed in self._feeds:
-            feed.load(step)
+        for model_input in self._model_inputs:
+            model_input.load(step)
         batch = self._inputs.load(step)
         return batch, self._forward(batch)
 
     def sample(
         self, step: Step, batch: Batch, logits: Tensor, masks: TokenMasks | None = None
     ) -> Callable[[], StepResult]:
-        """Call it before the next `forward`. The function returned waits for the result."""
+        """Launches sampling or pooling, and returns a function that waits for it. Call it before the next `forward`."""
         if self._pooler:
-            vectors = start_download(self._pooler(logits, batch))
-            return lambda: StepResult(np.empty(0, np.int32), vectors=vectors())
+            wait_for_vectors = start_download(self._pooler(logits, batch))
+            return lambda: StepResult(np.empty(0, np.int32), vectors=wait_for_vectors())
         samples = self._ops.sample(logits, self._sampler.tables_with(masks), batch)
-        wait = self._sampler.start_reading(samples, step)
-        return self._routes.start_reading(step, wait) if self._routes else wait
+        wait_for_result = self._sampler.start_reading(samples, step)
+        if self._routes:
+            return self._routes.start_reading(step, wait_for_result)
+        return wait_for_result
+
+    def _record(self, pool: KVPool) -> None:
+        """Replaces the forward pass by a recording. That writes to the first blocks, which may hold cached values."""
+        scratch = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches]
+        saved = [blocks.clone() for blocks in scratch]
+        self._forward = self._ops.record(self._forward, self._inputs.largest_batch)
+        for blocks, values in zip(scratch, saved, strict=True):
+            blocks.copy_(values)

@@ -17,7 +17,7 @@ from continuo.managers.scheduler.step import Admission, Step, StepResult, TokenM
 
 class Sampler:
     def __init__(self, num_rows: int, max_samples: int, device: torch.device) -> None:
-        self.tables = SamplingTables(
+        self._tables = SamplingTables(
             rows=torch.zeros(num_rows, SAMPLING_ROW_WORDS, dtype=torch.int32, device=device),
             bias_ids=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32, device=device),
             bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.float32, device=device),
@@ -25,49 +25,58 @@ class Sampler:
             mask_indices=torch.full((max_samples,), -1, dtype=torch.int32, device=device),
             masks=torch.zeros(1, 1, dtype=torch.int32, device=device),
         )
-        self._num_logprobs = np.full((num_rows, 2), -1)  # for each row's output, and for its prompt
+        self._num_logprobs = np.full((num_rows, 2), -1)  # for each row's output and prompt; -1 asks for none
 
     def admit(self, admissions: Sequence[Admission]) -> None:
+        """Copies new sequences' parameters into their rows of the tables."""
         if not admissions:
             return
         rows = np.array([admission.row for admission in admissions])
         records = np.array([_sampling_row(admission) for admission in admissions], SAMPLING_ROW)
         self._num_logprobs[rows] = [_logprobs_wanted(admission.sampling) for admission in admissions]
-        scatter_rows(self.tables.rows, rows, records.view(np.int32).reshape(len(rows), -1))
+        scatter_rows(self._tables.rows, rows, records.view(np.int32).reshape(len(rows), -1))
         for admission in admissions:
-            row, sampling = admission.row, admission.sampling
+            row = admission.row
+            sampling = admission.sampling
             if biases := sampling.logit_bias:
-                copy_to(self.tables.bias_ids[row, : len(biases)], np.array(list(biases), np.int32))
-                copy_to(self.tables.bias_values[row, : len(biases)], np.array(list(biases.values()), np.float32))
-            if sampling.min_tokens and (stops := sampling.stop_token_ids):
-                copy_to(self.tables.stop_ids[row, : len(stops)], np.array(stops, np.int32))
+                copy_to(self._tables.bias_ids[row, : len(biases)], np.array(list(biases), np.int32))
+                copy_to(self._tables.bias_values[row, : len(biases)], np.array(list(biases.values()), np.float32))
+            stop_ids = sampling.stop_token_ids
+            if sampling.min_tokens and stop_ids:  # the op bans them until then
+                copy_to(self._tables.stop_ids[row, : len(stop_ids)], np.array(stop_ids, np.int32))
 
     def tables_with(self, masks: TokenMasks | None) -> SamplingTables:
+        """Returns the sampling op's tables for a step with these masks."""
         if masks is None:
-            return self.tables
-        indices, bits = (upload(array, self.tables.rows.device) for array in (masks.indices, masks.bits))
-        return dataclasses.replace(self.tables, mask_indices=indices, masks=bits)
+            return self._tables
+        device = self._tables.rows.device
+        indices = upload(masks.indices, device)
+        bits = upload(masks.bits, device)
+        return dataclasses.replace(self._tables, mask_indices=indices, masks=bits)
 
     def start_reading(self, samples: Tensor, step: Step) -> Callable[[], StepResult]:
-        wanted = self._num_logprobs[step.rows]  # copied now: the next step may give these rows to others
+        """Starts to copy the sampling op's output to the host. Returns a function that waits for the result."""
+        num_logprobs = self._num_logprobs[step.rows]  # copied now: the next step may give these rows to others
         wait = start_download(samples)
-        return lambda: _step_result(wait().view(SAMPLE)[:, 0], step, wanted)
+        return lambda: _step_result(wait().view(SAMPLE)[:, 0], step, num_logprobs)
 
 
-def _step_result(records: Array, step: Step, wanted: Array) -> StepResult:
+def _step_result(records: Array, step: Step, num_logprobs: Array) -> StepResult:
+    """Returns a step's result, from the sampling op's record for each row of logits."""
     scores: list[TokenLogprobs | None] = []
     if step.scored is not None:
-        drawn = (step.scored + step.samples).cumsum()[step.samples] - 1  # an entry's draw follows its scores
-        scored = zip(np.delete(records, drawn), wanted[:, 1].repeat(step.scored), strict=True)
+        sampled = (step.scored + step.samples).cumsum()[step.samples] - 1  # an entry's sample follows its scores
+        scored = zip(np.delete(records, sampled), num_logprobs[:, 1].repeat(step.scored), strict=True)
         scores = [None if record["token_id"] < 0 else _logprobs(record, count) for record, count in scored]
-        records = records[drawn]
-    counts = wanted[step.samples, 0]
+        records = records[sampled]
+    counts = num_logprobs[step.samples, 0]
     logprobs = {index: _logprobs(records[index], counts[index]) for index in np.flatnonzero(counts >= 0).tolist()}
     return StepResult(records["token_id"], logprobs, scores)
 
 
 def _logprobs(record: np.void, count: int) -> TokenLogprobs:
-    top_ids, top_logprobs = record["top_ids"][:count].tolist(), record["top_logprobs"][:count].tolist()
+    top_ids = record["top_ids"][:count].tolist()
+    top_logprobs = record["top_logprobs"][:count].tolist()
     return TokenLogprobs(float(record["logprob"]), int(record["rank"]), top_ids, top_logprobs)
 
 
@@ -76,6 +85,7 @@ def _logprobs_wanted(sampling: Sampling) -> list[int]:
 
 
 def _sampling_row(admission: Admission) -> tuple[float, ...]:
+    """Returns a sequence's values for the fields of `SAMPLING_ROW`."""
     sampling = admission.sampling
     key = hashlib.blake2b(f"{sampling.seed},{admission.choice_index}".encode(), digest_size=8).digest()
     derived = {

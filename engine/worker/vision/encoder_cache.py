@@ -1,4 +1,4 @@
-"""Images' features, by key. The least recently used go first, and none goes while it is pinned."""
+"""Caches images' features by key. The least recently used are evicted first, and none while it is pinned."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ class EncoderCache:
     def __init__(self) -> None:
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
         self._pins: Counter[bytes] = Counter()
-        self._bytes = 0
+        self._num_bytes = 0
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._features
@@ -22,18 +22,24 @@ class EncoderCache:
         return self._features[key]
 
     def add(self, key: bytes, features: Tensor) -> None:
-        if self._features.setdefault(key, features) is features:
-            self._bytes += features.nbytes
+        """Stores features, unless the key has some already. It evicts nothing."""
+        if key not in self._features:
+            self._features[key] = features
+            self._num_bytes += features.nbytes
 
     def pin(self, keys: Iterable[bytes]) -> None:
-        """They need not be here yet."""
+        """Protects these keys' features from eviction. They need not be here yet."""
         self._pins.update(keys)
 
     def unpin(self, keys: Iterable[bytes]) -> None:
         self._pins -= Counter(keys)
 
-    def make_room(self) -> bool:
-        for key in [key for key in self._features if key not in self._pins] if self._bytes > CACHE_BYTES else ():
-            if self._bytes > CACHE_BYTES:
-                self._bytes -= self._features.pop(key).nbytes
-        return self._bytes <= CACHE_BYTES
+    def evict_to_fit(self) -> bool:
+        """Evicts unpinned features until the cache is within its size, and returns whether it is."""
+        if self._num_bytes <= CACHE_BYTES:
+            return True
+        for key in [key for key in self._features if key not in self._pins]:
+            self._num_bytes -= self._features.pop(key).nbytes
+            if self._num_bytes <= CACHE_BYTES:
+                return True
+        return False

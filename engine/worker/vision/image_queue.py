@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from torch import Tensor
 from continuo.configs.limits import IDLE_WAIT_S
 from continuo.configs.model import Vision
 from continuo.engine.images.pixels import tiles_of
-from continuo.engine.models.vision.idefics3 import VisionTower
+from continuo.engine.models.vision.base import VisionTower
 from continuo.engine.worker.rank_group import RankGroup
 from continuo.engine.worker.runner.host_device_copy import upload
 from continuo.engine.worker.vision.encoder_cache import EncoderCache
@@ -21,90 +22,117 @@ from continuo.managers.messages import Choice, Image, Request
 
 logger = logging.getLogger(__name__)
 
+_FINISHED = object()
+
 
 @dataclass(slots=True, eq=False)
-class _Held:
+class _QueuedRequest:
     request: Request
-    choices: dict[int, Choice]  # those not aborted
-    work: Iterator[None] | None = None
+    choices: dict[int, Choice]  # those not aborted, by sequence id
+    encoding: Iterator[None] | None = None  # once it has begun; it yields after each piece of work
 
 
 class ImageQueue:
-    def __init__(self, tower: VisionTower, vision: Vision, device: torch.device, peers: RankGroup) -> None:
-        self._tower, self._vision, self._device, self._peers = tower, vision, device, peers
-        self._queue: deque[_Held] = deque()
-        self._held: dict[int, _Held] = {}  # by sequence id
+    def __init__(self, tower: VisionTower, vision: Vision, device: torch.device, ranks: RankGroup) -> None:
+        self._tower = tower
+        self._vision = vision
+        self._device = device
+        self._ranks = ranks
         self.cache = EncoderCache()
-        self._needs: dict[int, list[bytes]] = {}  # by sequence id, from when its encoding begins
+        self._queue: deque[_QueuedRequest] = deque()
+        self._by_sequence: dict[int, _QueuedRequest] = {}
+        self._pinned_keys: dict[int, list[bytes]] = {}  # by sequence id, from when its encoding begins
         self._is_idle = True
-        self._cutter = concurrent.futures.ThreadPoolExecutor(1, "continuo-images")
+        self._preprocessor = concurrent.futures.ThreadPoolExecutor(1, "continuo-images")
 
     @property
     def has_work(self) -> bool:
-        return bool(self._held)
+        return bool(self._by_sequence)
 
     def features_of(self, image: Image) -> Tensor:
         return self.cache[image.key]
 
     def add(self, request: Request) -> None:
-        held = _Held(request, {choice.sequence_id: choice for choice in request.choices})
-        self._held |= dict.fromkeys(held.choices, held)
-        is_known = all(image.key in self.cache for image in request.extras.images)
-        if is_known:  # it need not wait for others' images
-            self._begin(held)
-        self._queue.insert(0 if is_known else len(self._queue), held)
+        queued = _QueuedRequest(request, {choice.sequence_id: choice for choice in request.choices})
+        self._by_sequence |= dict.fromkeys(queued.choices, queued)
+        if all(image.key in self.cache for image in request.extras.images):
+            self._begin(queued)
+            self._queue.appendleft(queued)  # it need not wait for others' images
+        else:
+            self._queue.append(queued)
 
-    def take(self, sequence_id: int) -> Request | None:
-        """For a sequence that is aborted while it is here."""
-        if held := self._held.pop(sequence_id, None):
-            return replace(held.request, choices=[held.choices.pop(sequence_id)])
-        return None
+    def remove(self, sequence_id: int) -> Request | None:
+        """Takes an aborted sequence out of the queue. If it was there, returns it as a request of one choice."""
+        queued = self._by_sequence.pop(sequence_id, None)
+        if queued is None:
+            return None
+        return replace(queued.request, choices=[queued.choices.pop(sequence_id)])
 
-    def release(self, sequence_id: int) -> None:
-        if sequence_id in self._needs and sequence_id not in self._held:
-            self.cache.unpin(self._needs.pop(sequence_id))
+    def unpin(self, sequence_id: int) -> None:
+        """Lets an ended sequence's features be evicted, unless its id is in the queue again."""
+        if sequence_id in self._pinned_keys and sequence_id not in self._by_sequence:
+            self.cache.unpin(self._pinned_keys.pop(sequence_id))
 
     def advance(self, is_idle: bool) -> Iterator[tuple[Request, str | None]]:
-        """Does a little encoding. Yields the requests that are ready, each with the cause if it has failed."""
+        """Does a little encoding. Yields the requests that are ready, each with the cause if it has failed.
+
+        While the worker `is_idle`, it may block briefly, and may overfill the cache.
+        """
         self._is_idle = is_idle
         while self._queue:
-            held, failure = self._queue[0], None
-            if held.choices and held.work is None:
-                if not self.cache.make_room() and not is_idle:
-                    return  # running sequences hold the whole cache
-                self._begin(held)
+            queued = self._queue[0]
+            if not queued.choices:  # all were aborted
+                self._queue.popleft()
+                continue
+            if queued.encoding is None:
+                if not self.cache.evict_to_fit() and not is_idle:
+                    return  # running sequences pin the whole cache
+                self._begin(queued)
+            assert queued.encoding is not None
+            failure = None
             try:
-                if held.choices and held.work and next(held.work, True) is None:
+                if next(queued.encoding, _FINISHED) is not _FINISHED:
                     return
             except (OSError, ValueError, MemoryError) as error:
                 failure = f"an image could not be encoded: {error}"
             self._queue.popleft()
-            for sequence_id in held.choices:
-                del self._held[sequence_id]
-            if held.choices:
-                extras = held.request.extras
-                extras = replace(extras, images=tuple(replace(image, data=b"") for image in extras.images))
-                yield replace(held.request, choices=list(held.choices.values()), extras=extras), failure
+            for sequence_id in queued.choices:
+                del self._by_sequence[sequence_id]
+            yield _without_image_data(queued), failure
 
-    def _begin(self, held: _Held) -> None:
-        keys = [image.key for image in held.request.extras.images]
-        for sequence_id in held.choices:
-            self.cache.unpin(self._needs.get(sequence_id, ()))  # an id can be back already, after a recovery
-            self._needs[sequence_id] = keys
+    def _begin(self, queued: _QueuedRequest) -> None:
+        keys = [image.key for image in queued.request.extras.images]
+        for sequence_id in queued.choices:
+            self.cache.unpin(self._pinned_keys.get(sequence_id, ()))  # an id can be back already, after a recovery
+            self._pinned_keys[sequence_id] = keys
             self.cache.pin(keys)
-        held.work = self._encode_all(held.request)
+        queued.encoding = self._encode_all(queued.request)
 
     def _encode_all(self, request: Request) -> Iterator[None]:
         for image in request.extras.images:
             if image.key not in self.cache:
-                self.cache.add(image.key, (yield from self._encode(image, request.extras.adapter)))
+                features = yield from self._encode(image, request.extras.adapter)
+                self.cache.add(image.key, features)
 
     def _encode(self, image: Image, adapter: int) -> Generator[None, None, Tensor]:
-        cutting = self._cutter.submit(tiles_of, image.data, self._vision)
-        while not all(self._peers.exchange(bool(concurrent.futures.wait([cutting], IDLE_WAIT_S * self._is_idle).done))):
+        preprocessing = self._preprocessor.submit(tiles_of, image.data, self._vision)
+        while not self._is_done_on_all_ranks(preprocessing):
             yield
-        parts = []
-        for tiles in torch.split(upload(cutting.result(), self._device), self._tower.tiles_at_once):
-            parts.append((yield from self._tower.encode(tiles, adapter)))
-        logger.debug("encoded an image of %d tiles", len(cutting.result()))
-        return torch.cat(parts)
+        tiles = upload(preprocessing.result(), self._device)
+        features = []
+        for group in torch.split(tiles, self._tower.tiles_at_once):
+            features.append((yield from self._tower.encode(group, adapter)))
+        logger.debug("encoded an image of %d tiles", len(tiles))
+        return torch.cat(features)
+
+    def _is_done_on_all_ranks(self, future: concurrent.futures.Future[Any]) -> bool:
+        if self._is_idle:
+            concurrent.futures.wait([future], IDLE_WAIT_S)
+        return all(self._ranks.all_gather_object(future.done()))
+
+
+def _without_image_data(queued: _QueuedRequest) -> Request:
+    """Returns the request with only its live choices, and without the images' files, which are no longer needed."""
+    extras = queued.request.extras
+    images = tuple(replace(image, data=b"") for image in extras.images)
+    return replace(queued.request, choices=list(queued.choices.values()), extras=replace(extras, images=images))

@@ -3,13 +3,10 @@
 import msgspec
 import torch
 
-from continuo.engine.models.decoder import Decoder
-from continuo.engine.models.families import FAMILIES
-from continuo.engine.models.loader import LoadContext, Loader
-from continuo.engine.models.weights import Weights
-from continuo.engine.weights.load import LoadedModel
+from continuo.engine.models.loader import LoadContext, Weights
+from continuo.engine.weights.load import LoadedModel, build_family
 from continuo.engine.worker.platforms.capacity import Capacity
-from continuo.engine.worker.runner.runner import ModelRunner, new_pool
+from continuo.engine.worker.runner.runner import ModelRunner, new_kv_pool
 from continuo.kernels.cuda.ops import TritonOps
 from continuo.managers.messages import Choice, Request, Sampling, Submit
 from continuo.managers.scheduler.scheduler import Scheduler
@@ -29,9 +26,9 @@ class MetaWeights(Weights):
 def meta_worker(shape, deterministic=False, capture=None, bits=None):
     ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
     shape = msgspec.structs.replace(shape, num_layers=2)
-    model = LoadedModel(Decoder(Loader(LoadContext(ops, MetaWeights(), bits), shape, FAMILIES[shape.family].layout)))
+    model = LoadedModel(build_family(LoadContext(ops, MetaWeights(), bits), shape))
     capacity = Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256)
-    runner = ModelRunner(model, capacity, new_pool(model.model, capacity.num_blocks))
+    runner = ModelRunner(model, capacity, new_kv_pool(model.model, capacity.num_blocks))
     return plain_worker(Scheduler(30_000, 256, 8192), runner, overlap=True)
 
 

@@ -35,9 +35,9 @@ class FakeRunner:
     def forward(self, step):
         assert 0 < step.counts.min() <= step.counts.sum() <= self.budget
         assert len(set(step.rows.tolist())) <= self.seats
-        return (self.run(step),)
+        return None, self.run(step)
 
-    def sample(self, step, result, masks):
+    def sample(self, step, batch, result, masks):
         return lambda: result
 
     def run(self, step):

@@ -1,0 +1,83 @@
+"""The platform for a CPU."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from continuo.configs.errors import BadInputError
+from continuo.configs.model import ModelConfig
+from continuo.configs.settings import EngineSettings
+from continuo.engine.weights.reader import asked_dtype
+from continuo.engine.worker.platforms.capacity import MemoryBudget, gib
+from continuo.engine.worker.platforms.resources import compute_threads, free_memory, trim_heap
+from continuo.kernels.cpu.ops import CpuOps
+from continuo.kernels.ops import Ops
+from continuo.kernels.reference import ReferenceOps
+from continuo.managers.control_messages import DeviceAssignment
+
+_USUAL_POOL_BYTES = 4 << 30
+
+
+class CpuPlatform:
+    default_max_tokens = 256
+    speculative_step_tokens = 16
+    overlaps = False
+
+    def __init__(self, settings: EngineSettings, config: ModelConfig, assignment: DeviceAssignment) -> None:
+        threads = compute_threads(settings, assignment)
+        dtype = asked_dtype(settings)
+        self.weight_dtype = dtype or getattr(torch, config.stored_dtype)
+        self.ops = _cpu_ops(settings, torch.float32 if dtype == torch.float32 else torch.float16, threads)
+        self.description = f"{self.ops.name} kernels, {threads} threads"
+        self._local_world_size = assignment.local_world_size
+        self._process = psutil.Process()
+
+    def set_device(self) -> None:
+        """Does nothing, since there is only one."""
+
+    def check_weights_fit(self, needed: int) -> None:
+        free = free_memory()
+        if needed > free:
+            raise BadInputError(
+                f"only {gib(free)} of memory is free, and the weights need {gib(needed)}; "
+                "a 16-bit --dtype or --quantization makes them smaller"
+            )
+
+    def kv_cache_budget(self, largest_step: Callable[[], object]) -> MemoryBudget:
+        free = free_memory()
+        return MemoryBudget(
+            most=free,
+            # The prefix cache fills whatever it is given, and the host's memory is shared with other programs.
+            most_by_default=free // 2 // self._local_world_size,
+            usual=_USUAL_POOL_BYTES,
+            explanation=f"{gib(free)} of memory is free after loading the model.",
+        )
+
+    def memory_in_use(self) -> int:
+        return self._process.memory_info().rss
+
+    def release_memory(self) -> None:
+        if isinstance(self.ops, CpuOps):
+            self.ops.close_arena()
+        trim_heap()
+
+
+def _cpu_ops(settings: EngineSettings, dtype: torch.dtype, threads: int) -> Ops[Any]:
+    if settings.kernels == "reference":
+        return ReferenceOps(dtype)
+    if settings.kernels != "triton":
+        return CpuOps(dtype, threads, None if settings.kernels == "auto" else settings.kernels)
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise BadInputError("without a GPU, --kernels triton needs TRITON_INTERPRET=1, and is only for testing")
+    from continuo.kernels.cuda.ops import TritonOps
+
+    capture = None if settings.enforce_eager else _capture_nothing
+    return TritonOps(torch.device("cpu"), dtype, 2, settings.deterministic, capture)
+
+
+def _capture_nothing(work: Callable[[], object]) -> Callable[[], object]:
+    """Stands in for CUDA graph capture, so that interpreted batches are still padded to their buckets."""
+    return work
