@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.files import encoding_of
 from continuo.entrypoints.protocols.bodies import Json, parse_json
-from continuo.entrypoints.protocols.reply import TRANSLATIONS
+from continuo.entrypoints.protocols.routes import TRANSLATIONS
 
 # A row's id has the format's version, and says which line it answers, by that line's content.
 ROW_ID_PREFIX = "batch_req_v"
@@ -22,15 +22,17 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Job(NamedTuple):
+    """One line of the input."""
+
     id: str
     version_1_id: str  # which hashes the model's name too
     line_number: int
     text: str
     custom_id: Any
-    problem: str | None
+    problem: str | None  # why the line cannot be run
 
     def request(self) -> tuple[str, Json]:
-        """The URL and the body. Parsed bodies are large, so they are not kept."""
+        """Returns the URL and the body. It parses the line again, since parsed bodies are too large to keep."""
         line = parse_json(self.text, "the line")
         return line["url"], line["body"]
 
@@ -51,9 +53,10 @@ def read_jobs(path: Path, model: str) -> list[Job]:
                 raise InvalidRequestError("it is not UTF-8 text; save the file as UTF-8")
             line = parse_json(text, "it")
             custom_id = _custom_id(line)
-            if (first := first_lines.setdefault(custom_id, number)) != number:
-                raise InvalidRequestError(f"its custom_id is that of line {first}")
-            _check(line)
+            first_line = first_lines.setdefault(custom_id, number)
+            if first_line != number:
+                raise InvalidRequestError(f"its custom_id is that of line {first_line}")
+            _check_line(line)
         except InvalidRequestError as error:
             problem = str(error)
         jobs.append(Job(row_id, version_1_id, number, text, custom_id, problem))
@@ -68,7 +71,7 @@ def _row_id(version: int, content: str, occurrence: int) -> str:
 
 
 def _refuse_other_layouts(path: Path, lines: list[str]) -> None:
-    """Names a file that is JSON but not JSON Lines, since its lines' own errors would miss the cause."""
+    """Refuses a file that is JSON but not JSON Lines, since its lines' own errors would miss the cause."""
     if not lines or not (lines[0].startswith("[") or lines[0] == "{"):
         return
     text = "\n".join(lines)
@@ -101,7 +104,7 @@ def _custom_id(line: Json) -> str | int:
     return custom_id
 
 
-def _check(line: Json) -> None:
+def _check_line(line: Json) -> None:
     if str(line.get("method", "POST")).upper() != "POST":
         raise InvalidRequestError(f"its method must be POST, not {reprlib.repr(line['method'])}")
     if not isinstance(line.get("url"), str) or line["url"] not in TRANSLATIONS:

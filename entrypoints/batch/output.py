@@ -22,27 +22,28 @@ _VERSION = re.compile(rf"{ROW_ID_PREFIX}(\d{{1,9}})_")
 
 
 class OutputFile:
-    """Opening it changes no row."""
+    """The output file, locked against other runs. Opening it changes no row."""
 
     def __init__(self, path: Path, jobs: list[Job]) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} must be a regular file, so that a run can resume from it")
         self._path = path.resolve()
-        self._draft_path = self._path.with_name(f".{self._path.name}.part")
+        self._temp_path = self._path.with_name(f".{self._path.name}.part")
         self._order = [job.id for job in jobs]
         self._file = _open_locked(self._path, "a+b")
-        self.places: dict[str, tuple[int, int]] = {}  # each row's offset and size, by its job's id
+        self.spans: dict[str, tuple[int, int]] = {}  # each row's offset and size, by its job's id
         self.num_version_1_rows = 0
         self._provenances: list[Provenance] = []
         self._has_rows_to_drop = False
         try:
-            self._draft_path.unlink(missing_ok=True)  # a killed run's
+            self._temp_path.unlink(missing_ok=True)  # a killed run's
             self._read_earlier_rows(jobs)
         except BaseException:
             self.close()
             raise
 
     def check_provenance(self, now: Provenance) -> None:
+        """Refuses to go on if another model, or other settings, made any of the earlier rows."""
         for earlier in self._provenances:
             if found := differences(earlier, now):
                 raise ValueError(
@@ -51,12 +52,13 @@ class OutputFile:
                 )
 
     def drop_failed_rows(self) -> None:
-        """Call it before the first `append`."""
+        """Removes the rows that are torn, repeated or hold an error. Call it before the first `append`."""
         if self._has_rows_to_drop:
             self._rewrite()
 
     def append(self, job_id: str, row: bytes) -> None:
-        self.places[job_id] = self._file.seek(0, os.SEEK_END), len(row) + 1
+        offset = self._file.seek(0, os.SEEK_END)
+        self.spans[job_id] = offset, len(row) + 1
         self._file.write(row + b"\n")
         self._file.flush()
 
@@ -65,7 +67,7 @@ class OutputFile:
 
     def sort(self) -> None:
         """Puts the rows in the order of the input. If that fails, the file is as it was."""
-        if list(self.places) != self._order:
+        if list(self.spans) != self._order:
             self._rewrite()
 
     def close(self) -> None:
@@ -79,9 +81,9 @@ class OutputFile:
                 row = _successful_row(data)
                 if row and row["id"] not in job_ids:
                     raise _ForeignRowError
-                if row and job_ids[row["id"]] not in self.places and data.endswith(b"\n"):
+                if row and job_ids[row["id"]] not in self.spans and data.endswith(b"\n"):
                     self._note_provenance(row)
-                    self.places[job_ids[row["id"]]] = offset, len(data)
+                    self.spans[job_ids[row["id"]]] = offset, len(data)
                 else:
                     self._has_rows_to_drop = True
             except (_ForeignRowError, msgspec.ValidationError):
@@ -96,47 +98,50 @@ class OutputFile:
     def _note_provenance(self, row: dict[str, Any]) -> None:
         if row["id"].startswith(f"{ROW_ID_PREFIX}1_"):
             self.num_version_1_rows += 1
-        elif (provenance := msgspec.convert(row.get("made_by"), Provenance)) not in self._provenances:
+            return
+        provenance = msgspec.convert(row.get("made_by"), Provenance)
+        if provenance not in self._provenances:
             self._provenances.append(provenance)
 
     def _rewrite(self) -> None:
-        draft = _open_locked(self._draft_path, "x+b")
+        temp_file = _open_locked(self._temp_path, "x+b")
         try:
-            os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode)
-            places = self._copy_rows(draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-            self._draft_path.replace(self._path)
+            os.fchmod(temp_file.fileno(), os.fstat(self._file.fileno()).st_mode)
+            spans = self._copy_rows(temp_file)
+            temp_file.flush()
+            os.fsync(temp_file.fileno())
+            self._temp_path.replace(self._path)
         except BaseException:
-            _close(draft)
-            self._draft_path.unlink(missing_ok=True)
+            _close(temp_file)
+            self._temp_path.unlink(missing_ok=True)
             raise
         self._file.close()
-        self._file, self.places = draft, places
+        self._file = temp_file
+        self.spans = spans
         self._has_rows_to_drop = False
 
     def _copy_rows(self, target: BinaryIO) -> dict[str, tuple[int, int]]:
-        places = {}
-        for job_id in filter(self.places.__contains__, self._order):
-            offset, size = self.places[job_id]
-            places[job_id] = target.tell(), size
+        spans = {}
+        for job_id in filter(self.spans.__contains__, self._order):
+            offset, size = self.spans[job_id]
+            spans[job_id] = target.tell(), size
             target.write(os.pread(self._file.fileno(), size, offset))
-        return places
+        return spans
 
 
 class _ForeignRowError(Exception):
-    pass
+    """The file has a line that no run of this input wrote."""
 
 
 def _successful_row(data: bytes) -> dict[str, Any] | None:
-    """Returns None for a row of ours that is torn or holds an error."""
+    """Returns a parsed row, or None for a row of ours that is torn or holds an error."""
     try:
         row: dict[str, Any] = json.loads(data)
         version = _VERSION.match(row["id"])
         has_failed = bool(row["error"])
     except (ValueError, KeyError, TypeError, RecursionError):
-        begun = data.strip(b"\0 \r\n")  # a power cut can leave zeros
-        if begun.startswith(_ROW_START) or _ROW_START.startswith(begun):
+        start = data.strip(b"\0 \r\n")  # a power cut can leave zeros
+        if start.startswith(_ROW_START) or _ROW_START.startswith(start):
             return None
         raise _ForeignRowError from None
     if not version:

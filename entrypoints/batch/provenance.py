@@ -1,4 +1,4 @@
-"""What made a row: the model, by its content, and the settings that shape an answer."""
+"""Records what made a row: the model, by its content, and the settings that shape an answer."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ _TEMPLATE = "--chat-template"
 
 class Provenance(msgspec.Struct, frozen=True):
     model: dict[str, str]  # a digest of each part
-    settings: dict[str, Any]  # but for those at their defaults, so that a new setting leaves old rows valid
+    settings: dict[str, Any]  # only those not at their defaults, so that a new setting leaves old rows valid
 
 
 def provenance_of(client: EngineClient) -> Provenance:
@@ -52,7 +52,7 @@ def provenance_of(client: EngineClient) -> Provenance:
 
 
 def differences(earlier: Provenance, now: Provenance) -> list[str]:
-    """Says in what ways the earlier rows were made otherwise."""
+    """Returns a phrase for each way in which the earlier rows were made otherwise."""
     found = []
     compared = dict.fromkeys([*earlier.model, _TEMPLATE])  # an adapter that is new made none of those rows
     if parts := [part for part in compared if earlier.model.get(part) != now.model.get(part)]:
@@ -65,4 +65,8 @@ def differences(earlier: Provenance, now: Provenance) -> list[str]:
 
 def _shown(provenance: Provenance, name: str) -> str:
     value = provenance.settings.get(name, SETTINGS[name].default if name in SETTINGS else None)
-    return "on" if value is True else "off" if value is None or value is False else str(value)
+    if value is True:
+        return "on"
+    if value is None or value is False:
+        return "off"
+    return str(value)

@@ -1,4 +1,4 @@
-"""Stands before every method, a plugin's own too: the API key, errors as status codes, and a line in the log."""
+"""Wraps every method, a plugin's own too: checks the API key, turns errors into status codes, and logs the call."""
 
 import asyncio
 import contextlib
@@ -10,105 +10,111 @@ from typing import Any
 
 import grpc
 
-from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.entrypoints.http.access import Key
-from continuo.entrypoints.protocols.errors import openai_error
+from continuo.configs.errors import AuthenticationError
+from continuo.entrypoints.grpc.errors import grpc_error
+from continuo.entrypoints.http.access import ApiKey
+from continuo.entrypoints.protocols.errors import EXPECTED_ERRORS
 
 logger = logging.getLogger(__name__)
 
-_OPEN = "/grpc.health.v1.Health/"
-_CODES = {
-    400: "INVALID_ARGUMENT",
-    404: "NOT_FOUND",
-    413: "RESOURCE_EXHAUSTED",
-    429: "RESOURCE_EXHAUSTED",
-    503: "UNAVAILABLE",
-}
+_HEALTH_PREFIX = "/grpc.health.v1.Health/"  # probes have no key
 
 
 class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    def __init__(self, key: Key | None) -> None:
+    def __init__(self, key: ApiKey | None) -> None:
         self._key = key
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if (handler := await continuation(details)) is None or details.method.startswith(_OPEN):
+        handler = await continuation(details)
+        if handler is None or details.method.startswith(_HEALTH_PREFIX):
             return handler
-        kind = "_".join("stream" if own else "unary" for own in (handler.request_streaming, handler.response_streaming))
+        request_kind = "stream" if handler.request_streaming else "unary"
+        response_kind = "stream" if handler.response_streaming else "unary"
+        kind = f"{request_kind}_{response_kind}"
         behaviour = getattr(handler, kind)
-        headers = [
-            (name.encode(), own.encode()) for name, own in details.invocation_metadata or () if isinstance(own, str)
-        ]
-        if self._key and not self._key.opens(headers):
+        metadata = details.invocation_metadata or ()
+        headers = [(name.encode(), value.encode()) for name, value in metadata if isinstance(value, str)]
+        if self._key and not self._key.matches(headers):
             behaviour = _refuse
         elif inspect.iscoroutinefunction(behaviour) or inspect.isasyncgenfunction(behaviour):
-            behaviour = _explained(behaviour, details.method)
+            behaviour = _wrap_async(behaviour, details.method)
         else:
-            behaviour = _explained_on_a_thread(behaviour, details.method, handler.response_streaming)
-        return getattr(grpc, f"{kind}_rpc_method_handler")(
-            behaviour, handler.request_deserializer, handler.response_serializer
-        )
+            behaviour = _wrap_sync(behaviour, details.method, handler.response_streaming)
+        new_handler = getattr(grpc, f"{kind}_rpc_method_handler")
+        return new_handler(behaviour, handler.request_deserializer, handler.response_serializer)
 
 
 async def _refuse(request: Any, context: Any) -> None:
-    await context.abort(
-        grpc.StatusCode.UNAUTHENTICATED, "the API key is missing or wrong; send `authorization: Bearer KEY`"
-    )
+    error = AuthenticationError("the API key is missing or wrong; send `authorization: Bearer KEY`")
+    await context.abort(*grpc_error(error))
 
 
-def _explained(behaviour: Any, method: str) -> Callable[[Any, Any], Awaitable[Any]]:
+def _wrap_async(behaviour: Any, method: str) -> Callable[[Any, Any], Awaitable[Any]]:
+    """Returns a coroutine function that runs an async method, and reports how it ended."""
+
     async def call(request: Any, context: Any) -> Any:
-        began, outcome = time.monotonic(), "OK"
+        started_at = time.monotonic()
+        outcome = "OK"
         try:
             if inspect.iscoroutinefunction(behaviour):
                 return await behaviour(request, context)
-            # Written out here, so that a cancellation or a deadline closes the generator at once.
+            # The replies are written here, so that a cancellation or a deadline closes the generator at once.
             async with contextlib.aclosing(behaviour(request, context)) as replies:
                 async for reply in replies:
                     await context.write(reply)
             return None
-        except (asyncio.CancelledError, grpc.aio.BaseError) as error:
-            outcome = "CANCELLED" if isinstance(error, asyncio.CancelledError) else "ended early"
+        except asyncio.CancelledError:
+            outcome = "CANCELLED"
+            raise
+        except grpc.aio.BaseError:
+            outcome = "ended early"
             raise
         except Exception as error:
-            outcome, message = _status_of(error, method)
-            await context.abort(getattr(grpc.StatusCode, outcome), message)
+            code, message = _report(error, method)
+            outcome = code.name
+            await context.abort(code, message)
         finally:
-            logger.info("gRPC %s: %s in %.2f s", method, outcome, time.monotonic() - began)
+            _log_call(method, outcome, started_at)
 
     return call
 
 
-def _explained_on_a_thread(behaviour: Any, method: str, streams: bool) -> Callable[[Any, Any], Any]:
-    """For a plain function, whose exception grpc would send to the client as it is."""
+def _wrap_sync(behaviour: Any, method: str, streams: bool) -> Callable[[Any, Any], Any]:
+    """Wraps a plain function, which grpc runs on a thread, and whose exception it would send to the client as it is."""
 
     @contextlib.contextmanager
-    def explaining(context: Any) -> Iterator[None]:
-        began, outcome = time.monotonic(), "OK"
+    def reporting(context: Any) -> Iterator[None]:
+        started_at = time.monotonic()
+        outcome = "OK"
         try:
             yield
         except grpc.aio.BaseError:
             outcome = "ended early"
             raise
         except Exception as error:
-            outcome, message = _status_of(error, method)
-            context.abort(getattr(grpc.StatusCode, outcome), message)
+            code, message = _report(error, method)
+            outcome = code.name
+            context.abort(code, message)
         finally:
-            logger.info("gRPC %s: %s in %.2f s", method, outcome, time.monotonic() - began)
+            _log_call(method, outcome, started_at)
 
     def call(request: Any, context: Any) -> Any:
-        with explaining(context):
+        with reporting(context):
             return behaviour(request, context)
 
     def stream(request: Any, context: Any) -> Iterator[Any]:
-        with explaining(context):
+        with reporting(context):
             yield from behaviour(request, context)
 
     return stream if streams else call
 
 
-def _status_of(error: Exception, method: str) -> tuple[str, str]:
-    """Returns a status code's name and a message for the client, and logs an error that is a bug."""
-    status, body = openai_error(error)
-    if status == 500 and not isinstance(error, EngineError | InvalidRequestError):
+def _report(error: Exception, method: str) -> tuple[grpc.StatusCode, str]:
+    """Returns the status code and the message for the client, and logs an error that is a bug."""
+    if not isinstance(error, EXPECTED_ERRORS):
         logger.error("%s failed", method, exc_info=error)
-    return _CODES.get(status, "INTERNAL"), body["error"]["message"][:2000]
+    return grpc_error(error)
+
+
+def _log_call(method: str, outcome: str, started_at: float) -> None:
+    logger.info("gRPC %s: %s in %.2f s", method, outcome, time.monotonic() - started_at)

@@ -15,7 +15,7 @@ from continuo.engine.plugins.registry import find_category
 from continuo.entrypoints.grpc import speech_services, text_services
 from continuo.entrypoints.grpc.guard import Guard
 from continuo.entrypoints.hosting.catalog import USABLE, Catalog
-from continuo.entrypoints.http.access import Key
+from continuo.entrypoints.http.access import ApiKey
 
 logger = logging.getLogger(__name__)
 
@@ -35,24 +35,30 @@ _OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # how often clients may ping
 }
-_LAST_WORDS_S = 1.0  # for calls that draining has ended to send their errors
+_STOP_GRACE_S = 1.0  # for calls that draining has ended to send their errors
 
 
 class GrpcServer:
-    """Build it on the running loop."""
+    """The gRPC server and its health service. Build it on the running loop."""
 
-    def __init__(self, catalog: Catalog, host: str) -> None:
-        self._catalog, settings = catalog, catalog.settings
+    def __init__(self, catalog: Catalog, host: str, max_connections: int | None = None) -> None:
+        self._catalog = catalog
+        settings = catalog.settings
         options = _OPTIONS | {"grpc.max_receive_message_length": settings.max_body_bytes}
-        guard = Guard(Key(key) if (key := api_key(settings.api_key)) else None)
+        if max_connections is not None:
+            options["grpc.max_allowed_incoming_connections"] = max_connections
+        key = api_key(settings.api_key)
+        guard = Guard(ApiKey(key) if key else None)
         self._server = grpc.aio.server(interceptors=[guard], options=list(options.items()))
-        self._needs: dict[str, tuple[str, ...]] = {}
-        for kind, categories in _SERVICES.items():
-            getattr(schema.services, f"add_{kind.__name__}Servicer_to_server")(kind(catalog), self._server)
-            self._needs[f"continuo.v1.{kind.__name__}"] = categories
-        for category in dict.fromkeys(model.category for model in catalog.models if not model.failure):
-            self._add_own_services(category)
-        self._health, self._known = health.aio.HealthServicer(), dict[str, bool]()
+        self._needs: dict[str, tuple[str, ...]] = {}  # the categories that each service needs, by its full name
+        for servicer, categories in _SERVICES.items():
+            add_to_server = getattr(schema.services, f"add_{servicer.__name__}Servicer_to_server")
+            add_to_server(servicer(catalog), self._server)
+            self._needs[f"continuo.v1.{servicer.__name__}"] = categories
+        for category in dict.fromkeys(model.category for model in catalog.models):
+            self._add_plugin_services(category)
+        self._health = health.aio.HealthServicer()
+        self._is_serving: dict[str, bool] = {}  # as last given to the health service
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([*self._needs, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self.port = self._listen(f"{host}:{settings.grpc_port}")
@@ -62,28 +68,39 @@ class GrpcServer:
         await self._server.start()
 
     async def update_health(self) -> None:
-        """For the whole server, for each service by its default models, and for each model by its name."""
+        """Sets the health of each model by its name, of each service by its default models, and of the server."""
         catalog = self._catalog
         states = {model.name: model.status in USABLE for model in catalog.models}
         defaults = {model.category: states[model.name] for model in reversed(catalog.models)}
         states |= {name: all(map(defaults.get, categories)) for name, categories in self._needs.items()}
-        for name, is_usable in (states | {"": catalog.status in ("ok", "degraded")}).items():
-            if self._known.get(name) != (serves := is_usable and not catalog.gate.is_draining):
-                self._known[name], statuses = serves, health_pb2.HealthCheckResponse
-                await self._health.set(name, statuses.SERVING if serves else statuses.NOT_SERVING)
+        states[""] = catalog.status in ("ok", "degraded")
+        statuses = health_pb2.HealthCheckResponse
+        for name, is_usable in states.items():
+            is_serving = is_usable and not catalog.admission.is_draining
+            if self._is_serving.get(name) != is_serving:
+                self._is_serving[name] = is_serving
+                await self._health.set(name, statuses.SERVING if is_serving else statuses.NOT_SERVING)
 
     async def stop(self) -> None:
-        await self._server.stop(_LAST_WORDS_S)
+        await self._server.stop(_STOP_GRACE_S)
 
-    def _add_own_services(self, category: str) -> None:
+    def _add_plugin_services(self, category: str) -> None:
         try:
-            if add := find_category(category).add_grpc_services:
-                self._needs |= dict.fromkeys(add(self._server, self._catalog), (category,))
+            add_services = find_category(category).add_grpc_services
+        except ValueError:  # its models fail to start with the same error, and report it
+            return
+        if add_services is None:
+            return
+        try:
+            names = add_services(self._server, self._catalog)
+            self._needs |= dict.fromkeys(names, (category,))
         except Exception:  # another package's code may raise anything
             logger.exception("the gRPC services of the category %s could not be added", category)
 
     def _listen(self, address: str) -> int:
-        certificate, key = self._catalog.settings.ssl_certfile, self._catalog.settings.ssl_keyfile
+        """Binds the address, and returns the port."""
+        certificate = self._catalog.settings.ssl_certfile
+        key = self._catalog.settings.ssl_keyfile
         try:
             if not certificate:
                 return int(self._server.add_insecure_port(address))

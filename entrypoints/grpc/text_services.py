@@ -1,4 +1,4 @@
-"""Generation, chat and embeddings."""
+"""gRPC's generation, chat and embeddings. Engines and plugins both answer them, through `Catalog.run`."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -13,9 +13,11 @@ from continuo.managers.plugins import EmbeddingRequest, TextRequest
 
 
 def sampling_params(sampling: Any) -> dict[str, Any]:
-    return {
-        field.name: own if isinstance(own, str | int | float) else list(own) for field, own in sampling.ListFields()
-    }
+    """Returns the fields that a `Sampling` message has set, with repeated ones as lists."""
+    params = {}
+    for field, value in sampling.ListFields():
+        params[field.name] = value if isinstance(value, str | int | float) else list(value)
+    return params
 
 
 class Generation:
@@ -25,13 +27,14 @@ class Generation:
     async def Generate(self, request: Any, context: Any) -> None:
         if bool(request.prompt) == bool(request.token_ids):
             raise InvalidRequestError("give either prompt or token_ids")
-        asked = TextRequest(prompt=request.prompt or list(request.token_ids), params=sampling_params(request.sampling))
-        await write_all(context, messages.TextDelta, self._catalog.run("llm", request.model, asked))
+        prompt = request.prompt or list(request.token_ids)
+        text_request = TextRequest(prompt=prompt, params=sampling_params(request.sampling))
+        await write_all(context, messages.TextDelta, self._catalog.run("llm", request.model, text_request))
 
     async def Chat(self, request: Any, context: Any) -> None:
-        turns = [{"role": own.role, "content": own.content} for own in request.messages]
-        asked = TextRequest(messages=turns, params=sampling_params(request.sampling))
-        await write_all(context, messages.TextDelta, self._catalog.run("llm", request.model, asked))
+        turns = [{"role": message.role, "content": message.content} for message in request.messages]
+        text_request = TextRequest(messages=turns, params=sampling_params(request.sampling))
+        await write_all(context, messages.TextDelta, self._catalog.run("llm", request.model, text_request))
 
 
 class Embeddings:
@@ -41,14 +44,16 @@ class Embeddings:
     async def Embed(self, request: Any, context: Any) -> Any:
         if not request.texts:
             raise InvalidRequestError("texts is empty")
-        asked = EmbeddingRequest(list(request.texts), request.dimensions if request.HasField("dimensions") else None)
-        with self._catalog.gate.admit(len(asked.texts)):
-            vectors = [asdict(own) async for own in self._catalog.run_admitted("embedding", request.model, asked)]
+        dimensions = request.dimensions if request.HasField("dimensions") else None
+        embedding_request = EmbeddingRequest(list(request.texts), dimensions)
+        with self._catalog.admission.admit(len(request.texts)):
+            replies = self._catalog.run_admitted("embedding", request.model, embedding_request)
+            vectors = [asdict(vector) async for vector in replies]
         return messages.EmbedReply(vectors=vectors)
 
 
 async def write_all(context: Any, message_type: Any, replies: AsyncGenerator[Any, None]) -> None:
-    """The messages have the fields of the plugins' replies."""
+    """Writes each reply as a message of `message_type`, which has the same fields."""
     async with contextlib.aclosing(replies):
         async for reply in replies:
             await context.write(message_type(**asdict(reply)))

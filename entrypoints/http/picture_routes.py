@@ -5,83 +5,82 @@ import base64
 import time
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import ConflictError, InvalidRequestError
 from continuo.engine.media.video import image_file
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.videos import Video, Videos
 from continuo.entrypoints.http.access import owner_of
+from continuo.entrypoints.http.client_cookies import ClientCookies
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body, read_form, unless_disconnected
-from continuo.entrypoints.http.visitors import Visitors
 from continuo.entrypoints.protocols.bodies import Json, openapi_body
 from continuo.entrypoints.protocols.pictures import ImagesBody, VideoBody
 from continuo.managers.plugins import Picture
 
 
 def add_picture_routes(app: FastAPI, catalog: Catalog) -> None:
-    most_bytes, videos = catalog.settings.max_body_bytes, Videos(catalog)
-    visitors = Visitors()
+    max_bytes = catalog.settings.max_body_bytes
+    videos = Videos(catalog)
+    cookies = ClientCookies()
 
     def find(video_id: str, request: Request) -> Video:
         return videos.find(video_id, owner_of(request.scope))
 
     @app.post("/v1/images/generations", openapi_extra=openapi_body(ImagesBody, samples=False))
     async def generate_images(request: Request) -> Response:
-        body = await read_body(request, most_bytes, ImagesBody)
-        asked = body.request()
-
-        async def make() -> Json:
-            pictures = [own async for own in catalog.run("diffusion", body.model, asked) if isinstance(own, Picture)]
-            data = await asyncio.to_thread(lambda: [_image(picture, body) for picture in pictures])
-            return {"created": int(time.time()), "data": data, "output_format": body.output_format, "seed": asked.seed}
-
-        return json_response(await unless_disconnected(request, make()))
+        body = await read_body(request, max_bytes, ImagesBody)
+        return json_response(await unless_disconnected(request, _make_images(catalog, body)))
 
     @app.post("/v1/videos", openapi_extra=openapi_body(VideoBody, samples=False))
     async def create_video(request: Request) -> Response:
-        body = await read_form(request, most_bytes, VideoBody)
-        secret = visitors.secret_for(request)
+        body = await read_form(request, max_bytes, VideoBody)
+        secret = cookies.secret_for(request)
         video = videos.begin(body.model, body.request(), body.fps, owner_of(request.scope), secret)
-        response = json_response(_video(video))
-        visitors.hand_over(secret, request, response)
+        response = json_response(_video_object(video))
+        cookies.set_cookie(secret, request, response)
         return response
 
     @app.get("/v1/videos")
     async def list_videos(request: Request) -> Response:
         query = request.query_params
-        rest = videos.listed(owner_of(request.scope), set(visitors.secrets_of(request)))
+        remaining = videos.listed(owner_of(request.scope), set(cookies.secrets_of(request)))
         if query.get("order") != "asc":
-            rest.reverse()
+            remaining.reverse()
         if "after" in query:
             last_seen = find(query["after"], request)
-            rest = rest[rest.index(last_seen) + 1 :] if last_seen in rest else []
+            remaining = remaining[remaining.index(last_seen) + 1 :] if last_seen in remaining else []
         limit = query.get("limit", "20")
         if not (limit.isascii() and limit.isdigit() and len(limit) < 5):
             raise InvalidRequestError("limit must be a whole number", "limit")
-        page = list(map(_video, rest[: int(limit)]))
-        ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
-        return json_response({"object": "list", "data": page, "has_more": len(rest) > len(page)} | ends)
+        page = [_video_object(video) for video in remaining[: int(limit)]]
+        listing = {
+            "object": "list",
+            "data": page,
+            "has_more": len(remaining) > len(page),
+            "first_id": page[0]["id"] if page else None,
+            "last_id": page[-1]["id"] if page else None,
+        }
+        return json_response(listing)
 
     @app.get("/v1/videos/{video_id}")
     async def retrieve_video(video_id: str, request: Request) -> Response:
-        return json_response(_video(find(video_id, request)))
+        return json_response(_video_object(find(video_id, request)))
 
     @app.get("/v1/videos/{video_id}/content")
     async def download_video(video_id: str, request: Request, variant: str = "video") -> Response:
         if variant != "video":
             raise InvalidRequestError("the only variant is video", "variant", "unsupported_parameter")
-        if (video := find(video_id, request)).status != "completed":
-            raise HTTPException(
-                409, f"the video's status is {video.status}, so it has no file", {"x-should-retry": "false"}
-            )
+        video = find(video_id, request)
+        if video.status != "completed":
+            raise ConflictError(f"the video's status is {video.status}, so it has no file")
         return Response(video.file, media_type="video/mp4")
 
     @app.post("/v1/videos/{video_id}/cancel")
     async def cancel_video(video_id: str, request: Request) -> Response:
-        videos.cancel(video := find(video_id, request))
-        return json_response(_video(video))
+        video = find(video_id, request)
+        videos.cancel(video)
+        return json_response(_video_object(video))
 
     @app.delete("/v1/videos/{video_id}")
     async def delete_video(video_id: str, request: Request) -> Response:
@@ -90,30 +89,37 @@ def add_picture_routes(app: FastAPI, catalog: Catalog) -> None:
         return json_response({"id": video_id, "object": "video.deleted", "deleted": True})
 
 
-def _image(picture: Picture, body: ImagesBody) -> Json:
-    text = base64.b64encode(image_file(picture, body.output_format, body.output_compression)).decode()
-    return (
-        {"url": f"data:image/{body.output_format};base64,{text}"}
-        if body.response_format == "url"
-        else {"b64_json": text}
-    )
+async def _make_images(catalog: Catalog, body: ImagesBody) -> Json:
+    request = body.request()
+    pictures = [reply async for reply in catalog.run("diffusion", body.model, request) if isinstance(reply, Picture)]
+    data = await asyncio.to_thread(lambda: [_image_object(picture, body) for picture in pictures])
+    return {"created": int(time.time()), "data": data, "output_format": body.output_format, "seed": request.seed}
 
 
-def _video(video: Video) -> Json:
-    request, size = video.request, "x".join(map(str, video.size or ["auto"]))
-    state = {
+def _image_object(picture: Picture, body: ImagesBody) -> Json:
+    encoded = base64.b64encode(image_file(picture, body.output_format, body.output_compression)).decode()
+    if body.response_format == "url":
+        return {"url": f"data:image/{body.output_format};base64,{encoded}"}
+    return {"b64_json": encoded}
+
+
+def _video_object(video: Video) -> Json:
+    error = None
+    if video.error:
+        code, message = video.error
+        error = {"code": code, "message": message}
+    num_frames = video.request.frames or 1
+    return {
+        "id": video.id,
+        "object": "video",
         "status": video.status,
         "progress": video.progress,
         "created_at": video.created_at,
         "completed_at": video.completed_at,
-    }
-    asked = {"model": video.model, "prompt": request.prompt, "size": size, "seed": request.seed}
-    error = video.error and dict(zip(("code", "message"), video.error, strict=True))
-    return {
-        "id": video.id,
-        "object": "video",
-        **state,
-        **asked,
-        "seconds": f"{((request.frames or 1) - 1) / video.fps:g}",
+        "model": video.model,
+        "prompt": video.request.prompt,
+        "size": f"{video.size[0]}x{video.size[1]}" if video.size else "auto",
+        "seed": video.request.seed,
+        "seconds": f"{(num_frames - 1) / video.fps:g}",
         "error": error,
     }

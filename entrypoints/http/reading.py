@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from continuo.configs.errors import TooLargeError
 from continuo.configs.limits import MAX_JSON_ITEMS
 from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.entrypoints.hosting.hosted import Hosted
+from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.entrypoints.protocols.bodies import AnyBody, Json, parse_body, parse_json
 from continuo.entrypoints.protocols.forms import fields_of_form
 
@@ -85,7 +85,7 @@ async def _form_items(request: Request) -> list[tuple[str, str | bytes]]:
         return [(name, value if isinstance(value, str) else await value.read()) for name, value in form.multi_items()]
 
 
-async def wait_for_model(request: Request, catalog: Catalog, model: Hosted) -> None:
+async def wait_for_model(request: Request, catalog: Catalog, model: HostedModel) -> None:
     """Waits until the model has loaded, or the client leaves. The body must have been read."""
     if model.has_yet_to_load:
         await unless_disconnected(request, catalog.ready(model))

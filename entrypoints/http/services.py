@@ -1,43 +1,56 @@
-"""Finds the engine that a request names, and what the protocols keep for it."""
+"""Finds the model that a request names, and keeps the protocols' `Service` for each."""
 
 import dataclasses
+import functools
 
 from fastapi import Request
 
-from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.engine_model import EngineModel
-from continuo.entrypoints.hosting.hosted import Hosted
+from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.entrypoints.http.access import owner_of
+from continuo.entrypoints.protocols.engine_backend import EngineBackend
+from continuo.entrypoints.protocols.plugin_backend import PluginBackend, no_such_route
 from continuo.entrypoints.protocols.response_store import ResponseStore
-from continuo.entrypoints.protocols.translation import Service
+from continuo.entrypoints.protocols.service import Service
 
 
 class Services:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
+        self.in_use: dict[str, Service] = {}  # by the model's name
         self._store = ResponseStore(catalog.settings.response_store_bytes)
-        self.in_use: dict[str, Service] = {}
 
-    def find(self, name: str) -> Hosted:
-        """For a route that any engine has. With no name it is the first model, which is the default LLM."""
-        named = (model for model in self.catalog.models if not name or name in (model.name, *model.aliases))
-        return next(named, None) or self.catalog.find("llm", name)
+    def find(self, name: str) -> HostedModel:
+        """Returns the model of that name in any category. No name means the default model."""
+        if not name:
+            return self.catalog.default_model
+        for model in self.catalog.models:
+            if name in (model.name, *model.aliases):
+                return model
+        return self.catalog.find("llm", name)
 
-    async def of(self, model: Hosted) -> tuple[AsyncEngine, Service]:
+    async def named(self, name: str) -> tuple[AsyncEngine, Service]:
+        """Returns the engine of that name and its service, once it has loaded."""
+        return await self.of_engine(self.find(name))
+
+    async def of_engine(self, model: HostedModel) -> tuple[AsyncEngine, Service]:
+        """Returns a model's engine and its service, once it has loaded. It refuses a model that a plugin runs."""
         if not isinstance(model, EngineModel):
-            raise InvalidRequestError(f"{model.name} is run by a plugin, which does not have this route", "model")
+            raise no_such_route(model.name)
         await self.catalog.ready(model)
-        return self.of_loaded(model)
-
-    def of_loaded(self, model: EngineModel) -> tuple[AsyncEngine, Service]:
         assert model.engine
-        if model.name not in self.in_use:
-            self.in_use[model.name] = Service(model.engine.client, self._store)
-        return model.engine, self.in_use[model.name]
+        return model.engine, self.of_loaded(model)
+
+    def of_loaded(self, model: HostedModel) -> Service:
+        service = self.in_use.get(model.name)
+        if service is None or _has_new_engine(model, service):
+            service = self.in_use[model.name] = self._new_service(model)
+        return service
 
     def store_for(self, request: Request) -> ResponseStore:
+        """Returns the caller's own stored responses."""
         return self._store.seen_by(owner_of(request.scope))
 
     def for_caller(self, service: Service, request: Request) -> Service:
@@ -46,5 +59,14 @@ class Services:
             return service
         return dataclasses.replace(service, store=self.store_for(request))
 
-    async def named(self, name: str) -> tuple[AsyncEngine, Service]:
-        return await self.of(self.find(name))
+    def _new_service(self, model: HostedModel) -> Service:
+        if isinstance(model, EngineModel):
+            assert model.engine
+            return Service(EngineBackend(model.engine), model.engine.server_settings, self._store)
+        run = functools.partial(self.catalog.run_admitted, model.category, model.name)
+        return Service(PluginBackend(model.name, run), self.catalog.settings, self._store)
+
+
+def _has_new_engine(model: HostedModel, service: Service) -> bool:
+    """Returns whether the model has been loaded again since the service was made."""
+    return isinstance(model, EngineModel) and model.engine is not None and model.engine.client is not service.client

@@ -1,25 +1,24 @@
 """SGLang's routes for sessions and aborts."""
 
-import asyncio
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
 
-from continuo.configs.errors import InvalidRequestError, SessionError
+from continuo.configs.errors import ForbiddenError, InvalidRequestError, SessionError
 from continuo.configs.fates import Fates, no_effect
 from continuo.engine.client.sessions import Sessions
+from continuo.entrypoints.async_engine import in_own_thread
 from continuo.entrypoints.http.access import owner_of
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.protocols.bodies import Body, openapi_body
-from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, each
+from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, with_fate
 
 
 class OpenBody(Body, kw_only=True):
     fates: ClassVar[Fates] = {
-        **each("rid http_worker_ipc", ONLY_A_LABEL),
+        **with_fate("rid http_worker_ipc", ONLY_A_LABEL),
         "capacity_of_str_len": no_effect("a session may fill the context"),
         "streaming": CACHED_ANYWAY,
     }
@@ -28,12 +27,12 @@ class OpenBody(Body, kw_only=True):
 
 
 class CloseBody(Body, kw_only=True):
-    fates: ClassVar[Fates] = each("rid http_worker_ipc", ONLY_A_LABEL)
+    fates: ClassVar[Fates] = with_fate("rid http_worker_ipc", ONLY_A_LABEL)
     session_id: str
 
 
 class AbortBody(Body, kw_only=True):
-    fates: ClassVar[Fates] = each(
+    fates: ClassVar[Fates] = with_fate(
         "abort_message finished_reason weight_versions prefill_weight_versions from_non_owner http_worker_ipc",
         ONLY_A_LABEL,
     )
@@ -43,7 +42,7 @@ class AbortBody(Body, kw_only=True):
 
 
 def add_session_routes(app: FastAPI, services: Services) -> None:
-    catalog, settings = services.catalog, services.catalog.settings
+    settings = services.catalog.settings
 
     @app.post("/open_session", openapi_extra=openapi_body(OpenBody, samples=False))
     async def open_session(request: Request) -> Response:
@@ -51,40 +50,61 @@ def add_session_routes(app: FastAPI, services: Services) -> None:
         _, service = await services.named(body.model)
         sessions = service.client.sessions
         session_id = sessions.open(body.session_id, body.timeout).id
-        service.session_owners.note(owner_of(request.scope), session_id, sessions)
+        service.session_owners.add(owner_of(request.scope), session_id, sessions)
         return json_response(session_id)
 
     @app.post("/close_session", openapi_extra=openapi_body(CloseBody, samples=False))
     async def close_session(request: Request) -> Response:
         body = await read_body(request, settings.max_body_bytes, CloseBody)
-        sessions_of(body.model, body.session_id, owner_of(request.scope)).end(body.session_id)
+        _sessions(services, body.model, body.session_id, owner_of(request.scope)).end(body.session_id)
         return json_response({"success": True})
 
     @app.post("/abort_request", openapi_extra=openapi_body(AbortBody, samples=False))
     async def abort_request(request: Request) -> Response:
-        body, found = await read_body(request, settings.max_body_bytes, AbortBody), True
-        owner, is_admin = owner_of(request.scope), settings.enable_admin
+        body = await read_body(request, settings.max_body_bytes, AbortBody)
+        owner = owner_of(request.scope)
+        is_admin = settings.enable_admin
         if body.abort_all:
             if not is_admin:
-                raise HTTPException(403, "abort_all stops other clients' requests, so it needs --enable-admin")
-            for name, engine in catalog.engines.items():
-                if not body.model or name == services.find(body.model).name:
-                    await engine.abort()
+                raise ForbiddenError("abort_all stops other clients' requests, so it needs --enable-admin")
+            await _abort_all(services, body.model)
+            found = True
         elif body.session_id:
-            sessions = sessions_of(body.model, body.session_id, None if is_admin else owner)
-            turn = sessions.find(body.session_id).turn
-            if found := bool(turn and not turn.is_over):
-                await asyncio.to_thread(sessions.cancel(body.session_id))
+            sessions = _sessions(services, body.model, body.session_id, None if is_admin else owner)
+            found = await _abort_turn(sessions, body.session_id)
         elif body.rid:
-            found = sum(used.request_names.abort(owner, body.rid, is_admin) for used in services.in_use.values()) > 0
+            # A list, since the same rid may be in progress on several models.
+            aborted = [service.request_names.abort(owner, body.rid, is_admin) for service in services.in_use.values()]
+            found = any(aborted)
         else:
             raise InvalidRequestError("give rid, session_id or abort_all", "rid")
         return json_response({"success": True, "found": found})
 
-    def sessions_of(name: str, session_id: str, owner: bytes | None) -> Sessions:
-        """Even while the server drains. With no `owner`, the session may be anyone's."""
-        if not (engine := catalog.engines.get(model_name := services.find(name).name)):
-            raise SessionError("that model has no session", "session_not_found")
-        if owner is not None and (service := services.in_use.get(model_name)):
-            service.session_owners.check(owner, session_id)
-        return engine.client.sessions
+
+async def _abort_all(services: Services, model_name: str) -> None:
+    """Aborts every request of one engine, or with no name of all engines."""
+    for name, engine in services.catalog.engines.items():
+        if not model_name or name == services.find(model_name).name:
+            await engine.abort()
+
+
+async def _abort_turn(sessions: Sessions, session_id: str) -> bool:
+    """Aborts a session's turn and waits for its end. Returns whether one was in progress."""
+    turn = sessions.find(session_id).turn
+    if not turn or turn.is_over:
+        return False
+    wait_for_end = sessions.cancel(session_id)
+    await in_own_thread(wait_for_end)  # a turn may wait long for its grammar's check
+    return True
+
+
+def _sessions(services: Services, model_name: str, session_id: str, owner: bytes | None) -> Sessions:
+    """Returns a model's sessions, even while the server drains. With an `owner`, that session must be theirs."""
+    model = services.find(model_name)
+    engine = services.catalog.engines.get(model.name)
+    if not engine:
+        raise SessionError("that model has no session", "session_not_found")
+    service = services.in_use.get(model.name)
+    if service and owner is not None:
+        service.session_owners.check(owner, session_id)
+    return engine.client.sessions

@@ -12,7 +12,7 @@ from continuo.entrypoints.protocols.media_fates import SPEECH_FATES, TRANSCRIPTI
 from continuo.managers.plugins import Segment, SpeechRequest, TranscriptionRequest
 from continuo.managers.validation import Fields
 
-_LONGEST_SPEECH = 4096  # characters, as OpenAI has it
+_MAX_SPEECH_LENGTH = 4096  # characters, as OpenAI has it
 _SAMPLING_FIELDS = ("seed", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -33,16 +33,16 @@ class TranscriptionBody(Body, kw_only=True):
     repetition_penalty: Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)] | None = None
 
     def request(self) -> TranscriptionRequest:
-        """Returns all but the audio, which has yet to be decoded."""
+        """Returns the plugin's request without the audio, which has yet to be decoded."""
         if self.stream and self.response_format not in ("json", "text"):
             raise InvalidRequestError(f"a transcript as {self.response_format} cannot be streamed", "stream")
         if self.language and self.languages:
             raise InvalidRequestError("give either language or languages", "languages")
         languages = _as_tuple(self.languages)
+        language = self.language
         if len(languages) == 1:
-            language, languages = languages[0], ()
-        else:
-            language = self.language or ""
+            language = languages[0]
+            languages = ()
         return TranscriptionRequest(
             pcm=b"",
             language=language or None,
@@ -76,11 +76,14 @@ def _as_tuple(texts: str | list[str]) -> tuple[str, ...]:
 
 
 def speech_request(text: str, voice: str, speed: Any) -> SpeechRequest:
+    """Checks the fields of a request for speech, from HTTP or from gRPC."""
     fields = Fields({"input": text, "voice": voice, "speed": speed})
     if not text.strip():
         raise InvalidRequestError("there is no text to speak", "input")
     return SpeechRequest(
-        fields.text("input", _LONGEST_SPEECH), fields.text("voice", 256), fields.number("speed", 1, 0.25, 4)
+        text=fields.text("input", _MAX_SPEECH_LENGTH),
+        voice=fields.text("voice", 256),
+        speed=fields.number("speed", 1, 0.25, 4),
     )
 
 
@@ -88,33 +91,49 @@ def text_of(segments: list[Segment]) -> str:
     return "".join(segment.text for segment in segments).strip()
 
 
-def transcript(segments: list[Segment], form: str, seconds: float) -> Json | str:
-    if form in ("srt", "vtt"):
-        return _subtitles(segments, is_vtt=form == "vtt")
-    if form == "text":
+def transcript(segments: list[Segment], response_format: str, seconds: float) -> Json | str:
+    """Returns a whole transcript of `seconds` of audio, as JSON or as plain text."""
+    if response_format == "srt":
+        return _srt(segments)
+    if response_format == "vtt":
+        return _vtt(segments)
+    if response_format == "text":
         return text_of(segments) + "\n"
     reply: Json = {"text": text_of(segments), "usage": {"type": "duration", "seconds": seconds}}
-    if form == "verbose_json":
-        each = [
-            {"id": index, "start": own.start, "end": own.end, "text": own.text} for index, own in enumerate(segments)
+    if response_format == "verbose_json":
+        reply["task"] = "transcribe"
+        reply["language"] = segments[0].language if segments else ""
+        reply["duration"] = seconds
+        reply["segments"] = [
+            {"id": index, "start": segment.start, "end": segment.end, "text": segment.text}
+            for index, segment in enumerate(segments)
         ]
-        reply |= {
-            "task": "transcribe",
-            "language": segments[0].language if segments else "",
-            "duration": seconds,
-            "segments": each,
-        }
     return reply
 
 
-def _subtitles(segments: list[Segment], is_vtt: bool) -> str:
-    def moment(seconds: float) -> str:
-        whole, milliseconds = divmod(round(1000 * seconds), 1000)
-        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{'.' if is_vtt else ','}{milliseconds:03}"
-
-    cues = ["WEBVTT\n"] * is_vtt
-    for number, own in enumerate(segments, start=1):
-        text = " ".join(own.text.replace("-->", "->").split())  # or it could end its cue
-        text = html.escape(text, quote=False) if is_vtt else text
-        cues.append(f"{number}\n" * (not is_vtt) + f"{moment(own.start)} --> {moment(own.end)}\n{text}\n")
+def _srt(segments: list[Segment]) -> str:
+    cues = []
+    for number, segment in enumerate(segments, start=1):
+        cues.append(f"{number}\n{_cue_times(segment, ',')}\n{_cue_text(segment)}\n")
     return "\n".join(cues)
+
+
+def _vtt(segments: list[Segment]) -> str:
+    cues = ["WEBVTT\n"]
+    for segment in segments:
+        text = html.escape(_cue_text(segment), quote=False)
+        cues.append(f"{_cue_times(segment, '.')}\n{text}\n")
+    return "\n".join(cues)
+
+
+def _cue_text(segment: Segment) -> str:
+    """Returns a segment's text on one line and with no arrow, since a blank line or an arrow could end its cue."""
+    return " ".join(segment.text.replace("-->", "->").split())
+
+
+def _cue_times(segment: Segment, decimal_mark: str) -> str:
+    def timestamp(seconds: float) -> str:
+        whole, milliseconds = divmod(round(1000 * seconds), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+
+    return f"{timestamp(segment.start)} --> {timestamp(segment.end)}"

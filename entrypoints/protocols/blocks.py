@@ -1,4 +1,4 @@
-"""For protocols whose reply is a list of blocks: runs of reasoning and of text, and tool calls."""
+"""The base class of the protocols whose reply is a list of blocks: runs of reasoning and of text, and tool calls."""
 
 import abc
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from continuo.entrypoints.protocols.bodies import Body, Json
-from continuo.entrypoints.protocols.translation import Service, Translation
+from continuo.entrypoints.protocols.service import Service
+from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.outputs import Delta, Output, ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
@@ -26,24 +27,29 @@ class Block:
 
 
 class BlockTranslation(Translation):
-    """A whole reply is made of the very blocks that a stream would have sent."""
+    """Divides deltas into blocks. A whole reply is made of the very blocks that a stream would have sent."""
+
+    names_events = True
 
     def __init__(self, body: Body, service: Service) -> None:
         super().__init__(body, service)
         self._blocks: list[Block] = []
 
     @abc.abstractmethod
-    def _opened(self, block: Block) -> list[Json]: ...
+    def _opened(self, block: Block) -> list[Json]:
+        """Returns the events for a new, empty block."""
 
     @abc.abstractmethod
-    def _grown(self, block: Block, piece: str) -> list[Json]: ...
+    def _grown(self, block: Block, piece: str) -> list[Json]:
+        """Returns the events for a piece that has been added to a block."""
 
     @abc.abstractmethod
-    def _closed(self, block: Block) -> list[Json]: ...
+    def _closed(self, block: Block) -> list[Json]:
+        """Returns the events for a block that is complete."""
 
     @property
     def _output(self) -> Output:
-        return self._collector.results[0].outputs[0]
+        return self._totals.outputs[0]
 
     def absorb(self, deltas: list[Delta]) -> None:
         self.events(deltas)
@@ -72,9 +78,13 @@ class BlockTranslation(Translation):
 
 
 def _parts(delta: Delta, is_first: bool) -> list[tuple[Kind, str, ToolCall | None]]:
-    """In the order that they were written. A reply with nothing in it gets an empty text, which clients index."""
-    parts: list[tuple[Kind, str, ToolCall | None]] = [("reasoning", delta.reasoning, None)] if delta.reasoning else []
+    """Returns a delta's pieces in the order that they were written. A piece that begins a call comes with the call."""
+    parts: list[tuple[Kind, str, ToolCall | None]] = []
+    if delta.reasoning:
+        parts.append(("reasoning", delta.reasoning, None))
     parts += [("call", call.arguments, None) for call in delta.tool_calls if call.id is None]
-    if delta.text or (is_first and delta.finish_reason and not parts and not delta.tool_calls):
+    is_empty_reply = is_first and delta.finish_reason and not delta.reasoning and not delta.tool_calls
+    if delta.text or is_empty_reply:  # clients index the first block, so an empty reply has an empty text
         parts.append(("text", delta.text, None))
-    return parts + [("call", call.arguments, call) for call in delta.tool_calls if call.id is not None]
+    parts += [("call", call.arguments, call) for call in delta.tool_calls if call.id is not None]
+    return parts

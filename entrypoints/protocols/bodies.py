@@ -23,6 +23,8 @@ _TYPE_NAMES.maxstring = 80
 
 
 class Body(msgspec.Struct, kw_only=True):
+    """The fields that a route reads, and the fates of those that it does not."""
+
     shared_fates: ClassVar[Fates] = ON_EVERY_ROUTE  # of the fields that are not read into this struct
     fates: ClassVar[Fates] = {}  # the route's own, which come first
     model: str = ""
@@ -30,6 +32,8 @@ class Body(msgspec.Struct, kw_only=True):
 
 
 class TextBody(Body, kw_only=True):
+    """The body of a route that takes the sampling parameters."""
+
     shared_fates: ClassVar[Fates] = {**ON_TEXT_ROUTES, **dict.fromkeys(_PARAMS, HONOURED)}
 
 
@@ -37,6 +41,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse_json(data: str | bytes, what: str) -> Json:
+    """Parses a JSON object of limited depth. `what` names it in errors."""
     too_deep = InvalidRequestError(f"{what} has JSON that is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
         parsed = json.loads(data)  # msgspec's parser refuses lone surrogates, which real clients send
@@ -46,28 +51,38 @@ def parse_json(data: str | bytes, what: str) -> Json:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise InvalidRequestError(f"{what} must be a JSON object")
-    containers = data.count("[") + data.count("{") if isinstance(data, str) else data.count(b"[") + data.count(b"{")
-    if containers > MAX_JSON_DEPTH and _is_deeper_than(parsed, MAX_JSON_DEPTH):
+    if _count_brackets(data) > MAX_JSON_DEPTH and _is_deeper_than(parsed, MAX_JSON_DEPTH):
         raise too_deep
     return parsed
+
+
+def _count_brackets(data: str | bytes) -> int:
+    """Returns the number of opening brackets, which bounds the depth and is quicker to find."""
+    if isinstance(data, str):
+        return data.count("[") + data.count("{")
+    return data.count(b"[") + data.count(b"{")
 
 
 def _is_deeper_than(value: Any, depth: int) -> bool:
     level = [value]
     for _ in range(depth):
-        members = (member for outer in level for member in (outer.values() if type(outer) is dict else outer))
-        level = [member for member in members if type(member) in (dict, list)]
+        next_level = []
+        for container in level:
+            members = container.values() if type(container) is dict else container
+            next_level += [member for member in members if type(member) in (dict, list)]
+        level = next_level
     return bool(level)
 
 
-def parse_body(parsed: Json, kind: type[AnyBody], strict: bool = True) -> tuple[AnyBody, Json]:
-    """The protocol's own fields, and the sampling parameters. Null means unset, and unknown fields are ignored."""
+def parse_body(parsed: Json, body_type: type[AnyBody], strict: bool = True) -> tuple[AnyBody, Json]:
+    """Returns the route's own fields, and the sampling parameters. Null means unset; unknown fields are ignored."""
     given = without_nulls(parsed)
-    check_fields(given, field_fates(kind))
-    fields = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
-    fields |= given if kind.__struct_config__.forbid_unknown_fields else {}
+    check_fields(given, field_fates(body_type))
+    fields = {name: given.pop(name) for name in body_type.__struct_fields__ if name in given}
+    if body_type.__struct_config__.forbid_unknown_fields:
+        fields |= given
     try:
-        body = msgspec.convert(fields, kind, strict=strict)
+        body = msgspec.convert(fields, body_type, strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:
         field = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
         raise InvalidRequestError(str(error), field[1] if field else None) from None
@@ -77,8 +92,8 @@ def parse_body(parsed: Json, kind: type[AnyBody], strict: bool = True) -> tuple[
 
 
 @functools.cache
-def field_fates(kind: type[Body]) -> Fates:
-    return {**kind.shared_fates, **dict.fromkeys(kind.__struct_fields__, HONOURED), **kind.fates}
+def field_fates(body_type: type[Body]) -> Fates:
+    return {**body_type.shared_fates, **dict.fromkeys(body_type.__struct_fields__, HONOURED), **body_type.fates}
 
 
 def check_fields(given: Json, fates: Fates, where: str = "") -> None:
@@ -89,11 +104,15 @@ def check_fields(given: Json, fates: Fates, where: str = "") -> None:
 
 
 def is_honoured(kind: Any, types: Fates, where: str, spelled: Any = None) -> bool:
-    """Says whether a tool, an item or a block of this type counts. It refuses a type that `types` lacks."""
+    """Returns whether a tool, an item or a block of this type counts, and refuses a type that `types` lacks.
+
+    `spelled` is the type as the request wrote it, if that differs from its key in `types`.
+    """
     fate = types.get(kind, refused()) if isinstance(kind, str) else refused()
     if fate.kind == "refused":
         message = f"{where} has the type {_TYPE_NAMES.repr(spelled or kind)}, which is not supported"
-        message += f": {fate.reason}" if fate.reason else ""
+        if fate.reason:
+            message += f": {fate.reason}"
         raise InvalidRequestError(message, _top_field(where), "unsupported_parameter")
     return fate.kind == "honoured"
 
@@ -106,14 +125,15 @@ def without_nulls(values: Json) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def openapi_body(kind: type[Body], samples: bool = True) -> Json:
-    """The route's entry in the OpenAPI document."""
-    schemas = msgspec.json.schema_components([kind, SamplingParams])[1]
-    fields = (schemas["SamplingParams"]["properties"] if samples else {}) | schemas[kind.__name__]["properties"]
-    properties = {
-        name: schemas[field["$ref"].rpartition("/")[2]] if "$ref" in field else field
-        for name, field in fields.items()
-        if kind.fates.get(name, HONOURED) == HONOURED
-    }
-    schema = schemas[kind.__name__] | {"properties": properties}
+def openapi_body(body_type: type[Body], samples: bool = True) -> Json:
+    """Returns a route's entry in the OpenAPI document. `samples` adds the sampling parameters."""
+    _, schemas = msgspec.json.schema_components([body_type, SamplingParams])
+    fields = schemas[body_type.__name__]["properties"]
+    if samples:
+        fields = schemas["SamplingParams"]["properties"] | fields
+    properties = {}
+    for name, field in fields.items():
+        if body_type.fates.get(name, HONOURED) == HONOURED:
+            properties[name] = schemas[field["$ref"].rpartition("/")[2]] if "$ref" in field else field
+    schema = schemas[body_type.__name__] | {"properties": properties}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,20 +1,24 @@
 """What OpenAI's chat and text completions share: a list of choices, chunks and usage."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import ClassVar
 
 import msgspec
 
 from continuo.configs.fates import HONOURED, Fates, no_effect
+from continuo.entrypoints.protocols.backend import Totals
 from continuo.entrypoints.protocols.bodies import Json, check_fields
-from continuo.entrypoints.protocols.fields import IF_TRUE, each
+from continuo.entrypoints.protocols.fields import IF_TRUE, with_fate
 from continuo.entrypoints.protocols.reasoning import ReasoningBody
-from continuo.entrypoints.protocols.translation import Service, Translation
-from continuo.managers.collector import OutputCollector
-from continuo.managers.outputs import Delta, Output, Result
+from continuo.entrypoints.protocols.service import Service
+from continuo.entrypoints.protocols.translation import Translation
+from continuo.managers.outputs import Delta, Logprob, Output, Result
+from continuo.managers.vocabulary import Vocabulary
 
 STREAM_FIELDS: Fates = {
-    **each("include_usage continuous_usage_stats", HONOURED),
+    **with_fate("include_usage continuous_usage_stats", HONOURED),
     "include_obfuscation": no_effect("it only pads events"),
     "include_internal_content": IF_TRUE,
 }
@@ -41,8 +45,12 @@ def id_label(token_id: int) -> str:
     return f"token_id:{token_id}"
 
 
+def by_rank(step: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
+    """Returns one position's token ids and logprobs, likeliest first."""
+    return sorted(step.items(), key=lambda item: item[1].rank)
+
+
 class ChoicesTranslation(Translation):
-    stream_end = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -50,83 +58,95 @@ class ChoicesTranslation(Translation):
     def __init__(self, body: ChoicesBody, params: Json, service: Service) -> None:
         super().__init__(body, service)
         body.stream_options.check()
-        self._options, self._returns_ids = body.stream_options, body.return_token_ids
-        self._vocabulary = service.client.vocabulary
-        self._label = id_label if body.return_tokens_as_token_ids else self._vocabulary.label
+        self._stream_options = body.stream_options
+        self._returns_ids = body.return_token_ids
+        self._labels_by_id = body.return_tokens_as_token_ids
         self._shows_reasoning = body.shows_reasoning
-        self._asked, self._tokens_sent = frozenset(params), 0
-        self.params = (
-            params if body.max_completion_tokens is None else params | {"max_tokens": body.max_completion_tokens}
-        )
+        self._choices_have_prompt_logprobs = "prompt_logprobs" in params
+        self._num_tokens_sent = 0
+        self.params = dict(params)
+        if body.max_completion_tokens is not None:
+            self.params["max_tokens"] = body.max_completion_tokens
 
     @abc.abstractmethod
     def _content(self, index: int, part: Delta | Output, prompt: Result | None) -> Json:
-        """A choice's text and logprobs. `prompt` is given with a choice's first part."""
+        """Returns a choice's text and logprobs. `prompt` is given with a choice's first part."""
 
-    def begin(self, request_id: str, collector: OutputCollector) -> None:
-        super().begin(request_id, collector)
-        kind = self.chunk_object if self.streams else self.whole_object
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        """Returns the engine's vocabulary. Only logprobs and `echo` need it, and a plugin refuses both."""
+        return self.service.client.vocabulary
+
+    @functools.cached_property
+    def _label(self) -> Callable[[int], str]:
+        """Returns the function that names a token in logprobs."""
+        return id_label if self._labels_by_id else self._vocabulary.label
+
+    def begin(self, request_id: str, totals: Totals) -> None:
+        super().begin(request_id, totals)
         self._head = {
-            "id": self._rids[0] if self._rids else f"{self.id_prefix}-{request_id}",
-            "object": kind,
+            "id": self.rids[0] if self.rids else f"{self.id_prefix}-{request_id}",
+            "object": self.chunk_object if self.streams else self.whole_object,
             "created": self._created,
             "model": self._model_name,
         }
-        self._results = [result for result in collector.results for _ in result.outputs]
-        self._unbegun = dict(enumerate(self._results))
+        self._results = [result for result in totals.results for _ in result.outputs]  # by choice
+        self._unstarted = dict(enumerate(self._results))  # the choices that have had no part yet
 
     def whole(self) -> Json:
-        outputs = enumerate(output for result in self._collector.results for output in result.outputs)
         # Choice by choice, because the encoder holds the GIL and the unencoded form is large.
-        choices = [msgspec.Raw(msgspec.json.encode(self._choice(*pair))) for pair in outputs]
-        return self._head | {"choices": choices, "usage": self._usage(self._collector.num_tokens)}
+        choices = [
+            msgspec.Raw(msgspec.json.encode(self._choice(index, output)))
+            for index, output in enumerate(self._totals.outputs)
+        ]
+        return self._head | {"choices": choices, "usage": self._usage(self._totals.num_tokens)}
 
     def events(self, deltas: list[Delta]) -> list[Json]:
         chunks = []
         for delta in deltas:
-            self._tokens_sent += len(delta.token_ids)
-            reasons = delta.reasoning and self._shows_reasoning
-            says = delta.text or delta.finish_reason or delta.logprobs or reasons or delta.tool_calls
-            if says or delta.prompt_logprobs or self._returns_ids:
+            self._num_tokens_sent += len(delta.token_ids)
+            has_reasoning = delta.reasoning and self._shows_reasoning
+            has_content = delta.text or has_reasoning or delta.tool_calls or delta.logprobs or delta.prompt_logprobs
+            if has_content or delta.finish_reason or self._returns_ids:
                 chunks.append(self._chunk(self._choice(delta.index, delta)))
         return chunks
 
     def closing(self) -> list[Json]:
-        usage = self._head | {"choices": [], "usage": self._usage(self._tokens_sent)}
-        return [usage] if self._options.include_usage else []
-
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
+        if not self._stream_options.include_usage:
+            return []
+        return [self._head | {"choices": [], "usage": self._usage(self._num_tokens_sent)}]
 
     def _choice(self, index: int, part: Delta | Output) -> Json:
-        prompt = self._unbegun.pop(index, None)
+        prompt = self._unstarted.pop(index, None)
         choice = {"index": index, **self._content(index, part, prompt), "finish_reason": part.finish_reason}
         if part.finish_reason:
             choice["stop_reason"] = part.stop_reason
             choice["weight_version"] = self._results[index].weight_version
         if part.routed_experts is not None:
-            choice["routed_experts"] = self._service.encoded_experts(part.routed_experts)
+            choice["routed_experts"] = self.service.encoded_experts(part.routed_experts)
         if self._returns_ids:
             choice["token_ids"] = part.token_ids
             if prompt:
                 choice["prompt_token_ids"] = prompt.prompt_token_ids
-        if prompt and "prompt_logprobs" in self._asked:
+        if prompt and self._choices_have_prompt_logprobs:
             choice["prompt_logprobs"] = prompt.prompt_logprobs
         return choice
 
     def _chunk(self, choice: Json) -> Json:
         chunk = self._head | {"choices": [choice]}
-        if self._options.include_usage:
-            chunk["usage"] = self._usage(self._tokens_sent) if self._options.continuous_usage_stats else None
+        options = self._stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage(self._num_tokens_sent) if options.continuous_usage_stats else None
         return chunk
 
     def _usage(self, completion_tokens: int) -> Json:
-        collector = self._collector
+        totals = self._totals
         usage = {
-            "prompt_tokens": collector.num_prompt_tokens,
+            "prompt_tokens": totals.num_prompt_tokens,
             "completion_tokens": completion_tokens,
-            "total_tokens": collector.num_prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": collector.num_cached_tokens},
+            "total_tokens": totals.num_prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": totals.num_cached_tokens},
         }
-        reasoned = min(collector.num_reasoning_tokens, completion_tokens)
-        return usage | {"completion_tokens_details": {"reasoning_tokens": reasoned}} if reasoned else usage
+        if reasoning_tokens := min(totals.num_reasoning_tokens, completion_tokens):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage

@@ -1,16 +1,18 @@
 """OpenAI's text completions."""
 
 import codecs
+import functools
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import Fates, no_effect
 from continuo.entrypoints.arguments import prompt_list
 from continuo.entrypoints.protocols.bodies import Json, parse_body
-from continuo.entrypoints.protocols.choices import ChoicesBody, ChoicesTranslation, id_label
+from continuo.entrypoints.protocols.choices import ChoicesBody, ChoicesTranslation, by_rank, id_label
 from continuo.entrypoints.protocols.fields import WITHOUT_A_TEMPLATE
-from continuo.entrypoints.protocols.translation import Service
+from continuo.entrypoints.protocols.service import Service
 from continuo.managers.outputs import Delta, Logprob, Output, Result
 from continuo.managers.validation import well_formed
 
@@ -29,71 +31,98 @@ class CompletionBody(ChoicesBody, kw_only=True):
 
 class Completion(ChoicesTranslation):
     body_type = CompletionBody
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, parsed: Json, service: Service) -> None:
         body, params = parse_body(parsed, CompletionBody)
         if body.prompt == []:
             raise InvalidRequestError("prompt is an empty list", "prompt")
         super().__init__(body, params, service)
-        self.prompts, self._echoes, params = prompt_list(body.prompt), body.echo, self.params
+        self.prompts = prompt_list(body.prompt)
         self._name_prompts(body.rid)
-        if "max_tokens" not in params and "max_tokens" not in service.client.sampling_defaults:
-            least = params.get("min_tokens")
-            params["max_tokens"] = max(_OPENAI_MAX_TOKENS, least if isinstance(least, int) else 0)
-        if params.get("logprobs") is False:  # chat's spelling
-            del params["logprobs"]
-        if body.echo and "logprobs" in params:
-            params.setdefault("prompt_logprobs", params["logprobs"])
-        self._hidden = self._vocabulary.special_ids if params.get("skip_special_tokens", True) else frozenset()
+        self._echoes = body.echo
+        self._fill_in_params()
+        # By choice: the state of decoding its tokens, and the offset in its text of the next token.
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(lambda: _new_decoder("replace"))
         self._offsets: Counter[int] = Counter()
 
+    def _fill_in_params(self) -> None:
+        params = self.params
+        if "max_tokens" not in params and not self.service.backend.has_default_max_tokens:
+            min_tokens = params.get("min_tokens")
+            params["max_tokens"] = max(_OPENAI_MAX_TOKENS, min_tokens if isinstance(min_tokens, int) else 0)
+        if params.get("logprobs") is False:  # chat's spelling
+            del params["logprobs"]
+        if self._echoes and "logprobs" in params:
+            params.setdefault("prompt_logprobs", params["logprobs"])
+
+    @functools.cached_property
+    def _hidden_ids(self) -> Collection[int]:
+        """Returns the ids of the tokens that the text leaves out."""
+        return self._vocabulary.special_ids if self.params.get("skip_special_tokens", True) else frozenset()
+
     def _content(self, index: int, part: Delta | Output, prompt: Result | None) -> Json:
-        echoed = self._prompt_text(prompt) if prompt and self._echoes else ""
-        if "logprobs" not in self.params:
-            return {"text": echoed + part.text, "logprobs": None}
-        ids, offsets, steps = part.token_ids, [], list[dict[int, Logprob] | None](part.logprobs or ())
-        if prompt and self._echoes:
-            scores = prompt.prompt_logprobs or []
-            scored = prompt.prompt_token_ids[: len(scores)]  # an abort leaves it short
-            ids, steps, offsets = scored + ids, scores + steps, self._offsets_in(echoed, scored)
-            self._offsets[index] = len(echoed)
+        echoed_prompt = prompt if self._echoes else None
+        echoed_text = self._prompt_text(echoed_prompt) if echoed_prompt else ""
+        logprobs = None
+        if "logprobs" in self.params:
+            logprobs = self._logprobs(index, part, echoed_prompt, echoed_text)
+        return {"text": echoed_text + part.text, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, part: Delta | Output, echoed_prompt: Result | None, echoed_text: str) -> Json:
+        token_ids: list[int] = []
+        steps: list[dict[int, Logprob] | None] = []
+        offsets: list[int] = []
+        if echoed_prompt:
+            steps += echoed_prompt.prompt_logprobs or ()
+            token_ids += echoed_prompt.prompt_token_ids[: len(steps)]  # an abort leaves the logprobs short
+            offsets += self._offsets_in(echoed_text, token_ids)
+            self._offsets[index] = len(echoed_text)
+        token_ids += part.token_ids
+        steps += part.logprobs or ()
         for token_id in part.token_ids:  # the tokens of one character share its offset
             offsets.append(self._offsets[index])
-            if token_id not in self._hidden:
+            if token_id not in self._hidden_ids:
                 self._offsets[index] += len(self._decoders[index].decode(self._vocabulary[token_id]))
-        logprobs = {
-            "tokens": list(map(self._label, ids)),
-            "token_logprobs": [step and step[token_id].logprob for token_id, step in zip(ids, steps, strict=True)],
-            "top_logprobs": [
-                step and self._by_label(step, token_id) for token_id, step in zip(ids, steps, strict=True)
-            ],
+        pairs = list(zip(token_ids, steps, strict=True))
+        return {
+            "tokens": list(map(self._label, token_ids)),
+            "token_logprobs": [step and step[token_id].logprob for token_id, step in pairs],
+            "top_logprobs": [step and self._by_label(step, token_id) for token_id, step in pairs],
             "text_offset": offsets,
         }
-        return {"text": echoed + part.text, "logprobs": logprobs}
 
     def _prompt_text(self, prompt: Result) -> str:
         if prompt.prompt is not None and "truncate_prompt_tokens" not in self.params:
             return well_formed(prompt.prompt)
-        shown = (self._vocabulary[token_id] for token_id in prompt.prompt_token_ids if token_id not in self._hidden)
-        return b"".join(shown).decode(errors="replace")
+        shown_ids = (token_id for token_id in prompt.prompt_token_ids if token_id not in self._hidden_ids)
+        return b"".join(self._vocabulary[token_id] for token_id in shown_ids).decode(errors="replace")
 
     def _offsets_in(self, text: str, token_ids: list[int]) -> list[int]:
-        """The tokenizer may have added a special token, or a space, that the text does not have."""
-        decoder, offsets, at = _new_decoder("replace"), [], 0
+        """Returns where each of a prompt's tokens begins in its text."""
+        decoder = _new_decoder("replace")
+        offsets = []
+        offset = 0
         for token_id in token_ids:
-            offsets.append(at)
+            offsets.append(offset)
             piece = decoder.decode(self._vocabulary[token_id])
-            if not text.startswith(piece, at):
+            if not text.startswith(piece, offset):  # the tokenizer added a special token, or a space
                 piece = "" if token_id in self._vocabulary.special_ids else piece.removeprefix(" ")
-            at = min(at + len(piece), len(text))
+            offset = min(offset + len(piece), len(text))
         return offsets
 
-    def _by_label(self, step: dict[int, Logprob], chosen: int) -> dict[str, float]:
-        """Likeliest first. If two tokens have one label, the chosen or else the likelier keeps it."""
-        holders, top = {self._label(chosen): chosen}, {}
-        for token_id, entry in sorted(step.items(), key=lambda item: item[1].rank):
+    def _by_label(self, step: dict[int, Logprob], chosen_id: int) -> dict[str, float]:
+        """Returns one position's logprobs by their tokens' labels, likeliest first.
+
+        If two tokens have one label, the chosen or else the likelier keeps it, and the other is labelled by its id.
+        """
+        ids_by_label = {self._label(chosen_id): chosen_id}
+        logprobs = {}
+        for token_id, entry in by_rank(step):
             label = self._label(token_id)
-            top[label if holders.setdefault(label, token_id) == token_id else id_label(token_id)] = entry.logprob
-        return top
+            if ids_by_label.setdefault(label, token_id) != token_id:
+                label = id_label(token_id)
+            logprobs[label] = entry.logprob
+        return logprobs

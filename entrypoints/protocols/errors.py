@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from starlette.exceptions import HTTPException
-
 from continuo.configs import errors
 from continuo.configs.server_paths import without_paths
 from continuo.entrypoints.protocols.bodies import Json
@@ -72,8 +70,6 @@ def public_message(error: Exception) -> str:
 
 
 def api_error(error: Exception) -> ApiError:
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, well_formed(without_paths(error.detail)))
     message = public_message(error)
     if isinstance(error, errors.InvalidRequestError):
         return ApiError(_STATUS_BY_CODE.get(error.code, 400), message, error.param, error.code)

@@ -7,20 +7,22 @@ one that belongs to another route is never passed over.
 from continuo.configs.fates import Fate, Fates, no_effect, refused
 
 
-def each(names: str, fate: Fate) -> dict[str, Fate]:
-    """Gives one fate to several names, which white space separates."""
+def with_fate(names: str, fate: Fate) -> dict[str, Fate]:
+    """Returns a table that gives one fate to several names, which white space separates."""
     return dict.fromkeys(names.split(), fate)
 
 
+# These refuse a field only if it has that kind of value.
 IF_TRUE = refused(unless=(False,))
 IF_FALSE = refused(unless=(True,))
 IF_FILLED = refused(unless=([], {}, ""))
+
 CACHED_ANYWAY = no_effect("every prefix is cached")
 ONLY_A_LABEL = no_effect("it labels the request, or a part of it")
 
 ON_EVERY_ROUTE: Fates = {
-    **each("audio chat_template web_search_options", refused()),
-    **each("bad_words documents functions suffix", IF_FILLED),
+    **with_fate("audio chat_template web_search_options", refused()),
+    **with_fate("bad_words documents functions suffix", IF_FILLED),
     "best_of": refused(unless=(1,)),
     "function_call": refused(unless=("none", "auto")),
     "modalities": refused(unless=(["text"],)),
@@ -28,26 +30,26 @@ ON_EVERY_ROUTE: Fates = {
 }
 
 _OF_NO_EFFECT: Fates = {
-    **each(
+    **with_fate(
         """user safety_identifier metadata store request_id session_id conversation_id custom_labels user_profile_id
         workspace_id billing_policy fallback_credit_token access_programs external_trace_header received_time
         http_worker_ipc log_metrics no_logs diagnostics""",
         ONLY_A_LABEL,
     ),
-    **each(
+    **with_fate(
         """prompt_cache_key prompt_cache_retention prompt_cache_options cache_control skip_reading_prefix_cache kv_hints
         mm_hashes mm_content_hashes""",
         CACHED_ANYWAY,
     ),
-    **each(
+    **with_fate(
         """service_tier speed inference_geo prediction storage_routing routing_key routed_dp_rank data_parallel_rank
         mm_routing_labels""",
         no_effect("it is about where or how fast a request runs"),
     ),
-    **each(
+    **with_fate(
         "stream_options stream_interval stream_reasoning", no_effect("it is about how a stream is cut into events")
     ),
-    **each(
+    **with_fate(
         """mm_payload return_mm_kwargs return_token_offsets return_flat_raw_top_logprobs_b64
         return_flat_raw_sampling_mask_b64 sampling_logprobs_mode length_penalty background_options max_tool_calls""",
         no_effect("it only adjusts a feature that is refused"),
@@ -57,7 +59,7 @@ _OF_NO_EFFECT: Fates = {
 }  # fmt: skip
 
 _NOT_IMPLEMENTED: Fates = {
-    **each(
+    **with_fate(
         """moderation conversation container compaction thread server_timeout_minutes personality task
         repetition_detection structural_tag custom_logit_processor prompt_embeds input_embeds lora_id
         positional_embed_overrides decision_layout bidir_prefix_len multi_item_delimiter_indices token_indices_to_pool
@@ -66,14 +68,14 @@ _NOT_IMPLEMENTED: Fates = {
         video_max_dynamic_patch prompt_logprob_start""",
         refused(),
     ),
-    **each(
+    **with_fate(
         """stop_regex mcp_servers context_management previous_input_messages vllm_xargs extra_args custom_params
         kv_transfer_params ec_transfer_params logprob_token_ids prompt_logprob_token_ids token_ids_logprob
         token_ids_logprob_rows trace_decode_token_ids audio_data video_data media_io_kwargs mm_processor_kwargs
         images_config video_config doc_split_options logits_processors""",
         IF_FILLED,
     ),
-    **each(
+    **with_fate(
         """background watermark watermarking require_reasoning normalize use_audio_in_video need_wait_for_mm_inputs
         enable_response_messages flat_logprobs return_hidden_states return_prompt_text return_prompt_token_ids
         return_weight_versions return_cached_tokens_details return_spec_tokens_details return_meta_info
@@ -82,8 +84,8 @@ _NOT_IMPLEMENTED: Fates = {
         return_entropy""",
         IF_TRUE,
     ),
-    **each("separate_reasoning detokenize", IF_FALSE),
-    **each("routed_experts_start_len routed_experts_prompt_start", refused(unless=(0,))),
+    **with_fate("separate_reasoning detokenize", IF_FALSE),
+    **with_fate("routed_experts_start_len routed_experts_prompt_start", refused(unless=(0,))),
     "beam_width": refused(unless=(1,)),
     "truncation": refused(unless=("disabled",)),
     "truncation_side": refused("a prompt that is cut keeps its end", unless=("left",)),
@@ -93,18 +95,18 @@ _NOT_IMPLEMENTED: Fates = {
 
 _ELSEWHERE = "it belongs to another route"
 _OF_OTHER_ROUTES: Fates = {
-    **each(
+    **with_fate(
         """messages prompt input input_ids text image_data system instructions previous_response_id sampling_params
         session_params rid tools include reasoning reasoning_effort thinking verbosity output_config output_format
         chat_template_kwargs""",
         refused(_ELSEWHERE, unless=([], {}, "")),
     ),
-    **each(
+    **with_fate(
         """echo continue_final_message add_special_tokens top_logprobs top_logprobs_num return_logprob
         return_text_in_logprobs return_token_ids return_tokens_as_token_ids return_token_strs""",
         refused(_ELSEWHERE, unless=(False,)),
     ),
-    **each("add_generation_prompt include_reasoning parallel_tool_calls", refused(_ELSEWHERE, unless=(True,))),
+    **with_fate("add_generation_prompt include_reasoning parallel_tool_calls", refused(_ELSEWHERE, unless=(True,))),
     "tool_choice": refused(_ELSEWHERE, unless=("none", "auto")),
     "logprob_start_len": refused(_ELSEWHERE, unless=(-1,)),
 }  # fmt: skip
@@ -113,15 +115,15 @@ ON_TEXT_ROUTES: Fates = {**ON_EVERY_ROUTE, **_OF_NO_EFFECT, **_NOT_IMPLEMENTED, 
 
 # For a route whose prompt is plain text.
 WITHOUT_A_TEMPLATE: Fates = {
-    **each(
+    **with_fate(
         "chat_template_kwargs add_generation_prompt continue_final_message parallel_tool_calls",
         no_effect("no chat template is applied"),
     ),
-    **each(
+    **with_fate(
         "reasoning reasoning_effort thinking verbosity",
         refused("it needs chat messages", unless=({}, "none", {"effort": "none"}, {"type": "disabled"})),
     ),
-    **each("thinking_token_budget max_thinking_tokens", refused("it needs chat messages", unless=(-1,))),
+    **with_fate("thinking_token_budget max_thinking_tokens", refused("it needs chat messages", unless=(-1,))),
     "include_reasoning": refused("it needs chat messages", unless=(True,)),
     "add_special_tokens": IF_FALSE,
 }
@@ -130,7 +132,7 @@ WITHOUT_A_TEMPLATE: Fates = {
 WITH_ONE_OUTPUT: Fates = {
     "n": refused(unless=(1,)),
     "return_routed_experts": IF_TRUE,
-    **each("logprobs prompt_logprobs", refused(_ELSEWHERE)),
+    **with_fate("logprobs prompt_logprobs", refused(_ELSEWHERE)),
 }
 
 # For a route that counts a prompt's tokens.

@@ -1,4 +1,4 @@
-"""The fields of a multipart form, in which every value is text or a file."""
+"""Reads the fields of a multipart form, in which every value is text or a file."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,14 +7,14 @@ from continuo.configs.fates import Fate, Fates
 
 
 def fields_of_form(items: Iterable[tuple[str, str | bytes]]) -> dict[str, Any]:
-    """Reads `a[]` or a repeated `a` as a list, and `a[b]` as an object. An empty value is unset."""
-    lists: dict[str, list[str | bytes]] = {}
+    """Returns a form's fields. `a[]` or a repeated `a` is a list, `a[b]` is an object, and an empty value is unset."""
+    values_by_name: dict[str, list[str | bytes]] = {}
     for name, value in items:
         if value != "":
-            lists.setdefault(name, []).append(value)
+            values_by_name.setdefault(name, []).append(value)
     fields: dict[str, Any] = {}
     objects: dict[str, dict[str, Any]] = {}
-    for name, values in lists.items():
+    for name, values in values_by_name.items():
         field, _, key = name.removesuffix("]").partition("[")
         if key:
             objects.setdefault(field, {})[key] = values[-1]

@@ -9,12 +9,14 @@ from continuo.entrypoints.protocols.bodies import Json, without_nulls
 
 # For the hosted tools that agents list in every request, and do without.
 UNOFFERED = no_effect("beside other tools, the model is just not offered it")
-TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
+
+TEXT = {"type": "string"}
+INTEGER = {"type": "integer"}
 TEXTS = {"type": "array", "items": TEXT}
 
 
 def function_tool(name: Any, notes: list[Any], parameters: Any, strict: Any = None) -> Json:
-    """`notes` are the paragraphs of its description. Those that are None are left out."""
+    """Returns a tool in chat's form. `notes` are the paragraphs of its description, and None is left out."""
     given = [note for note in notes if note is not None]
     if not all(isinstance(note, str) for note in given):
         raise InvalidRequestError("the description of a tool must be a string", "tools")
@@ -28,10 +30,12 @@ def function_tool(name: Any, notes: list[Any], parameters: Any, strict: Any = No
 
 
 def json_note(title: str, value: Any) -> str | None:
+    """Returns a paragraph for a tool's description that shows `value`, unless that is empty."""
     return f"{title}: {json.dumps(value, ensure_ascii=False)}" if value else None
 
 
 def object_of(required: Json, optional: Json | None = None) -> Json:
+    """Returns the JSON schema of an object with these properties."""
     return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
 
 

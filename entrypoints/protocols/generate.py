@@ -1,5 +1,6 @@
 """SGLang's /generate: tokens in and tokens out, in a session or not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -7,19 +8,21 @@ import msgspec
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
+from continuo.entrypoints.protocols.backend import Totals
 from continuo.entrypoints.protocols.bodies import Json, TextBody, check_fields, parse_body, without_nulls
-from continuo.entrypoints.protocols.fields import IF_TRUE, WITHOUT_A_TEMPLATE, each
-from continuo.entrypoints.protocols.translation import Service, Translation
-from continuo.managers.collector import OutputCollector
+from continuo.entrypoints.protocols.choices import by_rank
+from continuo.entrypoints.protocols.fields import IF_TRUE, WITHOUT_A_TEMPLATE, with_fate
+from continuo.entrypoints.protocols.service import Service
+from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.outputs import Delta, Logprob, Result
 
 _SGLANG_MAX_TOKENS = 128
-_SCORES: Fates = each("logprobs prompt_logprobs", refused("use return_logprob"))
+_LOGPROB_FATES: Fates = with_fate("logprobs prompt_logprobs", refused("use return_logprob"))
 SESSION_FIELDS: Fates = {
     "id": HONOURED,
     "rid": refused(unless=("",)),
     "offset": refused(unless=(0,)),
-    **each("replace drop_previous_output share_history", IF_TRUE),
+    **with_fate("replace drop_previous_output share_history", IF_TRUE),
 }
 
 
@@ -30,7 +33,7 @@ class SessionParams(msgspec.Struct):
 class GenerateBody(TextBody, kw_only=True):
     fates: ClassVar[Fates] = {
         **WITHOUT_A_TEMPLATE,
-        **_SCORES,
+        **_LOGPROB_FATES,
         "modalities": no_effect("it repeats what image_data shows"),
     }
     text: str | list[str] | None = None
@@ -48,124 +51,143 @@ class GenerateBody(TextBody, kw_only=True):
 class GenerateSampling(TextBody, kw_only=True):
     fates: ClassVar[Fates] = {
         **WITHOUT_A_TEMPLATE,
-        **_SCORES,
-        **each("stop_strs stop_regex_strs", refused("use stop", unless=([],))),
-        **each("stop_str_max_len stop_regex_max_len is_normalized", no_effect("SGLang works it out for itself")),
+        **_LOGPROB_FATES,
+        **with_fate("stop_strs stop_regex_strs", refused("use stop", unless=([],))),
+        **with_fate("stop_str_max_len stop_regex_max_len is_normalized", no_effect("SGLang works it out for itself")),
         "ebnf_full_assistant": IF_TRUE,
     }
 
 
 @dataclass(slots=True)
-class _Total:
-    """One output so far. Each event of a stream repeats all of it, as SGLang's do."""
+class _OutputSoFar:
+    """One output's deltas, added up. Each event of a stream repeats all of it, as SGLang's do."""
 
     rid: str
     result: Result
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    steps: list[dict[int, Logprob]] = field(default_factory=list)
-    last: Delta | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    last_delta: Delta | None = None
 
 
 class Generate(Translation):
     body_type = GenerateBody
-    stream_end = b"data: [DONE]\n\n"
 
     def __init__(self, parsed: Json, service: Service) -> None:
-        body, outer = parse_body(parsed, GenerateBody)
-        self._body = body
+        body, top_level_params = parse_body(parsed, GenerateBody)
         super().__init__(body, service)
+        self._body = body
         self.session_id = body.session_params.id if body.session_params else None
         check_fields(parsed.get("session_params") or {}, SESSION_FIELDS, "session_params")
         self.prompts, self._is_batch = _prompts(body)
-        given, count = body.sampling_params, len(self.prompts)
-        each_given = given if isinstance(given, list) else [given] * count
-        if len(each_given) != count:
-            message = f"there are {count} prompts, and sampling_params has {len(each_given)} entries"
+        count = len(self.prompts)
+        given = body.sampling_params if isinstance(body.sampling_params, list) else [body.sampling_params] * count
+        if len(given) != count:
+            message = f"there are {count} prompts, and sampling_params has {len(given)} entries"
             raise InvalidRequestError(message, "sampling_params")
-        self._params = [self._prompt_params(outer, inner) for inner in each_given]
+        self._params = [self._prompt_params(top_level_params, sampling_params) for sampling_params in given]
         self._name_prompts(body.rid)
 
-    def params_for_each(self) -> list[Json]:
+    def params_by_prompt(self) -> list[Json]:
         return self._params
 
-    def begin(self, request_id: str, collector: OutputCollector) -> None:
-        super().begin(request_id, collector)
-        rids = self._rids or [request_id] * len(collector.results)
-        self._totals = [_Total(*pair) for pair in zip(rids, collector.results, strict=True) for _ in pair[1].outputs]
+    def begin(self, request_id: str, totals: Totals) -> None:
+        super().begin(request_id, totals)
+        rids = self.rids or [request_id] * len(totals.results)
+        self._outputs: list[_OutputSoFar] = []
+        for rid, result in zip(rids, totals.results, strict=True):
+            self._outputs += [_OutputSoFar(rid, result) for _ in result.outputs]
 
     def absorb(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            total = self._totals[delta.index]
-            total.text, total.last = total.text + delta.text, delta
-            total.token_ids += delta.token_ids
-            total.steps += delta.logprobs or ()
+            output = self._outputs[delta.index]
+            output.text += delta.text
+            output.token_ids += delta.token_ids
+            output.logprobs += delta.logprobs or ()
+            output.last_delta = delta
 
     def whole(self) -> Any:
-        replies = list(map(self._reply, self._totals))
+        replies = [self._reply(output) for output in self._outputs]
         return replies if self._is_batch or len(replies) > 1 else replies[0]
 
     def events(self, deltas: list[Delta]) -> list[Json]:
         self.absorb(deltas)
-        return [self._reply(self._totals[index]) | {"index": index} for index in sorted({own.index for own in deltas})]
+        changed = sorted({delta.index for delta in deltas})
+        return [self._reply(self._outputs[index]) | {"index": index} for index in changed]
 
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
-
-    def _prompt_params(self, outer: Json, given: Json) -> Json:
-        body, params = self._body, self._with_adapter(outer | parse_body(given, GenerateSampling)[1])
-        if not {"max_tokens", "max_new_tokens"} & (params.keys() | given.keys()):  # an explicit null is no limit
+    def _prompt_params(self, top_level_params: Json, sampling_params: Json) -> Json:
+        body = self._body
+        _, inner_params = parse_body(sampling_params, GenerateSampling)
+        params = self._with_adapter(top_level_params | inner_params)
+        given_names = params.keys() | sampling_params.keys()  # with nulls, since an explicit null is no limit
+        if not given_names & {"max_tokens", "max_new_tokens"}:
             params["max_tokens"] = _SGLANG_MAX_TOKENS
         if body.return_logprob:
             params["logprobs"] = body.top_logprobs_num
             params["prompt_logprobs"] = body.top_logprobs_num if body.logprob_start_len >= 0 else None
         return without_nulls(params)
 
-    def _reply(self, total: _Total) -> Json:
-        result, last, body = total.result, total.last, self._body
+    def _reply(self, output: _OutputSoFar) -> Json:
+        result = output.result
+        last = output.last_delta
         assert last is not None
-        counts = {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": len(total.token_ids)}
-        meta = {"id": total.rid, "finish_reason": _finish_reason(last, len(total.token_ids)), **counts}
-        version = result.weight_version if last.finish_reason else self._service.client.weight_version
-        meta |= {"cached_tokens": result.num_cached_tokens, "weight_version": version}
-        if body.return_logprob:
-            start, scores = max(body.logprob_start_len, 0), result.prompt_logprobs or []
-            meta |= self._logprobs("input", result.prompt_token_ids[start:], scores[start:])
-            meta |= self._logprobs("output", total.token_ids, list(total.steps))
+        meta: Json = {
+            "id": output.rid,
+            "finish_reason": _finish_reason(last, len(output.token_ids)),
+            "prompt_tokens": len(result.prompt_token_ids),
+            "completion_tokens": len(output.token_ids),
+            "cached_tokens": result.num_cached_tokens,
+            "weight_version": result.weight_version if last.finish_reason else self.service.client.weight_version,
+        }
+        if self._body.return_logprob:
+            start = max(self._body.logprob_start_len, 0)
+            prompt_logprobs = result.prompt_logprobs or []
+            meta |= self._logprobs("input", result.prompt_token_ids[start:], prompt_logprobs[start:])
+            meta |= self._logprobs("output", output.token_ids, output.logprobs)
         if last.routed_experts is not None:
-            meta["routed_experts"] = self._service.encoded_experts(last.routed_experts)
-        return {"text": total.text, "output_ids": total.token_ids, "meta_info": meta}
+            meta["routed_experts"] = self.service.encoded_experts(last.routed_experts)
+        return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
 
-    def _logprobs(self, side: str, token_ids: list[int], steps: list[dict[int, Logprob] | None]) -> Json:
-        def entry(token_id: int, own: Logprob | None) -> list[Any]:
-            text = self._service.client.vocabulary.text(token_id) if self._body.return_text_in_logprobs else None
-            return [own and own.logprob, token_id, text]
+    def _logprobs(self, side: str, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None]) -> Json:
+        """Returns SGLang's lists of logprobs for one side, which is `input` or `output`."""
+        vocabulary = self.service.client.vocabulary
+
+        def entry(token_id: int, scored: Logprob | None) -> list[Any]:
+            text = vocabulary.text(token_id) if self._body.return_text_in_logprobs else None
+            return [scored.logprob if scored else None, token_id, text]
 
         pairs = zip(token_ids, steps, strict=False)
-        lists: Json = {f"{side}_token_logprobs": [entry(own, step[own] if step else None) for own, step in pairs]}
-        if count := self._body.top_logprobs_num:
-            ranked = [step and sorted(step.items(), key=lambda item: item[1].rank)[:count] for step in steps]
-            lists[f"{side}_top_logprobs"] = [top and [entry(*item) for item in top] for top in ranked]
+        chosen = [entry(token_id, step[token_id] if step else None) for token_id, step in pairs]
+        lists: Json = {f"{side}_token_logprobs": chosen}
+        if num_top := self._body.top_logprobs_num:
+            lists[f"{side}_top_logprobs"] = [
+                step and [entry(*candidate) for candidate in by_rank(step)[:num_top]] for step in steps
+            ]
         return lists
 
 
 def _prompts(body: GenerateBody) -> tuple[list[Any], bool]:
-    """And whether they came as a batch."""
+    """Returns the prompts, and whether they came as a batch."""
     given = body.input_ids if body.text is None else body.text
-    if (body.text is not None and body.input_ids is not None) or (given is None and not body.session_params):
+    has_both = body.text is not None and body.input_ids is not None
+    if has_both or (given is None and not body.session_params):
         raise InvalidRequestError("give either text or input_ids", "text")
-    if not (isinstance(given, list) and given and isinstance(given[0], str | list)):
-        if body.image_data and not isinstance(given, str):
-            raise InvalidRequestError("image_data needs text, with a mark for each image", "image_data")
-        return [{"prompt": given, "multi_modal_data": {"image": body.image_data}} if body.image_data else given], False
-    if body.session_params or body.image_data:
-        raise InvalidRequestError("a request with session_params or image_data takes one prompt", "text")
-    return given, True
+    if isinstance(given, list) and given and isinstance(given[0], str | list):
+        if body.session_params or body.image_data:
+            raise InvalidRequestError("a request with session_params or image_data takes one prompt", "text")
+        return given, True
+    if not body.image_data:
+        return [given], False
+    if not isinstance(given, str):
+        raise InvalidRequestError("image_data needs text, with a mark for each image", "image_data")
+    return [{"prompt": given, "multi_modal_data": {"image": body.image_data}}], False
 
 
 def _finish_reason(last: Delta, num_tokens: int) -> Json | None:
+    if not last.finish_reason:
+        return None
     if last.finish_reason == "stop":
         return {"type": "stop", "matched": last.stop_reason}
     if last.finish_reason == "length":
         return {"type": "length", "length": num_tokens}
-    return {"type": "abort", "message": "the request was aborted"} if last.finish_reason else None
+    return {"type": "abort", "message": "the request was aborted"}

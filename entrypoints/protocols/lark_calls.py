@@ -19,32 +19,44 @@ from continuo.managers.structured.constraints import SPELLINGS, Constraint
 
 
 class LarkCall:
+    """Rewrites one request as a request for the tool's input, and its deltas as the call."""
+
     def __init__(self, conversation: Conversation, function: Json, grammar: str) -> None:
-        self._conversation, self._function, self._grammar = conversation, function, grammar
+        self._conversation = conversation
+        self._function = function
+        self._grammar = grammar
         self._has_begun = False
 
     def conversation(self) -> Conversation:
-        """The order joins a user's message, where a tool's description cannot spell control tokens."""
-        name, description = self._function["name"], self._function["description"]
-        order = f"Reply with nothing but the input for the tool {name}.\n\n{description}"
+        """Returns the conversation with an instruction to write only the tool's input.
+
+        The instruction joins a user's message, where a tool's description cannot spell control tokens.
+        """
+        name = self._function["name"]
+        instruction = f"Reply with nothing but the input for the tool {name}.\n\n{self._function['description']}"
         messages = [dict(message) for message in self._conversation.messages]
-        if asked := [message for message in messages if message["role"] == "user"]:
-            content = asked[-1]["content"]
-            asked[-1]["content"] = [*content, order] if isinstance(content, list) else [content, order]
+        user_messages = [message for message in messages if message["role"] == "user"]
+        if user_messages:
+            content = user_messages[-1]["content"]
+            parts = content if isinstance(content, list) else [content]
+            user_messages[-1]["content"] = [*parts, instruction]
         else:
-            messages.append({"role": "user", "content": order})
+            messages.append({"role": "user", "content": instruction})
         return dataclasses.replace(self._conversation, messages=messages, tool_choice="none")
 
     def params(self, given: Json) -> Json:
-        """As with any forced call, there is no answer for the request's own format to constrain."""
+        """Returns the parameters with the grammar in place of any format, since a forced call leaves no answer."""
         others = {name: value for name, value in given.items() if name not in SPELLINGS}
         return others | {"structured_outputs": Constraint("tools", {"grammar": self._grammar})}
 
     def as_call(self, delta: Delta) -> Delta:
+        """Returns the delta with its text turned into a piece of the call."""
         is_answer = delta.text or delta.finish_reason == "stop" or (self._has_begun and delta.finish_reason)
         if not is_answer:
             return delta
-        arguments = json.dumps(delta.text, ensure_ascii=False)[1:-1] + ('"}' if delta.finish_reason else "")
+        arguments = json.dumps(delta.text, ensure_ascii=False)[1:-1]  # escaped, and without its quotes
+        if delta.finish_reason:
+            arguments += '"}'
         if self._has_begun:
             piece = ToolCall(0, None, None, arguments)
         else:
@@ -54,9 +66,11 @@ class LarkCall:
 
 
 def forced_lark_call(conversation: Conversation, tools: FlatTools) -> LarkCall | None:
+    """Returns a `LarkCall` if the request forces a call of a tool that has a Lark grammar."""
     if conversation.tool_choice == "auto" or not any(tool.lark_grammar for tool in tools.declared.values()):
         return None
-    if not (box := toolbox(conversation)) or not box.is_required:
+    box = toolbox(conversation)
+    if not box or not box.is_required:
         return None
     for function in box.callable:
         if grammar := tools.declared[function["name"]].lark_grammar:

@@ -6,12 +6,12 @@ import pydantic_core
 
 from continuo.entrypoints.protocols.blocks import Block, BlockTranslation
 from continuo.entrypoints.protocols.bodies import Json, parse_body
-from continuo.entrypoints.protocols.errors import anthropic_error
+from continuo.entrypoints.protocols.errors import api_error
 from continuo.entrypoints.protocols.messages_input import CountTokensBody, MessagesBody, signature_of
-from continuo.entrypoints.protocols.translation import Service
+from continuo.entrypoints.protocols.service import Service
 from continuo.managers.sampling_params import set_once
 
-_DELTAS = {
+_DELTAS = {  # by a block's kind: the type of its deltas, and the field that holds a piece
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
@@ -35,19 +35,24 @@ class Messages(BlockTranslation):
         set_once(params, "response_format", body.output_format, "output_format")
         set_once(params, "response_format", body.output_config.get("format"), "output_config.format")
         body.set_budget(params)
-        self.prompts, self.params, self._shows_reasoning = [body.conversation()], params, body.shows_reasoning
+        self.prompts = [body.conversation()]
+        self.params = params
+        self._shows_reasoning = body.shows_reasoning
 
     def whole(self) -> Json:
-        return self._message([self._content(block) for block in self._blocks]) | self._ending()
+        return self._message([self._content(block) for block in self._blocks]) | self._stop_fields()
 
     def opening(self) -> list[Json]:
         return [{"type": "message_start", "message": self._message([])}]
 
     def closing(self) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
+        return [
+            {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()},
+            {"type": "message_stop"},
+        ]
 
     def failure(self, error: Exception) -> list[Json]:
-        return [anthropic_error(error)[1]]
+        return [api_error(error).anthropic_body()]
 
     def _opened(self, block: Block) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": self._content(block)}]
@@ -70,7 +75,7 @@ class Messages(BlockTranslation):
 
     def _content(self, block: Block) -> Json:
         if block.call:
-            return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _input(block.text)}
+            return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _tool_input(block.text)}
         if self._is_omitted(block):
             return {"type": "thinking", "thinking": "", "signature": "" if block.is_open else signature_of(block.text)}
         if block.kind == "reasoning":
@@ -78,22 +83,29 @@ class Messages(BlockTranslation):
         return {"type": "text", "text": block.text}
 
     def _message(self, content: list[Json]) -> Json:
-        head = {"id": f"msg_{self._request_id}", "type": "message", "role": "assistant"}
-        body = {"model": self._model_name, "content": content, "stop_reason": None, "stop_sequence": None}
-        return head | body | {"usage": self._usage()}
+        return {
+            "id": f"msg_{self._request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model_name,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         output = self._output
         if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         return {"stop_reason": _STOP_REASONS[output.finish_reason or "abort"], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        return {"input_tokens": self._collector.num_prompt_tokens, "output_tokens": self._collector.num_tokens}
+        return {"input_tokens": self._totals.num_prompt_tokens, "output_tokens": self._totals.num_tokens}
 
 
-def _input(arguments: str) -> Any:
-    """It must be an object, even if the model was cut short or wrote no JSON."""
+def _tool_input(arguments: str) -> Any:
+    """Returns a call's arguments as an object, even if the model was cut short or wrote no JSON."""
     try:
         parsed = pydantic_core.from_json(arguments or "{}", allow_partial=True)
     except ValueError:

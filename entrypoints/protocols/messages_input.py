@@ -10,29 +10,29 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols import messages_tools
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured, without_nulls
-from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, WHEN_COUNTING, WITH_ONE_OUTPUT, each
-from continuo.entrypoints.protocols.reasoning import ReasoningBody, without_reasoning
+from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, WHEN_COUNTING, WITH_ONE_OUTPUT, with_fate
+from continuo.entrypoints.protocols.reasoning import ReasoningBody, last_user_index, without_reasoning
 from continuo.managers.chat.conversation import Conversation
 
 # Claude Code sends this line first, and changes it with each request, which would defeat the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
 _SIGNATURE_PREFIX = "continuo:"
 
-OUTPUT_FIELDS: Fates = {**each("effort format", HONOURED), "task_budget": refused()}
+OUTPUT_FIELDS: Fates = {**with_fate("effort format", HONOURED), "task_budget": refused()}
 EDIT_TYPES: Fates = {
     "clear_thinking_20251015": HONOURED,
-    **each("clear_tool_uses_20250919 compact_20260112", refused()),
+    **with_fate("clear_tool_uses_20250919 compact_20260112", refused()),
 }
-EDIT_FIELDS: Fates = each("type keep", HONOURED)
-MESSAGE_FIELDS: Fates = {**each("role content clear_at", HONOURED), "output_config": refused(unless=({},))}
+EDIT_FIELDS: Fates = with_fate("type keep", HONOURED)
+MESSAGE_FIELDS: Fates = {**with_fate("role content clear_at", HONOURED), "output_config": refused(unless=({},))}
 BLOCK_TYPES: Fates = {
-    **each("text image document search_result thinking tool_use tool_result tool_reference", HONOURED),
-    **each(
+    **with_fate("text image document search_result thinking tool_use tool_result tool_reference", HONOURED),
+    **with_fate(
         """redacted_thinking server_tool_use web_search_tool_result web_fetch_tool_result tool_search_tool_result
         fallback""",
         no_effect("it records what Anthropic's servers did. The text that the assistant made of it stays"),
     ),
-    **each(
+    **with_fate(
         """advisor_tool_result code_execution_tool_result bash_code_execution_tool_result container_upload compaction
         text_editor_code_execution_tool_result mcp_tool_use mcp_tool_result mcp_tool_listing tool_addition tool_removal
         browser_state""",
@@ -40,7 +40,7 @@ BLOCK_TYPES: Fates = {
     ),
 }
 BLOCK_FIELDS: Fates = {
-    **each(
+    **with_fate(
         "type text source title context content thinking signature id name input tool_use_id is_error tool_name",
         HONOURED,
     ),
@@ -71,16 +71,18 @@ class MessagesBody(ReasoningBody, kw_only=True):
 
     def conversation(self) -> Conversation:
         check_fields(self.output_config, OUTPUT_FIELDS, "output_config")
-        if not (turns := self._turns()):
+        turns = self._turns()
+        if not turns:
             raise InvalidRequestError("messages must have at least one message", "messages")
         for index, edit in enumerate(self.context_management.edits or ()):
             if is_honoured(edit.get("type"), EDIT_TYPES, f"context_management.edits[{index}]"):
                 turns = _with_latest_thinking(turns, edit.get("keep"))
         turns = _system_turn(self.system, "system") + self.with_wanted_reasoning(turns)
         effort = without_nulls({"reasoning_effort": self.output_config.get("effort")})
+        is_prefilled = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         return Conversation(
             turns,
-            continue_final_message=turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1],  # a prefill
+            continue_final_message=is_prefilled,
             chat_template_kwargs=effort | self.template_variables(),
             tools=messages_tools.functions(self.tools),
             tool_choice=messages_tools.tool_choice(self.tool_choice),
@@ -88,14 +90,13 @@ class MessagesBody(ReasoningBody, kw_only=True):
         )
 
     def _turns(self) -> list[Json]:
-        roles = [message.get("role") for message in self.messages]
-        last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
-        return [
-            turn
-            for index, message in enumerate(self.messages)
-            if index >= last_user or message.get("clear_at") != "next_user_message"
-            for turn in _turns(message, f"messages[{index}]")
-        ]
+        last_user = last_user_index(self.messages)
+        turns = []
+        for index, message in enumerate(self.messages):
+            is_cleared = index < last_user and message.get("clear_at") == "next_user_message"
+            if not is_cleared:
+                turns += _chat_messages(message, f"messages[{index}]")
+        return turns
 
 
 class CountTokensBody(MessagesBody, kw_only=True):
@@ -103,7 +104,7 @@ class CountTokensBody(MessagesBody, kw_only=True):
 
 
 def signature_of(thought: str) -> str:
-    """Carries thinking that the reply omits, so that the model has it again in the next turn. It hides nothing."""
+    """Returns a signature that carries omitted thinking, unencrypted, so that the model has it in the next turn."""
     return _SIGNATURE_PREFIX + base64.b64encode(thought.encode()).decode()
 
 
@@ -116,7 +117,10 @@ def _thought(block: Json) -> str:
 
 
 def _with_latest_thinking(turns: list[Json], keep: Any) -> list[Json]:
-    """An assistant's turn runs from one user message to the next, through any calls."""
+    """Returns the turns with thinking kept only in the last `keep` assistant turns that have any.
+
+    An assistant's turn runs from one user message to the next, through any calls.
+    """
     match keep:
         case "all" | {"type": "all"}:
             return turns
@@ -130,7 +134,8 @@ def _with_latest_thinking(turns: list[Json], keep: Any) -> list[Json]:
     starts: list[int] = []  # of the turns that have thinking
     start = 0
     for index, turn in enumerate(turns):
-        start = index if turn["role"] == "user" else start
+        if turn["role"] == "user":
+            start = index
         if "reasoning" in turn and start not in starts[-1:]:
             starts.append(start)
     first_kept = starts[-count] if len(starts) > count else 0
@@ -146,20 +151,25 @@ def _system_turn(content: Any, where: str) -> list[Json]:
     return [{"role": "system", "content": text}] if text else []
 
 
-def _turns(message: Json, where: str) -> list[Json]:
-    """Tool results become turns of their own, before the text that came with them."""
+def _chat_messages(message: Json, where: str) -> list[Json]:
+    """Returns one message as chat messages. Tool results become their own, before the text that came with them."""
     check_fields(message, MESSAGE_FIELDS, where)
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     if role == "system":
         return _system_turn(content, where)
     if role not in ("user", "assistant"):
         raise InvalidRequestError(f"the role of {where} must be user, assistant or system", "messages")
-    results, calls, thoughts, rest = [], [], [], []
+    results = []
+    calls = []
+    thoughts = []
+    rest = []
     for block in _blocks(content, where):
         match block:
             case {"type": "tool_result"}:
-                has_failed = bool(block.get("is_error")) or block.get("status") == "failed"
-                parts = ["Error:"] * has_failed + _parts(block.get("content") or "", where)
+                parts = _parts(block.get("content") or "", where)
+                if block.get("is_error") or block.get("status") == "failed":
+                    parts.insert(0, "Error:")
                 results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts})
             case {"type": "tool_use"}:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
@@ -175,11 +185,11 @@ def _turns(message: Json, where: str) -> list[Json]:
 
 
 def _blocks(content: Any, where: str) -> list[Json]:
-    """Those that the model is to see."""
+    """Returns the blocks of `content` that the model is to see."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):
-        raise InvalidRequestError(f"the content of {where} must be a string or a list of blocks", _param(where))
+        raise InvalidRequestError(f"the content of {where} must be a string or a list of blocks", _top_field(where))
     blocks = [block for block in content if is_honoured(block.get("type"), BLOCK_TYPES, f"{where}.content")]
     for block in blocks:
         check_fields(block, BLOCK_FIELDS, f"{where}.content")
@@ -187,7 +197,7 @@ def _blocks(content: Any, where: str) -> list[Json]:
 
 
 def _parts(content: Any, where: str) -> list[Any]:
-    """Texts, and images in OpenAI's form."""
+    """Returns `content` as texts, and as images in OpenAI's form."""
     parts: list[Any] = []
     for block in _blocks(content, where):
         match block:
@@ -203,10 +213,10 @@ def _parts(content: Any, where: str) -> list[Any]:
                 parts.append({"type": "image_url", "image_url": url})
             case {"source": {"type": source}}:
                 message = f"{where} has a block of type {block['type']!r} whose source is of type {source!r}"
-                raise InvalidRequestError(f"{message}, which is not supported", _param(where))
+                raise InvalidRequestError(f"{message}, which is not supported", _top_field(where))
             case _:
                 message = f"{where} has a block of type {block['type']!r} that is incomplete or out of place"
-                raise InvalidRequestError(message, _param(where))
+                raise InvalidRequestError(message, _top_field(where))
     return parts
 
 
@@ -215,5 +225,5 @@ def _headings(block: Json, names: list[str], where: str) -> list[str]:
     return [f"{name.capitalize()}: {block[name]}" for name in names if block.get(name)]
 
 
-def _param(where: str) -> str:
+def _top_field(where: str) -> str:
     return where.partition("[")[0]

@@ -6,7 +6,7 @@ from typing import Any
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured
-from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, each
+from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, with_fate
 from continuo.entrypoints.protocols.function_tools import (
     INTEGER,
     TEXT,
@@ -19,20 +19,20 @@ from continuo.entrypoints.protocols.function_tools import (
 
 # By the type without its date.
 TOOL_TYPES: Fates = {
-    **each("custom bash text_editor memory", HONOURED),
-    **each("web_search web_fetch", UNOFFERED),
-    **each("tool_search_tool_bm25 tool_search_tool_regex", no_effect("the model sees every tool from the start")),
-    **each("code_execution advisor mcp_toolset wait", refused("this server runs no tools")),
-    **each("computer computer_toolset browser_toolset", refused("describe it as a custom tool")),
+    **with_fate("custom bash text_editor memory", HONOURED),
+    **with_fate("web_search web_fetch", UNOFFERED),
+    **with_fate("tool_search_tool_bm25 tool_search_tool_regex", no_effect("the model sees every tool from the start")),
+    **with_fate("code_execution advisor mcp_toolset wait", refused("this server runs no tools")),
+    **with_fate("computer computer_toolset browser_toolset", refused("describe it as a custom tool")),
 }
 TOOL_FIELDS: Fates = {
-    **each("type name description input_schema input_examples strict max_characters", HONOURED),
+    **with_fate("type name description input_schema input_examples strict max_characters", HONOURED),
     "cache_control": CACHED_ANYWAY,
     "defer_loading": no_effect("the model sees every tool from the start"),
     "eager_input_streaming": no_effect("a call's input is always streamed as it is written"),
     "allowed_callers": refused("only the model calls tools", unless=(["direct"],)),
 }
-CHOICE_FIELDS: Fates = each("type name disable_parallel_tool_use", HONOURED)
+CHOICE_FIELDS: Fates = with_fate("type name disable_parallel_tool_use", HONOURED)
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _LINES = {"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 2}
 _EDITS = {"view_range": _LINES, "file_text": TEXT, "old_str": TEXT, "new_str": TEXT, "insert_line": INTEGER}
@@ -43,13 +43,17 @@ _EDITING = (
 
 
 def tool_family(kind: Any) -> Any:
+    """Returns a tool's type without its date."""
     return re.sub(r"_\d{8}$", "", kind) if isinstance(kind, str) else kind
 
 
 def functions(tools: list[Json]) -> list[Json]:
-    offered, unoffered = [], []
+    """Returns the tools that the model is offered, in chat's form."""
+    offered = []
+    unoffered = []
     for index, tool in enumerate(tools):
-        family, where = tool_family(tool.get("type") or "custom"), f"tools[{index}]"
+        family = tool_family(tool.get("type") or "custom")
+        where = f"tools[{index}]"
         if is_honoured(family, TOOL_TYPES, where, spelled=tool.get("type")):
             check_fields(tool, TOOL_FIELDS, where)
             description, parameters = _definition(family, tool)
@@ -63,6 +67,7 @@ def functions(tools: list[Json]) -> list[Json]:
 
 
 def tool_choice(given: Json) -> Any:
+    """Returns `tool_choice` in chat's form."""
     match given.get("type", "auto"):
         case "tool":
             return {"type": "function", "function": {"name": given.get("name")}}
@@ -72,7 +77,7 @@ def tool_choice(given: Json) -> Any:
 
 
 def _definition(family: str, tool: Json) -> tuple[Any, Any]:
-    """A description and a schema. The client runs Anthropic's own tools, but leaves it to the server to define them."""
+    """Returns a tool's description and schema. The client runs Anthropic's own tools, but the server defines them."""
     commands = ["view", "create", "str_replace", "insert"]
     match family:
         case "bash":
@@ -80,7 +85,8 @@ def _definition(family: str, tool: Json) -> tuple[Any, Any]:
             return description, object_of({}, {"command": TEXT, "restart": {"type": "boolean"}})
         case "text_editor":
             inserted = "new_str" if tool["type"] < "text_editor_20250728" else "insert_text"
-            commands += ["undo_edit"] if tool["type"] < "text_editor_20250429" else []
+            if tool["type"] < "text_editor_20250429":
+                commands.append("undo_edit")
             parameters = object_of({"command": {"enum": commands}, "path": TEXT}, _EDITS | {inserted: TEXT})
             return f"Views and edits files. {_EDITING.format(inserted)}", parameters
         case "memory":

@@ -14,10 +14,11 @@ from continuo.entrypoints.protocols.media_fates import IMAGE_FATES, VIDEO_FATES
 from continuo.managers.plugins import DiffusionRequest
 from continuo.managers.validation import Fields
 
-_LONGEST_PROMPT, _LONGEST_SIDE = 32_000, 2048
-_MOST_PIXELS = 1 << 28  # in all of a video's frames
+_MAX_PROMPT_LENGTH = 32_000
+_MAX_SIDE = 2048
+_MAX_PIXELS = 1 << 28  # in all of a video's frames
 _FRAMES_STEP = 4  # video models take one frame more than a multiple of this
-_Side = Annotated[int, msgspec.Meta(ge=1, le=_LONGEST_SIDE)]
+_Side = Annotated[int, msgspec.Meta(ge=1, le=_MAX_SIDE)]
 
 
 class _DiffusionBody(Body, kw_only=True):
@@ -33,11 +34,11 @@ class _DiffusionBody(Body, kw_only=True):
     def _request(self, count: int = 1, frames: int | None = None) -> DiffusionRequest:
         fields = Fields({"prompt": self.prompt, "negative_prompt": self.negative_prompt})
         size = self._size()
-        if size and math.prod(size) * (frames or 1) > _MOST_PIXELS:
-            raise InvalidRequestError(f"a video may have at most {_MOST_PIXELS} pixels in all its frames", "size")
+        if size and math.prod(size) * (frames or 1) > _MAX_PIXELS:
+            raise InvalidRequestError(f"a video may have at most {_MAX_PIXELS} pixels in all its frames", "size")
         return DiffusionRequest(
-            prompt=fields.text("prompt", _LONGEST_PROMPT),
-            negative_prompt=fields.text("negative_prompt", _LONGEST_PROMPT) or None,
+            prompt=fields.text("prompt", _MAX_PROMPT_LENGTH),
+            negative_prompt=fields.text("negative_prompt", _MAX_PROMPT_LENGTH) or None,
             seed=secrets.randbits(53) if self.seed is None else self.seed,  # JavaScript can read it back
             size=size,
             count=count,
@@ -55,8 +56,8 @@ class _DiffusionBody(Body, kw_only=True):
                 raise InvalidRequestError("give both width and height", "height" if self.width else "width")
             return None
         found = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", self.size)
-        if not found or max(map(int, found.groups())) > _LONGEST_SIDE:
-            raise InvalidRequestError(f"size must be auto or WIDTHxHEIGHT, of at most {_LONGEST_SIDE} a side", "size")
+        if not found or max(map(int, found.groups())) > _MAX_SIDE:
+            raise InvalidRequestError(f"size must be auto or WIDTHxHEIGHT, of at most {_MAX_SIDE} a side", "size")
         return self.width or int(found[1]), self.height or int(found[2])
 
 
@@ -78,7 +79,9 @@ class VideoBody(_DiffusionBody, kw_only=True):
     fps: Annotated[int, msgspec.Meta(ge=1, le=60)] = 16
 
     def request(self) -> DiffusionRequest:
-        is_number = not isinstance(self.seconds, str) or re.fullmatch(r"[0-9]+(\.[0-9]+)?", self.seconds)
-        seconds = Fields({"seconds": float(self.seconds) if is_number else self.seconds}).number("seconds", 0, 0.1, 16)
+        given = self.seconds
+        if isinstance(given, str) and re.fullmatch(r"[0-9]+(\.[0-9]+)?", given):  # OpenAI's SDK sends text
+            given = float(given)
+        seconds = Fields({"seconds": given}).number("seconds", 0, 0.1, 16)
         steps = max(round(seconds * self.fps / _FRAMES_STEP), 1)
         return self._request(frames=self.num_frames or _FRAMES_STEP * steps + 1)

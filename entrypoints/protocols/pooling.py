@@ -4,13 +4,16 @@ import base64
 from typing import Any
 
 import msgspec
+from numpy.typing import NDArray
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.arguments import prompt_list
 from continuo.entrypoints.protocols.bodies import Body, Json, parse_body
 from continuo.entrypoints.protocols.pooling_bodies import EmbeddingsBody, RerankBody
-from continuo.entrypoints.protocols.translation import Service, Translation
-from continuo.managers.pooling import PARAM_NAMES, Embedder, EmbedOptions, Reranker, RerankOptions, Vector
+from continuo.entrypoints.protocols.service import Service
+from continuo.entrypoints.protocols.translation import Translation
+from continuo.managers.collector import OutputCollector
+from continuo.managers.pooling import PARAM_NAMES, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import set_once
 from continuo.managers.validation import well_formed
 
@@ -19,8 +22,10 @@ _RERANK_ALIASES = {"instruct": "instruction", "top_k": "top_n"}
 
 
 class _PoolingTranslation(Translation):
+    category = "embedding"
+
     def _head(self, prefix: str) -> Json:
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], self._collector.num_prompt_tokens)
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], self._totals.num_prompt_tokens)
         return {"id": f"{prefix}-{self._request_id}", "model": self._model_name, "usage": usage}
 
 
@@ -34,18 +39,19 @@ class Embeddings(_PoolingTranslation):
             raise InvalidRequestError("input is an empty list", "input")
         options = _options(body, params, EmbedOptions.__optional_keys__, {"use_activation": "normalize"})
         prompts = [_text_of(item, "input") for item in prompt_list(body.input)]
-        self._embedder = Embedder(service.client.shape, prompts, options)
-        self.prompts, self.params = self._embedder.inputs, self._embedder.params
+        self._call = service.backend.embedding_call(prompts, options)
+        self.prompts = self._call.inputs
+        self.params = self._call.params
         self._format = body.encoding_format
 
     def whole(self) -> Json:
         data = [
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
-            for index, vector in enumerate(self._embedder.vectors(self._collector))
+            for index, vector in enumerate(self._call.vectors(self._totals))
         ]
         return self._head("embd") | {"object": "list", "created": self._created, "data": data}
 
-    def _encoded(self, vector: Vector) -> Any:
+    def _encoded(self, vector: NDArray[Any]) -> Any:
         if self._format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
@@ -61,14 +67,18 @@ class Rerank(_PoolingTranslation):
         given = [body.documents] if isinstance(body.documents, str) else body.documents
         documents = [_text_of(document, "documents") for document in given]
         self._reranker = Reranker(service.client.shape, body.query, documents, options, cuts=body.truncation)
-        self.prompts, self.params = self._reranker.inputs, self._reranker.params
+        self.prompts = self._reranker.inputs
+        self.params = self._reranker.params
         self._returns_documents = body.return_documents
 
     def whole(self) -> Json:
+        assert isinstance(self._totals, OutputCollector)  # only an engine has this route
         results = []
-        for ranking in self._reranker.rankings(self._collector):
-            document = {"document": {"text": well_formed(ranking.document)}} if self._returns_documents else {}
-            results.append({"index": ranking.index, "relevance_score": ranking.relevance_score, **document})
+        for ranking in self._reranker.rankings(self._totals):
+            result: Json = {"index": ranking.index, "relevance_score": ranking.relevance_score}
+            if self._returns_documents:
+                result["document"] = {"text": well_formed(ranking.document)}
+            results.append(result)
         return self._head("rerank") | {"results": results}
 
 
@@ -85,8 +95,9 @@ def _text_of(item: Any, field: str) -> Any:
     """Unwraps `{"text": ...}`. Its other keys are the caller's notes, unless they hold more for the model to read."""
     if not isinstance(item, dict):
         return item
-    for key in filter(item.get, _MEDIA_KEYS):
-        raise InvalidRequestError(f"{key} in {field} is not supported: this model reads only text", field)
+    for key in _MEDIA_KEYS:
+        if item.get(key):
+            raise InvalidRequestError(f"{key} in {field} is not supported: this model reads only text", field)
     if not isinstance(item.get("text"), str):
         raise InvalidRequestError(f"an object in {field} must have text", field)
     return item["text"]

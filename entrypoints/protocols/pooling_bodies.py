@@ -63,7 +63,7 @@ class EmbeddingsBody(_PoolingBody, kw_only=True):
 
 
 class PluginEmbeddingsBody(EmbeddingsBody, kw_only=True):
-    """A plugin is given only texts and `dimensions`."""
+    """The embeddings body for a plugin, which is given only the texts and `dimensions`."""
 
     fates: ClassVar[Fates] = {
         **_EMBEDDINGS,

@@ -7,17 +7,17 @@ import msgspec
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols.bodies import Json, TextBody, check_fields, without_nulls
-from continuo.entrypoints.protocols.fields import each
+from continuo.entrypoints.protocols.fields import with_fate
 from continuo.managers.sampling_params import set_once
 
 REASONING_FIELDS: Fates = {
-    **each("effort enabled max_tokens exclude context", HONOURED),
-    **each("summary generate_summary", no_effect("the reasoning itself is returned")),
+    **with_fate("effort enabled max_tokens exclude context", HONOURED),
+    **with_fate("summary generate_summary", no_effect("the reasoning itself is returned")),
     "mode": refused(unless=("standard",)),
     "experimental": refused(unless=({},)),
 }
 THINKING_FIELDS: Fates = {
-    **each("type budget_tokens display effort", HONOURED),
+    **with_fate("type budget_tokens display effort", HONOURED),
     "block_binding": no_effect("any thinking block may be sent back"),
 }
 _THINKS = {"enabled": True, "adaptive": True, "between_tools": False, "disabled": False}
@@ -37,8 +37,12 @@ class ReasoningBody(TextBody, kw_only=True):
         return self.include_reasoning and not is_omitted
 
     def template_variables(self) -> Json:
-        """A template reads those that its model knows. `chat_template_kwargs` has the last word."""
-        reasoning, thinking = self.reasoning or {}, self.thinking or {}
+        """Returns the chat template's variables, of which a template reads those that it knows.
+
+        `chat_template_kwargs` overrides what the other fields imply.
+        """
+        reasoning = self.reasoning or {}
+        thinking = self.thinking or {}
         check_fields(reasoning, REASONING_FIELDS, "reasoning")
         check_fields(thinking, THINKING_FIELDS, "thinking")
         effort = thinking.get("effort") or reasoning.get("effort") or self.reasoning_effort
@@ -49,11 +53,13 @@ class ReasoningBody(TextBody, kw_only=True):
                 raise InvalidRequestError(f"thinking.type must be one of {', '.join(_THINKS)}", "thinking")
             thinks = _THINKS[kind]
         variables = {"reasoning_effort": effort, "enable_thinking": thinks, "verbosity": self.verbosity}
-        if (context := reasoning.get("context")) in ("all_turns", "current_turn"):
+        context = reasoning.get("context")
+        if context in ("all_turns", "current_turn"):
             variables["preserve_thinking"] = context == "all_turns"
         return without_nulls(variables) | self.chat_template_kwargs
 
     def set_budget(self, params: Json) -> None:
+        """Puts the thinking budget into `params`, from whichever field gives it."""
         set_once(params, "thinking_token_budget", (self.thinking or {}).get("budget_tokens"), "thinking.budget_tokens")
         set_once(params, "thinking_token_budget", (self.reasoning or {}).get("max_tokens"), "reasoning.max_tokens")
 
@@ -61,9 +67,16 @@ class ReasoningBody(TextBody, kw_only=True):
         """Drops the reasoning from before the last user message, if `reasoning.context` says so."""
         if (self.reasoning or {}).get("context") != "current_turn":
             return messages
-        roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-        start = max((index for index, role in enumerate(roles) if role == "user"), default=0)
+        start = last_user_index(messages)
         return [*map(without_reasoning, messages[:start]), *messages[start:]]
+
+
+def last_user_index(messages: list[Any]) -> int:
+    """Returns the index of the last user message, or 0 if there is none."""
+    for index in reversed(range(len(messages))):
+        if isinstance(messages[index], dict) and messages[index].get("role") == "user":
+            return index
+    return 0
 
 
 def without_reasoning(message: Any) -> Any:

@@ -21,10 +21,10 @@ class Stored(msgspec.Struct, array_like=True):
 
 
 class ResponseStore:
-    """The least recently used go first. Safe from several threads."""
+    """A cache of responses that evicts the least recently used. It is safe from several threads."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._entries = cachetools.LRUCache[_Key, bytes](most_bytes, lambda data: len(data) + _OVERHEAD_BYTES)
+    def __init__(self, max_bytes: int) -> None:
+        self._entries = cachetools.LRUCache[_Key, bytes](max_bytes, lambda data: len(data) + _OVERHEAD_BYTES)
         self._lock = threading.Lock()
         self._owner = b""
 
@@ -41,6 +41,7 @@ class ResponseStore:
                 self._entries[self._owner, stored.response["id"]] = data
 
     def get(self, response_id: str, param: str | None = None, remove: bool = False) -> Stored:
+        """Returns a stored response, or refuses the request. `param` names the body's field that held the id."""
         key = (self._owner, response_id)
         with self._lock:
             data = self._entries.pop(key, None) if remove else self._entries.get(key)

@@ -10,26 +10,26 @@ from continuo.configs.fates import HONOURED, Fates, refused
 from continuo.entrypoints.protocols.blocks import Block, BlockTranslation
 from continuo.entrypoints.protocols.bodies import Json, check_fields, parse_body
 from continuo.entrypoints.protocols.chat import check_top_logprobs, logprob_entries
-from continuo.entrypoints.protocols.errors import openai_error
-from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, IF_TRUE, WHEN_COUNTING, WITH_ONE_OUTPUT, each
+from continuo.entrypoints.protocols.errors import public_message
+from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, IF_TRUE, WHEN_COUNTING, WITH_ONE_OUTPUT, with_fate
 from continuo.entrypoints.protocols.lark_calls import forced_lark_call
 from continuo.entrypoints.protocols.reasoning import ReasoningBody
 from continuo.entrypoints.protocols.response_store import Stored
 from continuo.entrypoints.protocols.responses_input import as_messages, found_tools
-from continuo.entrypoints.protocols.responses_tools import Declared, FlatTools
-from continuo.entrypoints.protocols.translation import Service
+from continuo.entrypoints.protocols.responses_tools import DeclaredTool, FlatTools
+from continuo.entrypoints.protocols.service import Service
 from continuo.managers.chat.conversation import Conversation, plain_data
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import set_once
 
 _STREAMED_AS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_REPEATED = (
+_ECHOED_FIELDS = (
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning",
     "store", "text", "tool_choice", "tools", "top_logprobs",
 )  # fmt: skip
-TEXT_FIELDS: Fates = each("format verbosity", HONOURED)
-CACHE_FIELDS: Fates = {**each("mode ttl comparison_response_id", CACHED_ANYWAY), "prewarm": IF_TRUE}
+TEXT_FIELDS: Fates = with_fate("format verbosity", HONOURED)
+CACHE_FIELDS: Fates = {**with_fate("mode ttl comparison_response_id", CACHED_ANYWAY), "prewarm": IF_TRUE}
 
 
 class ResponsesBody(ReasoningBody, kw_only=True):
@@ -62,52 +62,61 @@ class Responses(BlockTranslation):
         if body.previous_response_id is not None:
             self._items = service.store.get(body.previous_response_id, "previous_response_id").items + self._items
         self._tools = FlatTools(body.tools + found_tools(self._items, body.tools))
-        if not (messages := as_messages(self._items, self._tools)):
+        messages = as_messages(self._items, self._tools)
+        if not messages:
             raise InvalidRequestError("input must have at least one message", "input")
         messages = body.with_wanted_reasoning(messages)
+        if body.instructions:
+            messages = [{"role": "system", "content": body.instructions}, *messages]
         body.verbosity = body.text.get("verbosity") or body.verbosity
         conversation = Conversation(
-            [{"role": "system", "content": body.instructions}, *messages] if body.instructions else messages,
+            messages,
             chat_template_kwargs=body.template_variables(),
             tools=self._tools.functions,
             tool_choice=self._tools.choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
         )
         self.params = _params(body, params)
-        if lark_call := forced_lark_call(conversation, self._tools):
-            conversation, self.params = lark_call.conversation(), lark_call.params(self.params)
-        self.prompts, self._lark_call = [conversation], lark_call
-        self._numbers = itertools.count()
+        self._lark_call = forced_lark_call(conversation, self._tools)
+        if self._lark_call:
+            conversation = self._lark_call.conversation()
+            self.params = self._lark_call.params(self.params)
+        self.prompts = [conversation]
+        self._sequence_numbers = itertools.count()
         self._unsent_logprobs: list[Json] = []
         self._logprobs: dict[int, list[Json]] = {}  # by block
-        self._is_cut = False
+        self._is_incomplete = False
 
     def whole(self) -> Json:
-        collector, output = self._collector, [self._item(block) for block in self._blocks]
+        totals = self._totals
+        output = [self._item(block) for block in self._blocks]
         usage = {
-            "input_tokens": collector.num_prompt_tokens,
-            "input_tokens_details": {"cached_tokens": collector.num_cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": collector.num_tokens,
-            "output_tokens_details": {"reasoning_tokens": collector.num_reasoning_tokens},
-            "total_tokens": collector.num_prompt_tokens + collector.num_tokens,
+            "input_tokens": totals.num_prompt_tokens,
+            "input_tokens_details": {"cached_tokens": totals.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": totals.num_tokens,
+            "output_tokens_details": {"reasoning_tokens": totals.num_reasoning_tokens},
+            "total_tokens": totals.num_prompt_tokens + totals.num_tokens,
         }
-        response = self._response("incomplete" if self._is_cut else "completed") | {"output": output, "usage": usage}
+        status = "incomplete" if self._is_incomplete else "completed"
+        response = self._response(status) | {"output": output, "usage": usage}
         if self._output.finish_reason == "length":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._body.store:
-            self._service.store.put(Stored(response, self._items + output))
+            self.service.store.put(Stored(response, self._items + output))
         return response
 
     def opening(self) -> list[Json]:
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
 
     def events(self, deltas: list[Delta]) -> list[Json]:
+        if self._lark_call:
+            deltas = [self._lark_call.as_call(delta) for delta in deltas]
         events = []
-        for delta in map(self._lark_call.as_call, deltas) if self._lark_call else deltas:
+        for delta in deltas:
             if not (delta.reasoning or delta.tool_calls):
-                vocabulary = self._service.client.vocabulary
+                vocabulary = self.service.client.vocabulary
                 self._unsent_logprobs += logprob_entries(delta, self._body.top_logprobs, vocabulary, vocabulary.label)
-            self._is_cut = delta.finish_reason in ("length", "abort")
+            self._is_incomplete = delta.finish_reason in ("length", "abort")
             shown = delta if self._body.shows_reasoning else msgspec.structs.replace(delta, reasoning="")
             events += super().events([shown])
         return events
@@ -117,79 +126,101 @@ class Responses(BlockTranslation):
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: Exception) -> list[Json]:
-        cause = {"code": "server_error", "message": openai_error(error)[1]["error"]["message"]}
+        cause = {"code": "server_error", "message": public_message(error)}
         return [self._event("failed", response=self._response("failed") | {"error": cause})]
 
     def _opened(self, block: Block) -> list[Json]:
         added = self._event("output_item.added", output_index=block.index, item=self._item(block))
-        return [added] if block.call else [added, self._inner(block, "content_part.added", part=self._part(block))]
+        if block.call:
+            return [added]
+        return [added, self._block_event(block, "content_part.added", part=self._part(block))]
 
     def _grown(self, block: Block, piece: str) -> list[Json]:
         if block.call and self._declared(block).kind != "function":
             return []  # its item is made from the JSON, so it goes out whole
         fields: Json = {"delta": piece}
         if block.kind == "text":
-            fields["logprobs"], self._unsent_logprobs = self._unsent_logprobs, []
+            fields["logprobs"] = self._unsent_logprobs
+            self._unsent_logprobs = []
             self._logprobs.setdefault(block.index, []).extend(fields["logprobs"])
-        return [self._inner(block, f"{_STREAMED_AS[block.kind]}.delta", **fields)]
+        return [self._block_event(block, f"{_STREAMED_AS[block.kind]}.delta", **fields)]
 
     def _closed(self, block: Block) -> list[Json]:
-        item, done = self._item(block), f"{_STREAMED_AS[block.kind]}.done"
+        item = self._item(block)
+        done = f"{_STREAMED_AS[block.kind]}.done"
         if "input" in item:
-            events = [self._inner(block, "custom_tool_call_input.delta", delta=item["input"])]
-            events.append(self._inner(block, "custom_tool_call_input.done", input=item["input"]))
+            events = [self._block_event(block, "custom_tool_call_input.delta", delta=item["input"])]
+            events.append(self._block_event(block, "custom_tool_call_input.done", input=item["input"]))
         elif item["type"] == "function_call":
-            events = [self._inner(block, done, name=item["name"], arguments=block.text)]
+            events = [self._block_event(block, done, name=item["name"], arguments=block.text)]
         elif block.call:
             events = []
         else:
             part = self._part(block)
-            events = [self._inner(block, done, **{name: part[name] for name in part.keys() & {"text", "logprobs"}})]
-            events.append(self._inner(block, "content_part.done", part=part))
+            content = {name: part[name] for name in ("text", "logprobs") if name in part}
+            events = [self._block_event(block, done, **content)]
+            events.append(self._block_event(block, "content_part.done", part=part))
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def _response(self, status: str) -> Json:
-        head = {"id": f"resp_{self._request_id}", "object": "response", "created_at": self._created, "status": status}
-        settings = {name: getattr(self._body, name) for name in _REPEATED}
-        settings |= {name: self.params.get(name) for name in ("temperature", "top_p")}
-        unknown_yet = dict.fromkeys(["error", "incomplete_details", "usage"])
-        return head | {"model": self._model_name, "output": []} | unknown_yet | settings
+        """Returns the response object, without its output and usage."""
+        return {
+            "id": f"resp_{self._request_id}",
+            "object": "response",
+            "created_at": self._created,
+            "status": status,
+            "model": self._model_name,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **{name: getattr(self._body, name) for name in _ECHOED_FIELDS},
+            "temperature": self.params.get("temperature"),
+            "top_p": self.params.get("top_p"),
+        }
 
     def _item(self, block: Block) -> Json:
-        is_cut = self._is_cut and block is self._blocks[-1]
-        item: Json = {"id": self._item_id(block)}
-        item["status"] = "in_progress" if block.is_open else "incomplete" if is_cut else "completed"
+        item: Json = {"id": self._item_id(block), "status": self._item_status(block)}
         if block.call:
-            declared = self._declared(block)
-            if declared.kind == "apply_patch" and is_cut:
-                item["status"] = "in_progress"  # its type has no other word for unfinished
-            return item | {"call_id": block.call.id} | declared.call_item(block.text)
+            return item | {"call_id": block.call.id} | self._declared(block).call_item(block.text)
         item["content"] = [] if block.is_open else [self._part(block)]
-        return item | (
-            {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
-        )
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        return item | {"type": "reasoning", "summary": []}
+
+    def _item_status(self, block: Block) -> str:
+        if block.is_open:
+            return "in_progress"
+        if not self._is_incomplete or block is not self._blocks[-1]:
+            return "completed"
+        if block.call and self._declared(block).kind == "apply_patch":
+            return "in_progress"  # its type has no other word for unfinished
+        return "incomplete"
 
     def _part(self, block: Block) -> Json:
         part: Json = {"type": _STREAMED_AS[block.kind], "text": block.text}
-        return (
-            part | {"annotations": [], "logprobs": [*self._logprobs.get(block.index, ())]}
-            if block.kind == "text"
-            else part
-        )
+        if block.kind == "text":
+            part["annotations"] = []
+            part["logprobs"] = list(self._logprobs.get(block.index, ()))
+        return part
 
-    def _declared(self, block: Block) -> Declared:
-        name = (block.call and block.call.name) or ""
-        return self._tools.declared.get(name, Declared(name))
+    def _declared(self, block: Block) -> DeclaredTool:
+        """Returns the tool that a block calls. One that the request did not declare counts as a function."""
+        assert block.call
+        name = block.call.name or ""
+        return self._tools.declared.get(name, DeclaredTool(name))
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
 
-    def _inner(self, block: Block, kind: str, **fields: Any) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
-        return self._event(kind, **place, **({} if block.call else {"content_index": 0}), **fields)
+    def _block_event(self, block: Block, kind: str, **fields: Any) -> Json:
+        position: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if not block.call:
+            position["content_index"] = 0
+        return self._event(kind, **position, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
 
 def _params(body: ResponsesBody, params: Json) -> Json:

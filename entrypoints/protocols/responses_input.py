@@ -6,21 +6,21 @@ from typing import Any
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured
-from continuo.entrypoints.protocols.fields import IF_TRUE, ONLY_A_LABEL, each
+from continuo.entrypoints.protocols.fields import IF_TRUE, ONLY_A_LABEL, with_fate
 from continuo.entrypoints.protocols.responses_tools import BUILT_IN, FlatTools
 
 ITEM_TYPES: Fates = {
-    **each(
+    **with_fate(
         """message reasoning function_call function_call_output custom_tool_call custom_tool_call_output shell_call
         shell_call_output local_shell_call local_shell_call_output apply_patch_call apply_patch_call_output
         tool_search_call tool_search_output""",
         HONOURED,
     ),
-    **each(
+    **with_fate(
         "web_search_call file_search_call code_interpreter_call image_generation_call",
         no_effect("it records what OpenAI's servers did. The text that the assistant made of it stays"),
     ),
-    **each(
+    **with_fate(
         """item_reference additional_tools configuration_update compaction compaction_trigger computer_call
         computer_call_output mcp_list_tools mcp_approval_request mcp_approval_response mcp_call program program_output
         reasoning_deadline current_time_reminder clock_call clock_call_output video_metadata_call
@@ -29,15 +29,17 @@ ITEM_TYPES: Fates = {
     ),
 }
 ITEM_FIELDS: Fates = {
-    **each("type role content summary name namespace call_id arguments input output action operation tools", HONOURED),
-    **each("id status phase caller execution environment max_output_length", ONLY_A_LABEL),
+    **with_fate(
+        "type role content summary name namespace call_id arguments input output action operation tools", HONOURED
+    ),
+    **with_fate("id status phase caller execution environment max_output_length", ONLY_A_LABEL),
     "encrypted_content": no_effect("only OpenAI's servers write it, or can read it"),
     "async": IF_TRUE,
 }
 
 
 def found_tools(items: list[Any], declared: list[Json]) -> list[Json]:
-    """The tools that the client's searches have added. A namespace may come several times, with other members."""
+    """Returns the tools that the client's searches have added. A namespace may recur with other members."""
     found: dict[tuple[str, str], Json] = {}
     for item in items:
         match item:
@@ -48,12 +50,13 @@ def found_tools(items: list[Any], declared: list[Json]) -> list[Json]:
 
 
 def _by_name(tools: list[Any]) -> dict[tuple[str, str], Json]:
-    """By namespace and name. Each member of a namespace gets a copy of it to itself."""
+    """Returns tools by namespace and name. Each member of a namespace comes in its own copy of the namespace."""
     named: dict[tuple[str, str], Json] = {}
     for tool in tools:
         match tool:
             case {"type": "namespace", "name": name, "tools": list(members)}:
-                named |= {(str(name), key[1]): tool | {"tools": [member]} for key, member in _by_name(members).items()}
+                for (_, member_name), member in _by_name(members).items():
+                    named[str(name), member_name] = tool | {"tools": [member]}
             case dict():
                 named["", str(tool.get("name") or tool.get("type"))] = tool
             case _:
@@ -62,36 +65,39 @@ def _by_name(tools: list[Any]) -> dict[tuple[str, str], Json]:
 
 
 def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
-    """An assistant's reasoning, text and calls are items of their own here, and one message there."""
+    """Returns input items as chat messages. An assistant's reasoning, text and calls join into one message."""
     messages: list[Json] = []
 
-    def assistant(fresh: bool = False) -> Json:
-        if fresh or not messages or messages[-1]["role"] != "assistant":
+    def assistant_message(start_new: bool = False) -> Json:
+        if start_new or not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
 
     for index, item in enumerate(items):
-        kind: Any = item.get("type") or "message" if isinstance(item, dict) else None
+        kind: Any = None
+        if isinstance(item, dict):
+            kind = item.get("type") or "message"
         if not is_honoured(kind, ITEM_TYPES, f"input[{index}]"):
             continue
         check_fields(item, ITEM_FIELDS, f"input[{index}]")
         if kind == "message" and item.get("role") == "assistant":
-            assistant(fresh=bool(messages) and "content" in messages[-1])["content"] = item.get("content")
+            has_content = bool(messages) and "content" in messages[-1]
+            assistant_message(start_new=has_content)["content"] = item.get("content")
         elif kind == "message":
             messages.append({"role": item.get("role"), "content": item.get("content")})
         elif kind == "reasoning":
-            if thought := _texts(item.get("content")) or _texts(item.get("summary")):
-                assistant(fresh=True)["reasoning"] = thought
+            if thought := _joined_text(item.get("content")) or _joined_text(item.get("summary")):
+                assistant_message(start_new=True)["reasoning"] = thought
         elif kind.endswith("_call"):
-            call = {"id": item.get("call_id"), "type": "function", "function": _called(item, tools)}
-            assistant().setdefault("tool_calls", []).append(call)
+            call = {"id": item.get("call_id"), "type": "function", "function": _called_function(item, tools)}
+            assistant_message().setdefault("tool_calls", []).append(call)
         else:
             call_id = item.get("call_id") or item.get("id")  # local_shell's output has only the second
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _result(item)})
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": _tool_result(item)})
     return messages
 
 
-def _called(item: Json, tools: FlatTools) -> Json:
+def _called_function(item: Json, tools: FlatTools) -> Json:
     kind = item["type"].removesuffix("_call")
     if kind not in BUILT_IN:
         arguments = item.get("arguments") if kind == "function" else {"input": item.get("input")}
@@ -103,18 +109,21 @@ def _called(item: Json, tools: FlatTools) -> Json:
     return {"name": kind, "arguments": arguments}
 
 
-def _result(item: Json) -> Any:
+def _tool_result(item: Json) -> Any:
     match item["type"]:
         case "shell_call_output":
             return json.dumps(item.get("output"), ensure_ascii=False)
         case "apply_patch_call_output":
             return f"{item.get('status')}\n{item.get('output') or ''}".strip()
         case "tool_search_output":
-            names = [name for _, name in _by_name(tools)] if isinstance(tools := item.get("tools"), list) else []
+            tools = item.get("tools")
+            names = [name for _, name in _by_name(tools)] if isinstance(tools, list) else []
             return f"Tools found: {', '.join(names) or 'none'}"
     return item.get("output")
 
 
-def _texts(parts: Any) -> str:
-    found = [part.get("text") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-    return "\n".join(text for text in found if isinstance(text, str))
+def _joined_text(parts: Any) -> str:
+    if not isinstance(parts, list):
+        return ""
+    texts = [part.get("text") for part in parts if isinstance(part, dict)]
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -8,7 +8,7 @@ import pydantic_core
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured, without_nulls
-from continuo.entrypoints.protocols.fields import IF_TRUE, each
+from continuo.entrypoints.protocols.fields import IF_TRUE, with_fate
 from continuo.entrypoints.protocols.function_tools import (
     INTEGER,
     TEXT,
@@ -21,19 +21,19 @@ from continuo.entrypoints.protocols.function_tools import (
 )
 
 TOOL_TYPES: Fates = {
-    **each("function custom namespace shell local_shell apply_patch tool_search", HONOURED),
-    **each(
+    **with_fate("function custom namespace shell local_shell apply_patch tool_search", HONOURED),
+    **with_fate(
         "web_search web_search_2025_08_26 web_search_preview web_search_preview_2025_03_11 image_generation",
         UNOFFERED,
     ),
-    **each(
+    **with_fate(
         "file_search mcp code_interpreter programmatic_tool_calling clock video_read",
         refused("this server runs no tools"),
     ),
-    **each("computer computer_use_preview", refused("describe it as a function")),
+    **with_fate("computer computer_use_preview", refused("describe it as a function")),
 }
 TOOL_FIELDS: Fates = {
-    **each("type name description parameters strict output_schema format tools execution", HONOURED),
+    **with_fate("type name description parameters strict output_schema format tools execution", HONOURED),
     "defer_loading": no_effect("the model sees every tool from the start"),
     "allowed_callers": refused("only the model calls tools", unless=(["direct"],)),
     "async": IF_TRUE,
@@ -77,46 +77,59 @@ BUILT_IN = {
 }
 
 
-class Declared(NamedTuple):
+class DeclaredTool(NamedTuple):
+    """A tool as the request declared it."""
+
     name: str
     namespace: str | None = None
     kind: str = "function"  # the tool's type
     lark_grammar: str | None = None
 
     def call_item(self, arguments: str) -> Json:
-        """The fields of a call's item that depend on its tool."""
+        """Returns the fields of a call's item that depend on its tool."""
         named = without_nulls({"name": self.name, "namespace": self.namespace})
         if self.kind == "function":
             return named | {"type": "function_call", "arguments": arguments}
         if self.kind == "custom":
-            text = _object(arguments, allow_partial=False).get("input")
+            text = _parse_arguments(arguments, allow_partial=False).get("input")
             return named | {"type": "custom_tool_call", "input": text if isinstance(text, str) else arguments}
         tool = BUILT_IN[self.kind]
-        item: Json = {"type": f"{self.kind}_call", tool.field: tool.blank | _object(arguments, allow_partial=True)}
-        return item | {"execution": "client"} if self.kind == "tool_search" else item
+        item: Json = {
+            "type": f"{self.kind}_call",
+            tool.field: tool.blank | _parse_arguments(arguments, allow_partial=True),
+        }
+        if self.kind == "tool_search":
+            item["execution"] = "client"
+        return item
 
 
 class FlatTools:
-    """Functions by the names that the model sees."""
+    """A request's tools as one flat list of functions, which is how the model sees them."""
 
     def __init__(self, tools: list[Json]) -> None:
-        found = [pair for index, tool in enumerate(tools) for pair in _members(tool, {}, f"tools[{index}]")]
+        found = []
+        for index, tool in enumerate(tools):
+            found += _members(tool, {}, f"tools[{index}]")
         names: list[Any] = [tool["type"] if tool["type"] in BUILT_IN else tool.get("name") for tool, _ in found]
         if not all(isinstance(name, str) for name in names):
             raise InvalidRequestError("each function in tools needs a name", "tools")
         self._counts = Counter(names)
-        self.declared: dict[str, Declared] = {}
+        self.declared: dict[str, DeclaredTool] = {}
         self.functions: list[Json] = []
         for name, (tool, namespace) in zip(names, found, strict=True):
             flat_name = self.flat_name(name, namespace.get("name"))
             self.functions.append(_function(flat_name, tool, namespace.get("description") or None))
-            self.declared[flat_name] = Declared(name, namespace.get("name"), tool["type"], _lark_grammar(tool))
+            self.declared[flat_name] = DeclaredTool(name, namespace.get("name"), tool["type"], _lark_grammar(tool))
         check_something_is_offered([tool["type"] for tool in tools if _is_unoffered(tool)], self.functions)
 
     def flat_name(self, name: Any, namespace: Any) -> Any:
-        return f"{namespace}__{name}" if namespace and isinstance(name, str) and self._counts[name] > 1 else name
+        """Returns the name that the model sees, which has the namespace only if several tools share the name."""
+        if namespace and isinstance(name, str) and self._counts[name] > 1:
+            return f"{namespace}__{name}"
+        return name
 
     def choice(self, given: str | Json) -> Any:
+        """Returns `tool_choice` in chat's form."""
         match given:
             case str():
                 return given
@@ -145,7 +158,7 @@ def _is_unoffered(tool: Json) -> bool:
 
 
 def _members(tool: Any, namespace: Json, where: str) -> list[tuple[Json, Json]]:
-    """The tools that the model is offered, each with its namespace."""
+    """Returns the tools that one entry offers the model, each with its namespace."""
     if not is_honoured(tool.get("type") if isinstance(tool, dict) else None, TOOL_TYPES, where):
         return []
     check_fields(tool, TOOL_FIELDS, where)
@@ -178,7 +191,7 @@ def _function(name: str, tool: Json, namespace_note: Any) -> Json:
     raise InvalidRequestError("the format of a custom tool must be text, or a lark or regex grammar", "tools")
 
 
-def _object(arguments: str, allow_partial: bool) -> Json:
+def _parse_arguments(arguments: str, allow_partial: bool) -> Json:
     try:
         parsed = pydantic_core.from_json(arguments, allow_partial=allow_partial)
     except ValueError:

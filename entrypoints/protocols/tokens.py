@@ -9,7 +9,7 @@ from continuo.configs.fates import Fates
 from continuo.entrypoints.protocols.bodies import Body, Json, parse_body
 from continuo.entrypoints.protocols.chat import ChatBody
 from continuo.entrypoints.protocols.fields import WHEN_COUNTING
-from continuo.entrypoints.protocols.translation import Service
+from continuo.entrypoints.protocols.service import Service
 
 
 class TokenizeBody(ChatBody, kw_only=True):
@@ -31,9 +31,8 @@ def tokenize(parsed: Json, service: Service) -> Json:
     if (body.prompt is not None) == bool(body.messages):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     client = service.client
-    ids = client.tokenizer.tokenize(
-        body.conversation() if body.prompt is None else body.prompt, body.add_special_tokens, model=model
-    )
+    prompt = body.conversation() if body.prompt is None else body.prompt
+    ids = client.tokenizer.tokenize(prompt, body.add_special_tokens, model=model)
     names = list(map(client.vocabulary.name, ids)) if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": client.max_model_len, "tokens": ids, "token_strs": names}
 

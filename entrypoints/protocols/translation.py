@@ -1,136 +1,89 @@
-"""What a protocol gives the server and the batch runner, and what they give it."""
+"""The base class of the protocols that run a request on a model."""
 
 import abc
-import base64
-import functools
-import io
-import reprlib
 import time
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import msgspec
-import numpy as np
-
 from continuo.configs.errors import InvalidRequestError
-from continuo.engine.client.client import EngineClient
-from continuo.engine.client.ray_objects import RayObjectRegistry
-from continuo.engine.client.request_handle import RequestHandle
+from continuo.entrypoints.protocols.backend import Totals
 from continuo.entrypoints.protocols.bodies import Body, Json
-from continuo.entrypoints.protocols.errors import openai_error
-from continuo.entrypoints.protocols.names import RequestNames, SessionOwners
-from continuo.entrypoints.protocols.response_store import ResponseStore
-from continuo.managers.collector import OutputCollector
+from continuo.entrypoints.protocols.errors import api_error
+from continuo.entrypoints.protocols.service import Service
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import set_once
 from continuo.managers.validation import well_formed
 
-_LONGEST_RID = 256
-
-
-@dataclass(frozen=True)
-class Service:
-    client: EngineClient
-    store: ResponseStore
-    request_names: RequestNames = field(default_factory=RequestNames)
-    session_owners: SessionOwners = field(default_factory=SessionOwners)
-
-    @functools.cached_property
-    def _shelf(self) -> RayObjectRegistry:
-        return RayObjectRegistry(self.client.settings.ray_address, self.client.settings.ray_object_timeout)
-
-    def encoded_experts(self, routed_experts: Any) -> str | Json:
-        """It is slow, so call it off the event loop."""
-        if not isinstance(routed_experts, np.ndarray):
-            return self._shelf.share(routed_experts)
-        np.save(file := io.BytesIO(), routed_experts, allow_pickle=False)
-        return base64.b64encode(file.getbuffer()).decode()
-
-    @property
-    def model_name(self) -> str:
-        return self.client.settings.served_model_name or self.client.settings.model
-
-    def check_model(self, asked: str) -> None:
-        if asked not in ("", self.model_name, *self.client.adapters):
-            served = ", ".join(map(repr, [self.model_name, *self.client.adapters]))
-            message = f"the model {reprlib.repr(asked)} is not served here; the names are {served}"
-            raise InvalidRequestError(f"{message} (--served-model-name)", "model", "model_not_found")
-
-    def counted_model(self, asked: str, params: Json) -> str:
-        """The model or adapter whose template a count must use."""
-        self.check_model(asked)
-        if (adapter := params.get("lora")) is not None and adapter not in list(self.client.adapters):
-            raise InvalidRequestError("lora (lora_path) must be the name of an adapter in --lora-modules", "lora")
-        return adapter or asked
+_MAX_RID_LENGTH = 256
 
 
 class Translation(abc.ABC):
-    """One request. After `begin`, a stream is `opening`, `events` and `closing`; or else `absorb`, then `whole`."""
+    """Translates one request's body into prompts and parameters, and the model's deltas into the API's reply.
+
+    A subclass's constructor takes the parsed JSON and the service, and sets `prompts` and `params`. `Reply` then calls
+    `begin`. For a stream it calls `opening`, `events` and `closing`; otherwise `absorb`, and then `whole`.
+    """
 
     body_type: ClassVar[type[Body]]
-    stream_end: ClassVar[bytes] = b""
+    category: ClassVar[str] = "llm"  # of the models that have this route
+    # Whether each event is named by its `type`. If not, the stream ends with [DONE].
+    names_events: ClassVar[bool] = False
+
     prompts: list[Any]
     params: Json
     session_id: str | None = None
 
     def __init__(self, body: Body, service: Service) -> None:
         service.check_model(body.model)
-        self.streams, self._model_name = body.stream, body.model or service.model_name
-        self.adapter: Json = {"lora": body.model} if body.model in service.client.adapters else {}
-        self._service, self._created = service, int(time.time())
-        self._rids: list[str] = []
-        self._claimed: list[str] = []
+        self.service = service
+        self.streams = body.stream
+        self.rids: list[str] = []  # the client's name for each prompt, if it gave any
+        self._model_name = body.model or service.model_name
+        self._adapter = body.model if body.model in service.backend.adapters else None
+        self._created = int(time.time())
 
-    def params_for_each(self) -> list[Json]:
+    def params_by_prompt(self) -> list[Json]:
         return [self._with_adapter(self.params)] * len(self.prompts)
 
-    def check_session(self, owner: bytes) -> None:
-        if self.session_id is not None:
-            self._service.session_owners.check(owner, self.session_id)
-
-    def claim(self, owner: bytes, call: RequestHandle) -> None:
-        """Called before anything can be refused, and followed by `release` whatever happens."""
-        self._claimed = self._service.request_names.claim(owner, call, self._rids)
-
-    def release(self, owner: bytes) -> None:
-        self._service.request_names.release(owner, self._claimed)
-        self._claimed = []
-
-    def _name_prompts(self, rid: str | list[str] | None) -> None:
-        """Takes the client's name for all the prompts, or for each, by which /abort_request finds them."""
-        count = len(self.prompts)
-        self._rids = list(map(well_formed, [rid] * count if rid and isinstance(rid, str) else rid or ()))
-        if len(self._rids) not in (0, count):
-            raise InvalidRequestError(f"there are {count} prompts, and rid has {len(self._rids)} entries", "rid")
-        if any(not 0 < len(name) <= _LONGEST_RID for name in self._rids):
-            raise InvalidRequestError(f"a rid must have from 1 to {_LONGEST_RID} characters", "rid")
-
-    def _with_adapter(self, params: Json) -> Json:
-        merged = dict(params)
-        set_once(merged, "lora", self.adapter.get("lora"), "model")
-        return merged
-
-    def begin(self, request_id: str, collector: OutputCollector) -> None:
-        self._request_id, self._collector = request_id, collector
+    def begin(self, request_id: str, totals: Totals) -> None:
+        """Takes the id and the running totals of a generation that has started."""
+        self._request_id = request_id
+        self._totals = totals
 
     def absorb(self, deltas: list[Delta]) -> None:  # noqa: B027
-        """The collector adds deltas up already, so most protocols need not."""
+        """Takes the deltas of a reply that is not streamed. Most protocols need only the totals."""
 
     @abc.abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """Returns the body of a reply that is not streamed."""
 
     def opening(self) -> list[Json]:
+        """Returns the events that come before the first delta."""
         return []
 
     def events(self, deltas: list[Delta]) -> list[Json]:
         return []
 
     def closing(self) -> list[Json]:
+        """Returns the events that come after the last delta."""
         return []
 
     def failure(self, error: Exception) -> list[Json]:
-        """What ends a stream in place of `closing`."""
-        return [openai_error(error)[1]]
+        """Returns the events that end a failed stream, in place of `closing`."""
+        return [api_error(error).openai_body()]
 
-    def frame(self, event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+    def _name_prompts(self, rid: str | list[str] | None) -> None:
+        """Takes the client's name for all the prompts, or for each, by which /abort_request finds them."""
+        if not rid:
+            return
+        count = len(self.prompts)
+        names = [rid] * count if isinstance(rid, str) else rid
+        self.rids = [well_formed(name) for name in names]
+        if len(self.rids) != count:
+            raise InvalidRequestError(f"there are {count} prompts, and rid has {len(self.rids)} entries", "rid")
+        if not all(0 < len(name) <= _MAX_RID_LENGTH for name in self.rids):
+            raise InvalidRequestError(f"a rid must have from 1 to {_MAX_RID_LENGTH} characters", "rid")
+
+    def _with_adapter(self, params: Json) -> Json:
+        merged = dict(params)
+        set_once(merged, "lora", self._adapter, "model")
+        return merged

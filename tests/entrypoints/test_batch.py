@@ -33,7 +33,7 @@ def rows(path):
 @pytest.fixture
 def batch(tiny, tmp_path):
     def run(lines, *flags, model=tiny):
-        data = b"\n".join(own if isinstance(own, bytes) else own.encode() for own in lines)
+        data = b"\n".join(text if isinstance(text, bytes) else text.encode() for text in lines)
         (tmp_path / "in.jsonl").write_bytes(data)
         files = ["-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl")]
         return main(["batch", str(model), *files, "--orchestrator", "inline", *flags])
@@ -61,16 +61,15 @@ def test_bad_lines_get_error_rows_and_the_rest_run(batch, tmp_path, engine, caps
     reply = ChatCompletion.model_validate(chat["response"]["body"])
     assert reply.choices[0].message.content == engine.chat(HI, {"seed": 1, "max_tokens": 9})[0].text
     for number, (row, words) in enumerate(zip(errors, bad.values(), strict=True), start=2):
-        assert (row["error"]["message"].startswith(f"line {number}: "), words in row["error"]["message"]) == (
-            True,
-            True,
-        )
+        assert row["error"]["message"].startswith(f"line {number}: ")
+        assert words in row["error"]["message"]
     assert [row["response"]["body"]["object"] for row in (text, response)] == ["text_completion", "response"]
     assert "11 rows, 0 of them from an earlier run, 8 with errors" in capsys.readouterr().err
 
 
 def test_a_second_run_keeps_results_and_retries_the_rest(batch, tmp_path):
-    out, short = tmp_path / "out.jsonl", {"max_tokens": 2}
+    out = tmp_path / "out.jsonl"
+    short = {"max_tokens": 2}
     assert batch([line("a", **short), line("b", n=0), line("c", **short)]) == 0
     first, _, _ = rows(out)
     out.write_bytes(out.read_bytes()[:-40])
@@ -85,7 +84,8 @@ def test_nothing_that_is_in_the_output_file_is_overwritten(batch, tmp_path, caps
     assert batch([line("a", max_tokens=1)]) == 0
     for earlier in (out.read_bytes(), b"my notes", b'{"id": "batch_req_x", "error": null}\n'):
         out.write_bytes(earlier)
-        assert (batch([line("a", max_tokens=2)]), out.read_bytes()) == (1, earlier)
+        assert batch([line("a", max_tokens=2)]) == 1
+        assert out.read_bytes() == earlier
         assert "line 1 is no result of this input" in capsys.readouterr().err
     out.unlink()
     assert [batch([*before, line("a", max_tokens=1)]) for before in ([], [line("a", max_tokens=3)])] == [0, 1]
@@ -95,7 +95,8 @@ def test_nothing_that_is_in_the_output_file_is_overwritten(batch, tmp_path, caps
 
 
 def test_rows_are_tied_to_the_models_content_and_not_to_its_name(batch, tiny, tiny_copy, tmp_path, capsys):
-    out, lines = tmp_path / "out.jsonl", [line("a", max_tokens=1), line("b", n=0)]
+    out = tmp_path / "out.jsonl"
+    lines = [line("a", max_tokens=1), line("b", n=0)]
     assert batch(lines, model=tiny_copy) == 0
     assert batch(lines, "--max-num-seqs", "3", "--served-model-name", "m") == 0
     assert "1 of them from an earlier run" in capsys.readouterr().err
@@ -105,13 +106,15 @@ def test_rows_are_tied_to_the_models_content_and_not_to_its_name(batch, tiny, ti
         ("model.safetensors", lambda data: data[:-4] + bytes(4)),
     ):
         (tiny_copy / name).write_bytes(change((tiny / name).read_bytes()))
-        assert (batch(lines, model=tiny_copy), out.read_bytes()) == (1, before)
+        assert batch(lines, model=tiny_copy) == 1
+        assert out.read_bytes() == before
         assert "made with another model" in capsys.readouterr().err
         shutil.copy(tiny / name, tiny_copy)
 
 
 def test_rows_are_tied_to_the_settings_that_shape_an_answer(batch, tmp_path, capsys):
-    out, lines = tmp_path / "out.jsonl", [line("a", max_tokens=1)]
+    out = tmp_path / "out.jsonl"
+    lines = [line("a", max_tokens=1)]
     assert batch(lines) == 0
     before = out.read_bytes()
     for flags, words in (
@@ -119,7 +122,8 @@ def test_rows_are_tied_to_the_settings_that_shape_an_answer(batch, tmp_path, cap
         (["--quantization", "int8"], "--quantization off, not int8"),
         (["--chat-template", "{{ messages[0].content }}"], "differs in its --chat-template"),
     ):
-        assert (batch([*lines, line("b", max_tokens=1)], *flags), out.read_bytes()) == (1, before)
+        assert batch([*lines, line("b", max_tokens=1)], *flags) == 1
+        assert out.read_bytes() == before
         assert words in capsys.readouterr().err
 
 
@@ -128,21 +132,26 @@ def test_a_file_of_format_version_1_resumes(batch, tiny_copy, tmp_path, capsys, 
     monkeypatch.chdir(tiny_copy.parent)
     out = shutil.copy(Path(__file__).with_name("batch_output_v1.jsonl"), tmp_path / "out.jsonl")
     first, _, last = out.read_bytes().splitlines()
-    request, body = {"method": "POST", "url": "/v1/completions"}, {"prompt": "the", "max_tokens": 2, "seed": 1}
+    request = {"method": "POST", "url": "/v1/completions"}
+    body = {"prompt": "the", "max_tokens": 2, "seed": 1}
     bodies = {"a": body, "b": body | {"model": "m"}, "c": body}
     lines = [json.dumps({"custom_id": name, **request, "body": body}) for name, body in bodies.items()]
     assert batch(lines, model="another") == 1
     assert batch(lines, "--served-model-name", "m", model="model") == 0
     assert out.read_bytes().splitlines()[::2] == [first, last]
-    assert (rows(out)[1]["id"].startswith("batch_req_v2_"), rows(out)[1]["error"]) == (True, None)
+    assert rows(out)[1]["id"].startswith("batch_req_v2_")
+    assert rows(out)[1]["error"] is None
     assert "2 rows were kept from format version 1" in capsys.readouterr().err
     assert batch(lines, "--dtype", "half", model="model") == 1
     assert "--dtype auto, not float16" in capsys.readouterr().err
 
 
 def test_a_file_of_a_later_format_is_left_alone(batch, tmp_path, capsys):
-    (out := tmp_path / "out.jsonl").write_text(later := '{"id":"batch_req_v3_x","error":{}}\n')
-    assert (batch([line("a")]), out.read_text()) == (1, later)
+    out = tmp_path / "out.jsonl"
+    later = '{"id":"batch_req_v3_x","error":{}}\n'
+    out.write_text(later)
+    assert batch([line("a")]) == 1
+    assert out.read_text() == later
     assert "line 1: it has format version 3" in capsys.readouterr().err
 
 
@@ -162,7 +171,8 @@ def test_a_batch_in_which_every_row_fails_is_a_failure(batch, tmp_path, capsys, 
     ],
 )
 def test_json_that_is_not_json_lines_is_named(batch, tmp_path, capsys, text, cause):
-    assert (batch([text]), (tmp_path / "out.jsonl").exists()) == (1, False)
+    assert batch([text]) == 1
+    assert not (tmp_path / "out.jsonl").exists()
     assert cause in capsys.readouterr().err
 
 
@@ -183,7 +193,8 @@ def test_a_disk_too_full_for_sorting_leaves_the_rows_and_nothing_else(batch, tmp
 
 
 def test_a_killed_run_resumes(tiny, tmp_path):
-    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source = tmp_path / "in.jsonl"
+    out = tmp_path / "out.jsonl"
     source.write_text("\n".join(line(f"row {i}", max_tokens=60, ignore_eos=True) for i in range(400)))
     command = [CONTINUO, "batch", tiny, "-i", source, "-o", out, "--orchestrator", "inline", "--max-num-seqs"]
     with subprocess.Popen([*command, "1"], stderr=subprocess.DEVNULL) as first:

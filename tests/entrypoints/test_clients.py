@@ -43,18 +43,19 @@ def test_a_tool_round_trip_whole_and_streamed(client, agent):
         streamed = stream.get_final_completion()
 
     def calls(completion):
-        each = (choice.message.tool_calls for choice in completion.choices)
-        return [[(call.function.name, call.function.arguments) for call in own] for own in each]
+        calls_by_choice = (choice.message.tool_calls for choice in completion.choices)
+        return [[(call.function.name, call.function.arguments) for call in calls] for calls in calls_by_choice]
 
     assert calls(streamed) == calls(reply)
     assert {(choice.finish_reason, choice.message.content) for choice in reply.choices} == {("tool_calls", None)}
-    message = max((choice.message for choice in reply.choices), key=lambda own: len(own.tool_calls))
+    message = max((choice.message for choice in reply.choices), key=lambda candidate: len(candidate.tool_calls))
     assert len({call.id for call in message.tool_calls}) > 1
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in message.tool_calls]
     history = [*ASK, message.model_dump(), *results]
     answer = client.chat.completions.create(messages=history, tools=TOOLS, max_tokens=5, **PLAIN)
     counted = agent.post("/tokenize", json={"messages": history, "tools": TOOLS, **PLAIN}).json()
-    assert (counted["count"], bool(answer.choices[0].message.content)) == (answer.usage.prompt_tokens, True)
+    assert counted["count"] == answer.usage.prompt_tokens
+    assert answer.choices[0].message.content
     prompt = agent.post("/detokenize", json={"tokens": counted["tokens"]}).json()["prompt"]
     assert prompt.count("<tool_call>") == prompt.count("Sunny") == len(results)
 
@@ -69,7 +70,8 @@ def test_parse_and_its_stream(client):
     (call, *_) = client.chat.completions.parse(messages=ASK, **tools, **PLAIN).choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)
     free = client.chat.completions.create(messages=ASK, response_format={"type": "json_object"}, max_tokens=1, **PLAIN)
-    assert (free.choices[0].message.content[0], free.choices[0].finish_reason) == ("{", "length")
+    assert free.choices[0].message.content[0] == "{"
+    assert free.choices[0].finish_reason == "length"
 
 
 def test_reasoning_goes_out_under_both_names(client, agent):
@@ -83,7 +85,8 @@ def test_reasoning_goes_out_under_both_names(client, agent):
     assert 0 < reply.usage.completion_tokens_details.reasoning_tokens < reply.usage.completion_tokens
     with client.chat.completions.stream(**options) as stream:
         streamed = stream.get_final_completion().choices[0].message
-    assert (streamed.reasoning, streamed.content) == (message.reasoning, message.content)
+    assert streamed.reasoning == message.reasoning
+    assert streamed.content == message.content
 
 
 @pytest.mark.parametrize("uses_responses", [False, True])
@@ -112,12 +115,13 @@ def test_echo_scores_the_prompt(agent, max_tokens, logprobs, stream):
     reply = agent.post("/v1/completions", json=body)
     chunks = [json.loads(frame[6:]) for frame in reply.text.split("\n\n")[:-2]] if stream else [reply.json()]
     for index in range(4):
-        own = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
-        arrays = {name: [v for choice in own for v in choice["logprobs"][name]] for name in own[0]["logprobs"]}
+        parts = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+        arrays = {name: [value for part in parts for value in part["logprobs"][name]] for name in parts[0]["logprobs"]}
         prompt = prompts[index // 2]
         assert [len(values) for values in arrays.values()] == [len(prompt) + max_tokens] * 4
-        assert (arrays["token_logprobs"][0], arrays["top_logprobs"][0]) == (None, None)
-        by_id = zip(prompt[1:], own[0]["prompt_logprobs"][1:], strict=True)
+        assert arrays["token_logprobs"][0] is None
+        assert arrays["top_logprobs"][0] is None
+        by_id = zip(prompt[1:], parts[0]["prompt_logprobs"][1:], strict=True)
         assert arrays["token_logprobs"][1 : len(prompt)] == [step[str(token)]["logprob"] for token, step in by_id]
         assert arrays["text_offset"] == sorted(arrays["text_offset"])
 
@@ -127,7 +131,9 @@ def test_echoed_text_and_its_offsets(client):
     choice = client.completions.create(model="agent", prompt=text, echo=True, logprobs=0, max_tokens=0).choices[0]
     ends = [*choice.logprobs.text_offset[1:], None]
     pieces = [choice.text[start:end] for start, end in zip(choice.logprobs.text_offset, ends, strict=True)]
-    assert (choice.text, pieces, choice.logprobs.tokens[0]) == (text, ["", *choice.logprobs.tokens[1:]], "<s>")
+    assert choice.text == text
+    assert pieces == ["", *choice.logprobs.tokens[1:]]
+    assert choice.logprobs.tokens[0] == "<s>"
     plain, echoed = (
         client.completions.create(model="agent", prompt=text, echo=echo, seed=1).choices[0].text
         for echo in (False, True)
@@ -146,7 +152,8 @@ def test_prompt_logprobs_in_chat_and_their_limit(agent, monkeypatch):
 def test_tokenize_counts_past_the_context_and_refuses_what_is_wrong(agent):
     text = "the fox 😀" * 400
     reply = agent.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
-    assert (reply["count"] > reply["max_model_len"] == 1024, reply["token_strs"][:2]) == (True, ["<s>", "the"])
+    assert reply["count"] > reply["max_model_len"] == 1024
+    assert reply["token_strs"][:2] == ["<s>", "the"]
     assert agent.post("/detokenize", json={"tokens": reply["tokens"]}).json() == {"prompt": f"<s>{text}"}
     for path, body in [("/tokenize", {}), ("/detokenize", {"tokens": [-1]}), ("/detokenize", {"tokens": "a"})]:
         assert agent.post(path, json=body).status_code == 400

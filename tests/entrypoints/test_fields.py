@@ -121,7 +121,8 @@ def test_a_field_that_is_not_honoured_is_refused_by_name_or_changes_nothing(http
     assert answer(http, path, no_api_defines_this=1, **inert) == answer(http, path)
     for name in [name for name in defined if fates[name].kind == "refused"]:
         reply = post(http, path, **{name: "x" if defined[name] in fates[name].unless else defined[name]})
-        assert (reply.status_code, name in reply.json()["error"]["message"]) == (400, True), name
+        assert reply.status_code == 400, name
+        assert name in reply.json()["error"]["message"], name
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/generate"])
@@ -325,7 +326,8 @@ def test_each_tool_type_is_offered_or_skipped_as_listed_or_refused(http, path, r
             tools, fate = [*others["tools"], tool], table[messages_tools.tool_family(name)].kind
             if fate == "refused":
                 reply = post(http, path, tools=tools)
-                assert (reply.status_code, name in reply.text) == (400, True), name
+                assert reply.status_code == 400, name
+                assert name in reply.text, name
             else:
                 assert (answer(http, path, tools=tools) == plain) == (fate == "no effect"), name
 
@@ -369,7 +371,8 @@ DOCUMENT = {"type": "document", "source": {"type": "text", "media_type": "text/p
 )
 def test_refusals_name_the_field(http, path, fields, named):
     reply = post(http, path, **fields)
-    assert (reply.status_code, named in reply.json()["error"]["message"]) == (400, True), reply.text
+    assert reply.status_code == 400, reply.text
+    assert named in reply.json()["error"]["message"], reply.text
 
 
 ENDS = {"logit_bias": {"2": 100}}
@@ -430,7 +433,8 @@ def test_reasoning_can_be_left_out_of_the_reply(http):
     fields = {"reasoning_effort": "high", "thinking_token_budget": 5, "max_tokens": 14}
     shown = answer(http, CHAT, **fields)["choices"][0]["message"]
     hidden = answer(http, CHAT, include_reasoning=False, **fields)["choices"][0]["message"]
-    assert (shown.keys() - hidden.keys(), hidden["content"]) == ({"reasoning", "reasoning_content"}, shown["content"])
+    assert shown.keys() - hidden.keys() == {"reasoning", "reasoning_content"}
+    assert hidden["content"] == shown["content"]
     assert "reasoning" not in post(http, CHAT, include_reasoning=False, stream=True, **fields).text
     items = answer(http, RESPONSES, include_reasoning=False, max_output_tokens=14, **fields)["output"]
     assert [item["type"] for item in items] == ["message"]
@@ -442,9 +446,11 @@ def test_omitted_thinking_reaches_the_model_again(http):
         answer(http, MESSAGES, thinking=thinking | {"display": display}, max_tokens=14)["content"]
         for display in ("summarized", "omitted")
     )
-    assert (bool(shown[0]["thinking"]), omitted[0]["thinking"]) == (True, "")
+    assert shown[0]["thinking"]
+    assert omitted[0]["thinking"] == ""
     streamed = post(http, MESSAGES, thinking=thinking | {"display": "omitted"}, max_tokens=14, stream=True).text
-    assert ("thinking_delta" in streamed, omitted[0]["signature"] in streamed) == (False, True)
+    assert "thinking_delta" not in streamed
+    assert omitted[0]["signature"] in streamed
     first, second = (
         answer(http, MESSAGES, messages=[*ASK, {"role": "assistant", "content": blocks}, *ASK])
         for blocks in (shown, omitted)

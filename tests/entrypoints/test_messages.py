@@ -37,28 +37,29 @@ def both_ways(messages, /, **options):
 def test_text_stop_sequences_and_counting(messages):
     prompt = {"messages": ASK, "system": "Be brief."}
     reply = both_ways(messages, max_tokens=30, **prompt)
-    assert (reply.stop_reason, reply.usage.output_tokens) == ("max_tokens", 30)
+    assert reply.stop_reason == "max_tokens"
+    assert reply.usage.output_tokens == 30
     assert messages.count_tokens(**prompt, **PLAIN).input_tokens == reply.usage.input_tokens
     text = reply.content[0].text
     stop = next(char for char in text[8:] if char.isalpha())
     stopped = both_ways(messages, max_tokens=30, stop_sequences=[stop], **prompt)
-    assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
-        text.partition(stop)[0],
-        "stop_sequence",
-        stop,
-    )
+    assert stopped.content[0].text == text.partition(stop)[0]
+    assert stopped.stop_reason == "stop_sequence"
+    assert stopped.stop_sequence == stop
 
 
 def test_a_tool_round_trip(messages, agent):
     asked = both_ways(messages, messages=ASK, tools=OWN_TOOLS, tool_choice={"type": "any"}, max_tokens=600)
-    assert ({block.type for block in asked.content}, asked.stop_reason) == ({"tool_use"}, "tool_use")
+    assert {block.type for block in asked.content} == {"tool_use"}
+    assert asked.stop_reason == "tool_use"
     results = [{"type": "tool_result", "tool_use_id": block.id, "content": "Sunny"} for block in asked.content]
     history = [*ASK, {"role": "assistant", "content": asked.content}, {"role": "user", "content": results}]
     answer = both_ways(messages, messages=history, tools=OWN_TOOLS, max_tokens=8)
-    calls = [{"id": own.id, "function": {"name": own.name, "arguments": own.input}} for own in asked.content]
+    calls = [{"id": block.id, "function": {"name": block.name, "arguments": block.input}} for block in asked.content]
     same = [*ASK, {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "Sunny"}] * len(calls)]
     tools = [
-        {"type": "function", "function": {"name": own["name"], "parameters": own["input_schema"]}} for own in OWN_TOOLS
+        {"type": "function", "function": {"name": tool["name"], "parameters": tool["input_schema"]}}
+        for tool in OWN_TOOLS
     ]
     chat = {"messages": same, "tools": tools, "max_tokens": 8, "seed": 2, "reasoning_effort": "none"}
     expected = agent.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"]
@@ -69,7 +70,8 @@ def test_a_cut_call_still_has_an_object(messages):
     options = {"messages": ASK, "tools": OWN_TOOLS, "tool_choice": {"type": "tool", "name": "get_weather"}}
     whole = both_ways(messages, max_tokens=200, **options)
     cut = both_ways(messages, max_tokens=whole.usage.output_tokens - 12, **options)
-    assert (cut.stop_reason, cut.content[0].input.items() < whole.content[0].input.items()) == ("max_tokens", True)
+    assert cut.stop_reason == "max_tokens"
+    assert cut.content[0].input.items() < whole.content[0].input.items()
 
 
 def test_thinking_and_structured_output(messages, agent):
@@ -77,7 +79,8 @@ def test_thinking_and_structured_output(messages, agent):
     options = {"messages": ASK, "max_tokens": 900, "thinking": {"type": "enabled", "budget_tokens": 1024}}
     options["extra_body"] = {"seed": 2, "logit_bias": {closing: 2}}
     reply = messages.parse(model="agent", output_format=Dog, **options)
-    assert ([block.type for block in reply.content], reply.stop_reason) == (["thinking", "text"], "end_turn")
+    assert [block.type for block in reply.content] == ["thinking", "text"]
+    assert reply.stop_reason == "end_turn"
     assert isinstance(reply.parsed_output, Dog)
     assert both_ways(messages, **options).content[0].thinking
 
@@ -109,7 +112,8 @@ def test_errors_have_anthropics_shape(messages):
     for content, words in (([image], "takes only text"), ("the fox " * 900, "prompt is too long")):
         with pytest.raises(anthropic.BadRequestError, match=words) as refusal:
             messages.create(messages=[{"role": "user", "content": content}], max_tokens=1, stream=True, **PLAIN)
-        assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "invalid_request_error")
+        assert refusal.value.body["type"] == "error"
+        assert refusal.value.body["error"]["type"] == "invalid_request_error"
         assert refusal.value.request_id
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         messages.count_tokens(model="other", messages=ASK)

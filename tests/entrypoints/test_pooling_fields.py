@@ -169,7 +169,8 @@ def test_a_client_may_forbid_the_cut(reranker):
     client, short = reranker[0], RERANK | {"documents": ["a"]}
     assert answer(client, "/v1/rerank", short | {"truncation": False}) == answer(client, "/v1/rerank", short)
     reply = client.post("/v1/rerank", json=RERANK | {"truncation": False})
-    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert reply.status_code == 400
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_max_tokens_per_doc_ranks_each_documents_beginning(reranker):
@@ -195,4 +196,5 @@ def test_max_tokens_per_doc_ranks_each_documents_beginning(reranker):
 )
 def test_bad_values_are_refused_by_name(embedder, path, body, named):
     reply = embedder[0].post(f"/v1/{path}", json=body)
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, named)
+    assert reply.status_code == 400
+    assert reply.json()["error"]["param"] == named

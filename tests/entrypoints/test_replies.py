@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -12,12 +11,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 from transformers import PreTrainedTokenizerFast
 
 from continuo import AsyncEngine
-from continuo.configs.errors import InvalidRequestError
-from continuo.entrypoints.http.plugin_text import answer_by_plugin
-from continuo.entrypoints.protocols.reply import TRANSLATIONS, Reply
+from continuo.entrypoints.protocols.engine_backend import EngineBackend
+from continuo.entrypoints.protocols.reply import Reply
 from continuo.entrypoints.protocols.response_store import ResponseStore
-from continuo.entrypoints.protocols.translation import Service
-from continuo.managers.plugins import TextDelta
+from continuo.entrypoints.protocols.routes import translate
+from continuo.entrypoints.protocols.service import Service
 from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import TEMPLATE, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -25,12 +23,16 @@ ASK = [{"role": "user", "content": "Go"}]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
+def service_of(engine):
+    return Service(EngineBackend(engine), engine.server_settings, ResponseStore(1 << 20))
+
+
 async def reply_to(engine, path, body, aborts=False):
-    """The whole reply, or a stream's last two events."""
-    reply = Reply(engine, TRANSLATIONS[path](body, Service(engine.client, ResponseStore(1 << 20))))
+    """Returns the whole reply, or a stream's last two events."""
+    reply = Reply(translate(path, body, service_of(engine)))
     await reply.start()
     if aborts:
-        reply.stream._call.abort()
+        reply.generation.abort()
     if not body.get("stream"):
         return json.loads(await reply.whole())
     return events_of(b"".join([frame async for frame in reply.frames()]).decode())[-2:]
@@ -47,7 +49,8 @@ def test_an_aborted_reply_does_not_look_finished(agent_server):
     assert Message.model_validate(aborted("/v1/messages", messages=ASK)).stop_reason == "pause_turn"
     assert aborted("/v1/messages", messages=ASK, stream=True)[0]["delta"]["stop_reason"] == "pause_turn"
     response = aborted("/v1/responses", input="Go")
-    assert (response["status"], response["output"][-1]["status"]) == ("incomplete", "incomplete")
+    assert response["status"] == "incomplete"
+    assert response["output"][-1]["status"] == "incomplete"
     assert aborted("/v1/responses", input="Go", stream=True)[1]["type"] == "response.incomplete"
     assert aborted("/generate", text="Go")["meta_info"]["finish_reason"]["type"] == "abort"
 
@@ -82,9 +85,11 @@ def test_twenty_logprobs_are_twenty_on_a_sentencepiece_model(tiny_copy):
     steps = zip(written["tokens"], written["token_logprobs"], written["top_logprobs"], strict=True)
     for token, logprob, top in list(steps)[1:]:
         is_among_the_likeliest = list(top).index(token) < 20
-        assert (len(top), top[token]) == (20 if is_among_the_likeliest else 21, logprob)
+        assert len(top) == 20 if is_among_the_likeliest else 21
+        assert top[token] == logprob
     for entry in said["content"]:
-        assert (entry["token"], len({top["token"] for top in entry["top_logprobs"]})) == ("bytes:\\xe2", 20)
+        assert entry["token"] == "bytes:\\xe2"
+        assert len({top["token"] for top in entry["top_logprobs"]}) == 20
 
 
 def short_strings(agent):
@@ -117,12 +122,14 @@ def test_openais_tools_that_the_client_runs(agent_server, agent, tool, output):
         if "item" in event:
             EVENT.validate_python(event)
     (call,) = events[-1]["response"]["output"]
-    assert (call["type"], call["status"]) == (f"{tool['type']}_call", "completed")
+    assert call["type"] == f"{tool['type']}_call"
+    assert call["status"] == "completed"
     Response.model_validate(events[-1]["response"] | {"tool_choice": "required"})
 
     history = body | {"input": [*ASK, call, output | {"call_id": call["call_id"]}]}
-    client = agent_server[0].client
-    (conversation,) = TRANSLATIONS["/v1/responses"](history, Service(client, ResponseStore(1))).prompts
+    service = service_of(agent_server[0])
+    client = service.client
+    (conversation,) = translate("/v1/responses", history, service).prompts
     prompt = client.tokenizer.detokenize(client.tokenizer.tokenize(conversation))
     assert f'<tool_call>{{"name": "{tool["type"]}"' in prompt
     assert "lazy" in prompt.rpartition("[tool]")[2]
@@ -137,7 +144,8 @@ def test_a_custom_tools_regex_is_enforced(agent):
     }
     body = {"input": "Go", "tools": [tool], "tool_choice": {"type": "custom", "name": "dial"}, **short_strings(agent)}
     (call,) = agent.post("/v1/responses", json=body).json()["output"]
-    assert (len(call["input"]), call["input"].isdigit()) == (3, True)
+    assert len(call["input"]) == 3
+    assert call["input"].isdigit()
 
 
 NOTE = {
@@ -153,7 +161,9 @@ def test_a_forced_custom_tools_lark_grammar_is_enforced(agent, choice, reasoning
     body = {"input": "Go", "instructions": "Hi", "tools": [NOTE], "tool_choice": choice, "reasoning": reasoning}
     events = events_of(agent.post("/v1/responses", json=body | {"stream": True}).text)
     *thoughts, call = events[-1]["response"]["output"]
-    assert (call["type"], call["name"], call["status"]) == ("custom_tool_call", "note", "completed")
+    assert call["type"] == "custom_tool_call"
+    assert call["name"] == "note"
+    assert call["status"] == "completed"
     assert re.fullmatch(' say "[a-z]{3}"\n', call["input"])
     assert {item["type"] for item in thoughts} <= {"reasoning"}
 
@@ -163,7 +173,8 @@ def test_a_lark_grammar_that_a_forced_call_could_break_is_refused(agent):
     choices = ["auto", "none", {"type": "function", "name": "f"}, "required"]
     *served, refused = (agent.post("/v1/responses", json=body | {"tool_choice": choice}) for choice in choices)
     assert [reply.status_code for reply in served] == [200] * 3
-    assert (refused.status_code, "Lark grammar of 'note'" in refused.text) == (400, True)
+    assert refused.status_code == 400
+    assert "Lark grammar of 'note'" in refused.text
 
 
 @pytest.mark.parametrize(
@@ -174,37 +185,7 @@ def test_anthropics_tools_that_the_client_runs(agent, kind, name, needed):
     body = {"messages": ASK, "tools": [{"type": kind, "name": name}], "tool_choice": {"type": "tool", "name": name}}
     reply = agent.post("/v1/messages", json=body | {"max_tokens": 200, **short_strings(agent)}).json()
     (call,) = reply["content"]
-    assert (reply["stop_reason"], call["type"], call["name"]) == ("tool_use", "tool_use", name)
+    assert reply["stop_reason"] == "tool_use"
+    assert call["type"] == "tool_use"
+    assert call["name"] == name
     assert needed <= call["input"].keys() <= needed | {"command", "restart"}
-
-
-def by_plugin(**fields):
-    """The parameters that reach a plugin, and the reply's message."""
-    seen = []
-
-    async def run(category, name, request):
-        seen.append(request.params)
-        yield TextDelta("said", reasoning="thought")
-
-    route = SimpleNamespace(path="/v1/chat/completions")
-    request = SimpleNamespace(scope={"route": route}, receive=asyncio.Event().wait)
-    body = {"messages": ASK, **fields}
-    reply = asyncio.run(answer_by_plugin(request, SimpleNamespace(run=run), SimpleNamespace(name="p"), body))
-    return seen[0], json.loads(reply.body)["choices"][0]["message"]
-
-
-def test_a_plugin_gets_a_field_or_it_is_refused():
-    params, message = by_plugin(min_new_tokens=2, logprobs=False)
-    assert (params, message["reasoning"]) == ({"min_tokens": 2}, "thought")
-    assert "reasoning" not in by_plugin(include_reasoning=False)[1]
-    for name, value in [
-        ("chat_template_kwargs", {"a": 1}),
-        ("continue_final_message", True),
-        ("reasoning_effort", "low"),
-        ("return_token_ids", True),
-        ("prompt_logprobs", 0),
-        ("stop_regex", "a"),
-        ("tool_choice", "required"),
-    ]:
-        with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
-            by_plugin(**{name: value})

@@ -28,9 +28,11 @@ def without_ids(response):
 def both_ways(responses, **options):
     """The whole reply, once it has been checked against the streamed one."""
     whole = Response.model_validate(responses.create(**options).model_dump(by_alias=True))
-    events = [EVENT.validate_python(own.model_dump(by_alias=True)) for own in responses.create(stream=True, **options)]
+    stream = responses.create(stream=True, **options)
+    events = [EVENT.validate_python(event.model_dump(by_alias=True)) for event in stream]
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (events[0].type, events[-1].type) == ("response.created", f"response.{whole.status}")
+    assert events[0].type == "response.created"
+    assert events[-1].type == f"response.{whole.status}"
     assert without_ids(events[-1].response) == without_ids(whole)
     assert [event.item for event in events if event.type == "response.output_item.done"] == events[-1].response.output
     for index, item in enumerate(whole.output):
@@ -47,11 +49,10 @@ def test_text_equals_chats(responses, agent):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     body = {"messages": messages, "seed": 2, "max_tokens": 16, "reasoning_effort": "none"}
     chat = agent.post("/v1/chat/completions", json=body).json()
-    assert (reply.output_text, reply.usage.total_tokens) == (
-        chat["choices"][0]["message"]["content"],
-        chat["usage"]["total_tokens"],
-    )
-    assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert reply.output_text == chat["choices"][0]["message"]["content"]
+    assert reply.usage.total_tokens == chat["usage"]["total_tokens"]
+    assert reply.status == "incomplete"
+    assert reply.incomplete_details.reason == "max_output_tokens"
     assert [len(entry.top_logprobs) for entry in reply.output[0].content[0].logprobs] == [2] * 16
 
 
@@ -76,7 +77,8 @@ def test_a_tool_round_trip_by_id_and_by_history(responses):
     by_id = responses.create(input=results, previous_response_id=asked.id, **options)
     history = [{"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}, *asked.output, *results]
     by_history = responses.create(input=history, **options)
-    assert (by_id.output_text, by_id.usage.input_tokens) == (by_history.output_text, by_history.usage.input_tokens)
+    assert by_id.output_text == by_history.output_text
+    assert by_id.usage.input_tokens == by_history.usage.input_tokens
     counted = responses.input_tokens.count(input=[*history, {"type": "web_search_call"}], tools=FLAT_TOOLS, **PLAIN)
     assert counted.input_tokens == by_id.usage.input_tokens
     assert by_id.usage.input_tokens > asked.usage.input_tokens + 10
@@ -88,9 +90,12 @@ def test_what_codex_sends(responses):
     options = {"input": [{"role": "developer", "content": "Go"}], "tools": tools, "store": False, **PLAIN}
     choice = {"type": "function", "name": "get_weather", "namespace": "b"}
     (call,) = responses.create(tool_choice=choice, include=["reasoning.encrypted_content"], **options).output
-    assert (call.name, call.namespace, list(json.loads(call.arguments))) == ("get_weather", "b", ["city", "days"])
+    assert call.name == "get_weather"
+    assert call.namespace == "b"
+    assert list(json.loads(call.arguments)) == ["city", "days"]
     (call,) = both_ways(responses, tool_choice={"type": "custom", "name": "patch"}, **options).output
-    assert (call.type, call.name) == ("custom_tool_call", "patch")
+    assert call.type == "custom_tool_call"
+    assert call.name == "patch"
 
 
 def test_the_store_is_bounded_and_says_so(responses):

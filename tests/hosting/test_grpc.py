@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 
@@ -36,7 +37,8 @@ def generate(host, timeout=None, **fields):
 
 
 def test_generation_and_chat_stream_what_the_python_api_gives(host, engine):
-    sampling, turns = {"max_tokens": 12, "seed": 5, "top_k": 20, "stop": ["zzz"]}, [{"role": "user", "content": "Hi"}]
+    sampling = {"max_tokens": 12, "seed": 5, "top_k": 20, "stop": ["zzz"]}
+    turns = [{"role": "user", "content": "Hi"}]
     chat = host.stub("Generation").Chat(messages.ChatRequest(messages=turns, sampling=sampling), metadata=host.metadata)
     for call, (wanted,) in [
         (generate(host, prompt="the", sampling=sampling), engine.generate("the", sampling)),
@@ -44,22 +46,20 @@ def test_generation_and_chat_stream_what_the_python_api_gives(host, engine):
         (chat, engine.chat(turns, sampling)),
     ]:
         deltas = list(call)
-        assert "".join(own.text for own in deltas) == wanted.text
-        assert [token for own in deltas for token in own.token_ids] == wanted.token_ids
-        assert (deltas[-1].finish_reason, deltas[-1].prompt_tokens) == (
-            wanted.finish_reason,
-            len(wanted.prompt_token_ids),
-        )
+        assert "".join(delta.text for delta in deltas) == wanted.text
+        assert [token for delta in deltas for token in delta.token_ids] == wanted.token_ids
+        assert deltas[-1].finish_reason == wanted.finish_reason
+        assert deltas[-1].prompt_tokens == len(wanted.prompt_token_ids)
 
 
 def test_a_schema_shapes_the_output(host):
     deltas = generate(host, prompt="the", sampling={"json_schema": json.dumps({"enum": ["yes", "no"]})})
-    assert json.loads("".join(own.text for own in deltas)) in ("yes", "no")
+    assert json.loads("".join(delta.text for delta in deltas)) in ("yes", "no")
 
 
 def test_embeddings_come_in_order(host):
     reply = host.stub("Embeddings").Embed(messages.EmbedRequest(texts=["a", "abc"]), metadata=host.metadata)
-    assert [list(own.values) for own in reply.vectors] == [[1, 1], [3, 1]]
+    assert [list(vector.values) for vector in reply.vectors] == [[1, 1], [3, 1]]
 
 
 @pytest.mark.parametrize(
@@ -75,23 +75,23 @@ def test_embeddings_come_in_order(host):
 )
 def test_an_error_has_its_code_and_its_cause(host, fields, code, cause):
     found, message = status_of(lambda: generate(host, **fields))
-    assert (found, cause in message) == (code, True), message
+    assert found == code, message
+    assert cause in message, message
 
 
 def test_all_but_health_needs_the_key(host):
     call = host.stub("Generation").Generate
     for metadata in ([], [("authorization", "Bearer wrong")]):
-        assert (
-            status_of(lambda own=metadata: call(messages.GenerateRequest(prompt="a"), metadata=own))[0]
-            == "UNAUTHENTICATED"
-        )
+        attempt = functools.partial(call, messages.GenerateRequest(prompt="a"), metadata=metadata)
+        assert status_of(attempt)[0] == "UNAUTHENTICATED"
     assert status_of(ProtoReflectionDescriptorDatabase(host.channel).get_services)[0] == "UNAUTHENTICATED"
     assert host.grpc_health("") == "SERVING"
 
 
 def test_a_deadline_or_a_cancellation_stops_a_plugins_work(host, notes):
     assert status_of(lambda: generate(host, 0.5, model="slow", prompt="late " * 5000))[0] == "DEADLINE_EXCEEDED"
-    next(call := generate(host, model="slow", prompt="dropped " * 5000))
+    call = generate(host, model="slow", prompt="dropped " * 5000)
+    next(call)
     call.cancel()
     wait_until(lambda: (notes / "cancelled-late").exists() and (notes / "cancelled-dropped").exists())
 
@@ -101,7 +101,8 @@ def test_a_cancellation_aborts_the_engines_sequence(host):
         return host.http.get("/metrics").text.count('finished_reason="abort",model_name="tiny"} 0.0')
 
     def cancelled_in_time():  # the tiny model may reach the end of its context first
-        next(call := generate(host, prompt="the", sampling=ENDLESS))
+        call = generate(host, prompt="the", sampling=ENDLESS)
+        next(call)
         call.cancel()
         wait_until(lambda: not any(host.info("tiny")["sequences"].values()))
         return not aborts()
@@ -126,7 +127,8 @@ def test_a_lone_model_has_grpc_with_reflection(tiny):
     with Host(tiny) as host:
         known = ProtoReflectionDescriptorDatabase(host.channel)
         assert {"continuo.v1.Conversation", "grpc.health.v1.Health"} < set(known.get_services())
-        assert "Generation" in [own.name for own in known.FindFileContainingSymbol("continuo.v1.Generation").service]
+        proto_file = known.FindFileContainingSymbol("continuo.v1.Generation")
+        assert "Generation" in [service.name for service in proto_file.service]
         assert list(generate(host, prompt="the", sampling={"max_tokens": 2}))[-1].finish_reason
         assert (
             status_of(lambda: host.stub("Synthesis").Synthesize(messages.SynthesizeRequest(text="Hi")))[0]
@@ -137,7 +139,8 @@ def test_a_lone_model_has_grpc_with_reflection(tiny):
 def test_a_signal_lets_open_calls_finish_until_the_timeout(tmp_path):
     with hosting(tmp_path, {"llm": [plugin("slow", "Parrot", pause=0.02)]}, shutdown_timeout=3) as host:
         short, endless = generate(host, prompt="a " * 20), generate(host, prompt="b " * 5000)
-        next(short), next(endless)
+        next(short)
+        next(endless)
         host.process.send_signal(signal.SIGTERM)
         wait_until(lambda: host.grpc_health("") == "NOT_SERVING")
         assert status_of(lambda: generate(host, prompt="c")) == ("UNAVAILABLE", "the server is shutting down")
@@ -147,7 +150,8 @@ def test_a_signal_lets_open_calls_finish_until_the_timeout(tmp_path):
 
 
 def test_tls_covers_grpc_and_a_taken_port_is_named(tmp_path):
-    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority = trustme.CA()
+    pem = tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     with hosting(tmp_path, {"llm": [plugin("parrot", "Parrot")]}, ssl_certfile=pem) as host:
         credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
@@ -157,4 +161,5 @@ def test_tls_covers_grpc_and_a_taken_port_is_named(tmp_path):
     with claim_port("127.0.0.1", 0) as taken:
         flags = ["--config", tmp_path / "models.yaml", "--port", 0, "--grpc-port", taken.getsockname()[1]]
         with ServerProcess(*flags) as server:
-            assert (server.process.wait(60) != 0, "cannot listen for gRPC" in server.log) == (True, True)
+            assert server.process.wait(60) != 0
+            assert "cannot listen for gRPC" in server.log

@@ -16,10 +16,7 @@ from openai.types.chat import ChatCompletionContentPartImageParam, chat_completi
 from openai.types.responses import ResponseInputImageParam
 
 from continuo.configs.hosting import ModelEntry
-from continuo.configs.settings import load_settings
 from continuo.engine.media.audio import Encoder, decode
-from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.entrypoints.hosting.hosted import Hosted
 from continuo.entrypoints.protocols.audio import SpeechBody, TranscriptionBody
 from continuo.entrypoints.protocols.forms import fields_of_form
 from continuo.entrypoints.protocols.pictures import ImagesBody, VideoBody
@@ -27,12 +24,12 @@ from continuo.managers.chat.image_parts import IMAGE_PART_FATES
 from continuo.managers.chat.images import take_images
 from continuo.plugins import Audio, Picture, Segment, TranscriptionRequest
 from support.engines import wait_until
-from support.servers import serving
+from support.servers import StubModel, serving, stub_catalog
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
-class Digest(Hosted):
+class Digest(StubModel):
     async def run(self, request):
         digest = hashlib.shake_128(self.name.encode() + msgspec.msgpack.encode(request))
         if self.category == "asr":
@@ -43,24 +40,12 @@ class Digest(Hosted):
         elif any(map(str.isalnum, request.text)):
             yield Audio(digest.digest(4000), 24_000)
 
-    def pin_local_files(self):
-        pass
-
-    def close(self):
-        pass
-
-    def _start(self):
-        pass
-
-    def _status(self):
-        return "ok"
-
 
 @pytest.fixture(scope="module")
 def client():
     entries = [ModelEntry(name=name, category=kind) for kind in ("asr", "tts", "diffusion") for name in "ab"]
     entries = [msgspec.structs.replace(entry, name=f"{entry.category}-{entry.name}") for entry in entries]
-    catalog = Catalog(load_settings({"model": "unused"}), list(map(Digest, entries)), is_listed=True)
+    catalog = stub_catalog(Digest, entries)
     with serving(catalog) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         yield client
 
@@ -183,7 +168,7 @@ def test_a_segment_with_no_text_is_not_sent(client):
 
 
 def test_a_plugins_service_gets_no_segment_without_text():
-    catalog = Catalog(load_settings({"model": "unused"}), [Digest(ModelEntry(name="a", category="asr"))], True)
+    catalog = stub_catalog(Digest, [ModelEntry(name="a", category="asr")])
 
     async def has_text():
         return [bool(segment.text) async for segment in catalog.run("asr", "a", TranscriptionRequest(b""))]

@@ -1,36 +1,37 @@
 """Answers one generation request over HTTP, whole or as server-sent events."""
 
 import asyncio
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from continuo.entrypoints.async_engine import AsyncEngine
-from continuo.entrypoints.hosting.gate import Gate
+from continuo.entrypoints.hosting.admission import AdmissionControl
+from continuo.entrypoints.http.reading import wait_for_disconnect
 from continuo.entrypoints.http.request_log import note_reply
+from continuo.entrypoints.http.streaming import end_stream, send_chunk, start_stream
+from continuo.entrypoints.protocols import sse
 from continuo.entrypoints.protocols.reply import Reply
 from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.validation import num_choices
 
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 
+class GenerationResponse(Response):
+    """Holds a place in the server's queue while the model works. A client that leaves aborts the work."""
 
-class Exchange(Response):
-    def __init__(self, engine: AsyncEngine, gate: Gate, translation: Translation, owner: bytes) -> None:
+    def __init__(self, translation: Translation, admission: AdmissionControl, owner: bytes) -> None:
         super().__init__()
-        self._admission = gate.admit(sum(map(num_choices, translation.params_for_each())))
-        self._reply, self._streams = Reply(engine, translation, owner), translation.streams
+        self._admission = admission.admit(sum(map(num_choices, translation.params_by_prompt())))
+        self._reply = Reply(translation, owner)
+        self._streams = translation.streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._admission:
             watcher = asyncio.create_task(self._abort_on_disconnect(receive))
             try:
                 await self._reply.start()
-                note_reply(scope, self._reply.collector)
+                totals: Any = self._reply.generation.totals
+                note_reply(scope, totals)
                 if self._streams:
                     await self._send_events(send)
                 else:
@@ -40,13 +41,11 @@ class Exchange(Response):
                 self._reply.close()
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._reply.stream.abort()
+        await wait_for_disconnect(receive)
+        self._reply.generation.abort()
 
     async def _send_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await start_stream(send, sse.MEDIA_TYPE)
         async for data in self._reply.frames():
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-        await send({"type": "http.response.body"})
+            await send_chunk(send, data)
+        await end_stream(send)

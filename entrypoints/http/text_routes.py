@@ -1,0 +1,69 @@
+"""Serves the routes in `protocols/routes.py`, and the stored responses of the Responses API."""
+
+import asyncio
+
+from fastapi import FastAPI, Request, Response
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.entrypoints.hosting.hosted import HostedModel
+from continuo.entrypoints.http.access import owner_of
+from continuo.entrypoints.http.errors import json_response
+from continuo.entrypoints.http.generation import GenerationResponse
+from continuo.entrypoints.http.reading import off_loop_if_large, read_json, wait_for_model
+from continuo.entrypoints.http.services import Services
+from continuo.entrypoints.protocols.bodies import Json, openapi_body
+from continuo.entrypoints.protocols.routes import TOKENIZER_ROUTES, TRANSLATIONS, translate
+
+
+def add_text_routes(app: FastAPI, services: Services) -> None:
+    catalog = services.catalog
+    max_bytes = catalog.settings.max_body_bytes
+
+    async def generate(request: Request) -> Response:
+        catalog.admission.refuse_if_draining()
+        path = request.scope["route"].path
+        body = await read_json(request, max_bytes)
+        model = catalog.find(TRANSLATIONS[path].category, _model_name(body))
+        await wait_for_model(request, catalog, model)
+        service = services.for_caller(services.of_loaded(model), request)
+        translation = await off_loop_if_large(request, lambda: translate(path, _with_real_name(body, model), service))
+        return GenerationResponse(translation, catalog.admission, owner_of(request.scope))
+
+    async def count(request: Request) -> Response:
+        route = TOKENIZER_ROUTES[request.scope["route"].path]
+        body = await read_json(request, max_bytes)
+        model = services.find(_model_name(body))
+        _, service = await services.of_engine(model)
+        service = services.for_caller(service, request)
+        with catalog.admission.admit(1):
+            return await asyncio.to_thread(lambda: json_response(route.answer(_with_real_name(body, model), service)))
+
+    for path, translation_type in TRANSLATIONS.items():
+        samples = translation_type.category == "llm"
+        app.post(path, openapi_extra=openapi_body(translation_type.body_type, samples))(generate)
+    for path, route in TOKENIZER_ROUTES.items():
+        app.post(path, openapi_extra=openapi_body(route.body_type, samples=False))(count)
+
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise InvalidRequestError("a stored response cannot be streamed again", "stream", "unsupported_parameter")
+        return json_response(services.store_for(request).get(response_id).response)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Response:
+        services.store_for(request).get(response_id, remove=True)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _model_name(body: Json) -> str:
+    """Returns the name that a request asks for. One of the wrong type is refused later, with the other fields."""
+    name = body.get("model")
+    return name if isinstance(name, str) else ""
+
+
+def _with_real_name(body: Json, model: HostedModel) -> Json:
+    """Replaces one of OpenAI's model names, such as gpt-4o, with that of the model that stands in for it."""
+    if _model_name(body) in ("", *model.aliases):
+        return body
+    return body | {"model": model.name}

@@ -1,0 +1,104 @@
+"""The interface between the protocols and a model. An engine provides it, and so does a text or embedding plugin."""
+
+import abc
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from continuo.engine.client.client import EngineClient
+from continuo.entrypoints.arguments import single_prompt
+from continuo.entrypoints.protocols.bodies import Body, Json
+from continuo.managers.outputs import Delta, Output, Result
+from continuo.managers.plugins import TextDelta, TextRequest
+
+
+class Totals(Protocol):
+    """The sum of the deltas that a generation has given so far. For an engine it is the `OutputCollector`."""
+
+    results: list[Result]  # one for each prompt
+    outputs: list[Output]  # by a delta's index
+    vectors: dict[int, bytes]  # by output, from a model that embeds
+    num_outputs: int
+    num_prompt_tokens: int
+    num_tokens: int
+    num_reasoning_tokens: int
+    num_logprobs: int  # those kept in the outputs
+    logprobs_to_come: int  # those of the prompts
+
+    @property
+    def num_cached_tokens(self) -> int: ...
+
+
+class Generation(abc.ABC):
+    """One request's work on a model."""
+
+    request_id: str
+    totals: Totals  # set once `start` has returned
+
+    @abc.abstractmethod
+    async def start(self, streams: bool) -> None:
+        """Submits the work, and raises if the model refuses it. `streams` says that each delta is wanted at once."""
+
+    @abc.abstractmethod
+    async def next_deltas(self) -> list[Delta]:
+        """Waits for deltas and adds them to `totals`. Returns an empty list only at the end."""
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """Ends unfinished outputs with the reason `abort`. It may be called at any time, and more than once."""
+
+    @abc.abstractmethod
+    def abort_prompt(self, index: int) -> None:
+        """Aborts the outputs of one prompt."""
+
+
+class EmbeddingCall(Protocol):
+    """What to pass to `Backend.generate` for embeddings, and how to read them from that generation's totals."""
+
+    @property
+    def inputs(self) -> list[Any]: ...
+
+    @property
+    def params(self) -> Json: ...
+
+    def vectors(self, totals: Any, /) -> Sequence[NDArray[Any]]: ...
+
+
+class Backend(abc.ABC):
+    """A loaded model."""
+
+    model_name: str
+    adapters: Sequence[str]
+    has_default_max_tokens: bool  # if not, a route fills in its API's default
+
+    @property
+    @abc.abstractmethod
+    def client(self) -> EngineClient:
+        """Returns the engine's client, for what needs a tokenizer or a session. A plugin refuses the request."""
+
+    @abc.abstractmethod
+    def check_request(self, body_type: type[Body], parsed: Json) -> None:
+        """Refuses, by name, a route or a field that this kind of model cannot honour."""
+
+    @abc.abstractmethod
+    def generate(self, prompts: list[Any], params: list[Json], session_id: str | None = None) -> Generation:
+        """Returns a generation that has not started. `params` has the sampling parameters of each prompt."""
+
+    @abc.abstractmethod
+    def embedding_call(self, prompts: list[Any], options: Json) -> EmbeddingCall:
+        """Checks a request for embeddings. `options` has the keywords of `Engine.embed`."""
+
+
+async def run_text_request(backend: Backend, request: TextRequest) -> AsyncGenerator[TextDelta, None]:
+    """Yields the replies to a `TextRequest`, which is how gRPC's services and plugins' own ask for text."""
+    prompt = single_prompt(request.messages or request.prompt or "", {})
+    generation = backend.generate([prompt], [request.params])
+    try:
+        await generation.start(streams=True)
+        while deltas := await generation.next_deltas():
+            for delta in deltas:
+                prompt_tokens = generation.totals.num_prompt_tokens if delta.finish_reason else 0
+                yield TextDelta(delta.text, delta.token_ids, delta.finish_reason, prompt_tokens, delta.reasoning)
+    finally:
+        generation.abort()

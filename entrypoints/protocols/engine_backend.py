@@ -1,0 +1,62 @@
+"""An engine as the protocols' backend."""
+
+from typing import Any
+
+from continuo.configs.limits import MOST_UNREAD
+from continuo.engine.client.client import EngineClient
+from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.async_stream import AsyncStream
+from continuo.entrypoints.protocols.backend import Backend, EmbeddingCall, Generation
+from continuo.entrypoints.protocols.bodies import Body, Json
+from continuo.managers.outputs import Delta
+from continuo.managers.pooling import Embedder
+
+_UNREAD_PER_OUTPUT = 16  # beyond MOST_UNREAD, so that a few steps of a large batch do not pause it
+_PIECES_PER_WAKEUP = 32  # for a reply that is not streamed; waking costs more than a token does
+
+
+class EngineBackend(Backend):
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
+        client = engine.client
+        self.model_name = engine.server_settings.served_model_name or client.settings.model
+        self.adapters = client.adapters
+        self.has_default_max_tokens = "max_tokens" in client.sampling_defaults
+
+    @property
+    def client(self) -> EngineClient:
+        return self._engine.client
+
+    def check_request(self, body_type: type[Body], parsed: Json) -> None:
+        """Refuses nothing: each body's own fates are an engine's."""
+
+    def generate(self, prompts: list[Any], params: list[Json], session_id: str | None = None) -> Generation:
+        return _EngineGeneration(AsyncStream(self._engine, prompts, params, session_id))
+
+    def embedding_call(self, prompts: list[Any], options: Json) -> EmbeddingCall:
+        return Embedder(self.client.shape, prompts, options)
+
+
+class _EngineGeneration(Generation):
+    def __init__(self, stream: AsyncStream) -> None:
+        self._stream = stream
+        self.request_id = stream.request_id
+
+    async def start(self, streams: bool) -> None:
+        await self._stream.start()
+        handle = self._stream.handle
+        self.totals = handle.collector
+        if streams:
+            handle.collector.keeps_logprobs = False
+            handle.bound_unread(MOST_UNREAD + _UNREAD_PER_OUTPUT * self.totals.num_outputs)
+        else:
+            handle.wake_every(_PIECES_PER_WAKEUP)
+
+    async def next_deltas(self) -> list[Delta]:
+        return await self._stream.next_deltas()
+
+    def abort(self) -> None:
+        self._stream.abort()
+
+    def abort_prompt(self, index: int) -> None:
+        self._stream.handle.abort_prompt(index)
