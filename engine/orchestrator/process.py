@@ -109,13 +109,14 @@ class ChildProcess:
         self._inbox: Sender | None = None
         self._unsent: deque[msgspec.Struct] = deque()
         self.text: Receiver | None = None
-        self.control = sockets.receiver(f"control-{spawn.child}", reports, is_local=not spawn.replica)
+        is_rank = spawn.role == "worker"  # all other children run on this machine
+        self.control = sockets.receiver(f"control-{spawn.child}", reports, is_local=not is_rank)
         try:
             if spawn.role == "detokenizer":
                 self.text = sockets.receiver(f"text-{spawn.child}", TextBatch, is_paced=True, is_local=True)
             text_address = self.text.address if self.text else ""
             parent = ParentAddress(self.control.address, text_address, launcher.network if launcher else None)
-            if launcher and spawn.replica:
+            if launcher and is_rank:
                 self.process = launcher.start(spawn, parent)
             else:
                 self.process = LocalProcess(spawn.role, spawn.child, parent, folder)

@@ -2,6 +2,22 @@
 
 import msgspec
 
+from continuo.configs.derived import Stage
+from continuo.configs.model_files import StagedFiles
+from continuo.managers.control_messages import DeviceAssignment, LoadModel, LoadTokenizer
+from continuo.managers.messages import Abort, Submit, WeightVersion
+from continuo.managers.vocabulary import Vocabulary
+
+
+class LoadEngine(msgspec.Struct, frozen=True):
+    """Has the first replicas load the model. The answer is the context length."""
+
+    call_id: int
+    model: LoadModel
+    tokenizer: LoadTokenizer
+    vocabulary: Vocabulary
+    assignment: DeviceAssignment | None = None  # a cluster's, for every rank; otherwise they share this machine
+
 
 class Pause(msgspec.Struct, frozen=True):
     """Takes sequences out of their worker until `paused` is false again. They then go on where they stood."""
@@ -14,3 +30,54 @@ class CallRejected(msgspec.Struct, frozen=True):
     """A call failed before it became a command. Under SPMD the other ranks must not wait for it."""
 
     cause: str
+
+
+class UpdateWeights(msgspec.Struct, frozen=True):
+    """Has every worker load staged weights. The answer to this and to the next three is the weight version."""
+
+    call_id: int
+    staged: StagedFiles
+    version: WeightVersion | None = None  # by default, the count of updates
+    aborts: bool = False  # the requests that it would have to wait for
+
+
+class Sleep(msgspec.Struct, frozen=True):
+    """Has every worker free its weights, its KV cache, or both."""
+
+    call_id: int
+    weights: bool = True
+    kv_cache: bool = True
+    aborts: bool = False
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """Has every worker get back its weights, its KV cache, or both."""
+
+    call_id: int
+    weights: bool = True
+    kv_cache: bool = True
+
+
+class FlushCache(msgspec.Struct, frozen=True):
+    """Has every worker reset its prefix cache."""
+
+    call_id: int
+
+
+class AddReplica(msgspec.Struct, frozen=True):
+    """Starts one more replica. The answer is its name, once it has loaded."""
+
+    call_id: int
+    stage: Stage
+
+
+class DrainReplica(msgspec.Struct, frozen=True):
+    """Lets a replica finish its work, and then stops it. The answer is its name, once it has gone."""
+
+    call_id: int
+    name: str
+
+
+RequestCommand = Submit | Abort | Pause
+Update = UpdateWeights | Sleep | Wake | FlushCache
+Command = RequestCommand | Update | AddReplica | DrainReplica | CallRejected

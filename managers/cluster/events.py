@@ -5,11 +5,13 @@ actions that the loop must carry out, in order. Children, calls and staged weigh
 be logged and replayed. A caller's command is an event too; each controller defines its commands.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from continuo.managers.messages import TextBatch
+from continuo.configs.model_files import ModelFiles
+from continuo.managers.messages import TextBatch, WeightVersion
 
 
 class ChildMessage(msgspec.Struct, frozen=True):
@@ -54,7 +56,7 @@ class Spawn(msgspec.Struct, frozen=True):
     child: int
     role: str  # which loop it runs
     name: str  # for the log and the list of processes
-    replica: str = ""  # for a worker's rank, which the launcher may place on another machine
+    replica: str = ""  # that it belongs to. A launcher may place a replica's ranks on other machines
     rank: int = 0
     num_ranks: int = 1
 
@@ -91,5 +93,44 @@ class Fatal(msgspec.Struct, frozen=True):
     error: Exception
 
 
+class Deliver(msgspec.Struct, frozen=True):
+    """Hand a batch of text to the callers."""
+
+    batch: TextBatch
+
+
+class CommitFiles(msgspec.Struct, frozen=True):
+    """Keep an update's staged files for as long as `PruneFiles` finds them in use."""
+
+    staged_id: int
+
+
+class DiscardFiles(msgspec.Struct, frozen=True):
+    """Delete the staged files of an update that no worker has loaded."""
+
+    staged_id: int
+
+
+class PruneFiles(msgspec.Struct, frozen=True):
+    """Delete the committed files that none of these needs."""
+
+    in_use: tuple[ModelFiles, ...]
+
+
+class EngineStatus(msgspec.Struct, frozen=True):
+    """All that other threads may know of an engine's controller."""
+
+    is_recovering: bool = False  # no replica can take a new request
+    is_asleep: bool = False  # or falling asleep
+    is_blocking_requests: bool = False  # new ones wait for an update, or the engine sleeps
+    restarts: int = 0
+    weight_version: WeightVersion = 0
+    num_sequences: int = 0
+    sequence_capacity: int = 0  # how many the replicas that decode can run at once; 0 until the model has loaded
+    replicas: tuple[Mapping[str, Any], ...] = ()  # each one's figures, at most one tick old
+
+
 ChildEvent = ChildMessage | ChildExited | SpawnFailed
 ProcessAction = Spawn | Send | Kill | ReleasePlacement
+FileAction = CommitFiles | DiscardFiles | PruneFiles
+Action = ProcessAction | FileAction | Deliver | Resolve | Fatal

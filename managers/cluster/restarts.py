@@ -61,6 +61,7 @@ class WatchedChild:
     name: str
     heard_at: float
     checked_at: float
+    replica: str = ""  # that it belongs to, if any
     hello: Hello | None = None
     ready: Ready | None = None
     usage: Usage = field(default_factory=Usage)
@@ -105,7 +106,7 @@ class Watchdog:
     def spawn(
         self, role: str, name: str, now: float, replica: str = "", rank: int = 0, num_ranks: int = 1
     ) -> WatchedChild:
-        child = WatchedChild(next(self._ids), role, name, heard_at=now, checked_at=now)
+        child = WatchedChild(next(self._ids), role, name, heard_at=now, checked_at=now, replica=replica)
         self.children[child.id] = child
         self._emit(Spawn(child.id, role, name, replica, rank, num_ranks))
         return child
@@ -167,7 +168,7 @@ class RestartPolicy:
 
     def record_failure(self, fault: Fault, killed: Iterable[WatchedChild], now: float) -> None:
         """Counts a failure, and sets the time of the next attempt."""
-        self._killed = [child for child in (*self._killed, *killed) if child.ending is None]
+        self.wait_for_exit(killed, now)
         if self._ready_at is not None:
             self._ready_at = None
             self.failed_at = now
@@ -178,17 +179,25 @@ class RestartPolicy:
         self.failures += _FAILED_LOAD_WEIGHT if fault.is_failed_load else 1
         self._owes_restart = True
 
+    def wait_for_exit(self, killed: Iterable[WatchedChild], now: float) -> None:
+        """Makes `is_due` false until these killed children have gone."""
+        self._killed = [child for child in (*self._killed, *killed) if child.ending is None]
+        self._due_at = now
+
     def is_due(self, now: float) -> bool:
         """Whether to start it now. The killed children must have gone, or their memory would count as taken."""
         if any(child.ending is None for child in self._killed):
             return now >= self._due_at + _LONGEST_EXIT_S
         return now >= self._due_at
 
-    def record_start(self) -> None:
+    def record_start(self) -> bool:
+        """Records an attempt to start it. Returns whether that counts as a restart."""
         self._killed = []
-        if self._owes_restart:
-            self._owes_restart = False
-            self.restarts += 1
+        if not self._owes_restart:
+            return False
+        self._owes_restart = False
+        self.restarts += 1
+        return True
 
     def record_ready(self, now: float) -> None:
         self._ready_at = now

@@ -1,0 +1,205 @@
+"""Carries out weight updates, sleep, waking and flushes, one at a time.
+
+New weights are validated while the old ones serve. Then new requests are blocked, those already accepted finish or are
+aborted, and the workers load the new state. So a sequence runs on one version from start to end. If a worker cannot
+reach the new state, all go back to the old one before any request runs.
+
+    IDLE -> VALIDATING -> DRAINING -> APPLYING -> ROLLING_BACK -> IDLE
+
+Only a weight update is validated, a waking or a flush needs no drain, and only a failure is rolled back.
+"""
+
+import enum
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from continuo.configs.errors import BadInputError, EngineError
+from continuo.managers.cluster.commands import FlushCache, Sleep, Update, UpdateWeights
+from continuo.managers.cluster.events import CommitFiles, DiscardFiles, FileAction, PruneFiles, Resolve
+from continuo.managers.cluster.requests import RequestTracker
+from continuo.managers.control_messages import (
+    CommandResult,
+    SetWorkerState,
+    ValidateWeights,
+    WorkerCommand,
+    WorkerState,
+)
+from continuo.managers.messages import ASLEEP, Abort
+
+_LOSSES_TO_GIVE_UP = 3  # of one replica, to one command; two may be chance
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    VALIDATING = enum.auto()
+    DRAINING = enum.auto()
+    APPLYING = enum.auto()
+    ROLLING_BACK = enum.auto()
+
+
+class NumberedState(NamedTuple):
+    """A worker state, and the number by which it is compared."""
+
+    id: int
+    value: WorkerState
+
+
+class NumberedCommand(NamedTuple):
+    """A command for the workers, and the number by which its results are matched."""
+
+    id: int
+    message: WorkerCommand
+    state: NumberedState | None = None  # that it leads to
+
+
+class UpdateCoordinator:
+    """Keeps the state that every worker should be in, and takes each update through its phases."""
+
+    def __init__(
+        self, tracker: RequestTracker, state: WorkerState, emit: Callable[[FileAction | Resolve], object]
+    ) -> None:
+        self._tracker = tracker
+        self._emit = emit
+        self._ids = itertools.count()
+        self.state = NumberedState(next(self._ids), state)  # any new worker starts in it
+        self.phase = Phase.IDLE
+        self.command: NumberedCommand | None = None  # that the workers must answer now
+        self._queue: deque[Update] = deque()  # the first is in progress
+        self._result = CommandResult()  # of the last command
+        self._losses: Counter[str] = Counter()  # by replica, to the present command
+        self._old_state = self.state  # to roll back to
+        self._validation = CommandResult()
+        self._failure = CommandResult()  # that is being rolled back
+        self._num_updates = 0
+        self._unpruned_ids: set[int] = set()  # of old states whose files have been kept for a loading worker
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `advance` may have something to do."""
+        return bool(self._queue or self._tracker.blocked or self._unpruned_ids)
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the engine is asleep, or falling asleep."""
+        is_falling_asleep = self.phase is not Phase.IDLE and isinstance(self._queue[0], Sleep)
+        return is_falling_asleep or not self.state.value.is_awake
+
+    def submit(self, update: Update) -> None:
+        self._queue.append(update)
+
+    def answer(self, result: CommandResult) -> None:
+        """Takes the workers' joint result of `command`."""
+        self.command = None
+        self._result = result
+
+    def lose_replica(self, replica: str, cause: str, is_last_restart: bool) -> None:
+        """Counts a replica that failed while it worked on `command`, and fails a command that keeps killing it."""
+        if self.phase is Phase.ROLLING_BACK:  # there is nothing further to go back to
+            return
+        self._losses[replica] += 1
+        limit = _LOSSES_TO_GIVE_UP - 1 if is_last_restart else _LOSSES_TO_GIVE_UP
+        if self._losses[replica] >= limit:
+            self.answer(CommandResult(cause))
+
+    def advance(self, states_in_use: Mapping[int, WorkerState]) -> None:
+        """Goes on until the workers or the requests must be waited for. `states_in_use` has the workers' states."""
+        while self._queue:
+            if self.command or (self.phase is Phase.DRAINING and not self._has_drained()):
+                return
+            self._enter_next_phase(self._queue[0], states_in_use)
+        for sequence in list(self._tracker.blocked.values()):  # they came as the engine fell asleep
+            self._tracker.finish(sequence, ASLEEP)
+        if not self._unpruned_ids <= states_in_use.keys():
+            self._prune(states_in_use)
+
+    def _enter_next_phase(self, update: Update, states_in_use: Mapping[int, WorkerState]) -> None:
+        result = self._result
+        match self.phase:
+            case Phase.IDLE if isinstance(update, UpdateWeights):
+                staged = update.staged
+                self._ask(Phase.VALIDATING, ValidateWeights(staged.over(self.state.value.files), len(staged.buckets)))
+            case Phase.IDLE if isinstance(update, Sleep):
+                self._drain(update.aborts)
+            case Phase.VALIDATING if result.error:
+                self._finish(update, result, states_in_use)
+            case Phase.VALIDATING:
+                assert isinstance(update, UpdateWeights)
+                self._validation = result
+                self._drain(update.aborts)
+            case Phase.IDLE | Phase.DRAINING:
+                self._old_state = self.state
+                self._set_state(Phase.APPLYING, NumberedState(next(self._ids), self._state_after(update)))
+            case Phase.APPLYING if result.error:
+                self._failure = result
+                self._set_state(Phase.ROLLING_BACK, self._old_state)
+            case Phase.APPLYING:
+                self._finish(update, result, states_in_use)
+            case Phase.ROLLING_BACK if result.error:
+                cause = self._failure.error
+                raise EngineError(f"{cause}, and the old weights could not be loaded again: {result.error}")
+            case Phase.ROLLING_BACK:
+                self._finish(update, self._failure, states_in_use)
+
+    def _ask(self, phase: Phase, message: WorkerCommand, state: NumberedState | None = None) -> None:
+        self.phase = phase
+        self.command = NumberedCommand(next(self._ids), message, state)
+        self._losses.clear()
+
+    def _set_state(self, phase: Phase, state: NumberedState) -> None:
+        self.state = state
+        self._ask(phase, SetWorkerState(state.value), state)
+
+    def _drain(self, aborts: bool) -> None:
+        self.phase = Phase.DRAINING
+        tracker = self._tracker
+        tracker.block_new_requests()
+        if aborts:
+            accepted = [sequence_id for sequence_id in tracker.sequences if sequence_id not in tracker.blocked]
+            tracker.apply(Abort(accepted))
+
+    def _has_drained(self) -> bool:
+        return len(self._tracker.sequences) == len(self._tracker.blocked)
+
+    def _state_after(self, update: Update) -> WorkerState:
+        state = self.state.value
+        if isinstance(update, UpdateWeights):
+            files = update.staged.committed_over(state.files, self._validation.needed, self._validation.needs_folder)
+            return replace(state, files=files)
+        if isinstance(update, FlushCache):
+            return replace(state, flushes=state.flushes + 1)
+        is_waking = not isinstance(update, Sleep)
+        if update.weights:
+            state = replace(state, has_weights=is_waking)
+        if update.kv_cache:
+            state = replace(state, has_cache=is_waking)
+        return state
+
+    def _finish(self, update: Update, result: CommandResult, states_in_use: Mapping[int, WorkerState]) -> None:
+        if isinstance(update, UpdateWeights):
+            if self.phase is Phase.VALIDATING:
+                self._emit(DiscardFiles(update.staged.id))
+            else:  # even after a rollback, since a worker may still be loading them
+                self._emit(CommitFiles(update.staged.id))
+                self._prune(states_in_use)
+            if not result.error:
+                self._num_updates += 1
+                self._tracker.weight_version = self._num_updates if update.version is None else update.version
+        self._queue.popleft()
+        self.phase = Phase.IDLE
+        if self.state.value.is_awake:
+            self._tracker.unblock()
+        if result.error:
+            error_type = BadInputError if result.is_bad_input else EngineError
+            self._emit(Resolve(update.call_id, error_type(f"{result.error}; nothing was changed")))
+        else:
+            self._emit(Resolve(update.call_id, self._tracker.weight_version))
+
+    def _prune(self, states_in_use: Mapping[int, WorkerState]) -> None:
+        """Frees old files. It must not run while an update may still have to go back to them."""
+        self._unpruned_ids = states_in_use.keys() - {self.state.id}
+        old_files = [states_in_use[state_id].files for state_id in sorted(self._unpruned_ids)]
+        self._emit(PruneFiles((self.state.value.files, *old_files)))
