@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from continuo.configs.derived import stage_sizes
-from continuo.configs.errors import BadInputError, EngineError, 
+from continuo.configs.errors import BadInputError, EngineError
 from continuo.configs.settings import EngineSettings
 from continuo.managers.cluster.commands import (
     AddReplica,
