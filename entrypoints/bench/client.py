@@ -16,7 +16,7 @@ _TIMEOUT_S = 900
 
 @dataclass
 class Timing:
-    """Times are in seconds since the request was sent."""
+    """One request's times and counts. Times are in seconds since it was sent."""
 
     began: float  # on the performance counter
     chunks: list[float] = field(default_factory=list)
@@ -73,11 +73,11 @@ class Server:
             connection.request("POST" if data else "GET", self._parts.path + path, data, self._headers)
             with connection.getresponse() as reply:
                 if reply.status != 200:
-                    raise ConnectionError(f"status {reply.status}: {self._refusal(reply)!r}")
+                    raise ConnectionError(f"status {reply.status}: {self._error_text(reply)!r}")
                 yield reply
 
-    def _refusal(self, reply: http.client.HTTPResponse) -> str:
-        """Returns the start of its text, without the key, which some servers quote."""
+    def _error_text(self, reply: http.client.HTTPResponse) -> str:
+        """Returns the start of the reply's text, without the key, which some servers quote."""
         text = reply.read(1 << 16).decode(errors="replace")
         return (text.replace(self._api_key, "(not shown)") if self._api_key else text)[:300]
 
@@ -95,7 +95,8 @@ def _read_events(reply: http.client.HTTPResponse, timing: Timing) -> dict[str, A
             raise ConnectionError(f"the stream ended with an error: {event['error']!r}")
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
-            delta, ends = choice.get("delta") or {}, bool(choice.get("finish_reason"))
+            delta = choice.get("delta") or {}
+            ends = bool(choice.get("finish_reason"))
             has_output = choice.get("text") or any(value for name, value in delta.items() if name != "role")
             if has_output or (ends and not timing.chunks):
                 timing.chunks.append(now)

@@ -25,8 +25,9 @@ LATENCIES = {
 def run_load(
     send: Callable[[Job[Any]], Timing], jobs: Sequence[Job[Any]], concurrency: int | None, rate: float = math.inf
 ) -> list[Timing]:
-    """Arrivals are a Poisson process. One that finds `concurrency` requests open waits, untimed, for a place."""
-    places, rng = threading.Semaphore(concurrency or len(jobs)), random.Random(0)
+    """Sends the jobs as a Poisson process. While `concurrency` requests are open, the next waits, untimed."""
+    slots = threading.Semaphore(concurrency or len(jobs))
+    rng = random.Random(0)
     timings: list[Timing] = []
     with tqdm(total=len(jobs), unit="request", delay=2, leave=False, disable=None) as progress:
 
@@ -35,13 +36,14 @@ def run_load(
                 timings.append(send(job))
                 progress.update()
             finally:
-                places.release()
+                slots.release()
 
-        clients, due = [], time.perf_counter()
+        clients = []
+        due = time.perf_counter()
         for job in jobs:
             time.sleep(max(0.0, due - time.perf_counter()))
             due += rng.expovariate(rate)
-            places.acquire()
+            slots.acquire()
             clients.append(threading.Thread(target=client, args=(job,), daemon=True))  # so that Ctrl-C need not wait
             clients[-1].start()
         for thread in clients:
@@ -76,8 +78,10 @@ def latencies_ms(timings: Sequence[Timing]) -> dict[str, list[float]]:
 def summarize(timings: Sequence[Timing]) -> dict[str, Any]:
     done = [timing for timing in timings if not timing.error]
     seconds = max(t.began + t.seconds for t in timings) - timings[0].began
-    tokens = sum(t.input_tokens for t in done), sum(t.output_tokens for t in done)
-    summary: dict[str, Any] = throughputs(seconds, len(done), *tokens) | {"failed": len(timings) - len(done)}
+    input_tokens = sum(t.input_tokens for t in done)
+    output_tokens = sum(t.output_tokens for t in done)
+    summary: dict[str, Any] = throughputs(seconds, len(done), input_tokens, output_tokens)
+    summary["failed"] = len(timings) - len(done)
     for name, values in latencies_ms(timings).items():
         percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 95, 99)}
         summary[f"{name}_ms"] = {"mean": float(np.mean(values)), **percentiles, "max": max(values)}
@@ -85,14 +89,15 @@ def summarize(timings: Sequence[Timing]) -> dict[str, Any]:
 
 
 def caveats(timings: Sequence[Timing], jobs: Sequence[Job[Any]]) -> list[str]:
-    """What makes the figures hard to compare with another server's."""
+    """Returns whatever makes the figures hard to compare with another server's."""
     done = [timing for timing in timings if not timing.error]
-    got, asked = sum(t.output_tokens for t in done), sum(job.max_tokens for job in jobs)
-    found = {
-        f"{asked:,} output tokens were asked for, and {got:,} came": len(done) == len(jobs) and got != asked,
-        "the server sent no usage, so chunks are counted as tokens": not all(t.has_usage for t in done),
-        "some replies came as one chunk, so they have no token latencies": any(
-            len(t.chunks) == 1 < t.output_tokens for t in done
-        ),
-    }
-    return [caveat for caveat, holds in found.items() if holds]
+    received = sum(t.output_tokens for t in done)
+    asked = sum(job.max_tokens for job in jobs)
+    found = []
+    if len(done) == len(jobs) and received != asked:
+        found.append(f"{asked:,} output tokens were asked for, and {received:,} came")
+    if not all(t.has_usage for t in done):
+        found.append("the server sent no usage, so chunks are counted as tokens")
+    if any(len(t.chunks) == 1 and t.output_tokens > 1 for t in done):
+        found.append("some replies came as one chunk, so they have no token latencies")
+    return found

@@ -16,7 +16,7 @@ REPORT_FORMAT_VERSION = 1
 
 
 def check_outputs(json_path: Path | None, plot_path: Path | None = None) -> None:
-    """Before the run, so that its results cannot be lost to a typing mistake."""
+    """Checks the output paths before the run, so that its results cannot be lost to a typing mistake."""
     for path in filter(None, (json_path, plot_path)):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must be a file in a writable folder that exists")
@@ -49,7 +49,8 @@ def write_json(path: Path, report: dict[str, Any]) -> None:
 def write_plot(path: Path, title: str, timings: Sequence[Timing]) -> None:
     from matplotlib.figure import Figure
 
-    figure, latencies = Figure(figsize=(12, 3.6), layout="constrained"), latencies_ms(timings)
+    latencies = latencies_ms(timings)
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
     progress, *others = figure.subplots(1, 3)
     arrivals = sorted(

@@ -30,7 +30,7 @@ class Workload:
     prefix_length: int = 0  # of a beginning that all prompts share
 
     def jobs(self, vocabulary: Sequence[Token], seed: int, warm_ups: int) -> tuple[list[Job[Token]], list[Job[Token]]]:
-        """Short untimed jobs, which also show the server the shared prefix, and then the timed ones."""
+        """Returns short warm-up jobs, which also show the server the shared prefix, and the timed jobs."""
         rng = random.Random(seed)
         prefix = rng.choices(vocabulary, k=self.prefix_length)
 
@@ -38,5 +38,6 @@ class Workload:
             return Job(prefix + rng.choices(vocabulary, k=rng.randint(*inputs)), rng.randint(*outputs))
 
         timed = [job(self.input_lengths, self.output_lengths) for _ in range(self.requests)]
-        inputs, outputs = min(8, self.input_lengths[0]), min(8, self.output_lengths[0])
+        inputs = min(8, self.input_lengths[0])
+        outputs = min(8, self.output_lengths[0])
         return [job((inputs, inputs), (outputs, outputs)) for _ in range(warm_ups)], timed

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from continuo.configs.numbers import refuse_grouped_digits
-from continuo.configs.settings import SETTINGS, choices_of
+from continuo.configs.settings import SETTINGS
 
 Value = TypeVar("Value")
 
@@ -64,13 +64,13 @@ def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
         if info.server and not server:
             continue
         names = [_flag(name) for name in (info.name, *info.aliases)]
-        text = info.help if info.default in (None, msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
+        text = info.help if info.default in (None, (), msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
         if info.is_switch:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
         elif info.several:
             group.add_argument(*names, nargs="+", action="extend", help=text)
         else:
-            choices = choices_of(info)
+            choices = info.choices
             group.add_argument(*names, metavar="{" + ",".join(choices) + "}" if choices else None, help=text)
         if info.negated:
             opposite = f"The same as --no-{names[0][2:]}."

@@ -6,7 +6,7 @@ import pytest
 
 from continuo.configs.access import api_key
 from continuo.configs.hosting import load_hosting
-from continuo.configs.settings import load_settings
+from continuo.configs.settings import load_all_settings
 from continuo.entrypoints.cli.main import main, parse_arguments
 
 
@@ -20,8 +20,7 @@ def _no_key(monkeypatch):
 def load(tmp_path):
     def load(text):
         (path := tmp_path / "c.yaml").write_text(text)
-        hosting = load_hosting({"config": path})
-        return hosting.settings if hosting else load_settings({"config": path})
+        return load_hosting({"config": path})
 
     return load
 
@@ -29,20 +28,20 @@ def load(tmp_path):
 def test_variables_expand_in_a_file_of_one_model(load, monkeypatch):
     monkeypatch.setenv("KEY", "a #b: c")
     settings = load("model: m\napi-key: ${KEY}\nport: ${NO_SUCH:-81}\nchat-template: ${KEY}.jinja\nrevision: $${KEY}")
-    assert (settings.api_key, settings.port) == ("a #b: c", 81)
-    assert (settings.chat_template, settings.revision) == ("a #b: c.jinja", "${KEY}")
+    assert (settings.server.api_key, settings.server.port) == ("a #b: c", 81)
+    assert (settings.engine.chat_template, settings.engine.revision) == ("a #b: c.jinja", "${KEY}")
     with pytest.raises(ValueError, match="variable NO_SUCH is not set"):
         load("model: m\napi-key: ${NO_SUCH}")
 
 
 @pytest.mark.parametrize("comment", ["#note", "# note"])
 def test_a_comment_may_follow_a_key(load, comment):
-    assert load(f"model: m\napi-key: abc {comment}").api_key == "abc"
+    assert load(f"model: m\napi-key: abc {comment}").server.api_key == "abc"
 
 
 def test_a_template_of_format_version_1_keeps_its_dollars(load):
     template = "Write ${name}, $${name} or ${HOME}. {{ messages[0].content }}"
-    assert load(f"version: 1\nmodel: m\nchat-template: '{template}'").chat_template == template
+    assert load(f"version: 1\nmodel: m\nchat-template: '{template}'").engine.chat_template == template
 
 
 @pytest.mark.parametrize("rest", ["model: m", "models: {llm: [{name: a}]}"])
@@ -72,13 +71,13 @@ def test_a_protection_that_would_be_lost_stops_start_up(load, line, cause, rest)
     ("text", "key"), [("abc  # the key", "abc"), ("abc#def", "abc#def"), ("'#abc' #def", "#abc"), ("0123", "0123")]
 )
 def test_keys_are_read_whole(load, text, key):
-    assert load(f"model: m\napi-key: {text}").api_key == key
+    assert load(f"model: m\napi-key: {text}").server.api_key == key
 
 
 def test_a_key_under_an_engine_is_refused_and_a_plugin_may_have_one(load):
     with pytest.raises(ValueError, match="api-key is the server's setting"):
         load("models: {llm: [{name: a, parameters: {model: m, api-key: k}}]}")
-    assert load("models: {llm: [{name: a, plugin_class: 'a:B', parameters: {api_key: k}}]}").api_key is None
+    assert load("models: {llm: [{name: a, plugin_class: 'a:B', parameters: {api_key: k}}]}").server.api_key is None
 
 
 @pytest.mark.parametrize(
@@ -174,8 +173,8 @@ def test_a_number_that_has_two_readings_is_refused(load, text, message):
 def test_a_number_that_has_one_reading_is_taken(load):
     lines = ["gpu-memory-utilization: 1.000", "transfer-timeout: 0.125", "session-timeout: 1.1250", "port: 8_001"]
     settings = load("\n".join(["model: m", *lines]))
-    assert (settings.gpu_memory_utilization, settings.transfer_timeout) == (1, 0.125)
-    assert (settings.session_timeout, settings.port) == (1.125, 8001)
+    assert (settings.engine.gpu_memory_utilization, settings.engine.transfer_timeout) == (1, 0.125)
+    assert (settings.engine.session_timeout, settings.server.port) == (1.125, 8001)
 
 
 @pytest.mark.parametrize(
@@ -218,15 +217,15 @@ def test_what_pasting_leaves_is_named(load, text, cause):
 
 def test_a_no_break_space_may_be_text(load):
     settings = load("# a\u00a0\nmodel: my\u00a0model\nserved-model-name: '\u00a0a'")
-    assert (settings.model, settings.served_model_name) == ("my\u00a0model", "\u00a0a")
+    assert (settings.engine.model, settings.server.served_model_name) == ("my\u00a0model", "\u00a0a")
 
 
 def test_a_nested_value_keeps_its_spelling(load):
     settings = load("model: m\nspeculative-config: {method: draft_model, model: d, revision: 0123}")
-    assert settings.speculative_config.revision == "0123"
+    assert settings.engine.speculative_config.revision == "0123"
 
 
 def test_nulls_that_mean_something_are_accepted(tmp_path):
     (path := tmp_path / "dumped.yaml").write_text("model: m\nssl-certfile: null\nallowed-origins: 'null'\n")
-    settings = load_settings({"config": path})
-    assert (settings.ssl_certfile, settings.allowed_origins) == (None, "null")
+    settings = load_all_settings({"config": path})
+    assert (settings.server.ssl_certfile, settings.server.allowed_origins) == (None, ("null",))
