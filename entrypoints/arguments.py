@@ -26,6 +26,7 @@ class ChatOptions(TypedDict, total=False):
 
 
 def prompt_list(prompts: Any) -> list[Any]:
+    """Returns one prompt or many as a list of prompts. A list of numbers is one prompt."""
     if hasattr(prompts, "tolist"):  # arrays and tensors
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
@@ -37,11 +38,14 @@ def prompt_list(prompts: Any) -> list[Any]:
 
 
 def conversation_list(messages: Any, options: ChatOptions) -> list[Conversation]:
-    several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return [Conversation(turns, **_known(options)) for turns in (messages if several else [messages])]
+    """Returns one list of messages, or a list of such lists, as conversations."""
+    is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    message_lists = messages if is_batch else [messages]
+    return [Conversation(message_list, **_known(options)) for message_list in message_lists]
 
 
 def single_prompt(prompt: Any, options: ChatOptions) -> Any:
+    """Returns chat messages as a `Conversation`, and any other prompt as it is. A list of prompts is refused."""
     if isinstance(prompt, list | tuple) and prompt and _is_message(prompt[0]):
         return Conversation(prompt, **_known(options))
     if any(_known(options).values()):
@@ -52,15 +56,16 @@ def single_prompt(prompt: Any, options: ChatOptions) -> Any:
 
 
 def params_list(params: Params | Sequence[Params], count: int) -> list[Params]:
-    """Copies, so that a caller may change its own object while the call is pending."""
+    """Returns each prompt's parameters. They are copies, so a caller may change its object during the call."""
     if not isinstance(params, list | tuple):
         return [given_values(params)] * count  # type: ignore[arg-type]
     if len(params) != count:
         raise InvalidRequestError(f"there are {count} prompts but {len(params)} sets of sampling parameters")
-    return [given_values(own) for own in params]
+    return [given_values(prompt_params) for prompt_params in params]
 
 
 def _known(options: ChatOptions) -> ChatOptions:
+    """Returns the options, after refusing any unknown keyword."""
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise InvalidRequestError(unknown_name("keyword", name, ChatOptions.__optional_keys__), name)
     return options

@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
 
 from continuo.entrypoints.arguments import (
     ChatOptions,
@@ -19,12 +18,11 @@ from continuo.entrypoints.arguments import (
 from continuo.entrypoints.async_session import AsyncSession
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_engine import BaseEngine
+from continuo.entrypoints.own_thread import in_own_thread as in_own_thread
 from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import Params
-
-T = TypeVar("T")
 
 
 class AsyncEngine(BaseEngine):
@@ -73,7 +71,7 @@ class AsyncEngine(BaseEngine):
         embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = AsyncStream(self, embedder.inputs, embedder.params)
         await stream._results(use_tqdm)
-        return embedder.embeddings(stream._call.collector)
+        return embedder.embeddings(stream.handle.collector)
 
     async def rerank(
         self,
@@ -87,7 +85,7 @@ class AsyncEngine(BaseEngine):
         reranker = Reranker(self.client.shape, query, documents, options)
         stream = AsyncStream(self, reranker.inputs, reranker.params)
         await stream._results(use_tqdm)
-        return reranker.rankings(stream._call.collector)
+        return reranker.rankings(stream.handle.collector)
 
     def session(self, session_id: str | None = None, *, timeout: float | None = None) -> AsyncSession:
         """See `Engine.session`."""
@@ -140,12 +138,3 @@ class AsyncEngine(BaseEngine):
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-async def in_own_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """For a call that may wait long. In asyncio's small pool it would hold up the requests that it waits for."""
-    pool = ThreadPoolExecutor(1, "continuo-control")
-    try:
-        return await asyncio.wrap_future(pool.submit(work, *arguments))
-    finally:
-        pool.shutdown(wait=False)

@@ -6,6 +6,7 @@ from typing import Self, Unpack
 from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, single_prompt
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_session import BaseSession
+from continuo.entrypoints.own_thread import in_own_thread
 from continuo.managers.outputs import Result
 from continuo.managers.sampling_params import Params
 
@@ -17,7 +18,8 @@ class AsyncSession(BaseSession):
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> Result:
         """See `Session.generate`."""
-        return (await self.stream(prompt, sampling_params, **options)._results(use_tqdm=False))[0]
+        (result,) = await self.stream(prompt, sampling_params, **options)._results(use_tqdm=False)
+        return result
 
     def stream(
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
@@ -28,7 +30,7 @@ class AsyncSession(BaseSession):
     async def cancel(self) -> Result | None:
         """See `Session.cancel`."""
         await asyncio.sleep(0)  # a turn's task may have been made, and not yet have run
-        return await asyncio.to_thread(self._sessions.cancel(self.id))
+        return await in_own_thread(self._sessions.cancel(self.id))
 
     async def end(self) -> None:
         """See `Session.end`."""

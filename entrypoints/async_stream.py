@@ -9,7 +9,7 @@ from continuo.entrypoints.base_engine import BaseStream
 from continuo.entrypoints.progress import Progress
 from continuo.managers.outputs import Delta, Result
 
-_QUICK_LOGPROBS = 2000
+_QUICK_LOGPROBS = 2000  # fewer prompt logprobs than this are unpacked on the event loop
 
 
 class AsyncStream(BaseStream):
@@ -32,30 +32,39 @@ class AsyncStream(BaseStream):
             raise StopAsyncIteration
         return self._unread.popleft()
 
-    async def start(self) -> asyncio.Event:
-        if self._arrived is None:
-            loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+    async def start(self) -> None:
+        """Checks and submits the request, unless that has been done. A refusal is raised here."""
+        if self._arrived is not None:
+            return
+        loop = asyncio.get_running_loop()
+        arrived = asyncio.Event()
 
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(arrived.set)
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
 
-            self._call.mailbox.wake = wake
-            try:
-                await asyncio.to_thread(self._call.start)  # tokenising a long text would stall the loop
-            except BaseException:
-                self.abort()
-                raise
-            self._arrived = arrived
-        return self._arrived
-
-    async def next_deltas(self) -> list[Delta]:
-        """Empty only at the end."""
-        arrived = await self.start()
+        self._call.mailbox.wake = wake
         try:
-            while not (deltas := await self._poll()) and not self._call.finished:
+            # Tokenising a long text would stall the loop, so it gets a thread. Waiting for a grammar's check does not.
+            while blocker := await asyncio.to_thread(self._call.advance):
+                blocker.add_done_callback(lambda _: wake())
                 await arrived.wait()
                 arrived.clear()
+        except BaseException:
+            self.abort()
+            raise
+        self._arrived = arrived
+
+    async def next_deltas(self) -> list[Delta]:
+        """Waits for deltas, and returns all that have arrived. The list is empty only at the end."""
+        await self.start()
+        assert self._arrived
+        try:
+            deltas = await self._poll()
+            while not deltas and not self._call.finished:
+                await self._arrived.wait()
+                self._arrived.clear()
+                deltas = await self._poll()
             if self._call.has_exports(deltas):
                 await asyncio.to_thread(self._call.export, deltas)
         except BaseException:  # cancellation, or the failure of one of the call's sequences
@@ -69,9 +78,10 @@ class AsyncStream(BaseStream):
     async def _poll(self) -> list[Delta]:
         if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:
             return self._call.poll()
-        return await asyncio.to_thread(self._call.poll)  # a long prompt's come at once, and would stall the loop
+        return await asyncio.to_thread(self._call.poll)  # a long prompt's logprobs come at once
 
     async def _results(self, use_tqdm: bool) -> list[Result]:
+        """Reads the stream to its end, and returns a result for each prompt."""
         await self.start()
         with Progress(self._call.collector, use_tqdm) as progress:
             while await self.next_deltas():

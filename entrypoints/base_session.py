@@ -10,8 +10,12 @@ class BaseSession:
     def __init__(self, engine: BaseEngine, session_id: str | None, timeout: float | None) -> None:
         if session_id is not None and timeout is not None:
             raise InvalidRequestError("a session's timeout is set when it opens", "timeout")
-        self._engine, self._sessions = engine, engine.client.sessions
-        self._state = self._sessions.open(timeout=timeout) if session_id is None else self._sessions.find(session_id)
+        self._engine = engine
+        self._sessions = engine.client.sessions
+        if session_id is None:
+            self._state = self._sessions.open(timeout=timeout)
+        else:
+            self._state = self._sessions.find(session_id)
 
     @property
     def id(self) -> str:
@@ -19,7 +23,7 @@ class BaseSession:
 
     @property
     def token_ids(self) -> list[int]:
-        """Every prompt and output of the turns that are over."""
+        """The tokens of every prompt and output, in the turns that are over."""
         if turn := self._state.turn:
             turn.settle()
         return list(self._state.history.token_ids)

@@ -11,6 +11,8 @@ _APPEARS_AFTER_S = 2.0
 
 
 class Progress:
+    """Shows how many of a call's outputs have finished. A call with one prompt gets no bar."""
+
     def __init__(self, collector: OutputCollector, enabled: bool) -> None:
         self._collector = collector
         self._enabled = enabled and len(collector.results) > 1

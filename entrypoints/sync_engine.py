@@ -65,7 +65,7 @@ class Engine(BaseEngine):
         use_tqdm: bool = True,
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
-        """A vector for each text or list of token ids, in order."""
+        """Returns a vector for each text or list of token ids, in order."""
         embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = Stream(self, embedder.inputs, embedder.params)
         stream._results(use_tqdm)
@@ -79,7 +79,7 @@ class Engine(BaseEngine):
         use_tqdm: bool = True,
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
-        """The documents, best first."""
+        """Scores each document against the query, and returns them best first."""
         reranker = Reranker(self.client.shape, query, documents, options)
         stream = Stream(self, reranker.inputs, reranker.params)
         stream._results(use_tqdm)
@@ -106,7 +106,7 @@ class Engine(BaseEngine):
         self.client.admin.set_awake(tags, False, running)
 
     def wake(self, tags: Tags = None) -> None:
-        """Takes it up again. Requests are refused until both are awake."""
+        """Takes back the memory that `sleep` gave up. Requests are refused until weights and cache are both awake."""
         self.client.admin.set_awake(tags, True)
 
     def flush_cache(self) -> None:
@@ -114,15 +114,15 @@ class Engine(BaseEngine):
         self.client.admin.flush_cache()
 
     def tokenize(self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]) -> list[int]:
-        """The token ids that a text or a conversation would have as a prompt, for the adapter `lora` if given."""
+        """Returns the token ids that a text or a conversation would have as a prompt, with the adapter `lora`."""
         return self.client.tokenizer.tokenize(single_prompt(prompt, options), model=lora)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """Their text, with special tokens."""
+        """Returns the text of token ids, with special tokens."""
         return self.client.tokenizer.detokenize(token_ids)
 
     def abort(self, request_id: str | None = None) -> None:
-        """Ends one call's work, or with no id every call's. They return what they have so far."""
+        """Stops one call, or with no id every call. A stopped call returns what it has so far."""
         self.client.abort(request_id)
 
     def close(self) -> None:

@@ -15,18 +15,19 @@ class Session(BaseSession):
     def generate(
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> Result:
-        """A turn. The prompt is only what is new; with none, the model goes on from where it stopped."""
+        """Runs one turn. The prompt is only what is new; with none, the model goes on from where it stopped."""
         return self.stream(prompt, sampling_params, **options)._results(use_tqdm=False)[0]
 
     def stream(
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> Stream:
-        """A turn, as it is made. Leaving the stream cancels it."""
+        """Runs one turn, and yields its output as it is made. Leaving the stream cancels the turn."""
         return Stream(self._engine, [single_prompt(prompt, options)], sampling_params, self.id)
 
     def cancel(self) -> Result | None:
         """Stops the latest turn, if it is still running, and returns its output. Any thread may call it."""
-        return self._sessions.cancel(self.id)()
+        wait_for_output = self._sessions.cancel(self.id)
+        return wait_for_output()
 
     def end(self) -> None:
         """Cancels any turn and closes the session. It can be repeated."""

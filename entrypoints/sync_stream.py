@@ -36,11 +36,13 @@ class Stream(BaseStream):
         return self._unread.popleft()
 
     def _next_deltas(self) -> list[Delta]:
-        """Empty only at the end."""
+        """Waits for deltas, and returns all that have arrived. The list is empty only at the end."""
         try:
-            while not (deltas := self._call.poll()) and not self._call.finished:
+            deltas = self._call.poll()
+            while not deltas and not self._call.finished:
                 self._arrived.wait()
                 self._arrived.clear()
+                deltas = self._call.poll()
             if self._call.has_exports(deltas):
                 self._call.export(deltas)
         except BaseException:  # Ctrl-C, or the failure of one of the call's sequences
@@ -49,6 +51,7 @@ class Stream(BaseStream):
         return deltas
 
     def _results(self, use_tqdm: bool) -> list[Result]:
+        """Reads the stream to its end, and returns a result for each prompt."""
         try:
             with Progress(self._call.collector, use_tqdm) as progress:
                 while self._next_deltas():

@@ -16,54 +16,51 @@ LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
 @dataclass(slots=True)
-class _Scoring:
-    """A prompt whose logprobs have not come. They come with its first choice, and the others wait for that."""
+class _PendingScores:
+    """A prompt whose logprobs have not come. They come with its first choice, so other choices' pieces are held."""
 
     num_logprobs: int
     held: list[TextPiece] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenOutput:
+    """An output that has not finished."""
+
     index: int  # across the whole call, as OpenAI's choices are counted
     result: Result
     output: Output
     parser: ReplyParser | None
-    scoring: _Scoring | None  # until its first delta
+    pending_scores: _PendingScores | None  # until its first delta
     experts: list[bytes] | None  # if they are wanted
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
 
 
 class OutputCollector:
+    """Builds one call's results as its pieces arrive."""
+
     def __init__(
         self, request_id: str, requests: Sequence[Request], vocabulary: Vocabulary, routes_shape: tuple[int, int]
     ) -> None:
-        self._request_id, self._routes_shape = request_id, routes_shape
+        self._request_id = request_id
+        self._routes_shape = routes_shape
         self._vocabulary = vocabulary
         self.results: list[Result] = []
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenOutput] = {}
         self.logprobs_to_come = 0  # for the prompts, counted once for each output
         for request in requests:
-            result, scoring = Result(request_id, request.prompt_token_ids, []), None
-            self.results.append(result)
-            if (count := request.sampling.prompt_logprobs) is not None:
-                scoring = _Scoring(len(request.prompt_token_ids) * (count + 1))
-                self.logprobs_to_come += scoring.num_logprobs * len(request.choices)
-            for choice in request.choices:
-                output = Output(choice.index, "", [], None if request.sampling.logprobs is None else [])
-                result.outputs.append(output)
-                parser = ReplyParser(request.reply) if request.reply else None
-                experts: list[bytes] | None = [] if request.sampling.routed_experts else None
-                self._open[choice.sequence_id] = _Open(len(self._open), result, output, parser, scoring, experts)
-        self.outputs = [own.output for own in self._open.values()]  # by a delta's index
+            self._open_request(request)
+        self.outputs = [state.output for state in self._open.values()]  # by a delta's index
         self.num_outputs = len(self._open)
         self.num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
-        self.num_tokens = self.num_reasoning_tokens = self.num_logprobs = 0
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.num_logprobs = 0
         self.keeps_logprobs = True  # in the results, as well as in the deltas
         self.vectors: dict[int, bytes] = {}  # by output, from a model that pools
         self._prompt_experts: dict[int, bytes] = {}  # by the id of a result that is only scored
-        self._failures: list[tuple[Result, str]] = []
+        self._failures: list[tuple[Result, Finish]] = []
 
     @property
     def num_unfinished(self) -> int:
@@ -74,34 +71,38 @@ class OutputCollector:
         return sum(result.num_cached_tokens for result in self.results)
 
     def add(self, pieces: Iterable[TextPiece]) -> list[Delta]:
+        """Adds pieces to the results, and returns their deltas."""
         deltas: list[Delta] = []
         for piece in pieces:
-            own = self._open[piece.sequence_id]
-            if own.scoring and own.result.prompt_logprobs is None:
-                deltas += self._add_before_scores(own, own.scoring, piece)
+            state = self._open[piece.sequence_id]
+            if state.pending_scores and state.result.prompt_logprobs is None:
+                deltas += self._add_before_scores(state, state.pending_scores, piece)
                 continue
-            result, output = own.result, own.output
-            delta = Delta(self._request_id, own.index, piece.text, [])
-            if own.scoring:
-                self.logprobs_to_come -= own.scoring.num_logprobs
-                delta.prompt_logprobs, own.scoring = result.prompt_logprobs, None
+            result = state.result
+            output = state.output
+            delta = Delta(self._request_id, state.index, piece.text, [])
+            if state.pending_scores:
+                self.logprobs_to_come -= state.pending_scores.num_logprobs
+                delta.prompt_logprobs = result.prompt_logprobs
+                state.pending_scores = None
             if piece.num_cached_tokens and output.index == 0:
                 result.num_cached_tokens = piece.num_cached_tokens
             if piece.token_id is not None:
                 self.num_tokens += 1
                 delta.token_ids.append(piece.token_id)
                 output.token_ids.append(piece.token_id)
-                if own.experts is not None and piece.logprobs and piece.logprobs.experts:
-                    own.experts.append(piece.logprobs.experts)
+                if state.experts is not None and piece.logprobs and piece.logprobs.experts:
+                    state.experts.append(piece.logprobs.experts)
                 if piece.logprobs and output.logprobs is not None:
                     delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
                     if self.keeps_logprobs:
                         output.logprobs += delta.logprobs
                         self.num_logprobs += len(delta.logprobs[0])
-            if own.parser:
-                self.num_reasoning_tokens += own.parser.is_reasoning and piece.token_id is not None
-                _divide(own, delta, own.parser.feed(piece.text, piece.ending is not None))
-            own.texts.append(delta.text)
+            if state.parser:
+                if state.parser.is_reasoning and piece.token_id is not None:
+                    self.num_reasoning_tokens += 1
+                _apply_parts(state, delta, state.parser.feed(piece.text, piece.ending is not None))
+            state.texts.append(delta.text)
             if piece.ending:
                 delta.weight_version = result.weight_version = piece.weight_version
                 self._close(self._open.pop(piece.sequence_id), delta, piece.ending)
@@ -109,41 +110,62 @@ class OutputCollector:
         return deltas
 
     def raise_any_failure(self) -> None:
-        if self._failures:
-            result, cause = self._failures[0]
-            if cause == str(asleep := AsleepError()):  # it came as the engine fell asleep
-                raise asleep
-            place = next(place for place, other in enumerate(self.results) if other is result)
-            raise EngineError(f"prompt {place}: {cause}" if len(self.results) > 1 else cause, self.results)
+        """Raises the error of the first output that failed, if any did."""
+        if not self._failures:
+            return
+        result, finish = self._failures[0]
+        if finish.cause == "asleep":
+            raise AsleepError
+        index = next(index for index, other in enumerate(self.results) if other is result)
+        where = f"prompt {index}: " if len(self.results) > 1 else ""
+        raise EngineError(f"{where}{finish.error}", self.results)
 
-    def _add_before_scores(self, own: _Open, scoring: _Scoring, piece: TextPiece) -> list[Delta]:
-        if own.output.index:
-            scoring.held.append(piece)
+    def _open_request(self, request: Request) -> None:
+        sampling = request.sampling
+        result = Result(self._request_id, request.prompt_token_ids, [])
+        self.results.append(result)
+        pending_scores = None
+        if sampling.prompt_logprobs is not None:
+            pending_scores = _PendingScores(len(request.prompt_token_ids) * (sampling.prompt_logprobs + 1))
+            self.logprobs_to_come += pending_scores.num_logprobs * len(request.choices)
+        for choice in request.choices:
+            output = Output(choice.index, "", [], None if sampling.logprobs is None else [])
+            result.outputs.append(output)
+            parser = ReplyParser(request.reply) if request.reply else None
+            experts: list[bytes] | None = [] if sampling.routed_experts else None
+            index = len(self._open)
+            self._open[choice.sequence_id] = _OpenOutput(index, result, output, parser, pending_scores, experts)
+
+    def _add_before_scores(self, state: _OpenOutput, pending_scores: _PendingScores, piece: TextPiece) -> list[Delta]:
+        """Holds a later choice's piece. The first choice's brings the prompt's logprobs, and releases those held."""
+        if state.output.index > 0:
+            pending_scores.held.append(piece)
             return []
         # There are none if the request was aborted first.
-        scored = zip(own.result.prompt_token_ids[1:], piece.prompt_logprobs or (), strict=False)
-        own.result.prompt_logprobs = [None, *(self._logprobs(*pair) for pair in scored)]
-        if piece.prompt_logprobs and (experts := piece.prompt_logprobs[-1].experts):
-            self._prompt_experts[id(own.result)] = experts
-        return self.add([piece, *scoring.held])
+        scored = zip(state.result.prompt_token_ids[1:], piece.prompt_logprobs or (), strict=False)
+        state.result.prompt_logprobs = [None, *(self._logprobs(*pair) for pair in scored)]
+        if piece.prompt_logprobs and piece.prompt_logprobs[-1].experts:
+            self._prompt_experts[id(state.result)] = piece.prompt_logprobs[-1].experts
+        return self.add([piece, *pending_scores.held])
 
-    def _close(self, own: _Open, delta: Delta, ending: Finish) -> None:
-        output = own.output
-        has_called = own.parser and output.tool_calls and not own.parser.is_in_call and ending.reason == "stop"
-        delta.finish_reason = output.finish_reason = "tool_calls" if has_called else ending.reason
-        delta.stop_reason = output.stop_reason = ending.stop_reason
-        output.text, output.reasoning = "".join(own.texts), "".join(own.thoughts)
-        if own.experts is not None:
-            data = bytearray().join(own.experts or [self._prompt_experts.get(id(own.result), b"")])
-            delta.routed_experts = output.routed_experts = np.frombuffer(data, np.uint16).reshape(
-                -1, *self._routes_shape
-            )
-        if ending.vector:
-            self.vectors[own.index] = ending.vector
-        if ending.error:
-            self._failures.append((own.result, ending.error))
+    def _close(self, state: _OpenOutput, delta: Delta, finish: Finish) -> None:
+        output = state.output
+        has_called = state.parser and output.tool_calls and not state.parser.is_in_call and finish.reason == "stop"
+        delta.finish_reason = output.finish_reason = "tool_calls" if has_called else finish.reason
+        delta.stop_reason = output.stop_reason = finish.stop_reason
+        output.text = "".join(state.texts)
+        output.reasoning = "".join(state.thoughts)
+        if state.experts is not None:
+            data = bytearray().join(state.experts or [self._prompt_experts.get(id(state.result), b"")])
+            output.routed_experts = np.frombuffer(data, np.uint16).reshape(-1, *self._routes_shape)
+            delta.routed_experts = output.routed_experts
+        if finish.vector:
+            self.vectors[state.index] = finish.vector
+        if finish.error:
+            self._failures.append((state.result, finish))
 
     def _logprobs(self, token_id: int, reported: TokenLogprobs) -> dict[int, Logprob]:
+        """Returns the logprobs at one position: the token's own first, then those of the likeliest tokens."""
         ranked = enumerate(zip(reported.top_ids, reported.top_logprobs, strict=True), start=1)
         return {
             candidate: Logprob(max(logprob, LOWEST_LOGPROB), rank, self._vocabulary.text(candidate))
@@ -151,17 +173,20 @@ class OutputCollector:
         }
 
 
-def _divide(own: _Open, delta: Delta, parts: list[Part]) -> None:
-    delta.text, calls = "", own.output.tool_calls
+def _apply_parts(state: _OpenOutput, delta: Delta, parts: list[Part]) -> None:
+    """Replaces a delta's raw text with the answer, the reasoning and the tool calls that the parser found in it."""
+    delta.text = ""
+    calls = state.output.tool_calls
     for kind, text in parts:
         if kind == "text":
             delta.text += text
         elif kind == "reasoning":
             delta.reasoning += text
-            own.thoughts.append(text)
+            state.thoughts.append(text)
         elif kind == "call":
-            name = hashlib.sha256(f"{delta.request_id} {delta.index} {len(calls)}".encode())  # the same on every rank
-            calls.append(ToolCall(len(calls), f"call_{name.hexdigest()[:24]}", text, ""))
+            # The id is a hash, so that every SPMD rank gives the same one.
+            digest = hashlib.sha256(f"{delta.request_id} {delta.index} {len(calls)}".encode()).hexdigest()
+            calls.append(ToolCall(len(calls), f"call_{digest[:24]}", text, ""))
             delta.tool_calls += (ToolCall(calls[-1].index, calls[-1].id, text, ""),)
         else:
             calls[-1].arguments += text

@@ -4,6 +4,6 @@ from tokenizers import Tokenizer
 
 
 def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # Unlike `encode`, the batch form releases the GIL.
+    """Returns a text's token ids. It uses the batch form, which unlike `encode` releases the GIL."""
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids

@@ -1,4 +1,4 @@
-"""What the managers say to one another. Every message is a tagged msgspec struct.
+"""The requests, tokens and text that pass between the managers. Every message is a tagged msgspec struct.
 
 tokenizer --Submit, Abort--> scheduler --TokenBatch--> detokenizer --TextBatch--> caller
 """
@@ -54,11 +54,11 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     """How a chat reply's text divides into reasoning, an answer and tool calls."""
 
     reasoning_tags: tuple[str, str] | None = None  # unless the prompt has ruled reasoning out
-    begins_reasoning: bool = False  # the prompt has opened it
+    begins_reasoning: bool = False  # the prompt has opened the reasoning
     tool_format: str | None = None  # unless no call may come
     tool_names: tuple[str, ...] = ()
     parallel_calls: bool = True
-    has_only_calls: bool = False  # a grammar sees to that
+    has_only_calls: bool = False  # the grammar allows nothing else
     hidden: tuple[str, ...] = ()  # the text of `TextOptions.markers`
 
 
@@ -73,9 +73,11 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Image(msgspec.Struct, frozen=True, array_like=True):
+    """An image in a prompt."""
+
     key: bytes  # a hash of all that its features depend on
-    data: bytes  # as its file has it
-    start: int  # the prompt's image tokens from here to `end` are its
+    data: bytes  # the file's bytes, still encoded
+    start: int  # the prompt's image tokens from here to `end` belong to this image
     end: int
 
 
@@ -92,6 +94,8 @@ NO_EXTRAS = ModelExtras()
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One checked prompt, with all that a worker needs to run it."""
+
     prompt_token_ids: list[int]
     choices: list[Choice]
     sampling: Sampling
@@ -100,7 +104,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0
     cache_salt: str = ""
     extras: ModelExtras = NO_EXTRAS
-    session: str = ""  # its turns stay on one worker
+    session: str = ""  # the session's id, which keeps its turns on one worker
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -112,6 +116,8 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A token's logprob and rank, and the likeliest tokens at its position."""
+
     logprob: float
     rank: int
     top_ids: list[int]
@@ -120,6 +126,8 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Finish(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Why a sequence ended."""
+
     reason: FinishReason
     stop_reason: int | str | None = None  # the stop token's id, or the stop string
     error: str | None = None  # set if the sequence failed
@@ -131,6 +139,8 @@ ASLEEP = Finish("abort", error=str(AsleepError()), cause="asleep")  # for a requ
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """A scheduler's current load and its running totals."""
+
     running: int = 0
     waiting: int = 0
     blocks_in_use: int = 0
@@ -161,15 +171,17 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     sequence_id: int
     epoch: int
     text: str
-    token_id: int | None = None  # an ending may come without a token
+    token_id: int | None = None  # a sequence's last piece may have no token
     logprobs: TokenLogprobs | None = None
     ending: Finish | None = None
     num_cached_tokens: int = 0  # the same in each of a sequence's pieces
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first piece of a request's first choice
-    weight_version: WeightVersion = 0  # the ledger sets it, in a sequence's last piece
+    weight_version: WeightVersion = 0  # the request tracker sets it, in a sequence's last piece
 
 
 class TextBatch(msgspec.Struct, tag=True, omit_defaults=True):
+    """The detokenizer's reply to one `TokenBatch`."""
+
     pieces: list[TextPiece] = []
     overrun: list[int] = []  # ended by a stop string, so the scheduler must still be told
     queue_seconds: dict[int, float] = {}

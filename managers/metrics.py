@@ -54,12 +54,13 @@ STAGE_COUNTERS = {
     "transfer_failures_total": "Transfers that failed or were late, so that their tensors were computed again.",
 }
 BUCKET_BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6))
-_FROM_THE_WORKER = {
+_STATS_FIELDS = {  # the counters that follow a field of the worker's `Stats`
     "num_preemptions_total": "preemptions",
     "spec_decode_num_draft_tokens_total": "drafted_tokens",
     "spec_decode_num_accepted_tokens_total": "accepted_drafts",
 }
-_SEQUENCE_ID, _ENDING = attrgetter("sequence_id"), attrgetter("ending")
+_SEQUENCE_ID = attrgetter("sequence_id")
+_FINISH = attrgetter("ending")
 
 
 class Histogram:
@@ -74,6 +75,8 @@ class Histogram:
 
 @dataclass(slots=True)
 class _Timing:
+    """One sequence's times, in seconds."""
+
     arrived: float
     prompt_tokens: int  # 0 for a request's later choices
     queued: float | None = None
@@ -81,7 +84,7 @@ class _Timing:
 
 
 class Metrics:
-    """Any thread may open sequences and read values. One thread observes."""
+    """An engine's counters and histograms. Any thread may call `open` and `values`; only one may call `observe`."""
 
     def __init__(self) -> None:
         self.counters = dict.fromkeys(COUNTERS, 0)
@@ -89,34 +92,38 @@ class Metrics:
         self.endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._stats = Stats()
         self._timings: dict[int, _Timing] = {}
-        self._last_token: dict[int, float] = {}
+        self._last_token_at: dict[int, float] = {}
 
     def open(self, requests: Sequence[Request], arrived: float) -> None:
+        """Starts timing the requests' sequences."""
         for request in requests:
             for choice in request.choices:
-                self._timings[choice.sequence_id] = _Timing(
-                    arrived, 0 if choice.index else len(request.prompt_token_ids)
-                )
+                prompt_tokens = len(request.prompt_token_ids) if choice.index == 0 else 0
+                self._timings[choice.sequence_id] = _Timing(arrived, prompt_tokens)
 
     def forget(self, sequence_id: int) -> None:
         self._timings.pop(sequence_id, None)
-        self._last_token.pop(sequence_id, None)
+        self._last_token_at.pop(sequence_id, None)
 
     def observe(self, batch: TextBatch, now: float) -> None:
+        """Counts a batch that arrived at the time `now`."""
         if batch.stats:
-            self._follow(batch.stats)
+            self._add_stats(batch.stats)
         for sequence_id, seconds in batch.queue_seconds.items():
-            if (timing := self._timings.get(sequence_id)) and timing.queued is None:
+            timing = self._timings.get(sequence_id)
+            if timing and timing.queued is None:
                 timing.queued = seconds
                 self.histograms["request_queue_time_seconds"].add(seconds)
-        ended = list(filter(_ENDING, batch.pieces))
-        is_whole = all(piece.token_id is not None for piece in ended)
-        tokens = batch.pieces if is_whole else [piece for piece in batch.pieces if piece.token_id is not None]
-        self._time_tokens(tokens, now)
-        for piece in ended:
-            self._end(piece, now)
+        last_pieces = list(filter(_FINISH, batch.pieces))
+        with_tokens = batch.pieces
+        if any(piece.token_id is None for piece in last_pieces):  # only a last piece can lack a token
+            with_tokens = [piece for piece in batch.pieces if piece.token_id is not None]
+        self._time_tokens(with_tokens, now)
+        for piece in last_pieces:
+            self._count_finish(piece, now)
 
     def values(self) -> dict[str, float]:
+        """Returns every metric by name. A histogram gives its `_sum` and its `_count`."""
         stats = self._stats
         gauges = (stats.running, stats.waiting, stats.blocks_in_use / max(stats.num_blocks, 1))
         values: dict[str, float] = dict(zip(GAUGES, gauges, strict=True)) | self.counters
@@ -125,27 +132,29 @@ class Metrics:
             values |= {f"{name}_sum": histogram.total, f"{name}_count": sum(histogram.counts)}
         return values
 
-    def _follow(self, stats: Stats) -> None:
-        before, self._stats = self._stats, stats
-        for name, own in _FROM_THE_WORKER.items():
-            self.counters[name] += getattr(stats, own) - getattr(before, own)
+    def _add_stats(self, stats: Stats) -> None:
+        before = self._stats
+        self._stats = stats
+        for name, field in _STATS_FIELDS.items():
+            self.counters[name] += getattr(stats, field) - getattr(before, field)
 
     def _time_tokens(self, pieces: list[TextPiece], now: float) -> None:
         self.counters["generation_tokens_total"] += len(pieces)
-        ids = dict.fromkeys(map(_SEQUENCE_ID, pieces), now)
-        earlier = Counter(map(self._last_token.get, ids))
-        if None in earlier:
+        new_times = dict.fromkeys(map(_SEQUENCE_ID, pieces), now)
+        previous_times = Counter(map(self._last_token_at.get, new_times))  # None counts the first tokens
+        if None in previous_times:
             for piece in pieces:
-                if piece.sequence_id not in self._last_token:
-                    self._begin(piece, now)
-        earlier[now] += len(pieces) - len(ids)  # accepted drafts come together
-        for then, count in earlier.items():
+                if piece.sequence_id not in self._last_token_at:
+                    self._count_prefill(piece, now)
+        previous_times[now] += len(pieces) - len(new_times)  # accepted drafts come together, with no gap
+        for then, count in previous_times.items():
             if then is not None:
                 self.histograms["inter_token_latency_seconds"].add(now - then, count)
-        self._last_token |= ids
+        self._last_token_at |= new_times
 
-    def _begin(self, piece: TextPiece, now: float) -> None:
-        if (timing := self._timings.get(piece.sequence_id)) is None or timing.first_token is not None:
+    def _count_prefill(self, piece: TextPiece, now: float) -> None:
+        timing = self._timings.get(piece.sequence_id)
+        if timing is None or timing.first_token is not None:
             return
         timing.first_token = now
         if piece.token_id is not None:
@@ -155,10 +164,10 @@ class Metrics:
         self.counters["prefix_cache_queries_total"] += timing.prompt_tokens
         self.counters["prefix_cache_hits_total"] += min(piece.num_cached_tokens, timing.prompt_tokens)
 
-    def _end(self, piece: TextPiece, now: float) -> None:
+    def _count_finish(self, piece: TextPiece, now: float) -> None:
         assert piece.ending is not None
-        if piece.prompt_logprobs or piece.ending.vector:  # it may have been read and no more
-            self._begin(piece, now)
+        if piece.prompt_logprobs or piece.ending.vector:  # its prompt ran, though it may have made no token
+            self._count_prefill(piece, now)
         if timing := self._timings.get(piece.sequence_id):
             self.endings["error" if piece.ending.error else piece.ending.reason] += 1
             self.histograms["e2e_request_latency_seconds"].add(now - timing.arrived)

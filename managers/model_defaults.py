@@ -10,6 +10,8 @@ _NO_RULES = TokenRules()
 
 
 class ModelDefaults:
+    """A checkpoint's default parameters, logit biases and token rules."""
+
     def __init__(self, stated: Mapping[str, Any]) -> None:
         """`stated` is a description's `sampling_defaults`."""
         self.params = {name: value for name, value in stated.items() if name in PARAM_NAMES}
@@ -20,12 +22,16 @@ class ModelDefaults:
         self._bad_words = tuple(word for word in words if len(word) > 1)
 
     def min_tokens(self, prompt_length: int) -> int:
+        """Returns the fewest tokens to generate. transformers' `min_length` counts the prompt too."""
         least: int = self._stated.get("min_new_tokens", self._stated.get("min_length", 0) - prompt_length)
         return max(least, 0)
 
     def rules(self, prompt_length: int, max_tokens: int, ignores_eos: bool) -> TokenRules | None:
-        stated, forced_at, suppressed_at = self._stated, [], []
-        first_free = prompt_length
+        """Returns the token rules for one request, or None if there are none."""
+        stated = self._stated
+        forced_at = []
+        suppressed_at = []
+        first_free = prompt_length  # the length at which the model first chooses a token
         if prompt_length == 1 and "forced_bos_token_id" in stated:
             forced_at.append((1, (stated["forced_bos_token_id"],)))
             first_free = 2

@@ -10,6 +10,8 @@ FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
+    """One token's log-probability at one position."""
+
     logprob: float
     rank: int  # 1 is the likeliest token
     decoded_token: str
@@ -19,7 +21,7 @@ PromptLogprobs = list[dict[int, Logprob] | None]  # the first token has none
 
 
 class ToolCall(msgspec.Struct):
-    """In a `Delta` it is a piece: the first has `id` and `name`, and the pieces' `arguments` add up."""
+    """A call of a tool. In a `Delta` it is a piece: the first has `id` and `name`, and their `arguments` add up."""
 
     index: int
     id: str | None
@@ -78,6 +80,8 @@ class Output(msgspec.Struct):
 
 
 class Result(msgspec.Struct):
+    """One prompt's outputs. `text`, `token_ids` and the other properties are those of the first output."""
+
     request_id: str
     prompt_token_ids: list[int]
     outputs: list[Output]

@@ -1,4 +1,4 @@
-"""Embedding and reranking: what a call asks for, and what becomes of the vectors."""
+"""Embedding and reranking: checks a call's options, and turns the worker's vectors into its results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -10,13 +10,14 @@ from continuo.configs.errors import EngineError, InvalidRequestError, unknown_na
 from continuo.configs.model import ModelConfig
 from continuo.configs.pooling import Pooling, Side
 from continuo.managers.chat.conversation import plain_data
+from continuo.managers.chat.options import Timestamp
 from continuo.managers.collector import OutputCollector
 from continuo.managers.outputs import Embedding, Ranking
 from continuo.managers.validation import Fields, as_list
 
 PARAM_NAMES = ("truncate_prompt_tokens", "priority", "cache_salt", "lora")
 Vector = NDArray[np.float32]
-_Wide = NDArray[np.float64]
+_Vector64 = NDArray[np.float64]
 
 # Cohere's and NVIDIA's names for sentence-transformers' tasks.
 _INPUT_TYPES = {
@@ -33,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
-_SIMILARITIES: dict[str, Callable[[_Wide, _Wide], Any]] = {
+_SIMILARITIES: dict[str, Callable[[_Vector64, _Vector64], Any]] = {
     "cosine": lambda a, b: (_unit(a) * _unit(b)).sum(),
     "dot": lambda a, b: (a * b).sum(),
     "euclidean": lambda a, b: -_length(a - b),
@@ -78,6 +79,7 @@ class InputOptions(NamedTuple):
     add_special_tokens: bool | None = None
     truncation_side: Side | None = None
     text_limits: tuple[int, ...] = ()  # tokens for each text, where 0 is no limit
+    now: Timestamp | None = None  # the request's time, for a template. The tokenizer manager sets it
 
 
 class PoolingInput(NamedTuple):
@@ -87,16 +89,18 @@ class PoolingInput(NamedTuple):
 
 
 def pooling_of(shape: ModelConfig, use: str) -> Pooling:
+    """Returns how the model pools, or refuses the call if it generates text instead."""
     if shape.pooling is None:
         raise InvalidRequestError(f"this model generates text; start it with --runner pooling for {use}", "model")
     return shape.pooling
 
 
 class Embedder:
-    """One call's inputs and parameters, and its vectors."""
+    """Holds the inputs and parameters of one `embed` call, and finishes its vectors."""
 
     def __init__(self, shape: ModelConfig, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._pooling = pooling = pooling_of(shape, "embeddings")
+        pooling = pooling_of(shape, "embeddings")
+        self._pooling = pooling
         if pooling.scores_pairs:
             raise InvalidRequestError("this model scores pairs of texts and gives no embeddings: use rerank", "model")
         fields = _given(options, EmbedOptions.__optional_keys__)
@@ -109,8 +113,10 @@ class Embedder:
         self.params = _params(fields)
 
     def vectors(self, collector: OutputCollector) -> list[Vector]:
-        each = (_finished(vector, self._pooling, self._dimensions, self._normalize) for vector in _vectors(collector))
-        return [vector.astype(np.float32) for vector in each]
+        return [
+            _cut_and_normalized(vector, self._pooling, self._dimensions, self._normalize).astype(np.float32)
+            for vector in _vectors(collector)
+        ]
 
     def embeddings(self, collector: OutputCollector) -> list[Embedding]:
         pairs = zip(self.vectors(collector), collector.results, strict=True)
@@ -118,12 +124,12 @@ class Embedder:
 
 
 class Reranker:
-    """One call's inputs and parameters, and its scores. A model that embeds ranks by its similarity function."""
+    """Holds the inputs and parameters of one `rerank` call, and scores it. An embedding model ranks by similarity."""
 
     def __init__(
         self, shape: ModelConfig, query: Any, documents: Any, options: Mapping[str, Any], cuts: bool = True
     ) -> None:
-        """With `cuts`, a document that is too long is cut, so that it does not refuse the rest."""
+        """With `cuts`, a document that is too long is truncated. Otherwise it has the whole call refused."""
         self._pooling = pooling_of(shape, "reranking")
         self.documents = list(as_list("documents", documents, "a list of texts"))
         for name, texts in (("query", [query]), ("documents", self.documents)):
@@ -133,12 +139,14 @@ class Reranker:
         self._top_n = fields.integer("top_n", 0, 0) or None
         self._uses_activation = fields.flag("use_activation", True)
         self.inputs = self._inputs(query, fields)
-        self.params = ({"truncate_prompt_tokens": -1} if cuts else {}) | _params(fields)
+        self.params = _params(fields)
+        if cuts:
+            self.params.setdefault("truncate_prompt_tokens", -1)
 
     def rankings(self, collector: OutputCollector) -> list[Ranking]:
         scores = self._scores(_vectors(collector))
-        each = [Ranking(index, float(score), self.documents[index]) for index, score in enumerate(scores)]
-        return sorted(each, key=lambda ranking: -ranking.relevance_score)[: self._top_n]
+        rankings = [Ranking(index, float(score), self.documents[index]) for index, score in enumerate(scores)]
+        return sorted(rankings, key=lambda ranking: -ranking.relevance_score)[: self._top_n]
 
     def _inputs(self, query: str, fields: Fields) -> list[PoolingInput]:
         instruction = fields.values.get("instruction")
@@ -157,17 +165,18 @@ class Reranker:
         documents = [PoolingInput(document, None, for_documents) for document in self.documents]
         return [PoolingInput(query, None, for_query), *documents]
 
-    def _scores(self, vectors: list[_Wide]) -> list[float]:
+    def _scores(self, vectors: list[_Vector64]) -> list[float]:
         pooling = self._pooling
         if pooling.scores_pairs:
             activation = _ACTIVATIONS[pooling.score_activation if self._uses_activation else "identity"]
             return [np.float32(activation(vector[0])).item() for vector in vectors]
-        finished = [_finished(vector, pooling) for vector in vectors]
+        embeddings = [_cut_and_normalized(vector, pooling) for vector in vectors]  # the query's comes first
         similarity = _SIMILARITIES[pooling.similarity]
-        return [np.float32(similarity(finished[0], document)).item() for document in finished[1:]]
+        return [np.float32(similarity(embeddings[0], document)).item() for document in embeddings[1:]]
 
 
 def _given(options: Mapping[str, Any], names: frozenset[str]) -> Fields:
+    """Returns the options that are set, and refuses one that is not among `names`."""
     for name in options.keys() - names:
         raise InvalidRequestError(unknown_name("keyword", name, names), name)
     return Fields({name: value for name, value in options.items() if value is not None})
@@ -201,25 +210,30 @@ def _one_of(fields: Fields, name: str, choices: list[str]) -> Any:
     return value
 
 
-def _vectors(collector: OutputCollector) -> list[_Wide]:
+def _vectors(collector: OutputCollector) -> list[_Vector64]:
     if len(collector.vectors) < collector.num_outputs:
         raise EngineError("the request was aborted")
-    each = (np.frombuffer(collector.vectors[index], np.float32) for index in range(collector.num_outputs))
-    return [vector.astype(np.float64) for vector in each]
+    return [
+        np.frombuffer(collector.vectors[index], np.float32).astype(np.float64) for index in range(collector.num_outputs)
+    ]
 
 
-def _finished(vector: _Wide, pooling: Pooling, dimensions: int | None = None, normalize: bool | None = None) -> _Wide:
+def _cut_and_normalized(
+    vector: _Vector64, pooling: Pooling, dimensions: int | None = None, normalize: bool | None = None
+) -> _Vector64:
     if dimensions is None and normalize is None:
         # sentence-transformers cuts to a saved truncate_dim last, so the result is shorter than a unit vector.
-        return (_unit(vector) if pooling.normalizes else vector)[: pooling.truncate_dim]
+        if pooling.normalizes:
+            vector = _unit(vector)
+        return vector[: pooling.truncate_dim]
     vector = vector[: dimensions or pooling.truncate_dim]
     normalizes = pooling.normalizes if normalize is None else normalize
     return _unit(vector) if normalizes else vector
 
 
-def _length(vector: _Wide) -> float:
+def _length(vector: _Vector64) -> float:
     return float(np.sqrt(np.square(vector).sum()))
 
 
-def _unit(vector: _Wide) -> _Wide:
+def _unit(vector: _Vector64) -> _Vector64:
     return vector / max(_length(vector), 1e-12)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import BadInputError, InvalidRequestError
 from continuo.configs.model import ModelDescription
 from continuo.configs.pooling import Side
+from continuo.managers.chat.options import PromptOptions, Timestamp
 from continuo.managers.encoding import encode_ids
 from continuo.managers.messages import Request, Sampling
 from continuo.managers.pooling import InputOptions, PoolingInput
@@ -20,6 +21,8 @@ _TRUNCATE = "truncate_prompt_tokens"
 
 
 class _Limit(NamedTuple):
+    """How many tokens an input may have, and whether a longer one is cut."""
+
     tokens: int
     side: Side
     truncates: bool
@@ -35,42 +38,56 @@ class _Limit(NamedTuple):
 
 
 class PoolingRequests:
+    """Builds the requests of a model that pools."""
+
     def __init__(
         self,
         model: ModelDescription,
         tokenizer: Tokenizer,
         max_model_len: int,
         validator: Validator,
-        allow_control_tokens: bool = False,
+        options: PromptOptions,
     ) -> None:
         assert model.shape.pooling
-        self._pooling = pooling = model.shape.pooling
+        pooling = model.shape.pooling
+        self._pooling = pooling
         self._reading = pooling.reading
         self._has_text = model.tokenizer is not None
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._validator = validator
-        self._template = pooling_template(pooling, model.tokenizer, tokenizer, allow_control_tokens)
+        self._template = pooling_template(pooling, model.tokenizer, tokenizer, options)
+        # By the number of texts, and whether special tokens are added.
         self._frames = {(count, adds): Frame(tokenizer, count, adds) for count in (1, 2) for adds in (False, True)}
         if self._has_text and self._frames[2, False].num_texts < 2:
-            raise ValueError("the tokenizer has no token for the text 'a', which shows where its special tokens go")
+            raise BadInputError("the tokenizer has no token for the text 'a', which shows where its special tokens go")
         self._has_token_types = self._reading.has_token_types and model.shape.num_segments > 0
-        highest_type = self._frames[1 + pooling.scores_pairs, True].highest_type
+        num_texts = 2 if pooling.scores_pairs else 1
+        highest_type = self._frames[num_texts, True].highest_type
         if self._has_token_types and highest_type >= model.shape.num_segments:
-            raise ValueError(f"the tokenizer gives the token type {highest_type}, which type_vocab_size leaves out")
+            raise BadInputError(f"the tokenizer gives the token type {highest_type}, which type_vocab_size leaves out")
 
-    def request(self, given: PoolingInput, params: dict[str, Any], sequence_ids: Iterator[int]) -> Request:
+    def request(
+        self, given: PoolingInput, params: dict[str, Any], sequence_ids: Iterator[int], now: Timestamp
+    ) -> Request:
+        """Checks and tokenises one input. Its request samples nothing, and ends with a vector."""
+        given = given._replace(options=given.options._replace(now=now))
         limit = self._limit(given.options, params)
         if isinstance(given.first, str):
             tokens, pooled_from = self._from_texts(given, limit)
         else:
-            tokens, pooled_from = self._from_ids(given, limit), 0
+            tokens = self._from_ids(given, limit)
+            pooled_from = 0
         ids = tokens.ids
         if self._pooling.trailing_pad_id is not None:
             last = _last_other_than(ids, self._pooling.trailing_pad_id)
-            ids, pooled_from = (ids[: last + 1], 0) if self._pooling.methods == ("lasttoken",) else (ids, last)
+            if self._pooling.methods == ("lasttoken",):
+                ids = ids[: last + 1]
+                pooled_from = 0
+            else:
+                pooled_from = last
         params = {name: value for name, value in params.items() if name != _TRUNCATE}
-        request = self._validator.request(ids, params, sequence_ids)
+        request = self._validator.request(ids, params, sequence_ids, default_seed=0)
         if pooled_from >= len(ids):
             raise InvalidRequestError(
                 "this model leaves its prompt out of pooling, and no other token is left", "prompt"
@@ -96,7 +113,7 @@ class PoolingRequests:
         return self._frames[1, True].of_given_ids(checked) if self._has_token_types else Tokens(checked)
 
     def _from_texts(self, given: PoolingInput, limit: _Limit) -> tuple[Tokens, int]:
-        """Gives the tokens, and how many of the first are left out of pooling."""
+        """Returns the tokens, and how many of the first are left out of pooling."""
         if not self._has_text:
             raise InvalidRequestError("with --skip-tokenizer-init there is no text: send token ids", "prompt")
         options = given.options
@@ -113,28 +130,33 @@ class PoolingRequests:
         adds = self._reading.adds_special_tokens if options.add_special_tokens is None else options.add_special_tokens
         tokens = self._framed([prompt + texts[0], *texts[1:]], self._frames[len(texts), adds], limit)
         skips_prompt = prompt and not self._pooling.includes_prompt
-        return tokens, self._prompt_length(prompt, self._frames[1, adds]) if skips_prompt else 0
+        pooled_from = self._prompt_length(prompt, self._frames[1, adds]) if skips_prompt else 0
+        return tokens, pooled_from
 
     def _prompt(self, options: InputOptions) -> str:
+        """Returns the checkpoint's text that goes before an input, such as "query: "."""
         name = options.task if options.prompt_name is None else options.prompt_name
         return self._reading.default_prompt if name is None else self._reading.prompts.get(name, "")
 
     def _prompt_length(self, prompt: str, frame: Frame) -> int:
         ids = frame.around([self._encode(prompt)]).ids
-        ends_in_special_token = bool(ids) and ids[-1] in self._reading.special_token_ids
-        return len(ids) - ends_in_special_token
+        if ids and ids[-1] in self._reading.special_token_ids:  # that one comes after the input's text
+            return len(ids) - 1
+        return len(ids)
 
     def _framed(self, texts: list[str], frame: Frame, limit: _Limit) -> Tokens:
-        each = [encode_enough(self._encode, text, limit.tokens, limit.side) for text in texts]
-        counts = [len(ids) for ids in each]
+        """Tokenises one text or a pair, cuts it to the limit, and adds the special tokens."""
+        encoded = [encode_enough(self._encode, text, limit.tokens, limit.side) for text in texts]
+        counts = [len(ids) for ids in encoded]
         room = limit.tokens - frame.num_special_tokens
         limit.check(sum(counts) + frame.num_special_tokens, len(texts) + frame.num_special_tokens)
         if sum(counts) > room:
             lengths = pair_lengths(self._encode, texts, counts, room) if len(texts) == 2 else (room,)
-            each = [cut(ids, length, limit.side) for ids, length in zip(each, lengths, strict=True)]
-        return frame.around(each)
+            encoded = [cut(ids, length, limit.side) for ids, length in zip(encoded, lengths, strict=True)]
+        return frame.around(encoded)
 
     def _templated(self, texts: list[str], prompt: str, options: InputOptions, limit: _Limit) -> Tokens:
+        """Tokenises the texts inside the template. A cut keeps the tokens that the template ends with."""
         assert self._template
         if options.add_special_tokens:
             message = "add_special_tokens is not supported: this model's template writes them"
@@ -151,4 +173,5 @@ class PoolingRequests:
 
 
 def _last_other_than(ids: list[int], pad_id: int) -> int:
+    """Returns the index of the last token that is not padding, or 0."""
     return next((index for index in reversed(range(len(ids))) if ids[index] != pad_id), 0)

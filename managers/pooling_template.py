@@ -5,11 +5,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import BadInputError, InvalidRequestError
 from continuo.configs.pooling import Pooling, Side, Templating
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.control_tokens import ControlTokens
 from continuo.managers.chat.escaping import Escaper
+from continuo.managers.chat.options import PromptOptions
 from continuo.managers.chat.template import compile_template
 from continuo.managers.encoding import encode_ids
 from continuo.managers.pooling import InputOptions
@@ -22,37 +23,40 @@ _INSTRUCTION_VARIABLES = ("instruction", "instruct")  # vLLM's and SGLang's
 
 
 class PoolingTemplate:
+    """Renders and tokenises a pooling model's inputs. A `prompt` is the checkpoint's, and goes in a system message."""
+
     def __init__(
         self,
         templating: Templating,
         spec: TokenizerSpec,
         tokenizer: Tokenizer,
         num_texts: int,
-        allow_control_tokens: bool,
+        options: PromptOptions,
     ) -> None:
         assert spec.chat_template
         self._template = compile_template(spec.chat_template)
         self._tokenizer = tokenizer
-        self._controls = ControlTokens(spec, tokenizer, [spec.chat_template])
-        self._escaper = None if allow_control_tokens else Escaper(self._controls, [spec.chat_template])
+        self._controls = ControlTokens(spec, tokenizer, options.marks, [spec.chat_template])
+        self._escaper = None if options.allow_control_tokens else Escaper(self._controls, [spec.chat_template])
         self._roles = _ROLES[num_texts]
         self._restores_suffix = templating.restores_suffix
         self._variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": False}
+        self._variables["strftime_now"] = options.started.strftime
         self._variables |= spec.special_tokens | templating.variables
         self._takes_parts = templating.content_format == "structured" or (
             templating.content_format == "auto" and any(sign in spec.chat_template for sign in _SIGNS_OF_PARTS)
         )
 
     def check_reads_every_text(self, prompt: str) -> None:
-        """A template for chat may skip the roles that it does not know."""
+        """Refuses a template that drops one of the texts. One made for chat may skip roles that it does not know."""
         texts = ["first"] * len(self._roles)
         for index, role in enumerate(self._roles):
             changed = [*texts[:index], "another", *texts[index + 1 :]]
             if self._render(changed, prompt, {}) == self._render(texts, prompt, {}):
-                raise ValueError(f"the chat template drops the {role!r} message, which holds an input")
+                raise BadInputError(f"the chat template drops the {role!r} message, which holds an input")
 
     def encode(self, texts: Sequence[str], prompt: str, options: InputOptions, most: int, side: Side) -> list[int]:
-        """Gives the whole input's tokens, or more than `most` from the end that is kept."""
+        """Returns the whole input's tokens, or more than `most` from the end that is kept."""
         return encode_enough(self._encode, self._text(texts, prompt, options), most, side)
 
     def suffix(self, prompt: str, options: InputOptions) -> list[int]:
@@ -68,15 +72,19 @@ class PoolingTemplate:
     def _text(self, texts: Sequence[str], prompt: str, options: InputOptions) -> str:
         """Renders an input so that nothing from the caller becomes a control token in `_encode`."""
         plain = self._render(texts, *self._context(prompt, options))
-        if not (escaper := self._escaper):
+        escaper = self._escaper
+        if not escaper:
             return plain
         variables = {name: escaper.escape(value) for name, value in (options.template_variables or {}).items()}
         escaped = options._replace(instruction=escaper.escape(options.instruction), template_variables=variables)
-        return escaper.choose(plain, self._render(escaper.escape(list(texts)), *self._context(prompt, escaped)))
+        safe = self._render(escaper.escape(list(texts)), *self._context(prompt, escaped))
+        return escaper.choose(plain, safe)
 
     def _context(self, prompt: str, options: InputOptions) -> tuple[str, dict[str, Any]]:
-        """Gives the system message and the call's variables. An instruction goes wherever the template reads one."""
+        """Returns the system message and the call's variables. An instruction goes wherever the template reads one."""
         variables = dict(options.template_variables or {})
+        if options.now:
+            variables.setdefault("strftime_now", options.now.strftime)
         if options.task and "task" not in self._variables:
             variables.setdefault("task", options.task)
         if options.instruction is None:
@@ -108,16 +116,17 @@ class PoolingTemplate:
 
 
 def pooling_template(
-    pooling: Pooling, spec: TokenizerSpec | None, tokenizer: Tokenizer, allow_control_tokens: bool
+    pooling: Pooling, spec: TokenizerSpec | None, tokenizer: Tokenizer, options: PromptOptions
 ) -> PoolingTemplate | None:
-    """Gives None for a model whose texts go into no template."""
+    """Returns the template that a model's texts go into, or None if it has none."""
     templating = pooling.reading.templating
     if templating is None or spec is None:
         return None
     try:
         if not spec.chat_template:
-            raise ValueError("modality_config puts inputs into a chat template, and the model has none")
-        template = PoolingTemplate(templating, spec, tokenizer, 1 + pooling.scores_pairs, allow_control_tokens)
+            raise BadInputError("modality_config puts inputs into a chat template, and the model has none")
+        num_texts = 2 if pooling.scores_pairs else 1
+        template = PoolingTemplate(templating, spec, tokenizer, num_texts, options)
         template.check_reads_every_text(pooling.reading.default_prompt)
     except ValueError:
         if templating.is_optional:

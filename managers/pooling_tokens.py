@@ -22,6 +22,8 @@ class Tokens(NamedTuple):
 
 
 class _Slot(NamedTuple):
+    """One place in a frame: a special token, or a whole text."""
+
     text_index: int | None
     token_type: int
     special_id: int | None  # if it holds no text
@@ -42,8 +44,10 @@ class Frame:
         self.highest_type = max(sample.type_ids, default=0)
 
     def around(self, texts: Sequence[list[int]]) -> Tokens:
+        """Returns the texts' tokens with the special tokens around them, and their token types."""
         ids: list[int] = []
-        segments, current_type = [], 0
+        segments = []
+        current_type = 0
         for text_index, token_type, special_id in self._slots:
             if token_type != current_type:
                 segments.append((len(ids), token_type))
@@ -64,7 +68,7 @@ class Frame:
 
 
 def cut(ids: Sequence[int], keep: int, side: Side) -> list[int]:
-    """`side` is the one that loses tokens."""
+    """Truncates `ids` to `keep` tokens. `side` is the one that loses tokens."""
     return list(ids[:keep] if side == "right" else ids[max(len(ids) - keep, 0) :])
 
 

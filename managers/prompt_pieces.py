@@ -23,5 +23,6 @@ def prompt_pieces(text: str, count_tokens: Callable[[str], int], limit: int) -> 
 
 
 def _fitting_length(text: str, count_tokens: Callable[[str], int], limit: int) -> int:
+    """Returns how many of the text's first characters fit in `limit` tokens, and at least 1."""
     lengths = range(1, len(text) + 1)
     return max(bisect.bisect_right(lengths, limit, key=lambda length: count_tokens(text[:length])), 1)

@@ -15,11 +15,14 @@ _NAME = "thinking_token_budget"
 
 
 def with_thinking_budget(request: Request, params: Mapping[str, Any], tokenizer: Tokenizer, is_chat: bool) -> Request:
-    if (tokens := thinking_budget(params)) is None:
+    """Returns the request with a token rule for its budget, if it has one that can take effect."""
+    tokens = thinking_budget(params)
+    if tokens is None:
         return request
     if not is_chat:
         raise InvalidRequestError(f"{_NAME} needs chat messages", _NAME, "unsupported_parameter")
-    reply, sampling = request.reply, request.sampling
+    reply = request.reply
+    sampling = request.sampling
     # A tag that is the reply's very last token would leave no room for an answer.
     if not (reply and reply.reasoning_tags) or tokens >= sampling.max_tokens - 1:
         return request

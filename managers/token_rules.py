@@ -15,7 +15,7 @@ class ThinkingBudget(msgspec.Struct, frozen=True, array_like=True):
 
 
 class TokenRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A length counts the prompt too, and is the one that a sequence has before the token in question."""
+    """One request's rules. A length counts the prompt, and is the sequence's length before the token in question."""
 
     suppressed: tuple[int, ...] = ()
     suppressed_at: tuple[tuple[int, tuple[int, ...]], ...] = ()  # a length, and token ids
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(rules: TokenRules, token_ids: Sequence[int], prompt_length: int) -> Verdict:
-    """What the rules say of the token that follows `token_ids`."""
+    """Returns the tokens that the rules force or ban after `token_ids`."""
     length = len(token_ids)
     if rules.thinking and _is_spent(rules.thinking, token_ids, prompt_length):
         return Verdict([rules.thinking.closing_id], ())
@@ -47,6 +47,7 @@ def verdict(rules: TokenRules, token_ids: Sequence[int], prompt_length: int) -> 
 
 
 def _is_spent(budget: ThinkingBudget, token_ids: Sequence[int], prompt_length: int) -> bool:
+    """Returns whether the reasoning is still open and has used up its budget."""
     if len(token_ids) - prompt_length < budget.tokens:
         return False
     output = np.array(token_ids[prompt_length:])
@@ -58,7 +59,7 @@ def _is_spent(budget: ThinkingBudget, token_ids: Sequence[int], prompt_length: i
 
 
 def _repeating(token_ids: Sequence[int], size: int) -> list[int]:
-    """The tokens that would complete an n-gram that the sequence has already."""
+    """Returns the tokens that would complete an n-gram that the sequence has already."""
     tokens = np.array(token_ids)
     ngrams = sliding_window_view(tokens, size)
     begins_alike = (ngrams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(axis=1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,10 +13,12 @@ from continuo.configs.limits import MAX_COUNTED_TOKENS
 from continuo.configs.model import ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.conversation import Conversation
-from continuo.managers.chat.images import ImagePlacer, Picture, Placed, take_images
-from continuo.managers.chat.prompter import ChatOptions, ChatPrompt, Prompter
+from continuo.managers.chat.images import ImagePlacer, PromptImage, take_images
+from continuo.managers.chat.options import PromptOptions, Timestamp
+from continuo.managers.chat.prompter import ChatPrompt, Prompter
 from continuo.managers.chat.request_grammar import RequestGrammars
 from continuo.managers.messages import Request
+from continuo.managers.needs import Steps
 from continuo.managers.pooling import PoolingInput
 from continuo.managers.pooling_requests import PoolingRequests
 from continuo.managers.prompt_format import PromptFormat
@@ -28,8 +30,8 @@ from continuo.managers.validation import Validator, as_list, well_formed
 from continuo.managers.vocabulary import build_tokenizer
 
 
-class _Served(NamedTuple):
-    """What differs between the model and an adapter that was saved with its own tokenizer files."""
+class _ServedModel(NamedTuple):
+    """What differs between the base model and an adapter that was saved with its own tokenizer files."""
 
     format: PromptFormat
     validator: Validator
@@ -38,136 +40,154 @@ class _Served(NamedTuple):
 
 
 class TokenizerManager:
-    """Safe to call from several threads."""
+    """Checks and tokenises prompts. Safe to call from several threads.
+
+    It does no I/O: a method that returns `Steps` yields each grammar to check and each image to read.
+    """
 
     def __init__(
         self,
         model: ModelDescription,
         tokenizer: Tokenizer,
         max_model_len: int,
-        check_grammar: Callable[[str], None],
-        tool_parser: str = "auto",
-        reasoning_parser: str = "auto",
-        adapters: Sequence[str] = (),
-        read_image: Callable[[Any], Picture] | None = None,
-        has_routes: bool = False,
+        options: PromptOptions,
         *,
-        allow_control_tokens: bool = False,
+        adapters: Sequence[str] = (),
         adapter_tokenizers: Mapping[str, TokenizerSpec] | None = None,
+        records_experts: bool = False,
     ) -> None:
-        """`check_grammar` raises a `ValueError` for one that does not compile."""
         self._max_model_len = max_model_len
-        self._pooling, vision = model.shape.pooling, model.shape.vision
-        options = ChatOptions(tool_parser, reasoning_parser, bool(vision), allow_control_tokens)
+        self._marks = options.marks
+        self._pooling = model.shape.pooling
+        vision = model.shape.vision
 
-        def served(description: ModelDescription, its_tokenizer: Tokenizer) -> _Served:
-            prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len)
-            validator = Validator(description, max_model_len, adapters, has_routes)
+        def served_model(description: ModelDescription, its_tokenizer: Tokenizer) -> _ServedModel:
+            prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len, bool(vision))
+            validator = Validator.for_model(description, max_model_len, adapters, records_experts)
             pooling = None
             if self._pooling:
-                pooling = PoolingRequests(
-                    description, its_tokenizer, max_model_len, validator, allow_control_tokens=allow_control_tokens
-                )
-            return _Served(prompt_format, validator, description.eos_token_ids, pooling)
+                pooling = PoolingRequests(description, its_tokenizer, max_model_len, validator, options)
+            return _ServedModel(prompt_format, validator, description.eos_token_ids, pooling)
 
-        self._base = served(model, tokenizer)
+        self._base = served_model(model, tokenizer)
         self._adapters = {
-            name: served(*_with_adapters_tokenizer(model, tokenizer, spec))
+            name: served_model(*_with_adapters_tokenizer(model, tokenizer, spec))
             for name, spec in (adapter_tokenizers or {}).items()
         }
-        self._images = ImagePlacer(vision, read_image, max_model_len) if vision and read_image else None
+        self._images = ImagePlacer(vision, max_model_len) if vision else None
         self._sequence_ids = itertools.count()
         num_tokens = model.tokenizer.size if model.tokenizer else 0
-        self._grammars = RequestGrammars(check_grammar, any(i < num_tokens for i in model.eos_token_ids))
+        self._grammars = RequestGrammars(has_eos=any(token_id < num_tokens for token_id in model.eos_token_ids))
 
     @property
     def prompter(self) -> Prompter:
         return self._base.format.prompter
 
-    def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
-        """Each prompt is text, token ids, a `Conversation`, or a `Turn` of one. One bad prompt refuses them all."""
+    def prepare(
+        self, prompts: Sequence[Any], params: Sequence[Params], seeds: Sequence[int], now: Timestamp
+    ) -> Steps[list[Request]]:
+        """Returns a checked request for each prompt. One bad prompt refuses them all.
+
+        A prompt is text, token ids, a `Conversation`, a `Turn` of one of those, or a `PoolingInput`.
+        Each has a random seed in `seeds`, which is used if its parameters have none.
+        """
         requests = []
-        for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
+        for index, (prompt, prompt_params, seed) in enumerate(zip(prompts, params, seeds, strict=True)):
             try:
-                requests.append(self._request(prompt, given_values(its_params)))
+                request = yield from self._request(prompt, given_values(prompt_params), seed, now)
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if len(prompts) > 1 else ""
-                is_chat = isinstance(prompt.prompt if isinstance(prompt, Turn) else prompt, Conversation)
-                param = "messages" if error.param == "prompt" and is_chat else error.param
+                param = "messages" if error.param == "prompt" and _is_chat(prompt) else error.param
                 raise InvalidRequestError(well_formed(f"{where}{error}"), param, error.code) from None
+            requests.append(request)
         return requests
 
-    def tokenize(self, prompt: Any, add_special_tokens: bool | None = None, model: str | None = None) -> list[int]:
-        """The ids that a request would have. They may be too many for the context: callers count to find that out.
+    def tokenize(
+        self, prompt: Any, now: Timestamp, add_special_tokens: bool | None = None, model: str | None = None
+    ) -> Steps[list[int]]:
+        """Returns the ids that a request would have. They may exceed the context: callers count to find that out.
 
-        `model` is an adapter's name. Any other means the base model.
+        `model` is an adapter's name. Any other name means the base model.
         """
-        prompt_format, most = self._served(model).format, max(self._max_model_len, MAX_COUNTED_TOKENS)
+        prompt_format = self._served_model(model).format
+        max_tokens = max(self._max_model_len, MAX_COUNTED_TOKENS)
         if isinstance(prompt, Conversation):
-            text = self._chat(prompt, prompt_format)[0].text
-            return prompt_format.encode_chat(text, most, False, bool(add_special_tokens))
+            chat, _ = yield from self._chat_prompt(dataclasses.replace(prompt, now=now), prompt_format)
+            return prompt_format.encode_chat(chat.text, max_tokens, False, bool(add_special_tokens))
         if not isinstance(prompt, str):
             raise InvalidRequestError("only text or chat messages can be tokenised", "prompt")
-        adds = add_special_tokens is None or add_special_tokens
-        return prompt_format.encode_plain(prompt, most, False, adds, is_first=True)
+        if add_special_tokens is None:
+            add_special_tokens = True
+        return prompt_format.encode_plain(prompt, max_tokens, False, add_special_tokens, is_first=True)
 
     def detokenize(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        """Checks token ids, and returns their text."""
         self._base.format.require_text()
         ids = self._base.validator.token_ids("tokens", as_list("tokens", token_ids, "a list of token ids"))
         return self._base.format.decode(ids, skip_special_tokens)
 
-    def _served(self, name: Any) -> _Served:
+    def _served_model(self, name: Any) -> _ServedModel:
         return self._adapters.get(name, self._base) if isinstance(name, str) else self._base
 
-    def _request(self, prompt: Any, params: dict[str, Any]) -> Request:
-        served = self._served(params.get("lora"))
+    def _request(self, prompt: Any, params: dict[str, Any], seed: int, now: Timestamp) -> Steps[Request]:
+        served = self._served_model(params.get("lora"))
         if isinstance(prompt, PoolingInput):
             assert served.pooling
-            return served.pooling.request(prompt, params, self._sequence_ids)
+            return served.pooling.request(prompt, params, self._sequence_ids, now)
         if self._pooling:
             use = "reranking" if self._pooling.scores_pairs else "embeddings and reranking"
             raise InvalidRequestError(f"this model is for {use}, and cannot generate text", "model")
         prompt, history = prompt if isinstance(prompt, Turn) else Turn(prompt)
         is_chat = isinstance(prompt, Conversation)
-        request = (self._chat_request if is_chat else self._plain_request)(prompt, history, params, served)
+        if is_chat:
+            conversation = dataclasses.replace(prompt, now=now)
+            request = yield from self._chat_request(conversation, history, params, seed, served)
+        else:
+            request = yield from self._plain_request(prompt, history, params, seed, served)
         return with_thinking_budget(request, params, served.format.tokenizer, is_chat)
 
-    def _plain_request(self, prompt: Any, history: History, params: dict[str, Any], served: _Served) -> Request:
+    def _plain_request(
+        self, prompt: Any, history: History, params: dict[str, Any], seed: int, served: _ServedModel
+    ) -> Steps[Request]:
         param, answer = answer_grammar(params.get("structured_outputs"))
-        prompt, placed = self._plain(prompt)
+        prompt, images = yield from self._plain_prompt(prompt)
         if isinstance(prompt, str):
-            is_first, truncates = not history.token_ids, "truncate_prompt_tokens" in params
-            prompt = served.format.encode_plain(prompt, self._max_model_len, truncates, is_first, is_first)
-        grammar = self._grammars.for_text(answer, param)
-        request = served.validator.request(_after(history, prompt), params, self._sequence_ids, grammar)
-        return self._with_images(request, history, placed)
+            is_first = not history.token_ids
+            truncates = "truncate_prompt_tokens" in params
+            prompt = served.format.encode_plain(
+                prompt, self._max_model_len, truncates, add_special_tokens=is_first, is_first=is_first
+            )
+        grammar = yield from self._grammars.for_text(answer, param)
+        request = served.validator.request(_after_history(history, prompt), params, self._sequence_ids, seed, grammar)
+        return self._with_images(request, history, images)
 
     def _chat_request(
-        self, conversation: Conversation, history: History, params: dict[str, Any], served: _Served
-    ) -> Request:
+        self, conversation: Conversation, history: History, params: dict[str, Any], seed: int, served: _ServedModel
+    ) -> Steps[Request]:
         param, answer = answer_grammar(params.get("structured_outputs"))
         prompter = served.format.prompter
 
         def encode(text: str) -> list[int]:
-            return served.format.encode_chat(text, self._max_model_len, "truncate_prompt_tokens" in params)
+            return served.format.encode_chat(text, self._max_model_len, truncates="truncate_prompt_tokens" in params)
 
         if history.token_ids:
-            (text, reply, tools), placed = self._chat(after_a_reply(conversation), served.format)
-            check_tools_are_shown(conversation, tools, history, served.format)
-            ids = ids_after_the_reply(text, history, encode, served.eos_token_ids)
+            chat, images = yield from self._chat_prompt(after_a_reply(conversation, self._marks), served.format)
+            check_tools_are_shown(conversation, chat.tools, history, served.format)
+            ids = ids_after_the_reply(chat.text, history, encode, served.eos_token_ids, self._marks)
         else:
-            (text, reply, tools), placed = self._chat(conversation, served.format)
-            ids = encode(text)
-        grammar = self._grammars.for_chat(prompter.grammar, reply, tools, answer, param)
-        request = served.validator.request(_after(history, ids), params, self._sequence_ids, grammar)
-        request = self._with_images(request, history, placed)
+            chat, images = yield from self._chat_prompt(conversation, served.format)
+            ids = encode(chat.text)
+        reply = chat.reply
+        grammar = yield from self._grammars.for_chat(prompter.grammar, reply, chat.tools, answer, param)
+        request = served.validator.request(_after_history(history, ids), params, self._sequence_ids, seed, grammar)
+        request = self._with_images(request, history, images)
         if not (reply.reasoning_tags or reply.tool_format):
             return request
         markers = tuple(prompter.special_ids[marker] for marker in reply.hidden)
         return replace(request, reply=reply, text=replace(request.text, markers=markers))
 
-    def _plain(self, prompt: Any) -> tuple[Any, list[Placed]]:
-        """Text or token ids, from any of vLLM's forms of a prompt."""
+    def _plain_prompt(self, prompt: Any) -> Steps[tuple[Any, list[PromptImage]]]:
+        """Returns the text or the token ids, and the images, from any of vLLM's forms of a prompt."""
         match prompt:
             case {"prompt_token_ids": ids, **rest} if not rest:
                 return as_list("prompt_token_ids", ids, "a list of token ids"), []
@@ -176,38 +196,53 @@ class TokenizerManager:
             case {"prompt": str(text), "multi_modal_data": {"image": given, **others}, **rest} if not (others or rest):
                 if not self._images:
                     raise InvalidRequestError("the prompt has an image, and this model takes only text", "prompt")
-                return self._images.expand(text, list(given) if isinstance(given, list | tuple) else [given], "prompt")
+                sources = list(given) if isinstance(given, list | tuple) else [given]
+                return (yield from self._images.expand(text, sources, "prompt"))
         return prompt, []
 
-    def _with_images(self, request: Request, history: History, placed: list[Placed]) -> Request:
-        if not ((placed or history.images) and self._images):
-            return request
-        placed = [*self._images.placed(history.images, history.token_ids), *placed]
-        return replace(request, extras=replace(request.extras, images=self._images.locate(request, placed)))
-
-    def _chat(self, conversation: Conversation, prompt_format: PromptFormat) -> tuple[ChatPrompt, list[Placed]]:
+    def _chat_prompt(
+        self, conversation: Conversation, prompt_format: PromptFormat
+    ) -> Steps[tuple[ChatPrompt, list[PromptImage]]]:
+        """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
         if not self._images:
             return prompter.prompt(conversation), []
-        messages, sources = take_images(conversation.messages)
-        prompt = prompter.prompt(dataclasses.replace(conversation, messages=messages))
-        text, placed = self._images.expand(prompt.text, sources, "messages") if sources else (prompt.text, [])
-        return prompt._replace(text=text), placed
+        messages, sources = take_images(conversation.messages, self._marks.image)
+        chat = prompter.prompt(dataclasses.replace(conversation, messages=messages))
+        if not sources:
+            return chat, []
+        text, images = yield from self._images.expand(chat.text, sources, "messages")
+        return chat._replace(text=text), images
+
+    def _with_images(self, request: Request, history: History, images: list[PromptImage]) -> Request:
+        if not self._images or not (images or history.images):
+            return request
+        earlier = self._images.without_positions(history.images, history.token_ids)
+        located = self._images.locate(request, earlier + images)
+        return replace(request, extras=replace(request.extras, images=located))
 
 
-def _after(history: History, ids: Any) -> Any:
-    return [*history.token_ids, *as_list("prompt", ids, "text or a list of token ids")] if history.token_ids else ids
+def _is_chat(prompt: Any) -> bool:
+    if isinstance(prompt, Turn):
+        prompt = prompt.prompt
+    return isinstance(prompt, Conversation)
+
+
+def _after_history(history: History, ids: Any) -> Any:
+    if not history.token_ids:
+        return ids
+    return [*history.token_ids, *as_list("prompt", ids, "text or a list of token ids")]
 
 
 def _with_adapters_tokenizer(
     model: ModelDescription, tokenizer: Tokenizer, spec: TokenizerSpec
 ) -> tuple[ModelDescription, Tokenizer]:
-    """An adapter's replies also end at its own EOS token."""
+    """Returns the description and the tokenizer of an adapter, whose replies also end at its own EOS token."""
     base = model.tokenizer
     if not base or (spec.serialized, spec.split_special_tokens) != (base.serialized, base.split_special_tokens):
         tokenizer = build_tokenizer(spec)
-    ends = set(model.eos_token_ids)
-    eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
-    if eos is not None and eos < model.shape.vocab_size:
-        ends.add(eos)
-    return replace(model, tokenizer=spec, eos_token_ids=tuple(sorted(ends))), tokenizer
+    eos_token_ids = set(model.eos_token_ids)
+    adapter_eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
+    if adapter_eos is not None and adapter_eos < model.shape.vocab_size:
+        eos_token_ids.add(adapter_eos)
+    return replace(model, tokenizer=spec, eos_token_ids=tuple(sorted(eos_token_ids))), tokenizer

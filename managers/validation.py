@@ -1,13 +1,12 @@
-"""The one validator. Whatever it accepts is safe to hand to the worker."""
+"""Checks a request's tokens and parameters. Whatever passes is safe to hand to the worker."""
 
 import contextlib
 import itertools
 import re
 import reprlib
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -16,21 +15,22 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.model import ModelDescription
 from continuo.managers.messages import Choice, ModelExtras, Request, Sampling, TextOptions
 from continuo.managers.model_defaults import ModelDefaults
-from continuo.managers.sampling_params import Params, given_values
+from continuo.managers.sampling_params import GREEDY_BELOW, Params, given_values
 
-_GREEDY_BELOW = 1e-5
 _INT64 = 2**63
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate with U+FFFD. JavaScript clients send them after slicing an emoji."""
-    if type(text) is str and (text.isascii() or not _SURROGATE.search(text)):  # no link carries a subclass
+    # A subclass of str is converted too, since msgspec cannot send one.
+    if type(text) is str and (text.isascii() or not _SURROGATE.search(text)):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
+    """Returns the error for a parameter whose value is not what is wanted."""
     try:
         shown = reprlib.repr(value)
     except ValueError:  # an integer with too many digits to print
@@ -39,7 +39,8 @@ def _refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
 
 
 def as_list(name: str, value: Any, wanted: str, most: int | None = None) -> Sequence[Any]:
-    items = value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+    """Returns a sequence, a set, an array or a tensor as a sequence of at most `most` items, or refuses it."""
+    items = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(items, set | frozenset):
         items = list(items)
     if not isinstance(items, Sequence) or isinstance(items, str | bytes):
@@ -56,7 +57,7 @@ def _is_whole(value: object) -> bool:
 
 
 class Fields:
-    """Reads parameters by type. A comparison with NaN is false, so NaN fails every range."""
+    """Reads parameters by name, and checks their types and ranges. NaN fails every range, as it compares false."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
@@ -64,9 +65,8 @@ class Fields:
     def integer(self, name: str, default: int, low: int, high: int | None = None) -> int:
         value = self.values.get(name, default)
         if not (_is_whole(value) and low <= value and (high is None or value <= high)):
-            raise _refuse(
-                name, f"an integer {f'of at least {low}' if high is None else f'from {low} to {high}'}", value
-            )
+            bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise _refuse(name, f"an integer {bounds}", value)
         return int(value)
 
     def number(self, name: str, default: float, low: float, high: float) -> float:
@@ -89,38 +89,68 @@ class Fields:
 
 
 class Validator:
+    """Builds requests that are within one model's limits."""
+
     def __init__(
-        self, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = (), has_routes: bool = False
+        self,
+        vocab_size: int,
+        max_model_len: int,
+        *,
+        eos_token_ids: tuple[int, ...] = (),
+        sampling_defaults: Mapping[str, Any] | None = None,
+        has_text: bool = True,
+        adapters: Sequence[str] = (),
+        records_experts: bool = False,
     ) -> None:
-        self._adapters, self._has_routes = list(adapters), has_routes
-        self._vocab_size = model.shape.vocab_size
-        self._eos_token_ids = model.eos_token_ids
-        self._defaults = ModelDefaults(model.sampling_defaults)
+        self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        self._has_text = model.tokenizer is not None
+        self._eos_token_ids = eos_token_ids
+        self._defaults = ModelDefaults(sampling_defaults or {})
+        self._has_text = has_text
+        self._adapters = list(adapters)
+        self._records_experts = records_experts
+
+    @classmethod
+    def for_model(
+        cls, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = (), records_experts: bool = False
+    ) -> Self:
+        return cls(
+            model.shape.vocab_size,
+            max_model_len,
+            eos_token_ids=model.eos_token_ids,
+            sampling_defaults=model.sampling_defaults,
+            has_text=model.tokenizer is not None,
+            adapters=adapters,
+            records_experts=records_experts,
+        )
 
     def request(
-        self, prompt_token_ids: Any, params: Params, sequence_ids: Iterator[int], grammar: str | None = None
+        self,
+        prompt_token_ids: Any,
+        params: Params,
+        sequence_ids: Iterator[int],
+        default_seed: int,
+        grammar: str | None = None,
     ) -> Request:
-        """A request's value beats the model's default, which beats the built-in one."""
+        """Returns a checked request. Its own values beat the model's defaults, which beat the built-in ones."""
         fields = Fields(self._defaults.params | given_values(params))
         prompt = self._prompt(prompt_token_ids, fields)
-        sampling = self._sampling(fields, grammar, len(prompt))
+        sampling = self._sampling(fields, default_seed, grammar, len(prompt))
         thinking_budget(fields.values)  # checked here, and applied once the reply's form is known
         stop = _stop_strings(fields.values.get("stop", ()))
         if stop and not self._has_text:
             raise InvalidRequestError(
                 "with --skip-tokenizer-init there is no text to stop at; use stop_token_ids", "stop"
             )
+        # A request's min_tokens holds off stop strings too. The model's default holds off only EOS.
+        min_tokens_before_stop = sampling.min_tokens if "min_tokens" in fields.values else 0
         return Request(
             prompt_token_ids=prompt,
-            choices=[Choice(next(sequence_ids), i) for i in range(num_choices(fields.values))],
+            choices=[Choice(next(sequence_ids), index) for index in range(num_choices(fields.values))],
             sampling=sampling,
             text=TextOptions(
                 stop=stop,
-                min_tokens=sampling.min_tokens
-                if "min_tokens" in fields.values
-                else 0,  # the model's holds off only EOS
+                min_tokens=min_tokens_before_stop,
                 include_stop_str_in_output=fields.flag("include_stop_str_in_output", False),
                 skip_special_tokens=fields.flag("skip_special_tokens", True),
                 spaces_between_special_tokens=fields.flag("spaces_between_special_tokens", False),
@@ -131,6 +161,7 @@ class Validator:
         )
 
     def _adapter(self, name: Any) -> int:
+        """Returns the adapter's number, where 0 is the base model."""
         if name is None:
             return 0
         if not isinstance(name, str) or name not in self._adapters:
@@ -155,6 +186,7 @@ class Validator:
         return self.token_ids("prompt", ids)
 
     def token_ids(self, name: str, ids: Sequence[Any]) -> list[int]:
+        """Returns `ids` as a list of plain integers, each of which is in the vocabulary."""
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
             return list(ids)
         for value in ids:
@@ -162,23 +194,25 @@ class Validator:
                 raise _refuse(name, f"made of token ids from 0 to {self._vocab_size - 1}", value)
         return [int(value) for value in ids]
 
-    def _sampling(self, fields: Fields, grammar: str | None, prompt_length: int) -> Sampling:
-        defaults, room = self._defaults, self._max_model_len - prompt_length
-        least = fields.integer("min_tokens", 0, 0)
-        max_tokens = fields.integer("max_tokens", max(room, least), 0)
+    def _sampling(self, fields: Fields, default_seed: int, grammar: str | None, prompt_length: int) -> Sampling:
+        defaults = self._defaults
+        room = self._max_model_len - prompt_length
+        given_min_tokens = fields.integer("min_tokens", 0, 0)
+        max_tokens = fields.integer("max_tokens", max(room, given_min_tokens), 0)
         min_tokens = fields.integer("min_tokens", min(defaults.min_tokens(prompt_length), max_tokens), 0)
         if min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {min_tokens}, above max_tokens of {max_tokens}", "min_tokens")
         temperature = fields.number("temperature", 1, 0, 1e6)
         ignores_eos = fields.flag("ignore_eos", False)
-        routes, num_scores = self._routes(fields), self._num_logprobs(fields, "prompt_logprobs")
-        if routes and not min(max_tokens, room):  # with no token to make, only scoring has the prompt read
-            num_scores = num_scores or 0
+        routed_experts = self._routed_experts(fields)
+        prompt_logprobs = self._num_logprobs(fields, "prompt_logprobs")
+        if routed_experts and min(max_tokens, room) == 0 and prompt_logprobs is None:
+            prompt_logprobs = 0  # with no token to make, the model runs the prompt only if its logprobs are wanted
         return Sampling(
-            seed=fields.integer("seed", secrets.randbits(64), -_INT64, 2 * _INT64 - 1),
+            seed=fields.integer("seed", default_seed, -_INT64, 2 * _INT64 - 1),
             max_tokens=min(max_tokens, room),
             min_tokens=min(min_tokens, room),
-            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
             top_k=min(max(fields.integer("top_k", 0, -1), 0), self._vocab_size),
             top_p=fields.number("top_p", 1, 0, 1),
             min_p=fields.number("min_p", 0, 0, 1),
@@ -188,30 +222,37 @@ class Validator:
             logit_bias=self._logit_bias(fields.values.get("logit_bias", {})),
             stop_token_ids=self._stop_token_ids(fields, ignores_eos and not grammar),
             logprobs=self._num_logprobs(fields, "logprobs"),
-            prompt_logprobs=num_scores,
+            prompt_logprobs=prompt_logprobs,
             allowed_token_ids=self._allowed_token_ids(fields),
             grammar=grammar,
             prolongs_grammar=ignores_eos and bool(grammar),
-            routed_experts=routes,
+            routed_experts=routed_experts,
             rules=defaults.rules(prompt_length, min(max_tokens, room), ignores_eos),
         )
 
-    def _routes(self, fields: Fields) -> Literal["array", "ray"] | None:
+    def _routed_experts(self, fields: Fields) -> Literal["array", "ray"] | None:
         name = "return_routed_experts"
-        if not (isinstance(given := fields.values.get(name, False), bool | np.bool_ | str) and given in (0, 1, "ray")):
+        given = fields.values.get(name, False)
+        if not isinstance(given, bool | np.bool_ | str) or given not in (False, True, "ray"):
             raise _refuse(name, 'true, false or "ray"', given)
-        if given and not self._has_routes:
+        if not given:
+            return None
+        if not self._records_experts:
             raise InvalidRequestError(f"{name} needs an engine started with --enable-return-routed-experts", name)
-        return "ray" if given == "ray" else "array" if given else None
+        return "ray" if given == "ray" else "array"
 
     def _num_logprobs(self, fields: Fields, name: str) -> int | None:
-        return min(fields.integer(name, 0, 0, limits.MAX_LOGPROBS), self._vocab_size) if name in fields.values else None
+        if name not in fields.values:
+            return None
+        return min(fields.integer(name, 0, 0, limits.MAX_LOGPROBS), self._vocab_size)
 
     def _allowed_token_ids(self, fields: Fields) -> tuple[int, ...]:
-        name, wanted = "allowed_token_ids", "a list of at least one token id"
+        name = "allowed_token_ids"
+        wanted = "a list of at least one token id"
         if name not in fields.values:
             return ()
-        if not (given := as_list(name, fields.values[name], wanted, self._vocab_size)):
+        given = as_list(name, fields.values[name], wanted, self._vocab_size)
+        if not given:
             raise _refuse(name, wanted, given)
         return tuple(self.token_ids(name, given))
 
@@ -222,13 +263,14 @@ class Validator:
         return tuple(sorted({*self.token_ids("stop_token_ids", given), *eos}))
 
     def _logit_bias(self, given: Any) -> dict[int, float]:
+        """Returns the sum of the request's biases and the model's, by token id."""
         if not isinstance(given, Mapping):
             raise _refuse("logit_bias", "a map from token id to bias", given)
         keys = list(as_list("logit_bias", list(given), "a map", limits.MAX_LOGIT_BIASES))
-        for i, key in enumerate(keys):
+        for index, key in enumerate(keys):
             if isinstance(key, str):  # JSON's keys are always strings
                 with contextlib.suppress(ValueError):
-                    keys[i] = int(key)
+                    keys[index] = int(key)
         biases = [Fields({"logit_bias": bias}).number("logit_bias", 0, -100, 100) for bias in given.values()]
         totals = dict(zip(self.token_ids("logit_bias", keys), biases, strict=True))
         for token_id, bias in self._defaults.biases.items():
@@ -239,24 +281,18 @@ class Validator:
         return totals
 
 
-class _AnyModelsValidator(Validator):
-    def __init__(self) -> None:
-        self._adapters, self._has_routes, self._has_text = [], False, True
-        self._eos_token_ids, self._defaults = (), ModelDefaults({})
-        self._vocab_size = self._max_model_len = 2**31
-
-
 def check_for_any_model(params: Params) -> None:
-    """Types and ranges, where the vocabulary and the context are not known."""
-    _AnyModelsValidator().request([0], params, itertools.count())
+    """Checks the parameters' types and ranges, where the vocabulary and the context length are not known."""
+    Validator(vocab_size=2**31, max_model_len=2**31).request([0], params, itertools.count(), default_seed=0)
 
 
 def check_defaults(model: ModelDescription) -> None:
     """Refuses a model's default that would fail every request."""
-    Validator(model, max_model_len=2).request([0], None, itertools.count())
+    Validator.for_model(model, max_model_len=2).request([0], None, itertools.count(), default_seed=0)
 
 
 def thinking_budget(params: Mapping[str, Any]) -> int | None:
+    """Returns the checked `thinking_token_budget`, or None for no limit."""
     tokens = Fields(params).integer("thinking_token_budget", -1, -1)
     return None if tokens < 0 else tokens
 
@@ -266,6 +302,7 @@ def num_choices(params: Mapping[str, Any]) -> int:
 
 
 def too_long(length: str, max_model_len: int) -> InvalidRequestError:
+    """Returns the error for a prompt that exceeds the context. `length` includes its unit."""
     message = f"the prompt has {length}, but this model's maximum context length is {max_model_len} tokens"
     return InvalidRequestError(message, "prompt", "context_length_exceeded")
 

@@ -13,6 +13,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def build_tokenizer(spec: TokenizerSpec | None) -> Tokenizer:
+    """Loads a tokenizer that neither truncates nor pads."""
     if spec is None:
         return Tokenizer(models.BPE())  # it has no tokens, so every id decodes as nothing
     tokenizer = Tokenizer.from_str(spec.serialized)
@@ -23,7 +24,7 @@ def build_tokenizer(spec: TokenizerSpec | None) -> Tokenizer:
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 on."""
+    """Maps byte-level BPE's characters to bytes. Printable bytes are themselves, and the others start at U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
@@ -50,7 +51,7 @@ class Vocabulary(dict[int, bytes]):
         return self[token_id].decode(errors="replace")
 
     def label(self, token_id: int) -> str:
-        """A token's name in logprobs: its text, or its bytes in OpenAI's form if the text would be ambiguous."""
+        """Returns a token's name in logprobs: its text, or its bytes in OpenAI's form if the text is ambiguous."""
         data = self[token_id]
         if not data:
             return f"token_id:{token_id}"
@@ -60,18 +61,19 @@ class Vocabulary(dict[int, bytes]):
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def name(self, token_id: int) -> str:
-        """As the tokenizer's own files spell it."""
+        """Returns a token as the tokenizer's files spell it."""
         return self._tokenizer.id_to_token(token_id) or ""
 
     def _is_spare_byte(self, token_id: int) -> bool:
-        """Says whether it is one of SentencePiece's byte tokens, for a character that has a token of its own."""
+        """Returns whether this is a SentencePiece byte token for a character that also has an ordinary token."""
         if len(self[token_id]) != 1 or "ByteFallback" not in self._kinds:
             return False
         twin = self._tokenizer.token_to_id(self.text(token_id).replace(" ", "▁"))
         return twin not in (None, token_id)
 
     def __missing__(self, token_id: int) -> bytes:
-        self[token_id] = data = self._look_up(token_id)
+        data = self._look_up(token_id)
+        self[token_id] = data
         return data
 
     def _look_up(self, token_id: int) -> bytes:
@@ -86,7 +88,8 @@ class Vocabulary(dict[int, bytes]):
             return bytes(_ALPHABET[char] for char in token)
         if "ByteFallback" in self._kinds and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if (decoder := self._tokenizer.decoder) is None:
+        decoder = self._tokenizer.decoder
+        if decoder is None:
             return f" {token}".encode()
         # Decoders treat a text's first token specially, so decode this one after another.
         return str(decoder.decode(["a", token])).removeprefix(decoder.decode(["a"])).encode()

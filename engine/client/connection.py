@@ -1,18 +1,28 @@
-"""What requests, sessions and admin calls need of a running engine."""
+"""What requests and sessions need of a running engine."""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from continuo.configs.errors import EngineError
 from continuo.engine.client.outputs import OutputDemux
-from continuo.engine.orchestrator.base import CallRejected, Orchestrator
+from continuo.managers.cluster.commands import CallRejected, Pause
+from continuo.managers.messages import Abort, Submit
+
+
+class CommandSink(Protocol):
+    """The part of an orchestrator that requests use."""
+
+    def send(self, command: Submit | Abort | Pause | CallRejected) -> None: ...
+
+    def new_request_id(self) -> str: ...
 
 
 class EngineConnection:
     """Sends commands to an engine, and tells whether it can take them. Safe from several threads."""
 
-    def __init__(self, orchestrator: Orchestrator, outputs: OutputDemux, is_asleep: Callable[[], bool]) -> None:
+    def __init__(self, orchestrator: CommandSink, outputs: OutputDemux, is_asleep: Callable[[], bool]) -> None:
         self.send = orchestrator.send
         self.new_request_id = orchestrator.new_request_id
         self.outputs = outputs

@@ -1,18 +1,34 @@
-"""Runs the tokenizer manager, and does the I/O that it asks for."""
+"""Runs the tokenizer manager, and gives it all that is not pure: images, grammar checks, the time and randomness."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import concurrent.futures
+import secrets
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
+from datetime import datetime
+from typing import Any, TypeVar
 
 from tokenizers import Tokenizer
 
 from continuo.configs.derived import adapter_paths, media_domains
+from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
 from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
+from continuo.managers.chat.marks import Marks
+from continuo.managers.chat.options import PromptOptions
+from continuo.managers.chat.prompter import Prompter
+from continuo.managers.messages import Request
+from continuo.managers.needs import CheckGrammar, ImageFile, ReadClock, ReadImage, Steps
+from continuo.managers.sampling_params import Params
 from continuo.managers.tokenizer import TokenizerManager
 
+T = TypeVar("T")
 
-class InputProcessor(TokenizerManager):
+
+class InputProcessor:
+    """Turns prompts into requests. Safe from several threads."""
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -22,27 +38,91 @@ class InputProcessor(TokenizerManager):
         adapter_tokenizers: Mapping[str, TokenizerSpec],
         check_grammar: Callable[[str], Any],
     ) -> None:
-        read_image = None
-        if model.shape.vision:
-            from continuo.engine.images.sources import ImageReader
-
-            read_image = ImageReader(media_domains(settings), settings.max_image_pixels)
-
-        def check(grammar: str) -> None:
-            future = check_grammar(grammar)
-            if future is not None and future.result():
-                raise ValueError(future.result())
-
-        super().__init__(
+        """`check_grammar` never blocks. Its future has why the grammar does not compile, or "" if it does."""
+        options = PromptOptions(
+            marks=Marks(secrets.token_bytes(32)),
+            started=datetime.now(),
+            tool_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+            allow_control_tokens=settings.allow_control_tokens,
+        )
+        self._manager = TokenizerManager(
             model,
             tokenizer,
             max_model_len,
-            check,
-            settings.tool_call_parser,
-            settings.reasoning_parser,
-            list(adapter_paths(settings)),
-            read_image,
-            settings.enable_return_routed_experts,
-            allow_control_tokens=settings.allow_control_tokens,
+            options,
+            adapters=list(adapter_paths(settings)),
             adapter_tokenizers=adapter_tokenizers,
+            records_experts=settings.enable_return_routed_experts,
         )
+        self._check_grammar = check_grammar
+        self._image_reader = None
+        if model.shape.vision:
+            from continuo.engine.images.sources import ImageReader
+
+            self._image_reader = ImageReader(media_domains(settings), settings.max_image_pixels)
+
+    @property
+    def prompter(self) -> Prompter:
+        return self._manager.prompter
+
+    def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> Generator[Future[Any], None, list[Request]]:
+        """Returns a checked request for each prompt. It yields each future that the caller must wait for first."""
+        seeds = [secrets.randbits(64) for _ in prompts]
+        return self._answer_needs(self._manager.prepare(prompts, params, seeds, datetime.now()))
+
+    def tokenize(self, prompt: Any, add_special_tokens: bool | None = None, model: str | None = None) -> list[int]:
+        """Returns the ids that a request would have. It blocks while images are read."""
+        steps = self._manager.tokenize(prompt, datetime.now(), add_special_tokens, model)
+        return run_blocking(self._answer_needs(steps))
+
+    def detokenize(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        return self._manager.detokenize(token_ids, skip_special_tokens)
+
+    def _answer_needs(self, steps: Steps[T]) -> Generator[Future[Any], None, T]:
+        """Runs the manager's steps to their end. It yields in place of blocking on the grammar checker."""
+        answer: Any = None
+        excused_seconds = 0.0
+        while True:
+            try:
+                need = steps.send(answer)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            match need:
+                case ReadImage(source):
+                    answer = self._read_image(source)
+                case ReadClock():
+                    answer = time.monotonic() - excused_seconds
+                case CheckGrammar(grammar):
+                    began = time.monotonic()
+                    try:
+                        verdict = self._check_grammar(grammar)
+                    except ValueError as error:
+                        answer = str(error)
+                        continue
+                    if verdict is None:
+                        answer = ""
+                        continue
+                    while not verdict.done():
+                        yield verdict
+                    answer = verdict.result()
+                    # A longer wait than one grammar may take, as for the checker's restart, is not the request's fault.
+                    excused_seconds += max(time.monotonic() - began - MAX_GRAMMAR_SECONDS, 0)
+
+    def _read_image(self, source: Any) -> ImageFile | str:
+        assert self._image_reader
+        try:
+            return self._image_reader(source)
+        except ValueError as error:
+            return str(error)
+
+
+def run_blocking(work: Generator[Future[Any], None, T]) -> T:
+    """Runs a generator to its end on this thread, waiting for each future that it yields."""
+    while True:
+        try:
+            concurrent.futures.wait([next(work)])
+        except StopIteration as stop:
+            result: T = stop.value
+            return result

@@ -1,4 +1,4 @@
-"""Routes text from the orchestrator's thread to whoever asked for it."""
+"""Passes generated text from the orchestrator's thread to the calls that wait for it."""
 
 import contextlib
 import sys
@@ -15,47 +15,53 @@ from continuo.managers.metrics import Metrics
 
 
 class OutputQueue:
-    """One call's pieces. The orchestrator's thread fills it and one reader empties it."""
+    """The unread pieces of one call. The orchestrator's thread fills it and one reader empties it."""
 
     def __init__(self) -> None:
         self.wake: Callable[[], object] = lambda: None
         self.pieces: deque[TextPiece] = deque()
-        self.worth_waking_for = 1  # pieces, unless one is a sequence's last
+        self.worth_waking_for = 1  # unread pieces. A sequence's last piece always wakes the reader
         self._woken = False
-        self._most_unread = sys.maxsize
+        self._max_unread = sys.maxsize
         self._set_paused: Callable[[bool], object] = lambda paused: None
         self._is_paused = False
         self._pausing = threading.Lock()
 
-    def bound(self, most_unread: int, set_paused: Callable[[bool], object]) -> None:
-        """Pauses the work while the reader is that many pieces behind."""
-        self._most_unread, self._set_paused = most_unread, set_paused
+    def bound(self, max_unread: int, set_paused: Callable[[bool], object]) -> None:
+        """Has `set_paused` called whenever the reader falls more than `max_unread` pieces behind, or catches up."""
+        self._max_unread = max_unread
+        self._set_paused = set_paused
 
     def put(self, piece: TextPiece) -> None:
         self.pieces.append(piece)
 
     def notify(self) -> None:
-        if len(self.pieces) > self._most_unread:
-            self._pause_if_full()
+        """Wakes the reader, and pauses the work if it is too far behind."""
+        if len(self.pieces) > self._max_unread:
+            self._update_paused()
         if not self._woken:  # a reader that lags is woken once, not once a step
             self._woken = True
             self.wake()
 
     def take(self) -> list[TextPiece]:
+        """Removes and returns every unread piece."""
         self._woken = False
         pieces = [self.pieces.popleft() for _ in range(len(self.pieces))]
         if self._is_paused:
-            self._pause_if_full()
+            self._update_paused()
         return pieces
 
-    def _pause_if_full(self) -> None:
+    def _update_paused(self) -> None:
         with self._pausing:
-            if self._is_paused != (is_full := len(self.pieces) > self._most_unread):
+            is_full = len(self.pieces) > self._max_unread
+            if is_full != self._is_paused:
                 self._is_paused = is_full
                 self._set_paused(is_full)
 
 
 class OutputDemux:
+    """Sorts each batch's pieces into their calls' queues, and keeps the engine's metrics and its failure."""
+
     def __init__(self) -> None:
         self.routes: dict[int, OutputQueue] = {}  # by sequence id
         self.failure: str | None = None
@@ -65,7 +71,7 @@ class OutputDemux:
         self._futures: set[Future[Any]] = set()
 
     def new_future(self) -> Future[Any]:
-        """One that fails if the engine does, so that nobody waits on it for ever."""
+        """Returns a future that fails if the engine does, so that nobody waits on it for ever."""
         future = Future[Any]()
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
@@ -74,26 +80,30 @@ class OutputDemux:
         return future
 
     def deliver(self, batch: TextBatch) -> None:
+        """Queues a batch's pieces, and wakes each of their readers once."""
         if batch.stats:
-            self.stats, self.open_in_detokenizer = batch.stats, batch.open_sequences
+            self.stats = batch.stats
+            self.open_in_detokenizer = batch.open_sequences
         self.metrics.observe(batch, time.monotonic())
-        touched = set()
+        to_notify = set()
         for piece in batch.pieces:
-            if mailbox := self.routes.get(piece.sequence_id):
+            if queue := self.routes.get(piece.sequence_id):
                 if piece.ending:
                     self.routes.pop(piece.sequence_id, None)
-                mailbox.put(piece)
-                if piece.ending or len(mailbox.pieces) >= mailbox.worth_waking_for:
-                    touched.add(mailbox)
-        for mailbox in touched:
-            mailbox.notify()
+                queue.put(piece)
+                if piece.ending or len(queue.pieces) >= queue.worth_waking_for:
+                    to_notify.add(queue)
+        for queue in to_notify:
+            queue.notify()
 
     def fail(self, reason: str) -> None:
+        """Records the engine's first failure, and wakes everyone who waits so that they see it."""
         self.failure = self.failure or reason
         for future in self._futures.copy():
             with contextlib.suppress(InvalidStateError):
                 future.set_exception(EngineError(self.failure))
-        while self.routes:
-            routes, self.routes = self.routes, {}
-            for mailbox in routes.copy().values():
-                mailbox.notify()
+        while self.routes:  # another thread may be adding some
+            routes = self.routes
+            self.routes = {}
+            for queue in routes.copy().values():
+                queue.notify()

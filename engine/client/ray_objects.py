@@ -14,7 +14,8 @@ def _keeper_class() -> type:
     # Defined in a function, so that Ray sends its code and the actor's machine needs no Continuo.
     class Keeper:
         def __init__(self, seconds: float) -> None:
-            self._seconds, self._references = seconds, dict[str, Any]()
+            self._seconds = seconds
+            self._references: dict[str, Any] = {}
 
         async def keep(self, key: str, boxed: list[Any]) -> None:
             self._references[key] = boxed[0]
@@ -32,15 +33,19 @@ def _keeper_class() -> type:
 
 
 class RayObjectRegistry:
-    """The actor starts with the first object, and ends with this process. Its calls block."""
+    """Keeps Ray objects for `seconds` each, in an actor that starts with the first one and ends with this process."""
 
     def __init__(self, address: str | None, seconds: float) -> None:
-        self._address, self._seconds, self._name = address, seconds, f"objects-{uuid.uuid4().hex}"
+        self._address = address
+        self._seconds = seconds
+        self._name = f"objects-{uuid.uuid4().hex}"
         self._keeper: Any = None
         self._starting = threading.Lock()
 
     def share(self, reference: Any) -> dict[str, str]:
-        ray, key = joined_ray(self._address), uuid.uuid4().hex
+        """Stores a reference, and returns what a client needs to fetch its object. It blocks."""
+        ray = joined_ray(self._address)
+        key = uuid.uuid4().hex
         with self._starting:
             if self._keeper is None:
                 options = {"name": self._name, "namespace": _NAMESPACE, "max_restarts": -1, "max_task_retries": 3}

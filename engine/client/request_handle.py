@@ -1,21 +1,24 @@
-"""One call to the engine."""
+"""Follows one call to the engine, from its prompts to its last output."""
 
+import concurrent.futures
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputQueue
-from continuo.engine.orchestrator.base import Pause
 from continuo.engine.ray_cluster import joined_ray
+from continuo.managers.cluster.commands import Pause
 from continuo.managers.collector import OutputCollector
 from continuo.managers.messages import Abort, Request, Submit
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import Params
 from continuo.managers.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a start-up imports it later, once the children are running
     from continuo.engine.client.input_processor import InputProcessor
 
 
@@ -25,79 +28,72 @@ class RequestContext(NamedTuple):
     connection: EngineConnection
     inputs: "InputProcessor"
     vocabulary: Vocabulary
-    routes_shape: tuple[int, int]  # layers and experts, for each token
+    routes_shape: tuple[int, int]  # of one token's routed experts
     ray_address: str | None
 
 
 class RequestHandle:
     """One call's requests, from before they are tokenised until their last piece is read."""
 
-    collector: OutputCollector  # there once `start` has returned
+    collector: OutputCollector  # there once the call has started
     requests: Sequence[Request] = ()
 
-    def __init__(self, context: Any, prompts: Sequence[Any], params: Sequence[Params]) -> None:
-        old = context
-        if not isinstance(context, RequestContext):
-            connection = EngineConnection(old.orchestrator, old.outputs, lambda: old.is_asleep)
-            connection._pid = getattr(old, "_pid", connection._pid)
-            context = RequestContext(
-                connection, old.tokenizer, old.vocabulary, old.shape.routes_shape, old.settings.ray_address
-            )
-        self._context: RequestContext = context
-        client = self._context.connection
-        self._client: EngineConnection = client
-        self.request_id: str = client.new_request_id()
+    def __init__(self, context: RequestContext, prompts: Sequence[Any], params: Sequence[Params]) -> None:
+        self._context = context
+        self._connection = context.connection
+        self._prompts = prompts
+        self._params = params
+        self.request_id = self._connection.new_request_id()
         self.mailbox = OutputQueue()
-        self._began = time.monotonic()
-        self._prompts, self._params = prompts, params
-        self._sequence_ids: list[int] = []
         self.is_aborted = False
+        self._arrived = time.monotonic()
+        self._startup: Iterator[Future[Any]] | None = None
+        self._advancing = threading.RLock()
+        self._sequence_ids: list[int] = []
         self._aborted_prompts: list[int] = []
-        if old is not context:
-            old.calls[self.request_id] = self
+        self._ray_outputs: set[int] = set()  # the outputs whose routed experts go to Ray, by index
+        self._ray: Any = None
 
     def start(self) -> None:
-        """Checks every prompt, then submits them all. It may run on any thread, and race with `abort`."""
-        client = self._client
-        client.check_alive()
-        with client.report_rejection():
-            self.requests = requests = self._prepare()
-        self.collector = self._new_collector()
-        for result, prompt in zip(self.collector.results, self._prompts, strict=True):
-            result.prompt = prompt if isinstance(prompt, str) else None
-        self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
-        client.outputs.metrics.open(requests, self._began)
-        client.outputs.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
+        """Checks every prompt, then submits them all. It blocks, may run on any thread, and may race with `abort`."""
         try:
-            client.send(Submit(requests))
-        except BaseException:  # such as Ctrl-C, which may have come before the send or after it
+            while blocker := self.advance():
+                concurrent.futures.wait([blocker])
+        except BaseException:  # such as Ctrl-C during the wait
             self.abort()
-            for sequence_id in self._sequence_ids:
-                client.outputs.routes.pop(sequence_id, None)
-                client.outputs.metrics.forget(sequence_id)
             raise
-        if self.is_aborted:
-            self.abort()
-        for index in self._aborted_prompts.copy():
-            self.abort_prompt(index)
-        client.check_alive()  # a failure just now may have missed these routes
+
+    def advance(self) -> Future[Any] | None:
+        """Does as much of `start` as it can without waiting for another process.
+
+        Returns a future to wait for before the next call, or None once the requests are submitted. An event loop
+        uses this, so that requests which wait for the grammar checker hold none of its threads.
+        """
+        with self._advancing:
+            if self._startup is None:
+                self._startup = self._start_in_steps()
+            try:
+                return next(self._startup, None)
+            except BaseException:
+                self._startup = None  # a spent generator would make the next call look like a success
+                raise
 
     def abort(self) -> None:
-        """Unfinished outputs end with the reason `abort`. A late or repeated abort does nothing."""
+        """Ends the unfinished outputs with the reason `abort`. A late or repeated abort does nothing."""
         self.is_aborted = True
         self._abort(self._sequence_ids)
 
     def abort_prompt(self, index: int) -> None:
+        """Ends the outputs of one of the call's prompts."""
         self._aborted_prompts.append(index)
-        self._abort([choice.sequence_id for request in self.requests[index : index + 1] for choice in request.choices])
-
-    def _abort(self, sequence_ids: list[int]) -> None:
-        if live := [sequence_id for sequence_id in sequence_ids if sequence_id in self._client.outputs.routes]:
-            self._client.send(Abort(live))
+        if index < len(self.requests):
+            self._abort([choice.sequence_id for choice in self.requests[index].choices])
 
     def bound_unread(self, most: int) -> None:
-        """While more pieces than this are unread, the call's sequences leave the worker."""
-        send, sequence_ids = self._client.send, self._sequence_ids
+        """Takes the call's sequences out of the worker while more than `most` pieces are unread."""
+        # The callback must not hold the handle, which would then live as long as its queue.
+        send = self._connection.send
+        sequence_ids = self._sequence_ids
         self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
 
     def wake_every(self, num_pieces: int) -> None:
@@ -109,38 +105,80 @@ class RequestHandle:
         return not self.collector.num_unfinished
 
     def poll(self) -> list[Delta]:
-        """What has arrived. If nothing has, `mailbox.wake` will be called when something does."""
+        """Returns the deltas that have arrived. If there are none, the queue's `wake` is called when some do."""
         pieces = self.mailbox.take()
-        if not pieces and not self.finished:
-            self._client.check_alive()
-        elif not pieces:
-            self.collector.raise_any_failure()  # only now, so that the other outputs are whole
+        if not pieces:
+            if self.finished:
+                self.collector.raise_any_failure()  # only now, so that the other outputs are whole
+            else:
+                self._connection.check_alive()
         return self.collector.add(pieces)
 
     def has_exports(self, deltas: list[Delta]) -> bool:
-        return bool(self._exported) and any(own.finish_reason and own.index in self._exported for own in deltas)
+        """Returns whether `export` has work to do for these deltas."""
+        return bool(self._ray_outputs) and any(map(self._is_exported, deltas))
 
     def export(self, deltas: list[Delta], collector: OutputCollector | None = None) -> None:
         """Puts routed experts into Ray's object store, where that was asked for. It blocks."""
-        for delta in deltas:
-            if delta.finish_reason and delta.index in self._exported:
-                try:
-                    delta.routed_experts = self._ray.put(delta.routed_experts)
-                except Exception as error:  # Ray's share no base class with its transport's
-                    raise EngineError(f"the routed experts could not be given to Ray: {error}") from error
-                (collector or self.collector).outputs[delta.index].routed_experts = delta.routed_experts
+        outputs = (collector or self.collector).outputs
+        for delta in filter(self._is_exported, deltas):
+            try:
+                delta.routed_experts = self._ray.put(delta.routed_experts)
+            except Exception as error:  # Ray's errors share no base class with its transport's
+                raise EngineError(f"the routed experts could not be given to Ray: {error}") from error
+            outputs[delta.index].routed_experts = delta.routed_experts
 
-    def _prepare(self) -> list[Request]:
-        if self._client.is_asleep():
+    def _is_exported(self, delta: Delta) -> bool:
+        return delta.finish_reason is not None and delta.index in self._ray_outputs
+
+    def _start_in_steps(self) -> Iterator[Future[Any]]:
+        self._connection.check_alive()
+        with self._connection.report_rejection():
+            requests = yield from self._prepare()
+        self.requests = requests
+        self.collector = self._new_collector()
+        for result, prompt in zip(self.collector.results, self._prompts, strict=True):
+            result.prompt = prompt if isinstance(prompt, str) else None
+        self._submit(requests)
+
+    def _prepare(self) -> Generator[Future[Any], None, list[Request]]:
+        if self._connection.is_asleep():
             raise AsleepError
-        requests = self._context.inputs.prepare(self._prompts, self._params)
+        requests = yield from self._context.inputs.prepare(self._prompts, self._params)
         forms = [request.sampling.routed_experts for request in requests for _ in request.choices]
-        self._exported = {index for index, form in enumerate(forms) if form == "ray"}
-        try:
-            self._ray: Any = joined_ray(self._context.ray_address) if self._exported else None
-        except ValueError as error:
-            raise InvalidRequestError(str(error), "return_routed_experts") from None
+        self._ray_outputs = {index for index, form in enumerate(forms) if form == "ray"}
+        if self._ray_outputs:
+            try:
+                self._ray = joined_ray(self._context.ray_address)
+            except ValueError as error:
+                raise InvalidRequestError(str(error), "return_routed_experts") from None
         return requests
+
+    def _submit(self, requests: list[Request]) -> None:
+        outputs = self._connection.outputs
+        self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
+        outputs.metrics.open(requests, self._arrived)
+        outputs.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
+        try:
+            self._connection.send(Submit(requests))
+        except BaseException:  # such as Ctrl-C, which may have come before the send or after it
+            self.abort()
+            for sequence_id in self._sequence_ids:
+                outputs.routes.pop(sequence_id, None)
+                outputs.metrics.forget(sequence_id)
+            raise
+        # An abort that came before the send had nothing to stop.
+        if self.is_aborted:
+            self._abort(self._sequence_ids)
+        for index in self._aborted_prompts.copy():
+            self.abort_prompt(index)
+        self._connection.check_alive()  # a failure just now may have missed these routes
+
+    def _abort(self, sequence_ids: list[int]) -> None:
+        routes = self._connection.outputs.routes
+        unfinished = [sequence_id for sequence_id in sequence_ids if sequence_id in routes]
+        if unfinished:
+            self._connection.send(Abort(unfinished))
 
     def _new_collector(self) -> OutputCollector:
         return OutputCollector(self.request_id, self.requests, self._context.vocabulary, self._context.routes_shape)

@@ -9,7 +9,8 @@ import contextlib
 import reprlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +18,10 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from continuo.configs.errors import InvalidRequestError, SessionError
+from continuo.configs.settings import EngineSettings
+from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputQueue
-from continuo.engine.client.request_handle import RequestHandle
+from continuo.engine.client.request_handle import RequestContext, RequestHandle
 from continuo.managers.messages import Request, TextPiece
 from continuo.managers.outputs import Result
 from continuo.managers.sampling_params import Params, given_values
@@ -26,17 +29,17 @@ from continuo.managers.turns import History, Turn, tools_of
 from continuo.managers.validation import Fields
 
 _REMEMBERED_ENDS = 65536
-_LONGEST_ID = 256
-_MOST_UNFINISHED_BYTES = 3  # of a character in UTF-8
+_MAX_ID_CHARS = 256
+_MAX_UNFINISHED_BYTES = 3  # of a character in UTF-8
 _SWEEP_INTERVAL_S = 1.0
 
 
 @dataclass(slots=True)
 class SessionState:
     id: str
-    timeout: float
+    timeout: float  # in seconds, where 0 is never
     history: History = field(default_factory=History)
-    turn: "TurnCall | None" = None  # the latest
+    turn: "TurnHandle | None" = None  # the latest
     idle_since: float = field(default_factory=time.monotonic)
 
     @property
@@ -45,29 +48,33 @@ class SessionState:
         return is_idle and 0 < self.timeout < time.monotonic() - self.idle_since
 
 
-class _LoggingMailbox(OutputQueue):
-    """The history must not depend on whether anybody reads the stream."""
+class _RecordingQueue(OutputQueue):
+    """A queue that also keeps every piece, so that the history does not depend on whether anybody reads them."""
 
-    def __init__(self, note_end: Callable[[], None]) -> None:
+    def __init__(self, on_finish: Callable[[], None]) -> None:
         super().__init__()
-        self.log: list[TextPiece] = []
-        self._note_end = note_end
+        self.recorded: list[TextPiece] = []
+        self._on_finish = on_finish
 
     def put(self, piece: TextPiece) -> None:
-        self.log.append(piece)
+        self.recorded.append(piece)
         if piece.ending:
-            self._note_end()  # first, so that a reader who sees the end finds the session free
+            self._on_finish()  # first, so that a reader who sees the end finds the session free
         super().put(piece)
 
 
-class TurnCall(RequestHandle):
-    def __init__(self, client: Any, session: SessionState, prompt: Any, params: Params) -> None:
-        super().__init__(client, [], [params])
-        self.mailbox = self._logging = _LoggingMailbox(self._note_end)
-        self._session, self._prompt, self._earlier = session, [] if prompt is None else prompt, session.turn
-        self._over: concurrent.futures.Future[Any] = self._client.outputs.new_future()
-        self._starting = threading.Lock()
-        self._has_begun = False
+class TurnHandle(RequestHandle):
+    """One turn of a session. When it finishes, its prompt and its output become the session's history."""
+
+    def __init__(self, context: RequestContext, session: SessionState, prompt: Any, params: Params) -> None:
+        super().__init__(context, [], [params])
+        queue = _RecordingQueue(self._on_finish)
+        self.mailbox = queue
+        self._pieces = queue.recorded
+        self._session = session
+        self._prompt = [] if prompt is None else prompt
+        self._earlier_turn = session.turn
+        self._over = context.connection.outputs.new_future()
         self._tools = frozenset[str]()
         self._refusal: BaseException | None = None
 
@@ -75,137 +82,152 @@ class TurnCall(RequestHandle):
     def is_over(self) -> bool:
         return self._over.done()
 
-    def start(self) -> None:
-        """Its reader and `outcome` may both call it."""
-        with self._starting:
-            if not self._has_begun:
-                self._has_begun = True
-                try:
-                    self._wait_for_earlier()
-                    self._prompts = [Turn(self._prompt, self._session.history)]
-                    super().start()
-                except BaseException as error:
-                    self._refusal = error
-                    self._release()
-        if self._refusal:
-            raise self._refusal
+    def advance(self) -> Future[Any] | None:
+        """See `RequestHandle.advance`. The turn's reader and `outcome` may both call it, and get the same error."""
+        with self._advancing:
+            if self._refusal:
+                raise self._refusal
+            try:
+                return super().advance()
+            except BaseException as error:
+                self._refusal = error
+                self._release()
+                raise
 
     def abort(self) -> None:
-        if not self._has_begun:  # an async stream that was never read leaves no trace
+        """Aborts the turn. One that was not yet submitted leaves no trace, since nobody may be left to start it."""
+        if not self._sequence_ids:
             self._release()
         super().abort()
 
     def stop(self) -> None:
-        """Unlike `abort`, it keeps the prompt of a turn that has yet to start. It never blocks."""
+        """Aborts the turn, but keeps the prompt of one that has yet to start. It never blocks."""
         super().abort()
 
     def outcome(self) -> Result | None:
-        """After `stop`. It blocks until the turn is over, and its reader gets the same output."""
+        """Blocks until a stopped turn is over, and returns the same output that its reader gets."""
         if not self.is_over:
             with contextlib.suppress(InvalidRequestError):
                 self.start()
         self._over.result()
-        if not (log := self._logging.log) or not log[-1].ending:
+        if not self._pieces or not self._pieces[-1].ending:
             return None
         collector = self._new_collector()
-        self.export(collector.add(log), collector)
+        self.export(collector.add(self._pieces), collector)
         collector.raise_any_failure()
         return collector.results[0]
 
     def settle(self) -> None:
-        """If it has been aborted, waits for its last tokens."""
-        if self.is_aborted and self._has_begun:
+        """Waits for the turn's last tokens, if it has been aborted."""
+        if self.is_aborted and self._startup is not None:
             concurrent.futures.wait([self._over])
 
-    def _prepare(self) -> list[Request]:
-        (request,) = super()._prepare()
+    def _start_in_steps(self) -> Iterator[Future[Any]]:
+        # An earlier turn that is not over was aborted, and its last tokens are on their way.
+        while earlier := self._earlier_turn:
+            while not earlier.is_over:
+                yield earlier._over
+            earlier._over.result()  # it raises if the engine failed
+            self._earlier_turn = earlier._earlier_turn
+        self._prompts = [Turn(self._prompt, self._session.history)]
+        yield from super()._start_in_steps()
+
+    def _prepare(self) -> Generator[Future[Any], None, list[Request]]:
+        (request,) = yield from super()._prepare()
         self._tools = self._session.history.tools | tools_of(self._prompt)
-        text = replace(request.text, earlier_token_ids=tuple(request.prompt_token_ids[-_MOST_UNFINISHED_BYTES:]))
+        text = replace(request.text, earlier_token_ids=tuple(request.prompt_token_ids[-_MAX_UNFINISHED_BYTES:]))
         return [replace(request, session=self._session.id, text=text)]
 
-    def _wait_for_earlier(self) -> None:
-        """Those were aborted, and their last tokens are on their way."""
-        while self._earlier:
-            self._earlier._over.result()
-            self._earlier = self._earlier._earlier
-
-    def _note_end(self) -> None:
-        (request,), log = self.requests, self._logging.log
-        if not self.is_over and log[-1].ending and not log[-1].ending.error:
-            made = [piece.token_id for piece in log if piece.token_id is not None]
-            self._session.history = History(request.prompt_token_ids + made, request.extras.images, self._tools)
+    def _on_finish(self) -> None:
+        (request,) = self.requests
+        finish = self._pieces[-1].ending
+        if not self.is_over and finish and not finish.error:
+            output_ids = [piece.token_id for piece in self._pieces if piece.token_id is not None]
+            self._session.history = History(request.prompt_token_ids + output_ids, request.extras.images, self._tools)
         self._release()
 
     def _release(self) -> None:
+        """Frees the session for its next turn."""
         self._session.idle_since = time.monotonic()
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self._over.set_result(None)
 
 
 class Sessions:
-    """Safe from several threads."""
+    """An engine's open sessions. Safe from several threads."""
 
-    def __init__(self, connection: Any, settings: Any = None, can_expire: bool = True) -> None:
-        self._client = connection
-        self._settings = settings or connection.settings
-        self._can_expire = can_expire if settings else not connection.is_in_lockstep
-        self._new_id = connection.new_request_id if settings else connection.orchestrator.new_request_id
+    def __init__(self, connection: EngineConnection, settings: EngineSettings, can_expire: bool) -> None:
+        """`can_expire` is false for SPMD ranks in lockstep, whose clocks would disagree."""
+        self._connection = connection
+        self._default_timeout = settings.session_timeout
+        self._max_sessions = settings.max_sessions
+        self._can_expire = can_expire
         self._open: dict[str, SessionState] = {}
-        self._ended: LRUCache[str, str] = LRUCache(_REMEMBERED_ENDS)  # with how
-        self._lock, self._swept_at = threading.RLock(), 0.0
+        self._how_ended: LRUCache[str, str] = LRUCache(_REMEMBERED_ENDS)
+        self._lock = threading.RLock()
+        self._swept_at = 0.0
 
     def __len__(self) -> int:
         return len(self._open)
 
     def open(self, session_id: str | None = None, timeout: Any = None) -> SessionState:
-        settings = self._settings
-        self._client.check_alive()
-        given = Fields({"timeout": settings.session_timeout if timeout is None else timeout, "session_id": session_id})
-        seconds = given.number("timeout", 0, 0, 1e9) * self._can_expire  # ranks' clocks would differ
-        name = given.text("session_id", _LONGEST_ID) if session_id else self._new_id()
+        """Opens a session, under a new id unless one is given."""
+        self._connection.check_alive()
+        if timeout is None:
+            timeout = self._default_timeout
+        fields = Fields({"timeout": timeout, "session_id": session_id})
+        seconds = fields.number("timeout", 0, 0, 1e9)
+        if not self._can_expire:
+            seconds = 0.0
+        name = fields.text("session_id", _MAX_ID_CHARS) if session_id else self._connection.new_request_id()
         with self._lock:
-            self.sweep(at_once=len(self._open) >= settings.max_sessions or name in self._open)
+            self.sweep(at_once=len(self._open) >= self._max_sessions or name in self._open)
             if name in self._open:
                 raise SessionError(f"the session {reprlib.repr(name)} is open already", "session_exists")
-            if len(self._open) >= settings.max_sessions:
-                raise SessionError(
-                    f"{len(self._open)} sessions are open (--max-sessions); end one", "too_many_sessions"
-                )
+            if len(self._open) >= self._max_sessions:
+                message = f"{len(self._open)} sessions are open (--max-sessions); end one"
+                raise SessionError(message, "too_many_sessions")
             self._open[name] = SessionState(name, seconds)
             return self._open[name]
 
     def find(self, session_id: str) -> SessionState:
+        """Returns an open session, or raises a `SessionError` that says what became of it."""
         if not isinstance(session_id, str):
             raise InvalidRequestError(f"a session's id is a string, not {type(session_id).__name__}", "session_id")
         with self._lock:
             self.sweep(at_once=session_id in self._open and self._open[session_id].has_expired)
             if session := self._open.get(session_id):
                 return session
-            shown = repr(str(session_id)[:_LONGEST_ID])
-            if how := self._ended.get(session_id):
+            shown = repr(str(session_id)[:_MAX_ID_CHARS])
+            if how := self._how_ended.get(session_id):
                 raise SessionError(f"the session {shown} {how}", "session_ended")
             raise SessionError(f"there is no session {shown}", "session_not_found")
 
-    def begin_turn(self, session_id: str, prompt: Any, params: Params, context: Any = None) -> TurnCall:
-        if given_values(params).get("n", 1) != 1:
+    def begin_turn(self, session_id: str, prompt: Any, params: Params, context: RequestContext) -> TurnHandle:
+        """Returns the handle of a session's next turn, which has yet to be started."""
+        values = given_values(params)
+        if values.get("n", 1) != 1:
             raise InvalidRequestError("a session has one history, so n must be 1", "n")
-        if "truncate_prompt_tokens" in given_values(params):
+        if "truncate_prompt_tokens" in values:
             raise InvalidRequestError("a session's history cannot be truncated", "truncate_prompt_tokens")
         with self._lock:
             session = self.find(session_id)
             if session.turn and not (session.turn.is_over or session.turn.is_aborted):
                 message = f"the session {session_id!r} is busy with a turn; wait for it, or cancel it"
                 raise SessionError(message, "session_busy")
-            session.turn = TurnCall(context or self._client, session, prompt, params)
+            session.turn = TurnHandle(context, session, prompt, params)
             return session.turn
 
     def cancel(self, session_id: str) -> Callable[[], Result | None]:
-        """The function returned waits for the turn's output."""
-        if turn := self.find(session_id).turn:
-            turn.stop()
-        return turn.outcome if turn else lambda: None
+        """Stops a session's latest turn, and returns a function that waits for that turn's output."""
+        turn = self.find(session_id).turn
+        if turn is None:
+            return lambda: None
+        turn.stop()
+        return turn.outcome
 
     def end(self, session_id: str) -> None:
+        """Aborts any turn, and closes the session."""
         with self._lock:
             session = self.find(session_id)
             if session.turn:
@@ -213,12 +235,15 @@ class Sessions:
             self._forget(session, "has ended")
 
     def sweep(self, at_once: bool = False) -> None:
+        """Closes the sessions that have expired. Unless `at_once`, it looks at most once a second."""
         with self._lock:
             if at_once or time.monotonic() - self._swept_at > _SWEEP_INTERVAL_S:
                 self._swept_at = time.monotonic()
-                for session in [session for session in self._open.values() if session.has_expired]:
+                expired = [session for session in self._open.values() if session.has_expired]
+                for session in expired:
                     self._forget(session, f"has expired, after {session.timeout:g} s idle (--session-timeout)")
 
     def _forget(self, session: SessionState, how: str) -> None:
         del self._open[session.id]
-        self._ended[session.id], session.turn = how, None
+        self._how_ended[session.id] = how
+        session.turn = None

@@ -22,11 +22,11 @@ def decode_unterminated(data: bytes) -> Image.Image | None:
     if is_progressive and not _has_every_scan(data, len(header.getbands())):
         return None
     # A sequential decoder stops at its last row. A progressive one shows nothing before the marker.
-    ending = _END_MARKER if is_progressive else b""
+    trailer = _END_MARKER if is_progressive else b""
     try:
-        image = _open(data + _FILLERS[0] + ending)
+        image = _open(data + _FILLERS[0] + trailer)
         pixels = image.tobytes()
-        is_whole = all(_open(data + filler + ending).tobytes() == pixels for filler in _FILLERS[1:])
+        is_whole = all(_open(data + filler + trailer).tobytes() == pixels for filler in _FILLERS[1:])
     except OSError:
         return None
     return image if is_whole else None
@@ -37,7 +37,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _has_every_scan(data: bytes, num_components: int) -> bool:
-    """Says whether a progressive file has begun a scan for the lowest bit of every coefficient."""
+    """Returns whether a progressive file has begun a scan for the lowest bit of every coefficient."""
     finished: set[tuple[int, int]] = set()
     for found in _SCAN_START.finditer(data):
         length = found[0][-1] - 2
@@ -45,7 +45,7 @@ def _has_every_scan(data: bytes, num_components: int) -> bool:
         if len(header) < length:
             return False
         first, last, bits = header[-3:]
-        is_sequential = first == 0 and last > 0  # a thumbnail's
+        is_sequential = first == 0 and last > 0  # such a scan belongs to an embedded thumbnail
         if bits & 0xF == 0 and not is_sequential:
             indices = range(first, min(last + 1, _COEFFICIENTS))
             finished.update((component, index) for component in header[1:-3:2] for index in indices)

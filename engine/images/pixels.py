@@ -23,7 +23,7 @@ _TURNS = {  # by EXIF orientation
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Reads only the header."""
+    """Opens an image file, reading only its header."""
     return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
@@ -33,14 +33,15 @@ def decode(data: bytes) -> Image.Image:
     try:
         image.load()
     except OSError:
-        if image.format not in ("JPEG", "MPO") or (whole := decode_unterminated(data)) is None:
+        whole = decode_unterminated(data) if image.format in ("JPEG", "MPO") else None
+        if whole is None:
             raise
         image = whole
     return upright_rgb(image)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """As a viewer would show it: turned as its camera says, and on white where it is transparent."""
+    """Returns an image as a viewer would show it: turned as its camera says, and on white where it is transparent."""
     image.load()  # a PNG's metadata may follow its pixels
     turn = _turn_of(image)
     if image.mode.startswith("I;16"):
@@ -53,7 +54,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    """Reads only the orientation. Pillow's `exif_transpose` also writes the other tags, and fails on odd ones."""
+    """Returns the turn that EXIF asks for. Pillow's `exif_transpose` also rewrites other tags, and fails on some."""
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Pillow's parser raises errors of many types on junk
@@ -64,14 +65,16 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Scales 16-bit grey, which Pillow's conversion would clip to white."""
     values = np.asarray(image)
     grey = Image.fromarray((values >> 8).astype(np.uint8))
-    if (transparent := image.info.get("transparency")) is not None:
+    transparent = image.info.get("transparency")
+    if transparent is not None:
         grey.putalpha(Image.fromarray(values != transparent))
     return grey
 
 
 def tiles_of(data: bytes, vision: Vision) -> NDArray[np.uint8]:
-    """[tiles, side, side, 3]: the grid's, row by row, and then the whole image."""
-    image, side = decode(data), vision.tile_size
+    """Returns [tiles, side, side, 3]: the grid's tiles row by row, and then the whole image."""
+    image = decode(data)
+    side = vision.tile_size
     rows, columns = grid_of(*image.size, vision)
     for size in resizes(*image.size, vision):
         image = image.resize(size, vision.resample)

@@ -11,22 +11,24 @@ from PIL import Image, UnidentifiedImageError
 
 from continuo.configs.limits import MAX_IMAGE_BYTES
 from continuo.engine.images.pixels import FORMATS, decode, open_image, upright_rgb
-from continuo.managers.chat.images import Picture
+from continuo.managers.needs import ImageFile
 
-_FETCH_SECONDS, _MOST_REDIRECTS = 15, 5
+_FETCH_SECONDS = 15
+_MAX_REDIRECTS = 5
 
 
 class ImageReader:
-    """Safe from several threads. Whatever is wrong with an image is a `ValueError`."""
+    """Reads and checks images. Whatever is wrong with one is a `ValueError`. Safe from several threads."""
 
-    def __init__(self, domains: Collection[str], most_pixels: int) -> None:
-        self._domains, self._most_pixels = domains, most_pixels
+    def __init__(self, domains: Collection[str], max_pixels: int) -> None:
+        self._domains = domains
+        self._max_pixels = max_pixels
 
-    def __call__(self, source: Any) -> Picture:
+    def __call__(self, source: Any) -> ImageFile:
         try:
             data = self._bytes_of(source)
             self._check_size(open_image(data))
-            return Picture(data, *decode(data).size)  # decoded now, so that a damaged one is refused here
+            return ImageFile(data, *decode(data).size)  # decoded now, so that a damaged one is refused here
         except UnidentifiedImageError:
             raise ValueError(f"it is not in one of the formats {', '.join(FORMATS)}") from None
         except Image.DecompressionBombError:
@@ -35,14 +37,15 @@ class ImageReader:
             raise ValueError(f"it is damaged: {error}") from None
 
     def _check_size(self, image: Image.Image) -> None:
-        if not 0 < image.width * image.height <= self._most_pixels:
+        if not 0 < image.width * image.height <= self._max_pixels:
             size = f"{image.width} by {image.height}"
-            raise ValueError(f"it has {size} pixels, and the limit is {self._most_pixels} in all (--max-image-pixels)")
+            raise ValueError(f"it has {size} pixels, and the limit is {self._max_pixels} in all (--max-image-pixels)")
 
     def _bytes_of(self, source: Any) -> bytes:
         if isinstance(source, Image.Image):
             self._check_size(source)
-            upright_rgb(source).save(file := io.BytesIO(), "PNG", compress_level=1)
+            file = io.BytesIO()
+            upright_rgb(source).save(file, "PNG", compress_level=1)
             return file.getvalue()
         if not isinstance(source, str):
             raise ValueError(f"it must be a URL or a PIL image, not {type(source).__name__}")
@@ -52,7 +55,7 @@ class ImageReader:
         if not header.lower().endswith(";base64"):
             raise ValueError("a data: URL must be like data:image/png;base64,…")
         try:
-            return base64.b64decode("".join(payload.split()) + "==", altchars=b"-_")
+            return base64.b64decode(payload, altchars=b"-_")
         except ValueError as error:
             raise ValueError(f"its base64 is not valid: {error}") from None
 
@@ -61,17 +64,17 @@ class ImageReader:
         try:
             url = self._allowed(httpx.URL(address))
             with httpx.Client(timeout=_FETCH_SECONDS, headers={"Accept-Encoding": "identity"}) as client:
-                for _ in range(_MOST_REDIRECTS + 1):
+                for _ in range(_MAX_REDIRECTS + 1):
                     with client.stream("GET", url) as reply:
                         if not reply.next_request:
                             return _body(reply, deadline)
                         url = self._allowed(reply.next_request.url)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ValueError(f"it could not be fetched: {error}") from None
-        raise ValueError(f"it was redirected more than {_MOST_REDIRECTS} times")
+        raise ValueError(f"it was redirected more than {_MAX_REDIRECTS} times")
 
     def _allowed(self, url: httpx.URL) -> httpx.URL:
-        """The parsed URL that is checked is the very one that is fetched."""
+        """Returns the URL if it may be fetched. It is checked as parsed, so the fetch cannot read it differently."""
         if url.scheme not in ("http", "https"):
             raise ValueError("it must be a data: URL, or an http or https one at a host in --allowed-media-domains")
         if url.host.lower() not in self._domains:

@@ -13,7 +13,7 @@ from continuo.managers.plugins import SPEECH_RATE, Audio
 
 OUTPUT_RATE = 24_000  # OpenAI's
 _SILENCE_S = 0.25  # what a text with nothing to say sounds like
-_MOST_CHANNELS = 8  # FFmpeg knows no way to mix more down
+_MAX_CHANNELS = 8  # FFmpeg knows no way to mix more down
 # Each format's container, codec and media type.
 FORMATS = {
     "mp3": ("mp3", "libmp3lame", "audio/mpeg"),
@@ -31,8 +31,9 @@ _ONLY_MEDIA = {
 
 
 def decode(data: bytes, most_seconds: float) -> bytes:
-    """At the rate that transcription takes."""
-    pcm, resampler = bytearray(), Resampler(SPEECH_RATE)
+    """Returns an audio file's PCM, at the rate that transcription takes."""
+    pcm = bytearray()
+    resampler = Resampler(SPEECH_RATE)
     try:
         with av.open(io.BytesIO(data), "r", container_options=_ONLY_MEDIA, metadata_errors="ignore") as container:
             if not container.streams.audio:
@@ -54,54 +55,66 @@ def decode(data: bytes, most_seconds: float) -> bytes:
 
 
 def _sound_frames(container: Any) -> Iterator[Any]:
-    """Like a player, it skips damaged packets, such as a cut-off end or the tag between two joined files."""
-    stream, damage, has_frames = container.streams.audio[0], None, False
+    """Yields the first audio stream's frames. It skips damaged packets, such as a cut-off end or a tag mid-file."""
+    stream = container.streams.audio[0]
+    damage = None
+    has_frames = False
     if stream.codec_context is None:
         raise InvalidRequestError("the file's audio is in a codec that is not known", "file")
-    if stream.channels > _MOST_CHANNELS:
-        raise InvalidRequestError(
-            f"the audio has {stream.channels} channels, and the limit is {_MOST_CHANNELS}", "file"
-        )
+    if stream.channels > _MAX_CHANNELS:
+        raise InvalidRequestError(f"the audio has {stream.channels} channels, and the limit is {_MAX_CHANNELS}", "file")
     for packet in container.demux(stream):
         try:
             frames = packet.decode()
         except av.FFmpegError as error:
-            damage, frames = error, []
-        has_frames |= bool(frames)
+            damage = error
+            continue
+        if frames:
+            has_frames = True
         yield from frames
     if damage and not has_frames:
         raise damage
 
 
 class Resampler:
+    """Converts a stream of audio to PCM at one rate. The source's format may change midway, as in joined files."""
+
     def __init__(self, rate: int) -> None:
-        self._rate, self._odd_byte = rate, b""
+        self._rate = rate
+        self._odd_byte = b""
         self._source: tuple[str, str, int] | None = None
         self._resampler: Any = None
 
     def feed(self, pcm: bytes, rate: int) -> bytes:
-        """A chunk may end in the middle of a sample."""
+        """Converts a chunk of PCM, which may end in the middle of a sample."""
         pcm = self._odd_byte + pcm
-        pcm, self._odd_byte = pcm[: len(pcm) & ~1], pcm[len(pcm) & ~1 :]
-        return self.convert(_frame(pcm, rate)) if pcm else b""
+        whole_length = len(pcm) - len(pcm) % 2
+        self._odd_byte = pcm[whole_length:]
+        return self.convert(_frame(pcm[:whole_length], rate)) if whole_length else b""
 
     def convert(self, frame: Any) -> bytes:
-        before, frame.pts = b"", None
-        if self._source != (source := (frame.format.name, frame.layout.name, frame.sample_rate)):  # as in joined files
+        """Converts one of PyAV's frames."""
+        frame.pts = None
+        before = b""
+        source = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if source != self._source:
             before = self.flush()
-            self._source, self._resampler = source, av.AudioResampler("s16", "mono", self._rate)
+            self._source = source
+            self._resampler = av.AudioResampler("s16", "mono", self._rate)
         return before + self._drain(frame)
 
     def flush(self) -> bytes:
-        rest, self._source = self._drain(None) if self._source else b"", None
+        """Returns the samples that the resampler still holds."""
+        rest = self._drain(None) if self._source else b""
+        self._source = None
         return rest
 
     def _drain(self, frame: Any) -> bytes:
-        return b"".join(own.to_ndarray().tobytes() for own in self._resampler.resample(frame))
+        return b"".join(resampled.to_ndarray().tobytes() for resampled in self._resampler.resample(frame))
 
 
 class _Sink:
-    """It cannot seek, so a container's header goes out first and is never rewritten."""
+    """A file in memory that cannot seek, so a container's header goes out first and is never rewritten."""
 
     def __init__(self) -> None:
         self.data = bytearray()
@@ -112,14 +125,17 @@ class _Sink:
 
 
 class Encoder:
-    """Each call returns the bytes that are ready to send."""
+    """Encodes a stream of audio in one of `FORMATS`. Each call returns the bytes that are ready to send."""
 
     def __init__(self, form: str, rate: int = OUTPUT_RATE) -> None:
         container, codec, self.media_type = FORMATS[form]
-        self._sink, self._rate, self._resampler, self._samples = _Sink(), rate, Resampler(rate), 0
-        options = {"flush_packets": "1", "fflags": "+bitexact"} | (
-            {"page_duration": "100000"} if form == "opus" else {}
-        )
+        self._sink = _Sink()
+        self._rate = rate
+        self._resampler = Resampler(rate)
+        self._samples = 0
+        options = {"flush_packets": "1", "fflags": "+bitexact"}
+        if form == "opus":
+            options["page_duration"] = "100000"  # microseconds; a page goes out only when it is full
         self._container: Any = av.open(self._sink, "w", container, container_options=options)
         self._stream: Any = self._container.add_stream(codec, rate, layout="mono")
 
@@ -137,9 +153,11 @@ class Encoder:
     def _encode(self, pcm: bytes) -> bytes:
         if pcm:
             frame = _frame(pcm, self._rate)
-            frame.pts, self._samples = self._samples, self._samples + frame.samples
+            frame.pts = self._samples
+            self._samples += frame.samples
             self._container.mux(self._stream.encode(frame))
-        ready, self._sink.data = bytes(self._sink.data), bytearray()
+        ready = bytes(self._sink.data)
+        self._sink.data.clear()
         return ready
 
 

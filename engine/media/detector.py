@@ -27,14 +27,15 @@ def _session() -> Any:
 
 
 class VoiceDetector:
-    """For one stream."""
+    """Detects speech in one stream, a frame at a time."""
 
     def __init__(self) -> None:
-        self._session, self._state = _session(), np.zeros((2, 1, 128), np.float32)
+        self._session = _session()
+        self._state = np.zeros((2, 1, 128), np.float32)
         self._window = np.zeros((1, _CONTEXT_SAMPLES + FRAME_SAMPLES), np.float32)
 
     def probability(self, frame: NDArray[Any]) -> float:
-        """That the next frame, of samples from -1 to 1, is speech."""
+        """Returns the probability that the next frame, of samples from -1 to 1, is speech."""
         self._window[0, :_CONTEXT_SAMPLES] = self._window[0, -_CONTEXT_SAMPLES:]
         self._window[0, _CONTEXT_SAMPLES:] = frame
         inputs = {"input": self._window, "state": self._state, "sr": np.array(SPEECH_RATE)}
@@ -48,7 +49,7 @@ def speech_probabilities(samples: NDArray[np.float32]) -> list[float]:
 
 
 def _at_one_loudness(samples: NDArray[np.float32]) -> list[float]:
-    """Gives each frame's probability. The detector would miss faint speech."""
+    """Returns each frame's probability after levelling its loudness, since the detector would miss faint speech."""
     frames = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
     peaks = np.pad(np.abs(frames).max(axis=1), _GAIN_FRAMES)
     nearby_peaks = np.lib.stride_tricks.sliding_window_view(peaks, 2 * _GAIN_FRAMES + 1).max(axis=1)

@@ -1,4 +1,4 @@
-"""ONNX Runtime, set up to share its cores and to report to nobody."""
+"""Opens ONNX Runtime sessions that neither spin on their cores nor send telemetry."""
 
 import os
 from pathlib import Path
@@ -12,6 +12,8 @@ import onnxruntime
 def open_session(path: Path, threads: int) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3  # errors only
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])

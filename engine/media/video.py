@@ -10,16 +10,20 @@ from continuo.managers.plugins import Picture
 
 
 def image_file(picture: Picture, form: str, quality: int) -> bytes:
-    _image(picture).save(file := io.BytesIO(), form, quality=quality)
+    file = io.BytesIO()
+    _image(picture).save(file, form, quality=quality)
     return file.getvalue()
 
 
 def mp4(frames: Sequence[Picture], fps: int) -> bytes:
     import av
 
-    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as container:
         stream: Any = container.add_stream("h264", fps, {"crf": "17"})
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, "yuv420p"
+        stream.width = frames[0].width
+        stream.height = frames[0].height
+        stream.pix_fmt = "yuv420p"
         for picture in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(_image(picture))))  # type: ignore[no-untyped-call]
         container.mux(stream.encode(None))

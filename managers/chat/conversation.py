@@ -9,7 +9,7 @@ from typing import Any
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.managers.chat.fields import CALL_FATES, MESSAGE_FATES, PART_FATES, check_fields, check_part_type
-from continuo.managers.chat.images import IMAGE_MARK
+from continuo.managers.chat.options import Timestamp
 from continuo.managers.validation import well_formed
 
 Message = dict[str, Any]
@@ -28,10 +28,11 @@ class Conversation:
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    now: Timestamp | None = None  # the request's time, for the template. The tokenizer manager sets it
 
 
 def plain_data(value: Any, name: str) -> Any:
-    """A copy in JSON's own types: a template is foreign code, and must not reach the caller's objects."""
+    """Returns a copy made of JSON's types. A template is foreign code, and must not reach the caller's objects."""
     try:
         return json.loads(well_formed(json.dumps(value, ensure_ascii=False, default=_as_dict)))
     except (TypeError, ValueError, RecursionError) as error:
@@ -43,15 +44,17 @@ def _as_dict(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "model_dump"):  # such as a reply from the OpenAI client, sent back as history
         return value.model_dump()
-    hint = ", and only a vision model takes images" * type(value).__module__.startswith("PIL.")
+    is_image = type(value).__module__.startswith("PIL.")
+    hint = ", and only a vision model takes images" if is_image else ""
     raise TypeError(f"{type(value).__name__} is not one{hint}")
 
 
-def plain_messages(messages: Any) -> list[Message]:
+def plain_messages(messages: Any, image_mark: str) -> list[Message]:
+    """Checks messages, and returns copies whose content is one string."""
     plain = plain_data(messages, "messages")
     if not isinstance(plain, list) or not plain:
         raise InvalidRequestError("messages must be a list with at least one message", "messages")
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(plain)]
+    return [_plain_message(message, f"messages[{index}]", image_mark) for index, message in enumerate(plain)]
 
 
 def with_prefix(conversation: Conversation, messages: list[Message]) -> Conversation:
@@ -61,7 +64,7 @@ def with_prefix(conversation: Conversation, messages: list[Message]) -> Conversa
     return dataclasses.replace(conversation, continue_final_message=True)
 
 
-def _plain_message(given: Any, where: str) -> Message:
+def _plain_message(given: Any, where: str, image_mark: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str) or not given["role"]:
         raise InvalidRequestError(f"{where} must be an object with a role and content", "messages")
     check_fields(given, MESSAGE_FATES, where, "messages")
@@ -72,25 +75,29 @@ def _plain_message(given: Any, where: str) -> Message:
         raise InvalidRequestError(f"{where} has no content", "messages")
     if message["role"] == "assistant":
         _move_thoughts(message, where)
-    message["content"] = _text_of(message.get("content", ""), where)
+    message["content"] = _text_of(message.get("content", ""), where, image_mark)
     if refusal := message.pop("refusal", None):
         message["content"] = "\n".join(filter(None, [message["content"], _text_of(refusal, where)]))
     if "reasoning" in message:
         if not isinstance(message["reasoning"], str):
             raise InvalidRequestError(f"{where}.reasoning must be a string", "messages")
         message.setdefault("reasoning_content", message["reasoning"])  # the name that templates read
-    if not isinstance(calls := message.pop("tool_calls", []), list):
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
         raise InvalidRequestError(f"{where}.tool_calls must be a list", "messages")
     if "function_call" in message:
         calls = _with_older_call(calls, message.pop("function_call"))
-    return message | {"tool_calls": [_plain_call(call, where) for call in calls]} if calls else message
+    if calls:
+        message["tool_calls"] = [_plain_call(call, where) for call in calls]
+    return message
 
 
 def _move_thoughts(message: Message, where: str) -> None:
     """Moves reasoning from the content's parts to the field where templates look for it."""
     if not isinstance(message.get("content"), list):
         return
-    parts, thoughts = [], []
+    parts = []
+    thoughts = []
     for index, part in enumerate(message["content"]):
         if isinstance(part, dict) and part.get("type") in _THOUGHTS:
             check_fields(part, PART_FATES, f"{where}.content[{index}]", "messages")
@@ -103,7 +110,7 @@ def _move_thoughts(message: Message, where: str) -> None:
 
 
 def _with_older_call(calls: list[Any], function: Any) -> list[Any]:
-    """Some clients repeat one of `tool_calls` in `function_call`."""
+    """Adds a message's `function_call` to its calls, unless it repeats one of them, as some clients have it do."""
     names = [call["function"].get("name") for call in calls if _has_function(call)]
     if calls and (not isinstance(function, dict) or function.get("name") in names):
         return calls
@@ -125,13 +132,14 @@ def _plain_call(call: Any, where: str) -> dict[str, Any]:
     return {**call, "function": call["function"] | {"arguments": arguments}}
 
 
-def _text_of(content: Any, where: str) -> str:
+def _text_of(content: Any, where: str, image_mark: str | None = None) -> str:
+    """Joins the texts of a message's parts. A newline goes between two of them, but not beside an image."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidRequestError(f"{where}.content must be a string or a list of parts", "messages")
     texts = [_text_of_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
-    gaps = ["" if IMAGE_MARK in pair else "\n" for pair in itertools.pairwise(texts)]
+    gaps = ["" if image_mark in pair else "\n" for pair in itertools.pairwise(texts)]
     return "".join(itertools.chain(*itertools.zip_longest(texts, gaps, fillvalue="")))
 
 

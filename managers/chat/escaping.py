@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.managers.chat.control_tokens import BREAK, ControlTokens, stand_in, without_breaks
+from continuo.managers.chat.control_tokens import ControlTokens
 from continuo.managers.chat.conversation import Message
 from continuo.managers.chat.template import template_words
 
 T = TypeVar("T")
 
-_MOST_BREAKS = 1 << 21  # each makes the text longer, and no context holds so many brackets
+_MAX_BREAKS = 1 << 21  # each makes the text longer, and no context holds so many brackets
 _AROUND_A_NAME = string.punctuation + string.whitespace + "\uff5c"
 _LONGEST_NAME = 256
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -24,11 +24,13 @@ _FIELDS = ("role", "content", "tool_calls", "tool_call_id", "id", "type", "funct
 
 
 class Escaper:
-    """Puts a `BREAK` wherever a string could be part of a control token. Safe to call from several threads."""
+    """Puts `Marks.token_break` wherever a string could be part of a control token. Safe from several threads."""
 
     def __init__(self, controls: ControlTokens, templates: Sequence[str], reply_markers: Sequence[str] = ()) -> None:
         """`reply_markers` are the tags of reasoning and tool calls, which a model writes of its own accord."""
-        self._controls, self._templates = controls, templates
+        self._controls = controls
+        self._marks = controls.marks
+        self._templates = templates
         self._reply_markers = frozenset(reply_markers)
         texts = {text.strip() for text in controls.texts.values()}
         self._characters = {text for text in texts if len(text) == 1}
@@ -44,8 +46,9 @@ class Escaper:
         return escaped
 
     def escape_messages(self, messages: list[Message], every_role: bool) -> list[Message]:
-        """Leaves what the operator and the model wrote, where `<think>` and its like are meant as tokens."""
-        walk, escaped = self._new_walk(), []
+        """Escapes messages, but not what the operator and the model wrote: there `<think>` is meant as a token."""
+        walk = self._new_walk()
+        escaped = []
         for message in self._with_echoes_broken(messages):
             kept = ["role"] if message["role"] in _ROLES else []
             if message["role"] in _TRUSTED_ROLES and not every_role:
@@ -54,9 +57,9 @@ class Escaper:
         return escaped
 
     def choose(self, plain: str, escaped: str) -> str:
-        """Picks between the renderings of the given and the escaped values: the first, if it has no token of theirs."""
+        """Returns the plain rendering if escaping changed none of its control tokens, or else the escaped one."""
         find = self._controls.pattern.findall
-        return plain if find(plain) == find(escaped) == find(without_breaks(escaped)) else escaped
+        return plain if find(plain) == find(escaped) == find(self._marks.without_breaks(escaped)) else escaped
 
     def _with_echoes_broken(self, messages: list[Message]) -> Iterator[Message]:
         """Keeps a token that a user spelled as text in later replies too, since a model may repeat it."""
@@ -64,7 +67,7 @@ class Escaper:
         spelled: set[str] = set()
 
         def break_if_spelled(found: re.Match[str]) -> str:
-            return _broken_up(found[0]) if found[0] in spelled else found[0]
+            return self._broken_up(found[0]) if found[0] in spelled else found[0]
 
         for message in messages:
             if message["role"] not in _TRUSTED_ROLES:
@@ -75,6 +78,7 @@ class Escaper:
             yield message
 
     def _new_walk(self) -> Callable[[Any], Any]:
+        """Returns a function that escapes JSON values, and counts their brackets against one limit."""
         count = 0
 
         def walk(value: Any) -> Any:
@@ -85,10 +89,11 @@ class Escaper:
                 return list(map(walk, value))
             if not isinstance(value, str) or value in self._words:
                 return value
-            if brackets := [bracket for bracket in self._brackets if bracket in value]:
+            brackets = [bracket for bracket in self._brackets if bracket in value]
+            if brackets:
                 count += sum(map(value.count, brackets))
-                if count > _MOST_BREAKS:
-                    message = f"the messages have over {_MOST_BREAKS} brackets, which is more than a prompt can hold"
+                if count > _MAX_BREAKS:
+                    message = f"the messages have over {_MAX_BREAKS} brackets, which is more than a prompt can hold"
                     raise InvalidRequestError(message, "messages", "context_length_exceeded")
             return self._escape_text(value, brackets)
 
@@ -96,26 +101,31 @@ class Escaper:
 
     def _escape_text(self, text: str, brackets: list[str]) -> str:
         if len(text) <= _LONGEST_NAME and _name_in(text) in self._names:  # a template may put it between brackets
-            solid = text.rstrip()
-            text = solid + BREAK + text[len(solid) :]
+            stripped = text.rstrip()
+            text = stripped + self._marks.token_break + text[len(stripped) :]
         if brackets:
             text = self._break_at(brackets, text)
             for phrase, broken in self._phrases:
                 text = text.replace(broken, phrase)
         if brackets or self._has_bare_words:
-            text = self._controls.pattern.sub(lambda found: _broken_up(found[0]), text)
+            text = self._controls.pattern.sub(lambda found: self._broken_up(found[0]), text)
         return text
 
     def _break_at(self, brackets: list[str], text: str) -> str:
         """Breaks at every bracket, since a template may join texts, trim them or cut a part out."""
         for bracket in brackets:
-            before = BREAK if bracket in self._closers else ""
-            after = BREAK if bracket in self._openers else ""
+            before = self._marks.token_break if bracket in self._closers else ""
+            after = self._marks.token_break if bracket in self._openers else ""
             text = text.replace(bracket, before + bracket + after)
         return text
 
+    def _broken_up(self, token: str) -> str:
+        """Returns a control token's text in a form that is tokenised as plain text."""
+        return self._marks.stand_in(token) if len(token) == 1 else self._marks.token_break.join(token)
+
     @functools.cached_property
     def _has_bare_words(self) -> bool:
+        """Whether some control token has no bracket in it."""
         return any(self._brackets.isdisjoint(text) for text in self._controls.texts.values())
 
     @functools.cached_property
@@ -129,7 +139,8 @@ class Escaper:
     @functools.cached_property
     def _phrases(self) -> list[tuple[str, str]]:
         """Markup that a template may look for in a message and that is no control token, with its broken form."""
-        phrases, tokens = [], "\0".join(self._controls.texts.values())
+        phrases = []
+        tokens = "\0".join(self._controls.texts.values())
         for phrase in sorted({word for source in self._templates for word in template_words(source)}):
             brackets = [bracket for bracket in self._brackets if bracket in phrase]
             is_apart = phrase not in tokens and not self._controls.pattern.search(phrase)
@@ -139,8 +150,5 @@ class Escaper:
 
 
 def _name_in(text: str) -> str:
+    """Returns the word between a token's brackets, such as `im_end` for `<|im_end|>`."""
     return text.strip(_AROUND_A_NAME).lower()
-
-
-def _broken_up(token: str) -> str:
-    return stand_in(token) if len(token) == 1 else BREAK.join(token)

@@ -1,4 +1,4 @@
-"""The fates of the fields inside chat's messages and tools, in OpenAI's, vLLM's and SGLang's types."""
+"""Which fields of chat messages and tools are honoured, ignored or refused, in OpenAI's, vLLM's and SGLang's types."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -107,11 +107,13 @@ _UNDEFINED = no_effect("no API defines it")
 
 
 def check_fields(values: Mapping[str, Any], fates: Fates, where: str, param: str) -> None:
+    """Raises an error for the first field that `fates` refuses. A field that it does not list has no effect."""
     if refusal := first_refusal(values, fates, _UNDEFINED):
         raise InvalidRequestError(f"in {where}, {refusal.message}", param, "unsupported_parameter")
 
 
 def check_part_type(kind: Any, where: str) -> None:
+    """Refuses a type of content part that the model cannot read."""
     fate = PART_TYPE_FATES.get(kind, _ONLY_TEXT) if isinstance(kind, str) else _ONLY_TEXT
     if fate.kind == "refused":
         raise InvalidRequestError(f"{where} is of type {kind!r}, and {fate.reason}", "messages")

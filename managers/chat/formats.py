@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written as `begin`, the calls with `between` between them, and `end`.
+    """The syntax of one family's tool calls.
 
+    Calls are written as `begin`, the calls with `between` between them, and `end`.
     A call is `before_name`, the name, `before_arguments`, the arguments and `after_arguments`.
     """
 
@@ -25,9 +26,12 @@ class ToolFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*self.openers, *self.closers, *(ARGUMENTS, CALL_ID) * (self.before_arguments == ARGUMENTS))
+        """The format's tags, any of which may be a special token."""
+        inner = (ARGUMENTS, CALL_ID) if self.before_arguments == ARGUMENTS else ()
+        return (*self.openers, *self.closers, *inner)
 
     def write(self, calls: Sequence[tuple[str, object]]) -> str:
+        """Returns the text of calls, each of which is a name and its arguments."""
         written = (
             f"{self.before_name}{name}{self.before_arguments}{json.dumps(arguments, ensure_ascii=False)}"
             + self.after_arguments
@@ -36,19 +40,45 @@ class ToolFormat:
         return self.begin + self.between.join(written) + self.end
 
 
-ARGUMENTS, CALL_ID, _MISTRAL = "[ARGS]", "[CALL_ID]", "[TOOL_CALLS]"
+ARGUMENTS = "[ARGS]"
+CALL_ID = "[CALL_ID]"
+_MISTRAL = "[TOOL_CALLS]"
 TOOL_FORMATS = {
     "hermes": ToolFormat(
-        ("<tool_call>",), "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", closers=("</tool_call>",)
+        openers=("<tool_call>",),
+        begin="<tool_call>\n",
+        between="\n</tool_call>\n<tool_call>\n",
+        end="\n</tool_call>",
+        closers=("</tool_call>",),
     ),
     "llama3_json": ToolFormat(
-        ("<|python_tag|>",), "", "; ", "", before_arguments='", "parameters": ', may_be_bare=True
+        openers=("<|python_tag|>",),
+        begin="",
+        between="; ",
+        end="",
+        before_arguments='", "parameters": ',
+        may_be_bare=True,
     ),
-    "mistral": ToolFormat((_MISTRAL,), f"{_MISTRAL}[", ", ", "]", id_length=9),
-    "mistral_args": ToolFormat((_MISTRAL,), _MISTRAL, _MISTRAL, "", "", ARGUMENTS, "", id_length=9),
-    "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), "<|tool_call|>[", ", ", "]", closers=("</tool_call>",)),
+    "mistral": ToolFormat(openers=(_MISTRAL,), begin=f"{_MISTRAL}[", between=", ", end="]", id_length=9),
+    "mistral_args": ToolFormat(
+        openers=(_MISTRAL,),
+        begin=_MISTRAL,
+        between=_MISTRAL,
+        end="",
+        before_name="",
+        before_arguments=ARGUMENTS,
+        after_arguments="",
+        id_length=9,
+    ),
+    "granite": ToolFormat(
+        openers=("<|tool_call|>", "<tool_call>"),
+        begin="<|tool_call|>[",
+        between=", ",
+        end="]",
+        closers=("</tool_call>",),
+    ),
 }
-_TOOL_SIGNS = {
+_TOOL_SIGNS = {  # the first of these that a template contains tells its format
     ARGUMENTS: "mistral_args",
     _MISTRAL: "mistral",
     "<|tool_call|>": "granite",
@@ -60,7 +90,7 @@ _REASONING_TAGS = {"think": ("<think>", "</think>"), "mistral": ("[THINK]", "[/T
 
 
 def tool_format_name(setting: str, template: str) -> str:
-    """Hermes' format is the one to teach a model whose template shows none."""
+    """Returns the format that --tool-call-parser selects. A model whose template shows none is taught Hermes'."""
     found = next((name for sign, name in _TOOL_SIGNS.items() if sign in template), "hermes")
     if setting == "auto" or (setting, found) == ("mistral", "mistral_args"):
         return found
@@ -68,6 +98,9 @@ def tool_format_name(setting: str, template: str) -> str:
 
 
 def reasoning_tags(setting: str, template: str) -> tuple[str, str] | None:
+    """Returns the opening and closing tags that --reasoning-parser selects, or None if the model does not reason."""
     if setting == "auto":
         return next((tags for tags in _REASONING_TAGS.values() if any(tag in template for tag in tags)), None)
-    return None if setting == "none" else _REASONING_TAGS.get(setting, _REASONING_TAGS["think"])
+    if setting == "none":
+        return None
+    return _REASONING_TAGS.get(setting, _REASONING_TAGS["think"])

@@ -1,4 +1,4 @@
-"""The fates of an image part's fields, in OpenAI's, vLLM's and SGLang's forms."""
+"""Which fields of an image part are honoured, ignored or refused, in OpenAI's, vLLM's and SGLang's forms."""
 
 from collections.abc import Mapping
 from typing import Any

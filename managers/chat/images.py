@@ -1,8 +1,7 @@
-"""Takes the images out of a prompt, and later says where their tokens lie."""
+"""Takes the images out of a prompt, and later finds where their tokens lie."""
 
 import hashlib
-import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from continuo.configs.errors import InvalidRequestError
@@ -10,82 +9,100 @@ from continuo.configs.model import Vision
 from continuo.managers.chat.image_parts import image_source
 from continuo.managers.chat.tiling import IMAGE_TOKEN, grid_of, placeholder
 from continuo.managers.messages import Image, Request
+from continuo.managers.needs import ImageFile, ReadImage, Steps
 from continuo.managers.validation import too_long
 
-IMAGE_MARK = f"IMAGE{secrets.token_hex(12)}"  # stands for an image in a message's text; no caller can know it
 _SOURCE_FIELDS = {"image_url": "image_url", "input_image": "image_url", "image_pil": "image_pil", "image": "image"}
 
 
-class Picture(NamedTuple):
-    data: bytes
-    width: int
-    height: int
+class PromptImage(NamedTuple):
+    """An image that has been read, and whose position among the tokens is not yet known."""
 
-
-class Placed(NamedTuple):
     data: bytes
     num_tokens: int
 
 
-def take_images(messages: Any) -> tuple[Any, list[Any]]:
-    """The messages with a mark for each image part, and those parts' sources. What is malformed is left as it is."""
+def take_images(messages: Any, image_mark: str) -> tuple[Any, list[Any]]:
+    """Returns the messages with `image_mark` for each image part, and those parts' sources.
+
+    Whatever is malformed is left as it is, for `plain_messages` to refuse.
+    """
     sources: list[Any] = []
 
     def marked(part: Any) -> Any:
-        if not isinstance(part, Mapping) or (field := _SOURCE_FIELDS.get(str(part.get("type")))) is None:
+        if not isinstance(part, Mapping):
+            return part
+        field = _SOURCE_FIELDS.get(str(part.get("type")))
+        if field is None:
             return part
         sources.append(image_source(part, field))
-        return IMAGE_MARK
+        return image_mark
 
     def without_images(message: Any) -> Any:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
-            return {**message, "content": list(map(marked, message["content"]))}
+            return {**message, "content": [marked(part) for part in message["content"]]}
         return message
 
-    return list(map(without_images, messages)) if isinstance(messages, list | tuple) else messages, sources
+    if isinstance(messages, list | tuple):
+        messages = [without_images(message) for message in messages]
+    return messages, sources
 
 
-def as_parts(content: str) -> list[dict[str, str]]:
-    """The form that a vision model's template reads."""
-    first, *others = ({"type": "text", "text": text} for text in content.split(IMAGE_MARK))
-    parts = [first, *(part for text in others for part in ({"type": "image"}, text))]
-    return [part for part in parts if part.get("text") != ""] or [first]
+def as_parts(content: str, image_mark: str) -> list[dict[str, str]]:
+    """Splits a message's text into the text parts and image parts that a vision model's template reads."""
+    parts = []
+    for index, text in enumerate(content.split(image_mark)):
+        if index > 0:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts or [{"type": "text", "text": ""}]
 
 
 class ImagePlacer:
-    def __init__(self, vision: Vision, read: Callable[[Any], Picture], max_model_len: int) -> None:
-        self._vision, self._read, self._max_model_len = vision, read, max_model_len
+    """Gives each image its tokens in a prompt."""
 
-    def expand(self, text: str, sources: list[Any], param: str) -> tuple[str, list[Placed]]:
-        """`text` has one image token for each source."""
+    def __init__(self, vision: Vision, max_model_len: int) -> None:
+        self._vision = vision
+        self._max_model_len = max_model_len
+
+    def expand(self, text: str, sources: list[Any], param: str) -> Steps[tuple[str, list[PromptImage]]]:
+        """Replaces the one image token that `text` has for each source with all of that image's tokens."""
         first, *rest = text.split(IMAGE_TOKEN)
         if len(rest) != len(sources):
             cause = f"there are {len(sources)} images, and the prompt has {IMAGE_TOKEN} {len(rest)} times"
             raise InvalidRequestError(f"{cause}; beside images, that text may only mark where each goes", param)
-        pieces, placed = [first], []
-        for index, (source, after) in enumerate(zip(sources, rest, strict=True)):
-            try:
-                picture = self._read(source)
-            except ValueError as error:
-                raise InvalidRequestError(f"image {index + 1} cannot be used: {error}", param) from None
-            rows, columns = grid_of(picture.width, picture.height, self._vision)
-            placed.append(Placed(picture.data, (rows * columns + 1) * self._vision.tokens_per_tile))
-            if (total := sum(own.num_tokens for own in placed)) > self._max_model_len:  # before any more are read
-                raise too_long(f"{total} tokens in its first {index + 1} images alone", self._max_model_len)
-            pieces += [placeholder(rows, columns, self._vision), after]
-        return "".join(pieces), placed
+        pieces = [first]
+        images = []
+        total_tokens = 0
+        for number, (source, text_after) in enumerate(zip(sources, rest, strict=True), start=1):
+            file = yield ReadImage(source)
+            if not isinstance(file, ImageFile):
+                raise InvalidRequestError(f"image {number} cannot be used: {file}", param)
+            rows, columns = grid_of(file.width, file.height, self._vision)
+            num_tokens = (rows * columns + 1) * self._vision.tokens_per_tile
+            total_tokens += num_tokens
+            if total_tokens > self._max_model_len:  # before any more are read
+                raise too_long(f"{total_tokens} tokens in its first {number} images alone", self._max_model_len)
+            images.append(PromptImage(file.data, num_tokens))
+            pieces += [placeholder(rows, columns, self._vision), text_after]
+        return "".join(pieces), images
 
-    def placed(self, images: Sequence[Image], token_ids: Sequence[int]) -> list[Placed]:
-        """The inverse of `locate`."""
-        return [Placed(own.data, token_ids[own.start : own.end].count(self._vision.token_id)) for own in images]
+    def without_positions(self, images: Sequence[Image], token_ids: Sequence[int]) -> list[PromptImage]:
+        """Undoes `locate`, so that a session's earlier images can be located again in its next prompt."""
+        image_token = self._vision.token_id
+        return [PromptImage(image.data, token_ids[image.start : image.end].count(image_token)) for image in images]
 
-    def locate(self, request: Request, placed: list[Placed]) -> tuple[Image, ...]:
+    def locate(self, request: Request, images: list[PromptImage]) -> tuple[Image, ...]:
+        """Returns each image with its cache key and its range in the request's prompt."""
         positions = [at for at, token_id in enumerate(request.prompt_token_ids) if token_id == self._vision.token_id]
-        if len(positions) != sum(own.num_tokens for own in placed):
+        if len(positions) != sum(image.num_tokens for image in images):
             raise InvalidRequestError("truncate_prompt_tokens would cut an image", "truncate_prompt_tokens")
-        # Its features depend on the adapter, and a cache hit must tell a tenant nothing of another's images.
-        owner, images = hashlib.sha256(f"{request.extras.adapter}:{request.cache_salt}".encode()).digest(), []
-        for data, count in placed:
-            images.append(Image(hashlib.sha256(owner + data).digest(), data, positions[0], positions[count - 1] + 1))
-            del positions[:count]
-        return tuple(images)
+        # Features depend on the adapter, and a cache hit must tell a tenant nothing of another's images.
+        scope = hashlib.sha256(f"{request.extras.adapter}:{request.cache_salt}".encode()).digest()
+        located = []
+        for data, num_tokens in images:
+            key = hashlib.sha256(scope + data).digest()
+            located.append(Image(key, data, start=positions[0], end=positions[num_tokens - 1] + 1))
+            del positions[:num_tokens]
+        return tuple(located)

@@ -15,7 +15,7 @@ from continuo.managers.messages import ReplyFormat
 from continuo.managers.validation import well_formed
 
 T = TypeVar("T")
-Waiting = Generator[None, None, T]
+Waiting = Generator[None, None, T]  # it yields until there is enough text, and then returns a `T`
 _CALL_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
 )
@@ -30,9 +30,12 @@ class Part(NamedTuple):
 
 
 class ReplyParser:
+    """The streaming parser of one reply's reasoning and tool calls."""
+
     def __init__(self, reply: ReplyFormat) -> None:
         self._reply = reply
-        self._unread, self._has_ended = "", False
+        self._unread = ""
+        self._has_ended = False
         self._parts: list[Part] = []
         self._spaces = ""  # held back, because a marker after them would make them layout
         self._undecided: list[str] = []  # read since an opener or a call, and not yet known to be a call
@@ -42,9 +45,12 @@ class ReplyParser:
         self._parsing = self._parse()
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
-        self._unread, self._has_ended = self._unread + text, is_last
+        """Adds text, and returns the parts that have now been decided."""
+        self._unread += text
+        self._has_ended = is_last
         next(self._parsing, None)
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         return parts
 
     def _parse(self) -> Waiting[None]:
@@ -65,20 +71,27 @@ class ReplyParser:
     def _reasoning(self, opening: str, closing: str) -> Waiting[None]:
         self._spaces = yield from self._take_while(_SPACE.__contains__)
         if (yield from self._take_one_of([opening])) or self.is_reasoning:
-            self.is_reasoning, self._spaces = True, ""
+            self.is_reasoning = True
+            self._spaces = ""
             yield from self._take_while(_SPACE.__contains__)
             yield from self._pass_until([closing], "reasoning")
-            self.is_reasoning, self._spaces = False, ""
+            self.is_reasoning = False
+            self._spaces = ""
             yield from self._take_while("\n".__eq__)
 
     def _calls(self, form: ToolFormat, opener: str) -> Waiting[None]:
         """Reads calls and what lies between them, until something else comes."""
-        self._undecided, called, is_closed = [opener], False, False
+        self._undecided = [opener]
+        called = False
+        is_closed = False  # by a closer or a bracket, so that only a new opener can begin another call
         markers = (*form.openers, *form.closers, *_SPACE)
         while True:
             while skipped := (yield from self._take_one_of(markers if is_closed else (*markers, *"[],;"))):
                 self._undecided.append(skipped)
-                is_closed = skipped not in form.openers and (is_closed or skipped in (*form.closers, "]"))
+                if skipped in form.openers:
+                    is_closed = False
+                elif skipped in (*form.closers, "]"):
+                    is_closed = True
             after_layout = len(self._undecided)
             if is_closed:
                 is_call = False
@@ -88,8 +101,9 @@ class ReplyParser:
                 is_call = form.before_arguments == ARGUMENTS and (yield from self._named_call())
             if not is_call:
                 break
-            self._undecided, called = [], True
-        text = "".join(self._undecided[after_layout if called else 0 :])
+            self._undecided = []
+            called = True
+        text = "".join(self._undecided[after_layout:] if called else self._undecided)
         for marker in self._reply.hidden:
             text = text.replace(marker, "")
         if called:
@@ -97,8 +111,12 @@ class ReplyParser:
         self._emit_spaced("text", text)
 
     def _object_call(self, known_only: bool) -> Waiting[bool]:
-        """{"name": ..., "arguments": ...}. In that order the arguments are streamed."""
-        start, depth = len(self._undecided), _Depth()
+        """Reads {"name": ..., "arguments": ...}, and returns whether it was a call.
+
+        The arguments are streamed if the keys come in that order.
+        """
+        start = len(self._undecided)
+        depth = _Depth()
         while char := (yield from self._peek_json(depth)):
             if char == "{" and depth.level == 1 and not depth.in_string and len(self._undecided) < _LONGEST_HEAD:
                 head = _CALL_HEAD.fullmatch("".join(self._undecided[start:]))
@@ -113,6 +131,7 @@ class ReplyParser:
         return False
 
     def _whole_call(self, text: str, known_only: bool) -> bool:
+        """Emits a complete JSON object as a call if it is one, and returns whether it was."""
         try:
             call = json.loads(text)
         except (ValueError, RecursionError):
@@ -126,11 +145,12 @@ class ReplyParser:
         return True
 
     def _named_call(self) -> Waiting[bool]:
-        """name[ARGS]{...}, perhaps with an id of the model's own after the name."""
+        """Reads name[ARGS]{...}, perhaps with an id after the name, and returns whether it was a call."""
         name = yield from self._take_while(TOOL_NAME.fullmatch)
         self._undecided.append(name)
         if name and (yield from self._take_one_of([CALL_ID])):
-            self._undecided += [CALL_ID, (yield from self._take_while(str.isalnum))]
+            call_id = yield from self._take_while(str.isalnum)
+            self._undecided += [CALL_ID, call_id]
         if not name or not (yield from self._take_one_of([ARGUMENTS])):
             return False
         yield from self._take_while(_SPACE.__contains__)
@@ -140,21 +160,24 @@ class ReplyParser:
     def _arguments(self, name: str) -> Waiting[None]:
         self._begin_call(name)
         if not self._unread.startswith("{"):
-            return self._emit("arguments", "{}")
-        self.is_in_call, depth = True, _Depth()
+            self._emit("arguments", "{}")
+            return
+        self.is_in_call = True
+        depth = _Depth()
         while self.is_in_call and (char := (yield from self._peek_json(depth))):
             self._emit("arguments", self._take(1))
             self.is_in_call = depth.read(char)
 
     def _begin_call(self, name: str) -> None:
-        self._num_calls, self._spaces = self._num_calls + 1, ""
+        self._num_calls += 1
+        self._spaces = ""
         self._emit("call", name)
 
     def _is_tool(self, name: object, known_only: bool) -> bool:
-        """Without an opener, only a tool's name tells a call from an answer in JSON."""
-        return (
-            name in self._reply.tool_names if known_only else isinstance(name, str) and bool(TOOL_NAME.fullmatch(name))
-        )
+        """Returns whether `name` can be a call's. With no opener, only a known tool tells a call from a JSON answer."""
+        if known_only:
+            return name in self._reply.tool_names
+        return isinstance(name, str) and bool(TOOL_NAME.fullmatch(name))
 
     def _emit(self, kind: Literal["reasoning", "text", "call", "arguments"], text: str) -> None:
         if not text or (kind in ("call", "arguments") and self._num_calls > 1 and not self._reply.parallel_calls):
@@ -166,24 +189,29 @@ class ReplyParser:
         self._parts.append(Part(kind, text))
 
     def _emit_spaced(self, kind: Literal["reasoning", "text"], text: str) -> None:
-        if solid := text.rstrip(_SPACE):
-            self._emit(kind, self._spaces + solid)
+        """Emits text, but holds back its trailing spaces until more text follows them."""
+        stripped = text.rstrip(_SPACE)
+        if stripped:
+            self._emit(kind, self._spaces + stripped)
             self._spaces = ""
-        self._spaces += text[len(solid) :]
+        self._spaces += text[len(stripped) :]
 
     def _pass_until(self, markers: Iterable[str], kind: Literal["reasoning", "text"]) -> Waiting[str]:
         """Emits the text before the first of `markers`, and returns that marker, or nothing at the end."""
         markers = tuple(markers)
-        firsts = {marker[0] for marker in markers}
+        first_chars = {marker[0] for marker in markers}
         while (yield from self._has_more()):
-            plain = min((at for first in firsts if (at := self._unread.find(first)) >= 0), default=len(self._unread))
-            if not plain and (marker := (yield from self._take_one_of(markers))):
-                return marker
-            self._emit_spaced(kind, self._take(plain or 1))
+            positions = [self._unread.index(char) for char in first_chars if char in self._unread]
+            plain_length = min(positions, default=len(self._unread))
+            if plain_length == 0:
+                marker = yield from self._take_one_of(markers)
+                if marker:
+                    return marker
+            self._emit_spaced(kind, self._take(plain_length or 1))
         return ""
 
     def _take_one_of(self, options: Iterable[str]) -> Waiting[str]:
-        """The first option that the text goes on with."""
+        """Consumes and returns the first option that the text goes on with, or "" if there is none."""
         for option in options:
             while len(self._unread) < len(option) and option.startswith(self._unread) and not self._has_ended:
                 yield
@@ -198,7 +226,7 @@ class ReplyParser:
         return "".join(taken)
 
     def _peek_json(self, depth: "_Depth") -> Waiting[str]:
-        """The next character, unless it begins a tag: the model has then left its braces open."""
+        """Returns the next character, or "" at the end or at a tag, where the model has left its braces open."""
         has_more = yield from self._has_more()
         return self._unread[0] if has_more and (depth.in_string or self._unread[0] != "<") else ""
 
@@ -208,7 +236,8 @@ class ReplyParser:
         return bool(self._unread)
 
     def _take(self, count: int) -> str:
-        taken, self._unread = self._unread[:count], self._unread[count:]
+        taken = self._unread[:count]
+        self._unread = self._unread[count:]
         return taken
 
 
@@ -216,16 +245,20 @@ class _Depth:
     """Counts braces outside JSON's strings."""
 
     def __init__(self) -> None:
-        self.level, self.in_string, self._is_escaped = 0, False, False
+        self.level = 0
+        self.in_string = False
+        self._is_escaped = False
 
     def read(self, char: str) -> bool:
-        """Returns whether an object is still open."""
+        """Counts one character, and returns whether an object is still open."""
         if self._is_escaped:
             self._is_escaped = False
         elif char == '"':
             self.in_string = not self.in_string
         elif self.in_string:
             self._is_escaped = char == "\\"
-        else:
-            self.level += (char == "{") - (char == "}")
+        elif char == "{":
+            self.level += 1
+        elif char == "}":
+            self.level -= 1
         return self.level > 0

@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -13,13 +12,12 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from continuo.configs.errors import InvalidRequestError
-from continuo.managers.chat.control_tokens import random_digits, without_breaks
+from continuo.configs.errors import BadInputError, InvalidRequestError
 from continuo.managers.chat.conversation import Conversation, Message, plain_data
-from continuo.managers.chat.images import IMAGE_MARK, as_parts
+from continuo.managers.chat.images import as_parts
+from continuo.managers.chat.options import PromptOptions
 from continuo.managers.chat.tiling import IMAGE_TOKEN
 
-_MARK = random_digits()
 _RESERVED = ("messages", "add_generation_prompt")
 
 
@@ -38,7 +36,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
+    """Replaces Jinja's `tojson` filter, which escapes HTML. No model was trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
@@ -48,16 +46,15 @@ def _new_sandbox() -> jinja2.Environment:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return sandbox
 
 
 def compile_template(source: str) -> jinja2.Template:
-    """Compiles it in a sandbox that has what transformers gives a template."""
+    """Compiles a template in a sandbox like transformers'. Whoever renders it passes `strftime_now` as a variable."""
     try:
         return _new_sandbox().from_string(source)
     except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+        raise BadInputError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from None
 
 
 @functools.lru_cache(16)
@@ -84,16 +81,22 @@ class Rendering(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], sees: bool = False) -> None:
+    """One compiled chat template, with checks that it drops no message."""
+
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], options: PromptOptions, has_vision: bool = False
+    ) -> None:
         self._template = compile_template(source)
-        self._variables = {"tools": None, "documents": None, **special_tokens}
+        self._marks = options.marks
+        self._started = options.started
+        self._variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         # A vision model's own template loops over each message's parts. One from --chat-template may not.
-        self._takes_parts = sees and re.search(r"""["']image["']""", source) is not None
+        self._takes_parts = has_vision and re.search(r"""["']image["']""", source) is not None
 
     def render(self, conversation: Conversation, messages: list[Message], tools: list[Any] | None = None) -> Rendering:
-        """`messages` are the conversation's, made plain."""
-        variables = self._variables_for(conversation) | ({"tools": tools} if tools else {})
+        """Renders the first arrangement of `messages` that the template takes. They come from `plain_messages`."""
+        variables = self._variables_for(conversation, tools)
         refusal = None
         for index, arranged in enumerate(_arrangements(self._with_known_roles(messages))):
             try:
@@ -111,7 +114,7 @@ class ChatTemplate:
         self, earlier: Rendering, conversation: Conversation, messages: list[Message], tools: list[Any] | None
     ) -> str:
         """Renders the same turns with other texts, which needs none of the checks again."""
-        variables = self._variables_for(conversation) | ({"tools": tools} if tools else {})
+        variables = self._variables_for(conversation, tools)
         arrangements = _arrangements(self._with_known_roles(messages))
         arranged = next(itertools.islice(arrangements, earlier.arrangement, None))
         if conversation.continue_final_message:
@@ -121,9 +124,9 @@ class ChatTemplate:
     def _with_known_roles(self, messages: list[Message]) -> list[Message]:
         if self._knows_developer:
             return messages
-        return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
-    def _variables_for(self, conversation: Conversation) -> dict[str, Any]:
+    def _variables_for(self, conversation: Conversation, tools: list[Any] | None) -> dict[str, Any]:
         for name in ("add_generation_prompt", "continue_final_message"):
             if not isinstance(getattr(conversation, name), bool | None):
                 raise InvalidRequestError(f"{name} must be True or False", name)
@@ -131,46 +134,58 @@ class ChatTemplate:
             raise InvalidRequestError(
                 "add_generation_prompt and continue_final_message cannot both be true", "continue_final_message"
             )
-        prompt_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
-        return self._variables | template_variables(conversation) | {"add_generation_prompt": prompt_reply}
+        now = conversation.now or self._started
+        variables = self._variables | {"strftime_now": now.strftime} | template_variables(conversation)
+        variables["add_generation_prompt"] = (
+            conversation.add_generation_prompt is not False and not conversation.continue_final_message
+        )
+        if tools:
+            variables["tools"] = tools
+        return variables
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        marks = self._marks
         if self._takes_parts:
-            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+            messages = [message | {"content": as_parts(message["content"], marks.image)} for message in messages]
         try:
-            return self._template.render(variables | {"messages": messages}).replace(IMAGE_MARK, IMAGE_TOKEN)
+            return self._template.render(variables | {"messages": messages}).replace(marks.image, IMAGE_TOKEN)
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = without_breaks(str(error)).replace(IMAGE_MARK, IMAGE_TOKEN).replace(_MARK, "")  # marks are secret
+            cause = marks.without_breaks(str(error))  # the marks must stay secret
+            cause = cause.replace(marks.image, IMAGE_TOKEN).replace(marks.probe, "")
             raise InvalidRequestError(f"the chat template refused these messages: {cause}", "messages") from None
 
     def _render_marked(self, messages: list[Message], variables: dict[str, Any], index: int, mark: str) -> str:
+        """Renders the messages with `mark` added to the end of one of them."""
         marked = list(messages)
         marked[index] = messages[index] | {"content": messages[index]["content"] + mark}
         return self._render(marked, variables)
 
     def _check_nothing_dropped(self, messages: list[Message], variables: dict[str, Any], text: str) -> None:
-        """Templates skip roles that they do not know. They may also trim old assistant turns, on purpose."""
+        """Refuses a message that the template skipped, as for an unknown role. It may trim old assistant turns."""
         # A short text may be in the prompt by chance, so a mark settles it for the roles most often dropped.
         probed: set[tuple[str, bool]] = set()
         for index, message in enumerate(messages):
-            role, content = message["role"], message["content"].strip()
+            role = message["role"]
+            content = message["content"].strip()
             if role == "assistant" or not content or (role, index == 0) in probed:
                 continue
             if role == "user" and content in text:
                 continue
             probed.add((role, index == 0))
-            if _MARK not in self._render_marked(messages, variables, index, _MARK):
+            if self._marks.probe not in self._render_marked(messages, variables, index, self._marks.probe):
                 raise InvalidRequestError(f"the chat template would drop the {role!r} message", "messages")
 
     def _left_open(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        text, found, rest = self._render_marked(messages, variables, -1, _MARK + " ").rpartition(_MARK)
+        """Renders up to the end of the final message's text, so that the model goes on with it."""
+        probe = self._marks.probe
+        text, found, rest = self._render_marked(messages, variables, -1, probe + " ").rpartition(probe)
         if not found:
             raise InvalidRequestError("the chat template drops the final message, so it cannot go on", "messages")
         return text if rest.startswith(" ") else text.rstrip()  # trim where the template does
 
 
 def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """The messages as given; then for stricter templates, with one system turn first; then with none."""
+    """Yields the messages as given; then, for stricter templates, with one system turn first; then with none."""
     yield messages
     system = [message["content"] for message in messages if message["role"] == "system"]
     if not system:

@@ -15,6 +15,8 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 @dataclass(frozen=True)
 class Toolbox:
+    """A request's tools, and what its reply may or must do with them."""
+
     offered: list[Tool]  # these go in the prompt
     callable: list[dict[str, Any]]  # the functions that the reply may call
     is_required: bool
@@ -28,15 +30,16 @@ class Toolbox:
 
 
 def toolbox(conversation: Conversation) -> Toolbox | None:
-    """None if no call may come."""
+    """Checks a conversation's tools and `tool_choice`. Returns None if the reply may call nothing."""
     tools = [] if conversation.tools is None else plain_data(conversation.tools, "tools")
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise InvalidRequestError(f"tools must be a list of at most {MAX_TOOLS} functions", "tools")
     functions: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(tools):
         function = _function(tool, f"tools[{index}]")
-        if functions.setdefault(function["name"], function) is not function:
+        if function["name"] in functions:
             raise InvalidRequestError(f"two tools are named {function['name']!r}", "tools")
+        functions[function["name"]] = function
     if not isinstance(conversation.parallel_tool_calls, bool | None):
         raise InvalidRequestError("parallel_tool_calls must be true or false", "parallel_tool_calls")
     mode, names = _choice(plain_data(conversation.tool_choice, "tool_choice"))
@@ -49,13 +52,15 @@ def toolbox(conversation: Conversation) -> Toolbox | None:
     if mode == "none" or not chosen:
         return None
     is_parallel = conversation.parallel_tool_calls is not False and mode != "named"
-    return Toolbox(tools, chosen, mode != "auto", is_parallel)
+    return Toolbox(offered=tools, callable=chosen, is_required=mode != "auto", is_parallel=is_parallel)
 
 
 def _function(tool: Any, where: str) -> dict[str, Any]:
+    """Checks one tool, and returns its `function`."""
     if isinstance(tool, dict):
         check_fields(tool, TOOL_FATES, where, "tools")
-        if (kind := tool.get("type", "function")) != "function":
+        kind = tool.get("type", "function")
+        if kind != "function":
             raise InvalidRequestError(f"{where} is of type {kind!r}, and only functions are supported", "tools")
     function = tool.get("function") if isinstance(tool, dict) else None
     if not isinstance(function, dict):
@@ -70,7 +75,7 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
 
 
 def _choice(given: Any) -> tuple[str, list[Any] | None]:
-    """The mode, and the names that it is limited to."""
+    """Returns the mode of a `tool_choice`, and the tool names that it is limited to, if any."""
     if isinstance(given, dict):
         check_fields(given, TOOL_CHOICE_FATES, "tool_choice", "tool_choice")
     match given:

@@ -2,8 +2,9 @@
 
 
 class StopMatcher:
-    """A stop matches in the text that the caller sees, and also in that text with its hidden tokens put back.
+    """Matches one sequence's stop strings.
 
+    A stop matches in the text that the caller sees, and also in that text with its hidden tokens put back.
     Only a possible beginning of a stop is kept, so the cost of a token does not grow with the text.
     """
 
@@ -26,27 +27,33 @@ class StopMatcher:
             start, end, stop = min(matches)
             return self._held[: end if self._include_stop else start], stop
         self._begun_in_tail = self._begun(self._tail, self._begun_in_tail, len(text))
-        is_same = self._held == self._tail
-        self._begun_in_held = (
-            self._begun_in_tail if is_same else self._begun(self._held, self._begun_in_held, len(visible))
-        )
+        if self._held == self._tail:
+            self._begun_in_held = self._begun_in_tail
+        else:
+            self._begun_in_held = self._begun(self._held, self._begun_in_held, len(visible))
         start = len(self._tail) - max(self._begun_in_tail)
-        self._tail, self._tail_visible = self._tail[start:], self._tail_visible[start:]
+        self._tail = self._tail[start:]
+        self._tail_visible = self._tail_visible[start:]
         safe = min(self._place_in_held(0), len(self._held) - max(self._begun_in_held))
-        released, self._held = self._held[:safe], self._held[safe:]
+        released = self._held[:safe]
+        self._held = self._held[safe:]
         return released, None
 
     def flush(self) -> str:
-        released, self._held = self._held, ""
+        """Returns the text that was held back."""
+        released = self._held
+        self._held = ""
         return released
 
     def _matches(self, new_visible: int, new: int) -> list[tuple[int, int, str]]:
-        """Each stop that ends in the new text, with its start and end in the held text."""
+        """Returns each stop that ends in the new text, after its start and end in the held text."""
         matches = []
         for stop in self._stops:
-            if (at := _find_new(self._held, stop, new_visible)) >= 0:
+            at = _find_new(self._held, stop, new_visible)
+            if at >= 0:
                 matches.append((at, at + len(stop), stop))
-            if (at := _find_new(self._tail, stop, new)) >= 0:
+            at = _find_new(self._tail, stop, new)
+            if at >= 0:
                 matches.append((self._place_in_held(at), self._place_in_held(at + len(stop)), stop))
         return matches
 
@@ -54,7 +61,7 @@ class StopMatcher:
         return len(self._held) - self._tail_visible.count(1, place_in_tail)
 
     def _begun(self, text: str, before: list[int], new_chars: int) -> list[int]:
-        """For each stop, the length of the longest ending of `text` that begins it."""
+        """Returns, for each stop, the length of the longest suffix of `text` that is a prefix of it."""
         lengths = []
         for stop, length in zip(self._stops, before, strict=True):
             at = text.find(stop[0], max(0, len(text) - min(length + new_chars, len(stop) - 1)))
@@ -65,4 +72,5 @@ class StopMatcher:
 
 
 def _find_new(text: str, stop: str, new_chars: int) -> int:
+    """Returns where `stop` first occurs, counting only matches that end in the last `new_chars` characters, or -1."""
     return text.find(stop, max(0, len(text) - new_chars - len(stop) + 1))

@@ -1,4 +1,4 @@
-"""One sequence's text, a token at a time."""
+"""Decodes one sequence's text, a token at a time."""
 
 from codecs import utf_8_decode
 
@@ -8,15 +8,17 @@ from continuo.managers.vocabulary import Vocabulary
 
 
 class TextStream:
+    """An incremental detokenizer. It holds back an unfinished character, and whatever may begin a stop string."""
+
     __slots__ = (
         "_after_special", "_num_tokens", "_options", "_partial", "_stops", "_undelivered", "_vocabulary", "epoch",
-        "num_cached_tokens", "scores", "stop_met",
+        "num_cached_tokens", "prompt_logprobs", "stop_met",
     )  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, choice: Choice, options: TextOptions) -> None:
         self.epoch = choice.epoch
         self.num_cached_tokens = 0
-        self.scores: list[TokenLogprobs] | None = None  # the prompt's, until the first piece takes them
+        self.prompt_logprobs: list[TokenLogprobs] | None = None  # until the first piece takes them
         self.stop_met: str | None = None
         self._vocabulary = vocabulary
         self._options = options
@@ -24,14 +26,17 @@ class TextStream:
         self._partial = b""  # at most three bytes of an unfinished character
         if options.earlier_token_ids:
             earlier = b"".join(vocabulary[token_id] for token_id in options.earlier_token_ids)
-            self._partial = earlier[utf_8_decode(earlier, "replace", False)[1] :]
+            _, used = utf_8_decode(earlier, "replace", False)
+            self._partial = earlier[used:]
         self._num_tokens = 0
         self._after_special = False
         self._undelivered = ""
-        self._undelivered = "".join(map(self.push, choice.output_token_ids))[choice.delivered_chars :]
+        # A resumed sequence replays its tokens, and still owes the text that the caller did not get.
+        replayed = "".join(map(self.push, choice.output_token_ids))
+        self._undelivered = replayed[choice.delivered_chars :]
 
     def push(self, token_id: int) -> str:
-        """The text that this token releases. Afterwards, `stop_met` says whether it completed a stop string."""
+        """Adds a token, and returns the text that it releases. If it completes a stop string, `stop_met` is set."""
         self._num_tokens += 1
         data = self._vocabulary[token_id]
         special = token_id in self._vocabulary.special_ids
@@ -46,18 +51,21 @@ class TextStream:
         return self._release(text, hidden=False)
 
     def push_stop_token(self, token_id: int) -> str:
+        """Adds the token that stopped the sequence, whose text is hidden unless the request wants it."""
         if self._options.include_stop_str_in_output:
             return self.push(token_id)
         self._num_tokens += 1
         return self._release(self._vocabulary.text(token_id), hidden=True)
 
     def flush(self) -> str:
-        """Whatever was held back, now that nothing more will come."""
+        """Returns whatever was held back, now that nothing more will come."""
         if self.stop_met is not None:
             return ""
         unfinished = b"" if self._options.earlier_token_ids else self._partial  # a session's next turn may finish it
         text = self._release(unfinished.decode(errors="replace"), hidden=False)
-        return text + self._stops.flush() if self._stops and self.stop_met is None else text
+        if self._stops and self.stop_met is None:
+            text += self._stops.flush()
+        return text
 
     def _release(self, text: str, hidden: bool) -> str:
         if self._stops:
@@ -65,5 +73,6 @@ class TextStream:
         elif hidden:
             text = ""
         if self._undelivered:
-            text, self._undelivered = self._undelivered + text, ""
+            text = self._undelivered + text
+            self._undelivered = ""
         return text

@@ -18,6 +18,8 @@ Evidence = Literal["sure", "doubtful", "none"]
 
 
 class Span(NamedTuple):
+    """A stretch of a recording."""
+
     start: int  # in samples
     end: int
     evidence: Evidence  # of speech, from the detector
@@ -33,7 +35,8 @@ def find_spans(probabilities: Sequence[float], num_samples: int) -> list[Span]:
     gap_start = 0
     for first, last in _voiced_runs(probabilities):
         run = probabilities[first : last + 1]
-        if sum(probability >= SPEECH_ABOVE for probability in run) < FRAMES_TO_BEGIN:
+        num_speech_frames = sum(1 for probability in run if probability >= SPEECH_ABOVE)
+        if num_speech_frames < FRAMES_TO_BEGIN:
             continue
         start = max(first * FRAME_SAMPLES - _MARGIN, 0)
         voice_end = min((last + 1) * FRAME_SAMPLES, num_samples)
@@ -48,7 +51,7 @@ def find_spans(probabilities: Sequence[float], num_samples: int) -> list[Span]:
 
 
 def _voiced_runs(probabilities: Sequence[float]) -> Iterator[tuple[int, int]]:
-    """Yields the first and the last frame of each. A short pause ends no run."""
+    """Yields the first and the last frame of each run of voiced frames. A short pause ends no run."""
     voiced = [frame for frame, probability in enumerate(probabilities) if probability >= SILENCE_BELOW]
     first = 0
     for index, frame in enumerate(voiced):
@@ -69,7 +72,8 @@ def likeliest_clip(span: Span, probabilities: Sequence[float]) -> Span:
     """
     if span.end - span.start <= _CLIP:
         return span
-    first, last = span.start // FRAME_SAMPLES, span.end // FRAME_SAMPLES
+    first = span.start // FRAME_SAMPLES
+    last = span.end // FRAME_SAMPLES
     length = _CLIP // FRAME_SAMPLES
     best = max(range(first, last - length + 1), key=lambda frame: sum(probabilities[frame : frame + length]))
     start = max(best * FRAME_SAMPLES, span.start)
@@ -80,7 +84,8 @@ def within_spans(start: int, end: int, spans: Sequence[Span]) -> tuple[int, int]
     """Narrows a stretch to the spans that it lies on. Whisper's times often run on through a silence."""
     overlaps = []
     for span in spans:
-        first, last = max(start, span.start), min(end, span.end)
+        first = max(start, span.start)
+        last = min(end, span.end)
         if last - first >= min(SPEECH_RATE, (span.end - span.start) // 2):  # less may be only an inexact time
             overlaps.append((first, last))
     if not overlaps:

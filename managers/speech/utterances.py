@@ -7,14 +7,17 @@ from continuo.managers.plugins import SPEECH_RATE
 
 FRAME_SAMPLES = 512
 FRAME_S = FRAME_SAMPLES / SPEECH_RATE
-SPEECH_ABOVE, SILENCE_BELOW = 0.5, 0.35  # between them, nothing changes
+SPEECH_ABOVE = 0.5
+SILENCE_BELOW = 0.35  # a probability between the two changes nothing
 FRAMES_TO_BEGIN = 3  # a click or a cough is shorter
-_FRAMES_BEFORE = 12  # kept from before it was detected, so that its first sound is whole
+_FRAMES_BEFORE = 12  # kept from before an utterance was detected, so that its first sound is whole
 _LONGEST_FRAMES = int(29 / FRAME_S)  # what Whisper hears at once
 _FRAMES_SEARCHED = int(8 / FRAME_S)  # at the end of those, for the best place to cut
 
 
 class Began(NamedTuple):
+    """Someone has begun to speak."""
+
     at: float  # seconds into the stream
 
 
@@ -25,14 +28,18 @@ class Utterance(NamedTuple):
 
 
 class UtteranceFinder:
+    """Cuts one stream into utterances, each of which ends after `silence_s` seconds of silence."""
+
     def __init__(self, silence_s: float) -> None:
         self._silence_frames = max(round(silence_s / FRAME_S), 1)
         self._frames: deque[bytes] = deque()
         self._latest: deque[float] = deque(maxlen=_FRAMES_SEARCHED)  # probabilities, newest first
-        self._seen = self._streak = 0  # the streak is of frames that would change the state
+        self._seen = 0  # frames
+        self._streak = 0  # frames in a row that speak for changing `_is_speaking`
         self._is_speaking = False
 
     def feed(self, frame: bytes, probability: float) -> Began | Utterance | None:
+        """Adds a frame, and returns the beginning or the whole utterance that it completes, if any."""
         self._frames.append(frame)
         self._latest.appendleft(probability)
         self._seen += 1
@@ -42,7 +49,8 @@ class UtteranceFinder:
                 self._frames.popleft()
             if self._streak < FRAMES_TO_BEGIN:
                 return None
-            self._is_speaking, self._streak = True, 0
+            self._is_speaking = True
+            self._streak = 0
             return Began((self._seen - FRAMES_TO_BEGIN) * FRAME_S)
         is_silent = probability < (SPEECH_ABOVE if self._streak else SILENCE_BELOW)
         self._streak = self._streak + 1 if is_silent else 0
@@ -50,12 +58,18 @@ class UtteranceFinder:
             return self.finish()
         if len(self._frames) < _LONGEST_FRAMES:
             return None
-        return self._take(is_cut=True, kept=self._latest.index(min(self._latest)))
+        frames_since_quietest = self._latest.index(min(self._latest))
+        return self._take(is_cut=True, kept=frames_since_quietest)
 
     def finish(self) -> Utterance | None:
-        was_speaking, self._is_speaking, self._streak = self._is_speaking, False, 0
+        """Ends the utterance in progress, and returns it if there is one."""
+        was_speaking = self._is_speaking
+        self._is_speaking = False
+        self._streak = 0
         return self._take(is_cut=False) if was_speaking else None
 
     def _take(self, is_cut: bool, kept: int = 0) -> Utterance:
+        """Removes all but the last `kept` frames, and returns them as an utterance."""
         start = (self._seen - len(self._frames)) * FRAME_S
-        return Utterance(b"".join([self._frames.popleft() for _ in range(len(self._frames) - kept)]), start, is_cut)
+        frames = [self._frames.popleft() for _ in range(len(self._frames) - kept)]
+        return Utterance(b"".join(frames), start, is_cut)

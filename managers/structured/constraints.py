@@ -1,4 +1,4 @@
-"""The many spellings of a structured output, and the llguidance grammars that they stand for."""
+"""Reads every API's way to ask for structured output, and turns it into an llguidance grammar."""
 
 import json
 import re
@@ -54,18 +54,22 @@ class Constraint(NamedTuple):
 
 
 def respell(values: dict[str, Any]) -> None:
-    """Moves any other spelling to `structured_outputs`."""
+    """Moves a constraint that was given under any other name to `structured_outputs`, in place."""
     whitespace = values.pop("guided_whitespace_pattern", None)
-    given = [Constraint(name, value) for name in SPELLINGS if (value := values.pop(name, None)) is not None]
-    for name, value in given:
+    for name in SPELLINGS:
+        value = values.pop(name, None)
+        if value is None:
+            continue
         meant = _response_format(value) if name == "response_format" else {_SHORTHANDS[name]: value}
         if meant is None:
             continue
-        if (earlier := values.get("structured_outputs")) is not None:
+        earlier = values.get("structured_outputs")
+        if earlier is not None:
             other = earlier.param if isinstance(earlier, Constraint) else "structured_outputs"
             raise InvalidRequestError(f"{other} and {name} both constrain the output; give one of them", name)
         values["structured_outputs"] = Constraint(name, meant)
-    if whitespace is not None and (constraint := values.get("structured_outputs")) is not None:
+    constraint = values.get("structured_outputs")
+    if whitespace is not None and constraint is not None:
         param, value = _as_constraint(constraint)
         if isinstance(value, Mapping) and value.get("whitespace_pattern") is None:
             values["structured_outputs"] = Constraint(param, {**value, "whitespace_pattern": whitespace})
@@ -77,12 +81,15 @@ def _as_constraint(given: Any) -> Constraint:
 
 
 def _response_format(given: Any) -> Any:
+    """Returns the value of `structured_outputs` that a `response_format` means, or None for plain text."""
     if hasattr(given, "model_json_schema"):
         return given
     kind = given.get("type") if isinstance(given, Mapping) else None
     if kind not in ("text", "json_object", "json_schema"):
         message = "response_format must be an object whose type is text, json_object or json_schema"
-        raise InvalidRequestError(message + (f", not {kind!r}" if kind else ""), "response_format")
+        if kind:
+            message += f", not {kind!r}"
+        raise InvalidRequestError(message, "response_format")
     if refusal := first_refusal(given, RESPONSE_FORMAT_FATES, no_effect("no API defines it")):
         raise InvalidRequestError(f"in response_format, {refusal.message}", "response_format", "unsupported_parameter")
     has_schema = given.get("json_schema") or given.get("schema") is not None
@@ -97,10 +104,12 @@ def _response_format(given: Any) -> Any:
 
 
 def answer_grammar(given: Any) -> tuple[str, Grammar | None]:
-    """The name of the caller's field, and the grammar for a value of `structured_outputs`."""
+    """Returns the name of the caller's field, and the grammar for a value of `structured_outputs`."""
     param, value = _as_constraint(given)
+    if value is None:
+        return param, None
     try:
-        return param, None if value is None else _grammar(value)
+        return param, _grammar(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{param} cannot be used: {error}", param) from None
 
@@ -108,12 +117,14 @@ def answer_grammar(given: Any) -> tuple[str, Grammar | None]:
 def _grammar(value: Any) -> Grammar:
     if not isinstance(value, Mapping):
         raise TypeError(f"it must be a pydantic class, or an object with one of {', '.join(_KINDS)}")
+    # False means unset, except under "json", where it is a schema.
     given = {key: item for key, item in value.items() if item is not None and (item is not False or key == "json")}
     for key in given.keys() - STRUCTURED_OUTPUTS_FATES.keys():
         raise ValueError(unknown_name("key", key, STRUCTURED_OUTPUTS_FATES))
     if refusal := first_refusal(given, STRUCTURED_OUTPUTS_FATES, HONOURED):
         raise ValueError(refusal.message)
-    if len(kinds := given.keys() & _KINDS) != 1:
+    kinds = given.keys() & _KINDS
+    if len(kinds) != 1:
         raise ValueError(f"it must have exactly one of {', '.join(_KINDS)}")
     kind = kinds.pop()
     if kind in ("json", "json_object"):
@@ -128,6 +139,7 @@ def _grammar(value: Any) -> Grammar:
 
 
 def json_grammar(schema: Any, **options: Any) -> Grammar:
+    """Returns the grammar for a JSON schema, given as an object, as text or as a pydantic class."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     elif isinstance(schema, str):
@@ -145,6 +157,7 @@ def json_grammar(schema: Any, **options: Any) -> Grammar:
 
 
 def _lark(kind: str, value: Any) -> str:
+    """Returns a choice, a regex, or a grammar in Lark or GBNF, as Lark."""
     if kind == "choice":
         if not isinstance(value, list | tuple) or not value or not all(isinstance(text, str) for text in value):
             raise TypeError("a choice must be a list of at least one string")
@@ -167,4 +180,5 @@ def _lark(kind: str, value: Any) -> str:
 
 
 def literal(text: str) -> str:
+    """Returns a text as a string literal in Lark."""
     return json.dumps(text, ensure_ascii=False)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from continuo.managers.needs import Steps
 from continuo.managers.structured.schemas import BRANCHES, BY_NAME, NESTED, Schema, has_inexact_constant, subschemas
 
 _ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
@@ -27,26 +28,31 @@ _DETAILS = (
 
 
 class _Site(NamedTuple):
+    """One keyword in one part of a schema."""
+
     schema: Schema
     keyword: str
     value: Any
 
 
 def drop_known_faults(schema: Schema) -> set[str]:
-    """Drops or mends what tools often have and llguidance refuses. It compiles nothing."""
+    """Drops or mends what tools often have and llguidance refuses, without compiling. Returns the keywords dropped."""
     dropped = set()
     for part in subschemas(schema):
         for keyword in _ANNOTATIONS:  # they only make the grammar long
             part.pop(keyword, None)
-        if isinstance(kind := part.get("type"), str):
+        kind = part.get("type")
+        if isinstance(kind, str):
             part["type"] = _TYPES.get(kind, kind)
         for keyword in _known_faults(part):
             del part[keyword]
             dropped.add(keyword)
         properties = part.get("properties")
-        for name, value in properties.items() if isinstance(properties, dict) else ():
+        if not isinstance(properties, dict):
+            continue
+        for name, value in properties.items():
             if not isinstance(value, dict | bool):
-                part["properties"][name] = {}
+                properties[name] = {}
                 dropped.add("properties")
     return dropped
 
@@ -61,54 +67,69 @@ def _known_faults(part: Schema) -> list[str]:
     return [keyword for keyword in faults if keyword in part]
 
 
-def drop_other_faults(schema: Schema, check: Callable[[Schema], None]) -> set[str]:
-    """Finds the keywords at fault by halving. `check` raises a `ValueError` for a schema that does not compile."""
+def drop_other_faults(schema: Schema, check: Callable[[Schema], Steps[None]]) -> Steps[set[str]]:
+    """Finds the keywords at fault by bisection, drops them and returns them.
 
-    def compiles(candidate: Schema) -> bool:
+    `check` raises a `ValueError` for a schema that does not compile.
+    """
+
+    def compiles(candidate: Schema) -> Steps[bool]:
         try:
-            check(candidate)
+            yield from check(candidate)
         except ValueError:
             return False
         return True
 
-    if compiles(schema):
+    if (yield from compiles(schema)):
         return set()
     has_one_of = any("oneOf" in part for part in subschemas(schema))
-    if has_one_of and compiles(_with_one_of_as_any_of(schema)):
+    if has_one_of and (yield from compiles(_with_one_of_as_any_of(schema))):
         schema |= _with_one_of_as_any_of(schema)
         return {"oneOf"}
     sites = _take_sites(schema)
-    check(schema)  # if even this fails, no keyword is to blame
+    yield from check(schema)  # if even the bare schema fails, no keyword is to blame
 
-    def put_back(group: list[_Site]) -> set[str]:
+    def put_back(group: list[_Site]) -> Steps[set[str]]:
+        """Restores those of the keywords with which the schema still compiles, and returns the others."""
         for site in group:
             site.schema[site.keyword] = site.value
         # A lone keyword is tried twice, since a check can also fail by accident.
-        if any(compiles(_with_one_of_as_any_of(schema)) for _ in range(1 if len(group) > 1 else 2)):
-            return set()
+        num_tries = 1 if len(group) > 1 else 2
+        for _ in range(num_tries):
+            if (yield from compiles(_with_one_of_as_any_of(schema))):
+                return set()
         for site in group:
             del site.schema[site.keyword]
         if len(group) == 1:
             return {group[0].keyword}
         half = len(group) // 2
-        return put_back(group[:half]) | put_back(group[half:])
+        from_first_half = yield from put_back(group[:half])
+        from_second_half = yield from put_back(group[half:])
+        return from_first_half | from_second_half
 
-    dropped = put_back(sites)
-    if has_one_of and not compiles(schema):
+    dropped = yield from put_back(sites)
+    if has_one_of and not (yield from compiles(schema)):
         schema |= _with_one_of_as_any_of(schema)
         dropped.add("oneOf")
     return dropped
 
 
 def _with_one_of_as_any_of(schema: Schema) -> Schema:
-    """llguidance takes a `oneOf` as it stands only if it can prove that no value fits two branches."""
+    """Has llguidance read `oneOf` as `anyOf`. Otherwise it must be able to prove that no value fits two branches."""
     guidance = schema.get("x-guidance")
-    return schema | {"x-guidance": {**(guidance if isinstance(guidance, dict) else {}), "coerce_one_of": True}}
+    if not isinstance(guidance, dict):
+        guidance = {}
+    return schema | {"x-guidance": guidance | {"coerce_one_of": True}}
 
 
 def _take_sites(schema: Schema) -> list[_Site]:
     """Removes every keyword, and lists them in the order in which to put them back."""
-    parts, sites = list(subschemas(schema)), []
+    parts = list(subschemas(schema))
+    sites = []
     for keywords in (_HOLDERS, ("$ref",), _SHAPES, _DETAILS):
-        sites += [_Site(part, key, part.pop(key)) for part in parts for key in keywords if key in part]
+        for part in parts:
+            for keyword in keywords:
+                if keyword in part:
+                    value = part.pop(keyword)
+                    sites.append(_Site(part, keyword, value))
     return sorted(sites, key=lambda site: site.value is False)  # a ban on other properties or items comes last

@@ -21,9 +21,11 @@ _SINCE_DRAFT_4 = {
 
 def subschemas(schema: Any) -> Iterator[Schema]:
     """Yields a schema and all that it holds or refers to, each once and before its parts."""
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen = set()
     while pending:
-        if isinstance(part := pending.pop(), list):
+        part = pending.pop()
+        if isinstance(part, list):
             pending += part
         elif isinstance(part, dict) and id(part) not in seen:
             seen.add(id(part))
@@ -34,7 +36,7 @@ def subschemas(schema: Any) -> Iterator[Schema]:
 
 
 def _referred_to(reference: Any, root: Any) -> Any:
-    """Finds a target outside `$defs` too, such as OpenAPI's `#/components/schemas/Name`."""
+    """Returns the target of a `$ref`, or None. It may lie outside `$defs`, as OpenAPI's `#/components/...` do."""
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
     target = root
@@ -56,23 +58,31 @@ def make_exact(schema: Schema) -> None:
 
 
 def has_inexact_constant(schema: Schema) -> bool:
-    values = [schema.get("const"), schema.get("enum")]
-    for value in values:
+    """Returns whether `const` or `enum` holds, at any depth, an integer that a double would round."""
+    pending = [schema.get("const"), schema.get("enum")]
+    while pending:
+        value = pending.pop()
         if isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
             return True
-        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
     return False
 
 
 def close_objects(schema: Schema) -> None:
     """Forbids properties that are not listed, unless several schemas share the listing of one object's."""
-    every = list(subschemas(schema))
-    for part in every:
+    parts = list(subschemas(schema))
+    for part in parts:
         joins_several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
         if joins_several or ("properties" in part and part.keys() & {*BRANCHES, "$ref"}):
             return
-    for part in every:
-        listed, required = part.get("properties"), part.get("required")
-        unlisted = isinstance(required, list) and isinstance(listed, dict) and set(map(str, required)) - listed.keys()
-        if isinstance(listed, dict) and (listed or part is schema) and not unlisted:
+    for part in parts:
+        listed = part.get("properties")
+        if not isinstance(listed, dict):
+            continue
+        required = part.get("required")
+        requires_unlisted = isinstance(required, list) and set(map(str, required)) - listed.keys()
+        if (listed or part is schema) and not requires_unlisted:
             part.setdefault("additionalProperties", False)

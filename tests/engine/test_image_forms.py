@@ -1,5 +1,6 @@
 """Image files of every form give the pixels that transformers reads, or are refused as damaged."""
 
+import base64
 import io
 import struct
 
@@ -71,6 +72,17 @@ def test_each_form_gives_transformers_pixels(form):
     wanted = seen_by_transformers(FORMS[form])
     np.testing.assert_array_equal(seen(FORMS[form]), wanted)
     np.testing.assert_array_equal(seen(Image.open(io.BytesIO(FORMS[form]))), wanted)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
+def test_base64_may_have_line_breaks_and_either_alphabet(encode):
+    data = file_of(PICTURE)
+    assert ImageReader((), 10_000)("data:image/png;base64," + encode(data).decode()).data == data
+
+
+def test_base64_without_its_padding_is_refused():
+    with pytest.raises(ValueError, match="its base64 is not valid: Incorrect padding"):
+        seen("data:image/png;base64,YQ")
 
 
 def test_sixteen_bits_are_scaled_and_keep_their_transparency():

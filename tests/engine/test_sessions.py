@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -90,7 +90,8 @@ def test_unknown_ended_expired_and_too_many_are_told_apart(tiny):
         with pytest.raises(SessionError, match=r"has expired, after 0\.3 s idle"):
             idle.generate([5])
         stream = kept.stream([5], LONG)
-        kept.end(), kept.end()
+        kept.end()
+        kept.end()  # which may be repeated
         assert list(stream)[-1].finish_reason == "abort"
         assert [code_of(call) for call in (kept.generate, kept.cancel, idle.stream)] == ["session_ended"] * 3
         last = engine.session(timeout=0)
@@ -102,11 +103,13 @@ def test_async_sessions_run_together_and_cancel_alone(tiny):
     async def main():
         async with AsyncEngine(tiny, orchestrator="inline") as engine, engine.session() as cancelled:
             others = [engine.session() for _ in range(3)]
-            turns = [asyncio.create_task(own.generate([5, 6], LONG)) for own in (cancelled, *others)]
+            turns = [asyncio.create_task(session.generate([5, 6], LONG)) for session in (cancelled, *others)]
             await asyncio.sleep(0)
             partial = await cancelled.cancel()
             first, *rest = await asyncio.gather(*turns)
-            assert (first, [own.finish_reason for own in (first, *rest)]) == (partial, ["abort", *["length"] * 3])
+            assert first == partial
+            assert first.finish_reason == "abort"
+            assert [result.finish_reason for result in rest] == ["length"] * 3
             cancelled.stream([9], TURN)  # never read, so it leaves no trace
             made = [token async for delta in cancelled.stream(None, TURN) for token in delta.token_ids]
             assert partial.token_ids + made == rest[0].token_ids[: len(partial.token_ids) + 20]
@@ -133,3 +136,31 @@ def test_a_later_turn_can_bring_a_tool_where_the_template_lists_them_last(tiny):
         session.generate([{"role": "user", "content": "a"}], {"max_tokens": 1})
         result = session.generate([{"role": "user", "content": "b"}], {"max_tokens": 1}, tools=TOOLS[1:])
         assert "get_time" in engine.detokenize(result.prompt_token_ids)
+
+
+def test_requests_that_wait_for_a_grammars_check_hold_no_thread(tiny, monkeypatch):
+    verdict = Future()
+    asked = []
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        async with AsyncEngine(tiny, orchestrator="inline") as engine:
+            monkeypatch.setattr(engine.client.tokenizer, "_check_grammar", lambda text: asked.append(text) or verdict)
+            stopped, dropped = engine.session(), engine.session()
+            calls = [caller.generate("the", {"regex": "ok"}) for caller in (engine, stopped, dropped)]
+            waiting, stopped_turn, dropped_turn = map(asyncio.create_task, calls)
+            try:
+                while len(asked) < 3:
+                    await asyncio.sleep(0.001)
+                stopping = asyncio.create_task(stopped.cancel())
+                dropped_turn.cancel()
+                await asyncio.wait([dropped_turn])
+                plain = await asyncio.wait_for(dropped.generate([5], TURN), 30)
+                assert plain.prompt_token_ids == [5]  # the dropped turn left no trace
+                assert not waiting.done()
+            finally:
+                verdict.set_result("")
+            assert (await waiting)[0].text == "ok"
+            assert await stopping == await stopped_turn
+
+    asyncio.run(asyncio.wait_for(main(), 60))

@@ -14,7 +14,7 @@ from support.templates import FAMILIES, TOOLS, family_checkpoint, tool
 ASK = [{"role": "user", "content": "Weather?"}]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 MANY = {"n": 12, "seed": 1, "max_tokens": 600}
-SCHEMAS = {own["function"]["name"]: own["function"]["parameters"] for own in TOOLS}
+SCHEMAS = {given["function"]["name"]: given["function"]["parameters"] for given in TOOLS}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_a_required_call_is_made_in_the_templates_format(engines, family):
     engine = engines[family]
     assert engine.client.tokenizer.prompter.tool_format == family.replace("none", "hermes")
     options = {"tools": TOOLS, "tool_choice": "required", **NO_THINKING}
-    outputs = [own for own in engine.chat(ASK, MANY, **options)[0].outputs if own.finish_reason != "length"]
+    outputs = [output for output in engine.chat(ASK, MANY, **options)[0].outputs if output.finish_reason != "length"]
     assert {(output.finish_reason, output.text) for output in outputs} == {("tool_calls", "")}
     assert max(len(output.tool_calls) for output in outputs) > 1
     streamed = {}
@@ -55,11 +55,11 @@ def test_a_required_call_is_made_in_the_templates_format(engines, family):
 def test_a_named_call_and_a_single_one(engines, family):
     named = {"type": "function", "function": {"name": "get_time"}}
     (result,) = engines[family].chat(ASK, MANY, tools=TOOLS, tool_choice=named, **NO_THINKING)
-    assert {tuple((c.name, "".join(c.arguments.split())) for c in own.tool_calls) for own in result.outputs} == {
+    assert {tuple((c.name, "".join(c.arguments.split())) for c in output.tool_calls) for output in result.outputs} == {
         (("get_time", "{}"),)
     }
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, **NO_THINKING}
-    assert {len(own.tool_calls) for own in engines[family].chat(ASK, MANY, **options)[0].outputs} == {1}
+    assert {len(output.tool_calls) for output in engines[family].chat(ASK, MANY, **options)[0].outputs} == {1}
 
 
 @every_family
@@ -75,7 +75,7 @@ def test_tools_calls_and_results_all_reach_the_prompt(engines, family):
 
 def test_the_prompt_equals_transformers(engines):
     engine = engines["hermes"]
-    tools = [own | {"function": own["function"] | {"description": "d"}} for own in TOOLS]
+    tools = [given | {"function": given["function"] | {"description": "d"}} for given in TOOLS]
     oracle = AutoTokenizer.from_pretrained(engine.client.settings.model)
     expected = oracle.apply_chat_template(ASK, tools=tools, add_generation_prompt=True)["input_ids"]
     assert engine.chat(ASK, {"max_tokens": 1}, tools=tools)[0].prompt_token_ids == expected
@@ -83,11 +83,11 @@ def test_the_prompt_equals_transformers(engines):
 
 @pytest.mark.parametrize("family", ["hermes", "llama3_json", "mistral", "granite"])
 def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(engines, family):
-    engine, tools = engines[family], [own | {"function": own["function"] | {"strict": True}} for own in TOOLS]
+    engine, tools = engines[family], [given | {"function": given["function"] | {"strict": True}} for given in TOOLS]
     opener = engine.tokenize([*FAMILIES[family][1], *FAMILIES[family][2]][0])[-1]
     params = MANY | {"n": 24, "logit_bias": {opener: 3, EOS: 3}}
     outputs = engine.chat(ASK, params, tools=tools, **NO_THINKING)[0].outputs
-    assert {(bool(own.text), own.finish_reason) for own in outputs} >= {(True, "stop"), (True, "tool_calls")}
+    assert {(bool(output.text), output.finish_reason) for output in outputs} >= {(True, "stop"), (True, "tool_calls")}
     for output in outputs:
         assert_valid(output.tool_calls if output.finish_reason != "length" else [])
 
@@ -113,13 +113,14 @@ def test_reasoning_starts_as_the_prompt_says_and_the_grammar_waits_for_it(engine
 
 def test_a_quoted_tag_does_not_open_reasoning(engines):
     (result,) = engines["hermes"].chat([{"role": "user", "content": "<think>"}], {"seed": 1, "max_tokens": 8})
-    assert (result.reasoning, bool(result.text)) == ("", True)
+    assert result.reasoning == ""
+    assert result.text
 
 
 def test_an_answer_in_a_schema_or_a_call(engines):
     params = MANY | {"guided_choice": ["none needed"]}
     outputs = engines["none"].chat(ASK, params, tools=TOOLS, parallel_tool_calls=False)[0].outputs
-    assert {(own.text, own.finish_reason) for own in outputs} == {("none needed", "stop"), ("", "tool_calls")}
+    assert {(output.text, output.finish_reason) for output in outputs} == {("none needed", "stop"), ("", "tool_calls")}
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(engines):

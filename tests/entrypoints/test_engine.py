@@ -68,11 +68,13 @@ def test_a_stream_adds_up_to_the_whole_reply(engine):
     for prompt, (result,) in [("the", engine.generate("the", params)), (HI, engine.chat(HI, params))]:
         deltas = list(engine.stream(prompt, params))
         for output in result.outputs:
-            own = [delta for delta in deltas if delta.index == output.index]
-            assert "".join(delta.text for delta in own) == output.text
-            assert [token for delta in own for token in delta.token_ids] == output.token_ids
-            assert [step for delta in own for step in delta.logprobs] == output.logprobs
-            assert [delta.finish_reason for delta in own] == [None] * (len(own) - 1) + [output.finish_reason]
+            output_deltas = [delta for delta in deltas if delta.index == output.index]
+            assert "".join(delta.text for delta in output_deltas) == output.text
+            assert [token for delta in output_deltas for token in delta.token_ids] == output.token_ids
+            assert [step for delta in output_deltas for step in delta.logprobs] == output.logprobs
+            assert [delta.finish_reason for delta in output_deltas] == [None] * (len(output_deltas) - 1) + [
+                output.finish_reason
+            ]
 
 
 def test_a_prompt_that_ends_inside_a_character_is_not_repeated(engine):
@@ -175,26 +177,26 @@ def test_async_engine(tiny, engine):
     expected, expected_chat = engine.generate("the", SEEDED), engine.chat(HI, SEEDED)
 
     async def main():
-        async with AsyncEngine(tiny) as ours:
-            many = await asyncio.gather(*(ours.generate("the", SEEDED) for _ in range(20)))
+        async with AsyncEngine(tiny) as async_engine:
+            many = await asyncio.gather(*(async_engine.generate("the", SEEDED) for _ in range(20)))
             assert [answers(results) for results in many] == [answers(expected)] * 20
-            assert answers(await ours.chat(HI, SEEDED)) == answers(expected_chat)
-            assert "".join([delta.text async for delta in ours.stream(HI, SEEDED)]) == expected_chat[0].text
+            assert answers(await async_engine.chat(HI, SEEDED)) == answers(expected_chat)
+            assert "".join([delta.text async for delta in async_engine.stream(HI, SEEDED)]) == expected_chat[0].text
             with pytest.raises(ValueError, match="top_p"):
-                await ours.generate("the", {"top_p": 2})
+                await async_engine.generate("the", {"top_p": 2})
 
-            before = stats(ours).generated_tokens
-            early = ours.stream("the", ENDLESS)
-            await ours.abort(early.request_id)
+            before = stats(async_engine).generated_tokens
+            early = async_engine.stream("the", ENDLESS)
+            await async_engine.abort(early.request_id)
             assert [delta.finish_reason async for delta in early][-1] == "abort"
             for delay in (0, 0.001, 0.05):  # while being submitted, and while running
-                task = asyncio.create_task(ours.generate("the", ENDLESS))
+                task = asyncio.create_task(async_engine.generate("the", ENDLESS))
                 await asyncio.sleep(delay)
                 task.cancel()
                 with pytest.raises(asyncio.CancelledError):
                     await task
-            await asyncio.to_thread(assert_drained, ours)
-            assert stats(ours).generated_tokens - before < ENDLESS_TOKENS / 2
+            await asyncio.to_thread(assert_drained, async_engine)
+            assert stats(async_engine).generated_tokens - before < ENDLESS_TOKENS / 2
 
     asyncio.run(main())
 

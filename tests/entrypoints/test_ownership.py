@@ -30,7 +30,9 @@ def aborts(http, headers, rid):
 @pytest.mark.parametrize("fields", [{}, {"rid": "job-1"}])
 def test_only_its_maker_aborts_a_request(agent, fields):
     with running(agent, ALICE, **fields) as (name, lines):
-        assert [aborts(agent, headers, name) for headers in (BOB, {}, ALICE)] == [False, False, True]
+        assert not aborts(agent, BOB, name)
+        assert not aborts(agent, {}, name)
+        assert aborts(agent, ALICE, name)
         assert '"finish_reason":"abort"' in "".join(lines)
 
 

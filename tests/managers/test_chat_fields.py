@@ -118,7 +118,9 @@ def test_a_refusal_and_both_forms_of_a_call_are_kept(front):
     assert '"content": "No"' in outcome(front, [{"role": "assistant", "content": None, "refusal": "No"}])[0]
     both = outcome(front, [call("f", {}) | {"function_call": FUNCTION}])[0]
     repeated = outcome(front, [call("g", {}) | {"function_call": FUNCTION}])[0]
-    assert (both.count('"name": "f"'), both.count('"name": "g"'), repeated.count('"name": "g"')) == (1, 1, 1)
+    assert both.count('"name": "f"') == 1
+    assert both.count('"name": "g"') == 1
+    assert repeated.count('"name": "g"') == 1
 
 
 def test_what_has_no_effect_changes_nothing(front):

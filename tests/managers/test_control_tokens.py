@@ -32,8 +32,8 @@ CHATML = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-EACH = "{% for m in messages %}BODY{% endfor %}"
-INSPECTING = EACH.replace(
+FOR_EACH_MESSAGE = "{% for m in messages %}BODY{% endfor %}"
+INSPECTING = FOR_EACH_MESSAGE.replace(
     "BODY",
     "{{ '<|' + m.role + '|>' }}{% if '[quick]' in m.content %}<think></think>{% endif %}"
     "{{ m.content.split('</think>')[-1] | trim }} {{ m.content | length }}{{ m | tojson(ensure_ascii=True) }}<|end|>",
@@ -85,9 +85,9 @@ def oracle(kind):
 
 
 def spec_of(kind, template):
-    theirs = oracle(kind)
-    serialized, names = theirs.backend_tokenizer.to_str(), theirs.special_tokens_map
-    return TokenizerSpec(serialized=serialized, size=len(theirs), chat_template=template, special_tokens=names)
+    tokenizer = oracle(kind)
+    serialized, names = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
+    return TokenizerSpec(serialized=serialized, size=len(tokenizer), chat_template=template, special_tokens=names)
 
 
 @functools.cache
@@ -177,7 +177,8 @@ def test_plain_prompts_and_the_operators_and_models_messages_keep_their_tokens()
     messages = [{"role": "system", "content": "Use <tool_call>"}, {"role": "assistant", "content": "<think>a</think>"}]
     assert front().chat_ids(messages) == expected_ids("bytes", messages)
     mixed = controls_in(front().chat_ids([*messages, user("<think>")]))
-    assert (mixed.count("<tool_call>"), mixed.count("<think>")) == (1, 1)
+    assert mixed.count("<tool_call>") == 1
+    assert mixed.count("<think>") == 1
 
 
 def test_a_token_that_the_model_repeats_from_a_user_stays_text():
@@ -207,13 +208,13 @@ def test_a_token_that_the_model_repeats_from_a_user_stays_text():
     ],
 )
 def test_a_token_cannot_be_put_together_from_pieces(body, messages, expected):
-    ids = front("bytes", EACH.replace("BODY", body)).chat_ids(messages)
+    ids = front("bytes", FOR_EACH_MESSAGE.replace("BODY", body)).chat_ids(messages)
     assert controls_in(ids) == expected
     assert not any(map(str.isdigit, front().text(ids).replace("1", "").replace("u2603", "")))  # no mark is left
 
 
 def test_tools_and_results_stay_text_where_they_are_written_into_other_turns():
-    plain = front("bytes", EACH.replace("BODY", "{{ m.content }}<|end|>"))
+    plain = front("bytes", FOR_EACH_MESSAGE.replace("BODY", "{{ m.content }}<|end|>"))
 
     def controls_with(text):
         messages = [user("a"), call("f", {"a": text}), {"role": "tool", "content": text}, user(text)]

@@ -23,12 +23,12 @@ def byte_token(byte):
     return next(i for i in range(VOCAB_SIZE) if vocabulary[i] == bytes([byte]))
 
 
-def run(token_ids, tokenizer=BYTES, ending=LENGTH, choice=None, **options):
+def run(token_ids, tokenizer=BYTES, finish=LENGTH, choice=None, **options):
     """Feeds a token a step, as a scheduler that runs ahead would. Returns the pieces."""
     manager = DetokenizerManager(Vocabulary(tokenizer))
     batches = [TokenBatch(opened=[(choice or Choice(0), TextOptions(**options))])]
     batches += [TokenBatch(sequence_ids=[0], token_ids=[token_id]) for token_id in token_ids]
-    batches[-1].endings = {0: ending}
+    batches[-1].endings = {0: finish}
     replies = [manager.process(batch) for batch in batches]
     assert replies[-1].open_sequences == 0
     pieces = [piece for reply in replies for piece in reply.pieces]
@@ -115,7 +115,8 @@ def test_stops_match_a_search_of_the_whole_text(token_ids, stops, include):
         text = BYTES.decode(token_ids[:length])
         if found := [(text.find(stop), len(stop)) for stop in stops if stop in text]:
             start, size = min(found)
-            expected, count = text[: start + size * include], length
+            expected = text[: start + size] if include else text[:start]
+            count = length
             break
     assert text_of(pieces) == expected
     assert [piece.token_id for piece in pieces if piece.token_id is not None] == token_ids[:count]
@@ -151,10 +152,10 @@ def test_special_tokens_can_be_shown_and_spaced():
 
 
 def test_a_stop_tokens_text_is_left_out_unless_asked_for():
-    ids, ending = [*encode("hi"), EOS], Finish("stop", EOS)
-    assert text_of(run(ids, ending=ending, skip_special_tokens=False)) == "hi"
-    assert text_of(run(ids, ending=ending, stop=("i</s>",))) == "h"
-    assert text_of(run(ids, ending=ending, skip_special_tokens=False, include_stop_str_in_output=True)) == "hi</s>"
+    ids, finish = [*encode("hi"), EOS], Finish("stop", EOS)
+    assert text_of(run(ids, finish=finish, skip_special_tokens=False)) == "hi"
+    assert text_of(run(ids, finish=finish, stop=("i</s>",))) == "h"
+    assert text_of(run(ids, finish=finish, skip_special_tokens=False, include_stop_str_in_output=True)) == "hi</s>"
 
 
 def test_an_abort_flushes_held_text_and_frees_the_state():

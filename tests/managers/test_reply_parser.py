@@ -13,11 +13,16 @@ THINK = ("<think>", "</think>")
 
 
 def parse(chunks, tool_format="hermes", **fields):
-    """The parts, with neighbours of one kind joined."""
+    """Returns the parts, with neighbours of one kind joined."""
     parser = ReplyParser(ReplyFormat(tool_format=tool_format, tool_names=("f", "g"), **fields))
     parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", is_last=True)
-    runs = itertools.groupby(enumerate(parts), lambda pair: pair[0] if pair[1].kind == "call" else pair[1].kind)
-    return [(run[0].kind, "".join(part.text for part in run)) for run in ([p for _, p in own] for _, own in runs)]
+    joined = []
+    for kind, text in parts:
+        if joined and kind != "call" and joined[-1][0] == kind:
+            joined[-1] = (kind, joined[-1][1] + text)
+        else:
+            joined.append((kind, text))
+    return joined
 
 
 F, G = [("call", "f"), ("arguments", '{"a": 12}')], [("call", "g"), ("arguments", "{}")]

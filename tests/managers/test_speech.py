@@ -26,15 +26,16 @@ def test_a_sentence_is_ready_before_the_next_is_written():
 @given(st.lists(st.text(alphabet='ab1 .,!\n"', max_size=200), max_size=12))
 def test_the_cuts_do_not_depend_on_the_pieces_and_lose_no_word(pieces):
     cutter, text = SentenceCutter(), "".join(pieces)
-    sentences = [own for piece in pieces for own in cutter.feed(piece)] + cutter.feed("", is_last=True)
+    sentences = [sentence for piece in pieces for sentence in cutter.feed(piece)] + cutter.feed("", is_last=True)
     assert sentences == SentenceCutter().feed(text, is_last=True)
     assert list(filter(str.isalnum, "".join(sentences))) == list(filter(str.isalnum, text))
 
 
 def heard(*stretches):
     """Each stretch is a probability and a number of frames. A frame's bytes are its number."""
-    finder, probabilities = UtteranceFinder(10 * FRAME_S), [own for own, count in stretches for _ in range(count)]
-    events = [finder.feed(number.to_bytes(2), own) for number, own in enumerate(probabilities)]
+    finder = UtteranceFinder(10 * FRAME_S)
+    probabilities = [probability for probability, count in stretches for _ in range(count)]
+    events = [finder.feed(number.to_bytes(2), probability) for number, probability in enumerate(probabilities)]
     return [event for event in [*events, finder.finish()] if event]
 
 

@@ -12,11 +12,12 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description
+from continuo.engine.client.input_processor import run_blocking
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.chat.template import ChatTemplate
-from continuo.managers.tokenizer import TokenizerManager
 from continuo.managers.vocabulary import build_tokenizer
 from support.checkpoints import BOS, EOS, SMOL, TEMPLATE, VOCAB_SIZE, edit_json
+from support.prompting import OPTIONS, input_processor
 
 LIMIT = 256
 USER = {"role": "user", "content": "Hi there"}
@@ -29,10 +30,10 @@ class Front:
             locate_description(str(model), None, False), EngineSettings(model="", chat_template=template)
         )
         self.tokenizer = build_tokenizer(description.tokenizer)
-        self.manager = TokenizerManager(description, self.tokenizer, LIMIT, None)
+        self.manager = input_processor(description, self.tokenizer, LIMIT)
 
     def request(self, prompt="the", **params):
-        return self.manager.prepare([prompt], [params])[0]
+        return run_blocking(self.manager.prepare([prompt], [params]))[0]
 
     def chat_ids(self, messages, **options):
         return self.request(Conversation(messages, **options)).prompt_token_ids
@@ -49,14 +50,15 @@ def front(tiny):
 @pytest.mark.parametrize("name", ["tiny", SMOL])
 def test_ids_equal_transformers(name, tiny):
     model = tiny if name == "tiny" else name
-    ours, theirs = Front(model), AutoTokenizer.from_pretrained(model)
+    ours = Front(model)
+    oracle = AutoTokenizer.from_pretrained(model)
     for text in ["Hello,  world 12345!\n\n", " naïve 😀 日本語", "<s>a</s><|im_end|>"]:
-        assert ours.request(text).prompt_token_ids == theirs(text).input_ids
+        assert ours.request(text).prompt_token_ids == oracle(text).input_ids
     reply = {"role": "assistant", "content": "It is "}
     for messages in [[USER], [{"role": "system", "content": "Be <b>brief</b> & kind"}, USER, reply, USER]]:
-        assert ours.chat_ids(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
-        assert ours.chat_ids(messages, add_generation_prompt=False) == theirs.apply_chat_template(messages).input_ids
-    continued = theirs.apply_chat_template([USER, reply], continue_final_message=True).input_ids
+        assert ours.chat_ids(messages) == oracle.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert ours.chat_ids(messages, add_generation_prompt=False) == oracle.apply_chat_template(messages).input_ids
+    continued = oracle.apply_chat_template([USER, reply], continue_final_message=True).input_ids
     assert ours.chat_ids([USER, reply], continue_final_message=True) == continued
 
 
@@ -67,10 +69,10 @@ def test_template_features_render_as_in_transformers(tiny):
         {% set ns.n = ns.n + 1 %}{{ m | tojson }}
     {% endfor %}{{ ns.n }}"""
     messages = [{"role": "user", "content": '<é> & "q"'}, {"role": "assistant", "content": "ok "}]
-    theirs = AutoTokenizer.from_pretrained(tiny)
+    oracle = AutoTokenizer.from_pretrained(tiny)
     for continued in (False, True):
         options = {"continue_final_message": continued}
-        expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False, mood="calm", **options)
+        expected = oracle.apply_chat_template(messages, chat_template=template, tokenize=False, mood="calm", **options)
         assert Front(tiny, template).chat_text(messages, chat_template_kwargs={"mood": "calm"}, **options) == expected
 
 
@@ -229,8 +231,10 @@ def test_sampling_params_take_sglangs_spelling_and_refuse_unknown_ones():
 
 
 def test_a_huge_text_is_refused_or_cut_without_being_tokenised(front, monkeypatch):
-    prompt_format = front.manager._base.format
-    text, lengths, encode = "the quick brown fox " * 500_000, [], prompt_format._encode
+    prompt_format = front.manager._manager._base.format
+    text = "the quick brown fox " * 500_000
+    lengths = []
+    encode = prompt_format._encode
     monkeypatch.setattr(
         prompt_format, "_encode", lambda text, special: lengths.append(len(text)) or encode(text, special)
     )
@@ -244,15 +248,19 @@ def test_a_huge_text_is_refused_or_cut_without_being_tokenised(front, monkeypatc
 @pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{{ messages.clear() }}"])
 def test_a_template_is_sandboxed(source):
     with pytest.raises(ValueError, match="unsafe"):
-        ChatTemplate(source, {}).render(Conversation([USER]), [USER])
+        ChatTemplate(source, {}, OPTIONS).render(Conversation([USER]), [USER])
 
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_checkpoints_code_runs_only_when_trusted(tiny_copy, tmp_path, monkeypatch, trusted):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     code = f"import pathlib\nimport transformers\npathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
-    (tiny_copy / "own.py").write_text(code + "class Own(transformers.PreTrainedTokenizerFast): pass")
-    edit_json(tiny_copy / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    (tiny_copy / "custom.py").write_text(code + "class Custom(transformers.PreTrainedTokenizerFast): pass")
+    edit_json(
+        tiny_copy / "tokenizer_config.json",
+        tokenizer_class="Custom",
+        auto_map={"AutoTokenizer": [None, "custom.Custom"]},
+    )
     with contextlib.suppress(ValueError):
         describe(tiny_copy, EngineSettings(model="", trust_remote_code=trusted))
     assert (tmp_path / "ran").exists() == trusted

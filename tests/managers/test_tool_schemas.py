@@ -179,8 +179,11 @@ def test_a_huge_constant_is_found_behind_any_reference(grammars):
 def test_options_beside_a_schema_are_honoured(grammars):
     schema = {"type": "object", "properties": {"a": {}}}
     closed = grammars.for_answer(structured_outputs={"json": schema, "disable_additional_properties": True})
-    assert [grammars.accepts(closed, text) for text in ('{"a": 1}', '{"b": 1}')] == [True, False]
+    assert grammars.accepts(closed, '{"a": 1}')
+    assert not grammars.accepts(closed, '{"b": 1}')
     spaced = grammars.for_answer(structured_outputs={"json": schema}, guided_whitespace_pattern="\t")
-    assert [grammars.accepts(spaced, text) for text in ('{"a":\t1}', '{"a": 1}')] == [True, False]
+    assert grammars.accepts(spaced, '{"a":\t1}')
+    assert not grammars.accepts(spaced, '{"a": 1}')
     with_object = grammars.for_answer(response_format={"type": "json_object", "schema": {"required": ["a"]}})
-    assert [grammars.accepts(with_object, text) for text in ('{"a": 1}', "{}")] == [True, False]
+    assert grammars.accepts(with_object, '{"a": 1}')
+    assert not grammars.accepts(with_object, "{}")

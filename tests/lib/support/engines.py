@@ -25,7 +25,7 @@ def load_oracle(model, dtype=torch.float32):
 
 @torch.no_grad()
 def oracle_logprobs(oracle, result):
-    """[output tokens, vocabulary]: what transformers makes of each step of `result`."""
+    """Returns transformers' logprobs at each step of `result`, as [output tokens, vocabulary]."""
     ids = result.prompt_token_ids + result.token_ids[:-1]
     return oracle(torch.tensor([ids]), logits_to_keep=len(result.token_ids)).logits[0].float().log_softmax(-1)
 
@@ -36,7 +36,7 @@ def largest_logprob_error(oracle, result):
 
 
 def answers(results):
-    """All that must be identical between two runs."""
+    """Returns all that must be identical between two runs."""
     return [result.outputs for result in results]
 
 
@@ -52,12 +52,12 @@ def stats(engine):
 
 
 def assert_drained(engine):
-    """Every process's request table empties, and no KV block is held."""
+    """Waits until every process's request table is empty, and no KV block is held."""
     wait_until(lambda: not any(engine.client.sequence_counts().values()) and not stats(engine).blocks_in_use)
 
 
 def children(engine):
-    return {own["role"]: psutil.Process(own["pid"]) for own in engine.client.processes()}
+    return {child["role"]: psutil.Process(child["pid"]) for child in engine.client.processes()}
 
 
 def is_gone(process):

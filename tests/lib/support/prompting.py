@@ -1,27 +1,42 @@
-"""A tokenizer manager with no engine behind it."""
+"""Turns prompts into requests, with no engine behind it."""
+
+from datetime import datetime
 
 from tokenizers import Tokenizer
 
 from continuo.configs.model import ModelConfig, ModelDescription
-from continuo.engine.orchestrator.grammar_check import check_in_this_process
+from continuo.configs.settings import EngineSettings
+from continuo.engine.client.input_processor import InputProcessor, run_blocking
+from continuo.engine.orchestrator.grammar_check import InProcessGrammarChecker
 from continuo.managers.chat.conversation import Conversation
-from continuo.managers.tokenizer import TokenizerManager
+from continuo.managers.chat.marks import Marks
+from continuo.managers.chat.options import PromptOptions
 from continuo.managers.vocabulary import build_tokenizer
 
 _SIZES = ("hidden_size", "intermediate_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
+OPTIONS = PromptOptions(Marks(b"secret"), started=datetime(2001, 2, 3))
+
+
+def model_with(spec, tokenizer, max_model_len=4096):
+    """Returns the description of a model that has this tokenizer, and no weights to speak of."""
+    shape = ModelConfig(vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1))
+    eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
+    return ModelDescription(shape=shape, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))
+
+
+def input_processor(model, tokenizer, max_model_len, check_grammar=None, **settings):
+    return InputProcessor(EngineSettings(model="", **settings), model, tokenizer, max_model_len, {}, check_grammar)
 
 
 class Front:
-    def __init__(self, spec, max_model_len=4096, **options):
+    def __init__(self, spec, max_model_len=4096, **settings):
         self.tokenizer: Tokenizer = build_tokenizer(spec)
-        shape = ModelConfig(vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1))
-        eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
-        self.model = ModelDescription(shape=shape, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))
-        check = check_in_this_process(self.model)
-        self.manager = TokenizerManager(self.model, self.tokenizer, max_model_len, check, **options)
+        self.model = model_with(spec, self.tokenizer, max_model_len)
+        checker = InProcessGrammarChecker(self.model)
+        self.manager = input_processor(self.model, self.tokenizer, max_model_len, checker.submit, **settings)
 
     def request(self, prompt, **params):
-        return self.manager.prepare([prompt], [params])[0]
+        return run_blocking(self.manager.prepare([prompt], [params]))[0]
 
     def chat_ids(self, messages, **options):
         return self.request(Conversation(messages, **options)).prompt_token_ids
