@@ -4,9 +4,11 @@ import re
 
 import msgspec
 
+from continuo.configs.errors import BadInputError
+
 
 class Targets(msgspec.Struct, frozen=True, kw_only=True):
-    """The modules that an adapter's config has PEFT adapt, under that config's keys. A string is a pattern."""
+    """The modules that PEFT would adapt. The fields are adapter_config.json's keys, where a string is a regex."""
 
     target_modules: str | tuple[str, ...] | None = None
     target_parameters: tuple[str, ...] | None = None
@@ -31,20 +33,24 @@ class Targets(msgspec.Struct, frozen=True, kw_only=True):
             return True
         if isinstance(self.target_modules, str):
             return _matches(module, self.target_modules)
-        return module in self.target_modules or (_matches(module, self.target_modules) and self._has_layer_of(module))
+        return module in self.target_modules or (
+            _matches(module, self.target_modules) and self._is_in_target_layer(module)
+        )
 
     @property
     def _layer_patterns(self) -> tuple[str, ...]:
-        given = self.layers_pattern or r"[^.]*"
-        return (given,) if isinstance(given, str) else given
+        patterns = self.layers_pattern or r"[^.]*"
+        return (patterns,) if isinstance(patterns, str) else patterns
 
-    def _has_layer_of(self, module: str) -> bool:
+    def _is_in_target_layer(self, module: str) -> bool:
         layers = self.layers_to_transform
         if layers is None or layers == ():
             return True
+        if isinstance(layers, int):
+            layers = (layers,)
         for pattern in self._layer_patterns:
             if found := re.search(rf"(?:^|\.)(?:{pattern})\.(?P<layer>\d+)\.", module):
-                return int(found["layer"]) in ((layers,) if isinstance(layers, int) else layers)
+                return int(found["layer"]) in layers
         return False
 
 
@@ -57,7 +63,7 @@ class AdapterFiles(msgspec.Struct, frozen=True, kw_only=True):
     alpha_patterns: dict[str, float] = {}
     is_rank_stabilized: bool = False
     targets: Targets = msgspec.field(default_factory=Targets)
-    saved_modules: tuple[str, ...] = ()  # those of which it has a whole copy, by the ends of their names
+    saved_modules: tuple[str, ...] = ()  # the name suffixes of the modules that it has a whole copy of
     trained_tokens: tuple[int, ...] | dict[str, tuple[int, ...]] = ()  # rows of the embedding, or of each named table
     is_default: bool = False  # it lies in the model's folder, and serves requests that name no adapter
 
@@ -66,14 +72,15 @@ class AdapterFiles(msgspec.Struct, frozen=True, kw_only=True):
             _check_pattern(pattern)
 
 
-def _matches(module: str, given: str | tuple[str, ...]) -> bool:
-    if isinstance(given, str):
-        return re.fullmatch(given, module) is not None
-    return any(f".{module}".endswith(f".{end}") for end in given)
+def _matches(module: str, targets: str | tuple[str, ...]) -> bool:
+    """Tells whether a module's name matches a regex, or ends with one of several names."""
+    if isinstance(targets, str):
+        return re.fullmatch(targets, module) is not None
+    return any(f".{module}".endswith(f".{suffix}") for suffix in targets)
 
 
 def _check_pattern(pattern: str) -> None:
     try:
         re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"{pattern!r} is not a valid pattern: {error}") from None
+        raise BadInputError(f"{pattern!r} is not a valid pattern: {error}") from None

@@ -15,6 +15,8 @@ class Activation(NamedTuple):
 
 
 class Attention(NamedTuple):
+    """The options of one layer's attention."""
+
     scale: float
     window: int = 0  # the keys that a query sees, counting its own; 0 is all
     cap: float = 0.0  # scores become cap * tanh(score / cap)
@@ -32,12 +34,12 @@ class Experts(msgspec.Struct, frozen=True):
     count: int
     per_token: int
     intermediate_size: int
-    renormalizes: bool = True  # the chosen ones' weights add up to one
-    dense_layers: tuple[int, ...] = ()
+    renormalizes: bool = True  # the chosen experts' weights add up to one
+    dense_layers: tuple[int, ...] = ()  # the layers that have a plain MLP
 
 
 class WeightScheme(msgspec.Struct, frozen=True):
-    """The levels that some of a checkpoint's matrices were rounded to."""
+    """The quantisation of one group of a checkpoint's matrices."""
 
     bits: int
     is_float: bool = False
@@ -51,37 +53,41 @@ class StoredQuantization(msgspec.Struct, frozen=True):
     method: Literal["awq", "gptq", "gptq_v2", "fp8", "compressed-tensors"]
     schemes: tuple[WeightScheme, ...]
     ignored: tuple[str, ...] = ()
-    # What floats beside a scale are: an error, weights that are yet to be rounded, or the final weights.
+    # Says what float weights stored beside a scale mean. In order: an error, yet to be rounded, or final.
     status: Literal["compressed", "uncompressed", "decompressed"] = "compressed"
 
     @property
     def bits(self) -> int | None:
-        """Of its widest levels, or None if its matrices are known to be floats."""
+        """The bits of the widest levels, or None if the matrices are known to be floats."""
         return None if self.status == "decompressed" else max((scheme.bits for scheme in self.schemes), default=None)
 
     def scheme_for(self, module: str, class_name: str) -> WeightScheme | None:
-        """Chooses as compressed-tensors does: by a module's name, or else by a pattern, or else by its class."""
+        """Returns a module's scheme, as compressed-tensors chooses it: by name, or else by pattern, or else by class."""
 
         def matches(target: str) -> bool:
-            is_pattern = target.startswith("re:")
-            return bool(re.match(target[3:], module)) if is_pattern else target in (module, class_name)
+            if target.startswith("re:"):
+                return bool(re.match(target.removeprefix("re:"), module))
+            return target in (module, class_name)
 
         if any(map(matches, self.ignored)):
             return None
         found = {target: scheme for scheme in self.schemes for target in scheme.targets if matches(target)}
-        return found[min(found, key=lambda target: (target == class_name, "re:" in target, target))] if found else None
+        if not found:
+            return None
+        most_specific = min(found, key=lambda target: (target == class_name, "re:" in target, target))
+        return found[most_specific]
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True):
-    """Idefics3's: an image is cut into square tiles, and each tile becomes `tokens_per_tile` tokens."""
+    """How Idefics3 takes an image: it is cut into square tiles, and each becomes `tokens_per_tile` tokens."""
 
     tower: "ModelConfig"
     tile_size: int
     patch_size: int
     merged: int  # patches to a token, along each side
     longest_edge: int  # an image is scaled to this first, unless it is 0
-    splits: bool
-    resample: int
+    splits: bool  # or else the whole image is one tile
+    resample: int  # Pillow's number for the filter
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     token_id: int
@@ -92,6 +98,8 @@ class Vision(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's sizes and options, in one form for every family. Code calls it `shape`; `config` is transformers'."""
+
     family: str | None = "llama"  # None runs through transformers
     vocab_size: int
     hidden_size: int
@@ -106,10 +114,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope: Rope = Rope()
     window_rope: Rope | None = None  # if layers with a window have their own
     scaled_positions: int = 0  # how far RoPE's scaling reaches, if --max-model-len asks for more than `max_positions`
-    windows: tuple[int, ...] = ()  # for each layer
+    windows: tuple[int, ...] = ()  # each layer's sliding window, or 0 for full attention
     is_causal: bool = True
     position_offset: int = 0  # into a table of learned positions
-    num_segments: int = 0
+    num_segments: int = 0  # an encoder's token types; 0 for a decoder
     tied_embeddings: bool = False
     qkv_bias: bool = False
     attention_out_bias: bool = False
@@ -141,30 +149,39 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def routes_shape(self) -> tuple[int, int]:
-        """Of one token's experts."""
+        """The shape of one token's routed experts: the MoE layers, and the experts chosen in each."""
         return len(self.expert_layers), self.experts.per_token if self.experts else 0
 
     @property
     def needs_whole_prompts(self) -> bool:
-        """Then a prompt is neither chunked nor cached."""
+        """True for bidirectional attention and for pooling over all tokens.
+
+        These disable chunked prefill and prefix caching.
+        """
         return not self.is_causal or bool(self.pooling and self.pooling.methods != ("lasttoken",))
 
     @property
     def num_parameters(self) -> int:
-        """In the matrices, which are all but a trace of them."""
-        each = map(self.experts_in, range(self.num_layers))
-        inner = sum(own.count * own.intermediate_size if own else self.intermediate_size for own in each)
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.num_layers
-        in_layers = self.hidden_size * (attention + (2 + self.activation.is_gated) * inner)
-        return in_layers + self.num_table_parameters + self.other_parameters
+        """The parameters in the matrices. Norms and biases are too few to count."""
+        attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        mlp_matrices = 3 if self.activation.is_gated else 2
+        rows = 0  # of `hidden_size` each
+        for layer in range(self.num_layers):
+            experts = self.experts_in(layer)
+            inner = experts.count * experts.intermediate_size if experts else self.intermediate_size
+            rows += attention_rows + mlp_matrices * inner
+        return rows * self.hidden_size + self.num_table_parameters + self.other_parameters
 
     @property
     def num_table_parameters(self) -> int:
-        """In the embeddings and the output head."""
-        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings or self.pooling else 2)
+        """The parameters in the embedding and the LM head."""
+        num_tables = 1 if self.tied_embeddings or self.pooling else 2
+        return num_tables * self.hidden_size * self.vocab_size
 
 
 class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a checkpoint's small files say. It is cached on disk, so a change needs a new CACHE_FORMAT_VERSION."""
+
     shape: ModelConfig
     tokenizer: TokenizerSpec | None  # None with --skip-tokenizer-init
     eos_token_ids: tuple[int, ...] = ()
@@ -172,5 +189,5 @@ class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def num_token_ids(self) -> int:
-        """The model may have padding rows, and the tokenizer may have tokens that the model lacks."""
+        """The larger of the model's vocabulary, which may be padded, and the tokenizer's, which may have more."""
         return max(self.shape.vocab_size, self.tokenizer.size if self.tokenizer else 0)

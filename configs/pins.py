@@ -1,4 +1,4 @@
-"""What a worker or a plugin is told of the files that its server started with."""
+"""Describes pinned files to a worker or a plugin. engine/pinning makes and reads these."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".onnx")
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file may have. Only a digest tells whether it did."""
+    """The file metadata that changes with any write. Only a digest tells whether the contents changed."""
 
     inode: int
     size: int
@@ -18,13 +18,13 @@ class Stamp(NamedTuple):
 
 
 class PinnedFile(msgspec.Struct, frozen=True, kw_only=True):
-    """It has either its `content` or a `handle`."""
+    """A file's contents as of start-up. It has either `content` or a `handle`."""
 
     name: bytes  # relative to its folder. A path need not be valid Unicode
     digest: bytes
     stamp: Stamp  # of the file that was read
     content: bytes | None = None
-    handle: str = ""  # opens the server's descriptor of it, on the server's machine
+    handle: str = ""  # a /proc path to the server's open descriptor, which works only on the server's machine
     handle_stamp: Stamp | None = None
     is_private: bool = False  # nobody else writes to the file behind the handle
 
@@ -34,7 +34,7 @@ class PinnedFile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PinnedFolder(msgspec.Struct, frozen=True):
-    origin: bytes
+    origin: bytes  # the folder that the files were read from
     files: tuple[PinnedFile, ...]
     repo: str = ""  # on the Hub, if the origin is a snapshot
 
@@ -50,7 +50,7 @@ class PinnedParameter(msgspec.Struct, frozen=True):
 
     folder: PinnedFolder
     file_name: bytes = b""  # if the parameter names one of the folder's files
-    keeps_its_path: bool = False  # for as long as the files there are as they were
+    keeps_its_path: bool = False  # the plugin gets the original path, as long as the files there are untouched
 
 
 def is_weights(name: str) -> bool:

@@ -16,11 +16,11 @@ class Projection(msgspec.Struct, frozen=True):
     name: str  # of its tensors
     outputs: int
     has_bias: bool = True
-    then: Function = "identity"
-    folder: str = ""  # inside the checkpoint's
+    then: Function = "identity"  # the activation after it
+    folder: str = ""  # the subfolder of the checkpoint that has its tensors
     kind: Literal["linear", "layer_norm", "normalize", "logit_score"] = "linear"
     has_residual: bool = False
-    token_ids: tuple[int, ...] = ()  # a logit score is the first one's logit, less any second one's
+    token_ids: tuple[int, ...] = ()  # a logit score is the first id's logit, minus that of any second id
 
 
 class Templating(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,7 +28,7 @@ class Templating(msgspec.Struct, frozen=True, kw_only=True):
 
     content_format: Literal["auto", "flat", "structured"] = "auto"
     variables: dict[str, Any] = {}
-    restores_suffix: bool = True  # the template's last tokens outlast truncation
+    restores_suffix: bool = True  # the template's last tokens are put back after truncation
     is_optional: bool = False  # no file asks for the template, so it is used only if it renders a pair
 
 
@@ -49,8 +49,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
 class Pooling(msgspec.Struct, frozen=True, kw_only=True):
     """How a sequence's hidden states become one vector, or one score."""
 
-    methods: tuple[Method, ...]  # their results go end to end
-    includes_prompt: bool = True
+    methods: tuple[Method, ...]  # their results are concatenated
+    includes_prompt: bool = True  # the tokens of a task's prompt are pooled too
     trailing_pad_id: int | None = None  # a decoder's classifier reads the last token that is not this one
     projections: tuple[Projection, ...] = ()
     normalizes: bool = False

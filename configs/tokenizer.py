@@ -10,7 +10,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     tool_template: str | None = None  # if the model has another for conversations with tools
     why_no_template: str = "this model has no chat template"
-    special_tokens: dict[str, str] = {}  # bos_token and its like, for the template
+    special_tokens: dict[str, str] = {}  # bos_token, eos_token and so on, for the template
     chat_control_tokens: tuple[str, ...] | None = None  # if the checkpoint lists those that are not special
     escapes_every_role: bool = False  # system and assistant messages cannot spell control tokens either
     doubles_first_space: bool = False  # SentencePiece adds its prefix space even before another

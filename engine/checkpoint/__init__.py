@@ -1,1 +1,1 @@
-"""Finds a checkpoint and reads what it says about itself."""
+"""Finds or downloads a checkpoint, and reads its config, tokenizer and other small files. It reads no tensors."""

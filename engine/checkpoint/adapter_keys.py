@@ -4,8 +4,8 @@ from continuo.configs.fates import HONOURED, no_effect, refused
 
 MERGE_ADVICE = "merge the adapter into its model, with PEFT's merge_and_unload"
 _IN_TENSORS = no_effect("the stored tensors show it")
-_TRAINING = no_effect("only training reads it")
-_RECORD = no_effect("it records where the file came from")
+_TRAINING_ONLY = no_effect("only training reads it")
+_PROVENANCE = no_effect("it records where the file came from")
 _OFF: tuple[object, ...] = (False, {}, [])
 
 LORA = {
@@ -16,11 +16,11 @@ LORA = {
     ),
     **dict.fromkeys(["r", "rank_pattern", "bias", "task_type", "fan_in_fan_out"], _IN_TENSORS),
     **dict.fromkeys(["modules_to_tie", "target_modules_to_tie"], _IN_TENSORS),
-    **dict.fromkeys(["auto_mapping", "peft_version", "base_model_name_or_path", "revision"], _RECORD),
-    **dict.fromkeys(["inference_mode", "lora_dropout", "runtime_config", "merge_weights"], _TRAINING),
-    **dict.fromkeys(["unsloth_training_method", "unsloth_load_in_4bit"], _TRAINING),
-    **dict.fromkeys(["lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"], _TRAINING),  # ms-swift's
-    **dict.fromkeys(["megatron_config", "megatron_core", "velora_config", "monteclora_config"], _TRAINING),
+    **dict.fromkeys(["auto_mapping", "peft_version", "base_model_name_or_path", "revision"], _PROVENANCE),
+    **dict.fromkeys(["inference_mode", "lora_dropout", "runtime_config", "merge_weights"], _TRAINING_ONLY),
+    **dict.fromkeys(["unsloth_training_method", "unsloth_load_in_4bit"], _TRAINING_ONLY),
+    **dict.fromkeys(["lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"], _TRAINING_ONLY),  # ms-swift's
+    **dict.fromkeys(["megatron_config", "megatron_core", "velora_config", "monteclora_config"], _TRAINING_ONLY),
     **dict.fromkeys(
         ["loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"],
         no_effect("it has options for one value of init_lora_weights"),

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.errors import BadInputError
-from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
 from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
-from continuo.engine.checkpoint.chat_templates import choose_templates, of_tokenizer
+from continuo.engine.checkpoint.chat_templates import choose_templates, tokenizer_templates
 from continuo.engine.checkpoint.description import cached
+from continuo.engine.checkpoint.listing import read_optional_json
 from continuo.engine.checkpoint.tokenizer import (
     TOKENIZER_FILES,
     has_vocabulary,
@@ -34,13 +34,17 @@ _SAMPLE = "Hello, it's 12345 caf\u00e9s.\n\n\u65e5\u672c"
 def adapter_tokenizers(
     settings: EngineSettings, model: ModelDescription, adapters: Sequence[AdapterFiles]
 ) -> dict[str, TokenizerSpec]:
-    """By name, for the adapters whose prompts differ from the base model's. --chat-template beats an adapter's."""
-    if (base := model.tokenizer) is None:
+    """Returns the adapters' tokenizers that differ from the base model's, by adapter name.
+
+    --chat-template overrides an adapter's template.
+    """
+    base = model.tokenizer
+    if base is None:
         return {}
     specs = {}
     for adapter in adapters:
         try:
-            spec = _read(Path(os.fsdecode(adapter.folder)), base, bool(model.shape.vision), settings)
+            spec = _read_spec(Path(os.fsdecode(adapter.folder)), base, bool(model.shape.vision), settings)
         except ValueError as error:
             raise BadInputError(f"the adapter {adapter.name!r} cannot be used: {error}") from None
         if model.shape.pooling and model.shape.pooling.reading.lowercases:
@@ -50,13 +54,14 @@ def adapter_tokenizers(
     return specs
 
 
-def _read(folder: Path, base: TokenizerSpec, sees: bool, settings: EngineSettings) -> TokenizerSpec:
+def _read_spec(folder: Path, base: TokenizerSpec, takes_images: bool, settings: EngineSettings) -> TokenizerSpec:
     if not any(next(folder.glob(name), None) for name in TOKENIZER_FILES):
         return base
-    config = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    config = read_optional_json(folder / "tokenizer_config.json")
     if has_vocabulary(folder):
-        options = ("adapter", settings.trust_remote_code, hashlib.sha256(msgspec.msgpack.encode(base)).hexdigest())
-        spec = cached(folder, options, TokenizerSpec, lambda: _load(folder, base, settings.trust_remote_code))
+        base_digest = hashlib.sha256(msgspec.msgpack.encode(base)).hexdigest()
+        options = ("adapter", settings.trust_remote_code, base_digest)
+        spec = cached(folder, options, TokenizerSpec, lambda: _load_spec(folder, base, settings.trust_remote_code))
         if spec.serialized == base.serialized:
             spec = replace(spec, serialized=base.serialized)  # one copy, however many adapters there are
     else:
@@ -64,18 +69,19 @@ def _read(folder: Path, base: TokenizerSpec, sees: bool, settings: EngineSetting
     spec = replace(spec, chat_template=base.chat_template, tool_template=base.tool_template)
     if settings.chat_template:
         return spec
-    spec = with_templates(spec, choose_templates(folder, of_tokenizer(folder, config), sees))
+    spec = with_templates(spec, choose_templates(folder, tokenizer_templates(folder, config), takes_images))
     for source in {spec.chat_template, spec.tool_template} - {base.chat_template, base.tool_template}:
         compile_template(source or "")  # so that an error names the adapter
     return spec
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the texts of bos_token, eos_token and the like in a tokenizer_config.json."""
     texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in config.items()}
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
 
 
-def _load(folder: Path, base: TokenizerSpec, trust_remote_code: bool) -> TokenizerSpec:
+def _load_spec(folder: Path, base: TokenizerSpec, trust_remote_code: bool) -> TokenizerSpec:
     spec = tokenizer_spec(load_tokenizer(folder, trust_remote_code), folder)
     if spec.serialized != base.serialized:
         _check_same_tokens(spec, base)
@@ -83,20 +89,27 @@ def _load(folder: Path, base: TokenizerSpec, trust_remote_code: bool) -> Tokeniz
 
 
 def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec) -> None:
-    """Replies are decoded and constrained with the base model's vocabulary. A new pad token is never in one."""
-    tokenizer, base_tokenizer = build_tokenizer(spec), build_tokenizer(base)
+    """Refuses an adapter's vocabulary that differs from the base model's, with which replies are decoded.
+
+    A new pad token is allowed, since it is never in a reply.
+    """
+    tokenizer = build_tokenizer(spec)
+    base_tokenizer = build_tokenizer(base)
     advice = "merge the adapter into its base model"
     for text, token_id in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
-        known = base_tokenizer.id_to_token(token_id)
-        if text != known and not (known is None and text == spec.special_tokens.get("pad_token")):
-            theirs = "none" if known is None else repr(known)
+        base_text = base_tokenizer.id_to_token(token_id)
+        is_new_pad = base_text is None and text == spec.special_tokens.get("pad_token")
+        if text != base_text and not is_new_pad:
+            shown = "none" if base_text is None else repr(base_text)
             raise BadInputError(
-                f"its tokenizer has {text!r} as token {token_id}, and the model's has {theirs}; {advice}"
+                f"its tokenizer has {text!r} as token {token_id}, and the model's has {shown}; {advice}"
             )
-    vocabulary, base_vocabulary = Vocabulary(tokenizer), Vocabulary(base_tokenizer)
+    vocabulary = Vocabulary(tokenizer)
+    base_vocabulary = Vocabulary(base_tokenizer)
     named = {*spec.special_tokens.values(), *base.special_tokens.values()}
     for token_id in sorted(vocabulary.special_ids ^ base_vocabulary.special_ids):
-        if (text := vocabulary.name(token_id)) and text not in named:
+        text = vocabulary.name(token_id)
+        if text and text not in named:
             raise BadInputError(f"{text!r} is a special token in only one of its tokenizer and the model's; {advice}")
     if any(vocabulary[token_id] != base_vocabulary[token_id] for token_id in base_tokenizer.encode(_SAMPLE).ids):
         raise BadInputError(f"its tokenizer's decoder is not the model's; {advice}")

@@ -1,4 +1,4 @@
-"""Finds the LoRA adapters that the settings name, and reads their configs."""
+"""Reads a LoRA adapter's config."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ from continuo.engine.checkpoint import adapter_keys
 
 
 def default_adapters(model_folder: Path) -> tuple[AdapterFiles, ...]:
-    """Describes the adapter in a model's own folder, if there is one. transformers applies it, so we do."""
+    """Describes the adapter in a model's own folder, if there is one. transformers applies it, so we do too."""
     if not (model_folder / "adapter_config.json").is_file():
         return ()
     try:
@@ -24,9 +24,11 @@ def default_adapters(model_folder: Path) -> tuple[AdapterFiles, ...]:
 
 
 def describe_adapter(name: str, folder: Path) -> AdapterFiles:
+    """Reads adapter_config.json, and refuses any option that cannot be honoured."""
     config = read_json(folder / "adapter_config.json")
-    if (kind := config.get("peft_type")) != "LORA":
-        raise BadInputError(f"its peft_type is {kind!r}, not 'LORA'")
+    peft_type = config.get("peft_type")
+    if peft_type != "LORA":
+        raise BadInputError(f"its peft_type is {peft_type!r}, not 'LORA'")
     check_keys(config, adapter_keys.LORA, "adapter_config.json", adapter_keys.UNLISTED)
     fields = {
         "name": name,

@@ -1,4 +1,4 @@
-"""Decides how a checkpoint runs: which family it is or that transformers runs it, and whether it generates or pools."""
+"""Decides how a checkpoint runs: on the fast path or through transformers, and whether it generates or pools."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +13,20 @@ from continuo.engine.checkpoint.quantization import stored_quantization
 from continuo.engine.checkpoint.shapes import common_fields, fallback_shape, rope_fields
 from continuo.engine.checkpoint.vision import vision_of
 from continuo.engine.models.families import FAMILIES, WRAPPERS
-from continuo.engine.models.families.base import Fields, NoFastPathError
+from continuo.engine.models.families.base import Family, Fields, NoFastPathError
 
-_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GENERATING_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class ModelOverrides(NamedTuple):
+    """The settings that change how a checkpoint is read."""
+
     runner: str = "auto"
     model_impl: str = "auto"
 
 
 def shape_of_model(folder: Path, config: Any, overrides: ModelOverrides) -> ModelConfig:
-    name = _name(config)
+    """Turns transformers' config into ours, or raises `BadInputError` if neither path can run the model."""
     dtype: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     fields: Fields = {
         "stored_dtype": dtype if dtype in ("float32", "float16") else "bfloat16",
@@ -32,40 +34,42 @@ def shape_of_model(folder: Path, config: Any, overrides: ModelOverrides) -> Mode
         "tied_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
     }
     try:
-        try:
-            if overrides.model_impl == "transformers":
-                raise NoFastPathError("--model-impl is transformers")
-            shape = _native_shape(folder, config, fields)
-        except NoFastPathError as obstacle:
-            shape = _through_transformers(config, fields, str(obstacle))
+        shape = _choose_path(folder, config, fields, overrides.model_impl)
         return _with_task(folder, config, shape, overrides.runner)
     except Exception as error:  # a config can lack or mistype anything, and transformers raises many types
-        raise BadInputError(f"the architecture {name} is not supported: {error}") from None
+        raise BadInputError(f"the architecture {_architecture(config)} is not supported: {error}") from None
 
 
-def _name(config: Any) -> str:
+def _choose_path(folder: Path, config: Any, fields: Fields, model_impl: str) -> ModelConfig:
+    if model_impl == "transformers":
+        return _transformers_shape(config, fields, "--model-impl is transformers")
+    try:
+        return _fast_path_shape(folder, config, fields)
+    except NoFastPathError as error:
+        return _transformers_shape(config, fields, str(error))
+
+
+def _architecture(config: Any) -> str:
     return str((config.architectures or [config.model_type])[0])
 
 
 def _quantization_config(config: Any) -> Any:
-    given = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
-    return next(filter(None, given), None)
+    outer = getattr(config, "quantization_config", None)
+    return outer or getattr(config.get_text_config(), "quantization_config", None)
 
 
-def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelConfig:
-    is_wrapped = config.model_type in WRAPPERS
-    text = config.get_text_config() if is_wrapped else config
+def _fast_path_shape(folder: Path, config: Any, fields: Fields) -> ModelConfig:
+    wrapper = WRAPPERS.get(config.model_type)
+    text = config.get_text_config() if wrapper else config
     family = FAMILIES.get(text.model_type)
-    if not family or not (
-        is_wrapped or not config.architectures or _name(config).lower().startswith(family.class_prefix.lower())
-    ):
+    if not family or not (wrapper or _is_class_of(family, config)):
         raise NoFastPathError("it is none of the families on the fast path")
     honoured = HonouredKeys(text, family.keys)
     sizes = common_fields(honoured) | family.fields(honoured) | fields | {"family": text.model_type}
     if hasattr(honoured, "rope_parameters"):
         sizes |= rope_fields(text, sizes["head_dim"])
-    if is_wrapped:
-        check_config(config, WRAPPERS[config.model_type].keys)
+    if wrapper:
+        check_config(config, wrapper.keys)
         sizes |= {"logit_scale": 1.0, "logit_cap": 0.0}  # a wrapper has a plain head of its own
     if _is_bidirectional(config):
         if any(sizes["windows"]):
@@ -74,21 +78,27 @@ def _native_shape(folder: Path, config: Any, fields: Fields) -> ModelConfig:
     shape = ModelConfig(**sizes)
     if shape.experts and not 0 < shape.experts.per_token <= shape.experts.count:
         raise BadInputError("num_experts_per_tok must be from 1 to the number of experts")
-    if not is_wrapped or not WRAPPERS[config.model_type].takes_images:
+    if not wrapper or not wrapper.takes_images:
         return shape
     vision = vision_of(folder, config)
     return replace(shape, vision=vision, other_parameters=vision.tower.num_parameters)
+
+
+def _is_class_of(family: Family, config: Any) -> bool:
+    """Tells whether the config names one of the family's classes. Another class may reuse its model_type."""
+    return not config.architectures or _architecture(config).lower().startswith(family.class_prefix.lower())
 
 
 def _is_bidirectional(config: Any) -> bool:
     return any(getattr(part, "is_causal", None) is False for part in (config, config.get_text_config()))
 
 
-def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelConfig:
+def _transformers_shape(config: Any, fields: Fields, obstacle: str) -> ModelConfig:
+    """Returns the config for the slower path. `obstacle` says why the fast path cannot run the model."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    if not causal or causal not in (config.architectures or [causal]) or config.is_encoder_decoder:
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if not causal_class or causal_class not in (config.architectures or [causal_class]) or config.is_encoder_decoder:
         encoders = ", ".join(name for name, family in FAMILIES.items() if family.is_encoder)
         cause = f"{obstacle}, and it is not a causal model of transformers' own"
         raise BadInputError(f"{cause}. The encoders that run are {encoders}")
@@ -102,8 +112,9 @@ def _through_transformers(config: Any, fields: Fields, obstacle: str) -> ModelCo
 
 
 def _with_task(folder: Path, config: Any, shape: ModelConfig, runner: str) -> ModelConfig:
-    name = _name(config)
-    generates = shape.is_causal and (not config.architectures or name.endswith(_GENERATING) or not shape.family)
+    """Returns `shape` as it is if the model generates, or else with its pooling."""
+    has_lm_head = not config.architectures or _architecture(config).endswith(_GENERATING_SUFFIXES) or not shape.family
+    generates = shape.is_causal and has_lm_head
     if runner == "generate" and not generates:
         raise BadInputError("it cannot generate text, which --runner generate asks for")
     if generates and (runner == "generate" or (runner == "auto" and not has_pooling_files(folder))):

@@ -5,35 +5,36 @@ from pathlib import Path
 from typing import Any
 
 from continuo.configs.errors import BadInputError
-from continuo.configs.files import read_json
+from continuo.engine.checkpoint.listing import read_optional_json
 
 Templates = dict[str, str]  # by name
 
 
-def choose_templates(folder: Path, from_tokenizer: Any, sees: bool | None = None) -> Templates:
-    """A vision model's are its processor's, and any other's are its tokenizer's. Each stands in for the other."""
-    if sees is None:
-        sees = "vision_config" in _json_or_nothing(folder / "config.json")
-    if sees:
-        return _of_processor(folder) or _by_name(from_tokenizer)
-    return _by_name(from_tokenizer) or _of_processor(folder)
+def choose_templates(folder: Path, from_tokenizer: Any, takes_images: bool | None = None) -> Templates:
+    """Returns the processor's templates for a vision model, and else the tokenizer's. Each is the other's fallback."""
+    if takes_images is None:
+        takes_images = "vision_config" in read_optional_json(folder / "config.json")
+    if takes_images:
+        return _processor_templates(folder) or _by_name(from_tokenizer)
+    return _by_name(from_tokenizer) or _processor_templates(folder)
 
 
-def of_tokenizer(folder: Path, config: Mapping[str, Any]) -> Templates:
-    """Gives what a tokenizer would have, for a folder with no vocabulary to load one from."""
-    return _of_jinja_files(folder) or _by_name(config.get("chat_template"))
+def tokenizer_templates(folder: Path, config: Mapping[str, Any]) -> Templates:
+    """Returns the templates that a tokenizer would have, for a folder with no vocabulary to load one from."""
+    return _jinja_templates(folder) or _by_name(config.get("chat_template"))
 
 
-def _of_processor(folder: Path) -> Templates:
+def _processor_templates(folder: Path) -> Templates:
     for name in ("processor_config.json", "chat_template.json"):
-        if templates := _by_name(_json_or_nothing(folder / name).get("chat_template")):
+        if templates := _by_name(read_optional_json(folder / name).get("chat_template")):
             return templates
-    return _of_jinja_files(folder)
+    return _jinja_templates(folder)
 
 
-def _of_jinja_files(folder: Path) -> Templates:
+def _jinja_templates(folder: Path) -> Templates:
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (default := folder / "chat_template.jinja").is_file():
+    default = folder / "chat_template.jinja"
+    if default.is_file():
         paths["default"] = default
     return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
 
@@ -49,7 +50,3 @@ def _by_name(stored: Any) -> Templates:
         case dict() if all(isinstance(template, str) for template in stored.values()):
             return stored
     raise BadInputError("chat_template must be a template's text, or a list of names with their templates")
-
-
-def _json_or_nothing(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -1,4 +1,4 @@
-"""Holds a config of transformers' against a table of its keys' fates."""
+"""Checks a transformers config against a family's table of keys."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _NEW = refused("it is newer than the fast path")
 
 
 class HonouredKeys:
-    """A config with only its honoured keys, so that a stray one cannot change what transformers would compute."""
+    """A view of a config that hides all but its honoured keys, so a key that transformers ignores is ignored here."""
 
     def __init__(self, config: Any, fates: Fates) -> None:
         check_config(config, fates)
@@ -30,8 +30,8 @@ def check_config(config: Any, fates: Fates) -> None:
 
     Such a key's default is harmless: transformers gives it to every older checkpoint.
     """
-    new = {field.name: field.default for field in dataclasses.fields(config) if field.name not in fates}
-    for name, default in new.items():
+    new_defaults = {field.name: field.default for field in dataclasses.fields(config) if field.name not in fates}
+    for name, default in new_defaults.items():
         if getattr(config, name) != default:
             raise NoFastPathError(f"{name} is not supported: {_NEW.reason}")
     if refusal := first_refusal(config.to_dict(), fates, _UNREAD):

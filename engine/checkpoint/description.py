@@ -1,4 +1,4 @@
-"""A checkpoint's description, cached: importing transformers takes longer than all the rest of start-up."""
+"""Describes a checkpoint, through a disk cache: importing transformers takes longer than the rest of start-up."""
 
 import contextlib
 import hashlib
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import platformdirs
 
-from continuo.configs.files import read_text
+from continuo.configs.files import is_template, read_text
 from continuo.configs.model import ModelDescription
 from continuo.configs.server_paths import hide_from_clients
 from continuo.configs.settings import EngineSettings
@@ -19,16 +20,27 @@ from continuo.engine.threads import IMPORT_LOCK
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.
 CACHE_FORMAT_VERSION = 6
-_READ_BY_TRANSFORMERS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "vocab.*", "*/config.json")
-_MORE_TEMPLATES = "additional_chat_templates/*"
+_READ_BY_TRANSFORMERS = (
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+    "vocab.*",
+    "*/config.json",
+    "additional_chat_templates/*",
+)
 
 Described = TypeVar("Described")
 
 
 def given_template(text_or_path: str | None) -> str | None:
-    """What --chat-template holds or names."""
-    if not text_or_path or "{{" in text_or_path or "{%" in text_or_path:
-        return text_or_path or None
+    """Returns the template that --chat-template holds or names."""
+    if not text_or_path:
+        return None
+    if is_template(text_or_path):
+        return text_or_path
     hide_from_clients(text_or_path)
     return read_text(text_or_path)
 
@@ -36,17 +48,19 @@ def given_template(text_or_path: str | None) -> str | None:
 def describe(
     folder: Path, settings: EngineSettings, read_template: Callable[[str | None], str | None] = given_template
 ) -> ModelDescription:
+    """Returns the description of the checkpoint in a folder, with --chat-template applied."""
     template = None if settings.skip_tokenizer_init else read_template(settings.chat_template)
-    options = (settings.trust_remote_code, not settings.skip_tokenizer_init)
-    wishes = ("pooling" if settings.is_embedding else settings.runner, settings.model_impl)
+    with_tokenizer = not settings.skip_tokenizer_init
+    runner = "pooling" if settings.is_embedding else settings.runner
 
     def ask_transformers() -> ModelDescription:
         from continuo.engine.checkpoint.architecture import ModelOverrides
         from continuo.engine.checkpoint.resolve import resolve
 
-        return resolve(folder, *options, ModelOverrides(*wishes))
+        return resolve(folder, settings.trust_remote_code, with_tokenizer, ModelOverrides(runner, settings.model_impl))
 
-    description = cached(folder, (*options, *wishes), ModelDescription, ask_transformers)
+    options = (settings.trust_remote_code, with_tokenizer, runner, settings.model_impl)
+    description = cached(folder, options, ModelDescription, ask_transformers)
     if template is None or description.tokenizer is None:
         return description
     tokenizer = msgspec.structs.replace(description.tokenizer, chat_template=template, tool_template=None)
@@ -56,29 +70,27 @@ def describe(
 def cached(
     folder: Path, options: tuple[object, ...], kind: type[Described], compute: Callable[[], Described]
 ) -> Described:
-    """What `compute` makes of the folder's small files, from the cache if they and `options` are as before."""
+    """Returns `compute()`, from the cache if the folder's small files and `options` have been seen before."""
     key = _fingerprint(folder, options)
     entry = _cache_folder() / f"{key}.msgpack"
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         return msgspec.msgpack.decode(entry.read_bytes(), type=kind)
     with IMPORT_LOCK:
         described = compute()
-    if _fingerprint(folder, options) == key:  # or it may describe other files than the key does
+    if _fingerprint(folder, options) == key:  # or else the files changed meanwhile, and the key is stale
         _store(entry, msgspec.msgpack.encode(described))
     return described
 
 
 def _cache_folder() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CONTINUO_CACHE") or Path(user_cache) / "continuo") / "descriptions"
+    return Path(os.environ.get("CONTINUO_CACHE") or platformdirs.user_cache_dir("continuo"), "descriptions")
 
 
 def _fingerprint(folder: Path, options: tuple[object, ...]) -> str:
     versions = (CACHE_FORMAT_VERSION, metadata.version("transformers"), metadata.version("tokenizers"))
     digest = hashlib.sha256(repr((versions, options)).encode())
-    for path in sorted(
-        path for pattern in (*_READ_BY_TRANSFORMERS, _MORE_TEMPLATES) for path in folder.glob(pattern) if path.is_file()
-    ):
+    paths = [path for pattern in _READ_BY_TRANSFORMERS for path in folder.glob(pattern) if path.is_file()]
+    for path in sorted(paths):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.relative_to(folder)) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

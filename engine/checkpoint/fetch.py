@@ -32,15 +32,18 @@ _Adapters = list[tuple[AdapterFiles, PinnedFolder]]
 def fetch(
     settings: EngineSettings, sources: Sources | None = None, scratch: Path | None = None
 ) -> tuple[ModelDescription, ModelFiles]:
-    """The files stay pinned until `sources` is closed. `scratch` is a folder for what is needed only meanwhile."""
+    """Returns the model's description, and the files for a worker to load.
+
+    The files stay pinned until `sources` is closed. Temporary views of them are made in `scratch`.
+    """
     sources = sources or Sources(settings)
     describe_model = functools.partial(_describe_model, settings, sources)
-    source = sources.model(vet=describe_model)
+    source = sources.model(check=describe_model)
     model = _read(source.pinned.without_weights(), describe_model, scratch)
-    _check_whole(source, model.shape)
+    _check_complete(source, model.shape)
     adapters = _named_adapters(settings, sources, scratch) + _folder_adapters(source.pinned, scratch)
     return model, replace(
-        _files(settings, model.shape, source.pinned),
+        _model_files(settings, model.shape, source.pinned),
         draft=_fetch_draft(settings, sources, model.shape, scratch),
         adapters=tuple(files for files, _ in adapters),
         pinned_adapters=tuple(pinned for _, pinned in adapters),
@@ -67,14 +70,17 @@ def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) ->
 
 def _check_quantization(settings: EngineSettings, shape: ModelConfig) -> None:
     if settings.quantization not in (None, "int8", "int4") and not shape.stored_quantization:
-        cause = (
-            f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not"
+        raise BadInputError(
+            f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not. "
+            "int8 or int4 rounds it as it loads"
         )
-        raise BadInputError(f"{cause}. int8 or int4 rounds it as it loads")
 
 
 def check_ranks(settings: EngineSettings, shape: ModelConfig) -> None:
-    ranks, heads, kv_heads = settings.tensor_parallel_size or 1, shape.num_heads, shape.num_kv_heads
+    """Refuses a --tensor-parallel-size that does not divide the attention heads."""
+    ranks = settings.tensor_parallel_size or 1
+    heads = shape.num_heads
+    kv_heads = shape.num_kv_heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if shape.family and ranks not in fitting:
         raise BadInputError(
@@ -88,8 +94,8 @@ def _check_routes(settings: EngineSettings, shape: ModelConfig) -> None:
         raise BadInputError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 
 
-def _check_whole(source: Source, shape: ModelConfig) -> None:
-    """A copy that another program cached may lack a file whose absence would change the answers in silence."""
+def _check_complete(source: Source, shape: ModelConfig) -> None:
+    """Refuses a copy that another program cached, if it may lack a file that changes the answers."""
     name = "modules.json" if shape.pooling else "generation_config.json"
     if source.listing.may_lack(name):
         raise BadInputError(
@@ -113,12 +119,15 @@ def _named_adapters(settings: EngineSettings, sources: Sources, scratch: Path | 
 def _fetch_draft(
     settings: EngineSettings, sources: Sources, main: ModelConfig, scratch: Path | None
 ) -> ModelFiles | None:
-    if not (config := settings.speculative_config) or not config.model or main.pooling:
+    config = settings.speculative_config
+    if not config or not config.model or main.pooling:
         return None
-    drafting = replace(settings, model=config.model, skip_tokenizer_init=True, runner="generate", model_impl="auto")
+    draft_settings = replace(
+        settings, model=config.model, skip_tokenizer_init=True, runner="generate", model_impl="auto"
+    )
 
     def describe_draft(folder: Path) -> ModelConfig:
-        shape = describe(folder, drafting).shape
+        shape = describe(folder, draft_settings).shape
         if shape.vocab_size != main.vocab_size:
             raise BadInputError(
                 f"its vocabulary has {shape.vocab_size} tokens, and the main model's has {main.vocab_size}"
@@ -126,8 +135,8 @@ def _fetch_draft(
         return replace(shape, vision=None)
 
     try:
-        pinned = sources.draft(vet=describe_draft).pinned
-        return _files(settings, _read(pinned.without_weights(), describe_draft, scratch), pinned)
+        pinned = sources.draft(check=describe_draft).pinned
+        return _model_files(settings, _read(pinned.without_weights(), describe_draft, scratch), pinned)
     except ValueError as error:
         raise BadInputError(f"the draft model cannot be used: {error}") from None
 
@@ -136,12 +145,12 @@ def _read(pinned: PinnedFolder, read: Callable[[Path], Result], scratch: Path | 
     return read_pinned(lambda view: read(view.add(pinned)), parent=scratch)
 
 
-def _files(settings: EngineSettings, shape: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
+def _model_files(settings: EngineSettings, shape: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
     is_dummy = settings.load_format == "dummy"
     return ModelFiles(shape, pinned.origin, is_dummy=is_dummy, pinned=pinned.only(_is_read_by_workers))
 
 
 def _is_read_by_workers(file: PinnedFile) -> bool:
-    """Their tokenizer comes in the description, and every adapter has a folder to itself."""
+    """Tells whether a worker needs a file. Its tokenizer comes in the description, and adapters are pinned apart."""
     patterns = (*VOCABULARY_FILES, "merges.txt", *ADAPTER_FILES)
     return not any(fnmatch.fnmatch(os.fsdecode(file.name), pattern) for pattern in patterns)

@@ -18,6 +18,8 @@ _Word = Annotated[list[_Count], msgspec.Meta(min_length=1)]
 
 
 class _Honoured(msgspec.Struct, omit_defaults=True):
+    """The keys of a generation config that are honoured, with their types."""
+
     do_sample: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -90,9 +92,10 @@ def with_generation_config(model: ModelDescription, folder: Path, config: Any, t
 
     `config` and `tokenizer` are transformers' own. The tokenizer is None with --skip-tokenizer-init.
     """
-    file_name, stated = _stated(folder)
-    eos = [getattr(source, "eos_token_id", None) for source in (tokenizer, config, config.get_text_config())]
-    eos_ids = {token_id for ids in [*eos, stated.get("eos_token_id")] for token_id in _listed(ids)}
+    file_name, stated = _read_stated(folder)
+    eos_ids = set(_as_list(stated.get("eos_token_id")))
+    for source in (tokenizer, config, config.get_text_config()):
+        eos_ids.update(_as_list(getattr(source, "eos_token_id", None)))
     known_ids = sorted(i for i in eos_ids if isinstance(i, int) and 0 <= i < model.shape.vocab_size)
     model = replace(model, eos_token_ids=tuple(known_ids))
     try:
@@ -112,32 +115,36 @@ def with_checked_defaults(model: ModelDescription, generation_config: str) -> Mo
     return model
 
 
-def _stated(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The file that transformers would take, and its keys that are not null."""
+def _read_stated(folder: Path) -> tuple[str, dict[str, Any]]:
+    """Returns the name of the file that transformers takes generation keys from, and the keys that are not null."""
     path = folder / "generation_config.json"
     if path.is_file():
         layers = [read_json(path)]
     else:
-        config = read_json(path := folder / "config.json")
+        path = folder / "config.json"
+        config = read_json(path)
         inner = next(filter(None, map(config.get, ["decoder", "generator", "text_config"])), None)
         layers = [inner, config] if isinstance(inner, dict) else [config]
     return path.name, {name: value for layer in layers for name, value in layer.items() if value is not None}
 
 
 def _defaults(values: dict[str, Any], model: ModelDescription) -> dict[str, Any]:
-    """Only what the file states. transformers' own fallbacks, such as top_k 50, are not the model's."""
+    """Returns the sampling defaults that the file states. transformers' fallbacks, such as top_k 50, are left out."""
     if refusal := first_refusal(values, GENERATION_KEYS, _UNLISTED):
         raise BadInputError(refusal.message)
-    stated, vocab_size = msgspec.convert(values, _Honoured, strict=False), model.shape.vocab_size
+    stated = msgspec.convert(values, _Honoured, strict=False)
+    vocab_size = model.shape.vocab_size
     if stated.do_sample is False:
         stated.temperature = 0.0
     stated.do_sample = None
-    # transformers passes over these ids where the model has no such token, and never bans EOS as a bad word.
+    # transformers ignores these ids where the model has no such token, and never bans EOS as a bad word.
     stated.suppress_tokens = [i for i in stated.suppress_tokens if 0 <= i < vocab_size]
     stated.begin_suppress_tokens = [i for i in stated.begin_suppress_tokens if 0 <= i < vocab_size]
-    stated.bad_words_ids = [word for word in stated.bad_words_ids if word[1:] or word[0] not in model.eos_token_ids]
+    stated.bad_words_ids = [
+        word for word in stated.bad_words_ids if len(word) > 1 or word[0] not in model.eos_token_ids
+    ]
     if stated.forced_eos_token_id is not None:
-        stated.forced_eos_token_id = _listed(stated.forced_eos_token_id)
+        stated.forced_eos_token_id = _as_list(stated.forced_eos_token_id)
     _check_token_ids(stated, vocab_size)
     stated.bad_words_ids += [word for word, bias in stated.sequence_bias if bias == -math.inf]
     stated.sequence_bias = [(word, bias) for word, bias in stated.sequence_bias if bias != -math.inf]
@@ -152,15 +159,15 @@ def _check_token_ids(stated: _Honoured, vocab_size: int) -> None:
     named = {
         "bad_words_ids": [token_id for word in stated.bad_words_ids for token_id in word],
         "sequence_bias": [token_id for word, _ in stated.sequence_bias for token_id in word],
-        "forced_bos_token_id": _listed(stated.forced_bos_token_id),
-        "forced_eos_token_id": _listed(stated.forced_eos_token_id),
+        "forced_bos_token_id": _as_list(stated.forced_bos_token_id),
+        "forced_eos_token_id": _as_list(stated.forced_eos_token_id),
     }
     for name, token_ids in named.items():
         if max(token_ids, default=0) >= vocab_size:
             raise BadInputError(f"{name} has the id {max(token_ids)}, and the model has {vocab_size} tokens")
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]

@@ -1,40 +1,46 @@
-"""Fetches the files in use from the Hugging Face Hub. When it cannot, the newest whole cached revision serves."""
+"""Downloads a model's files from the Hugging Face Hub, or else falls back on the newest complete cached commit."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from continuo.configs.errors import BadInputError
 from continuo.engine.checkpoint.hub_cache import DEFAULT_REVISION, RepoCache, is_commit
-from continuo.engine.checkpoint.listing import Found, NamesListing, Selection
+from continuo.engine.checkpoint.listing import Check, Found, NamesListing, Selection
 from continuo.engine.threads import IMPORT_LOCK, map_on_threads
 
 logger = logging.getLogger(__name__)
 
-# Seconds for an answer, with a whole revision in the cache and without. HF_HUB_ETAG_TIMEOUT can shorten either.
-_TIMEOUT_WITH_CACHE_S, _TIMEOUT_S = 10, 30
+# How long the Hub may take to answer. HF_HUB_ETAG_TIMEOUT can shorten both.
+_TIMEOUT_S = 30
+_TIMEOUT_WITH_CACHE_S = 10  # if there is a complete cached commit to fall back on
 _DOWNLOADS_AT_ONCE = 8
 
 
 class _HubError(Exception):
+    """Any failure of the Hub's client."""
+
     def __init__(self, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
         self.is_wrong_revision = isinstance(cause, _client().errors.RevisionNotFoundError)
 
 
-def snapshot(repo: str, revision: str | None, selection: Selection, vet: Callable[[Path], object]) -> Found:
-    """`vet` sees the description before any weights are downloaded, and may refuse the model."""
+def snapshot(repo: str, revision: str | None, selection: Selection, check: Check) -> Found:
+    """Returns a snapshot folder that holds the selected files.
+
+    `check` gets that folder before any weights are downloaded, and may refuse the model.
+    """
     revision = revision or DEFAULT_REVISION
     constants = _client().constants
     cache = RepoCache(Path(constants.HF_HUB_CACHE).expanduser().resolve(), repo)
-    cached, fault = cache.newest_whole(revision, selection)
+    cached, why_not_cached = cache.newest_complete(revision, selection)
     try:
-        return _Download(cache, revision, has_fallback=bool(cached)).run(selection, vet)
+        return _Download(cache, revision, has_fallback=bool(cached)).run(selection, check)
     except _HubError as error:
         if not cached or error.is_wrong_revision:
-            also = "" if error.is_wrong_revision else f", and {fault}"
+            also = "" if error.is_wrong_revision else f", and {why_not_cached}"
             raise BadInputError(
                 f"{repo} is not a folder{also}. It could not be fetched from the Hub: {error}"
             ) from error
@@ -44,7 +50,7 @@ def snapshot(repo: str, revision: str | None, selection: Selection, vet: Callabl
 
 
 def download_file(repo: str, commit: str, name: str) -> Path:
-    """For a worker on another machine, which has a cache of its own."""
+    """Downloads one file, for a worker on another machine that has its own cache."""
     try:
         return _download(repo, commit, name)
     except _HubError as error:
@@ -52,14 +58,18 @@ def download_file(repo: str, commit: str, name: str) -> Path:
 
 
 class _Download:
+    """Downloads the missing files of the commit that a revision points to."""
+
     def __init__(self, cache: RepoCache, revision: str, has_fallback: bool) -> None:
-        self._cache, self._revision, self._has_fallback = cache, revision, has_fallback
+        self._cache = cache
+        self._revision = revision
+        self._has_fallback = has_fallback
         longest_s = _TIMEOUT_WITH_CACHE_S if has_fallback else _TIMEOUT_S
         self._timeout_s = min(_client().constants.HF_HUB_ETAG_TIMEOUT, longest_s)
         self._commit, self._files = self._look_up()
         self._folder = cache.snapshot(self._commit)
 
-    def run(self, selection: Selection, vet: Callable[[Path], object]) -> Found:
+    def run(self, selection: Selection, check: Check) -> Found:
         cache = self._cache
         listing = NamesListing(cache.repo, self._files, self._fetch)
         description = selection.description(listing)
@@ -67,24 +77,27 @@ class _Download:
         try:
             weights = selection.weights(listing)
         except ValueError:
-            vet(self._folder)  # its reason comes first
+            check(self._folder)  # a reason to refuse the model matters more than missing weights
             raise
         if not all((self._folder / name).is_file() for name in weights):
-            vet(self._folder)
+            check(self._folder)
             self._fetch_all(weights)
-        cache.point(self._revision, self._commit)
+        cache.set_ref(self._revision, self._commit)
         return Found(self._folder, description + weights, listing, cache.repo)
 
     def _look_up(self) -> tuple[str, list[str]]:
-        cache, revision = self._cache, self._revision
-        if is_commit(revision) and (files := cache.files_of(revision)):
-            return revision, files
-        with _asking_the_hub():
+        """Returns the revision's commit, and the names of all its files."""
+        cache = self._cache
+        revision = self._revision
+        known_files = cache.files_of(revision) if is_commit(revision) else None
+        if known_files:
+            return revision, known_files
+        with _as_hub_errors():
             info = _client().HfApi().model_info(cache.repo, revision=revision, timeout=self._timeout_s)
             if not is_commit(info.sha):
                 raise BadInputError(f"{info.sha!r} is no commit")
             files = sorted(file.rfilename for file in info.siblings)
-        cache.remember(info.sha, files, revision)
+        cache.record_files(info.sha, files, revision)
         return info.sha, files
 
     def _fetch_all(self, names: list[str]) -> None:
@@ -92,14 +105,16 @@ class _Download:
         map_on_threads(self._fetch, missing, _DOWNLOADS_AT_ONCE)
 
     def _fetch(self, name: str) -> Path:
-        repo, client = self._cache.repo, _client()
-        if (path := self._folder / name).is_file():
+        repo = self._cache.repo
+        client = _client()
+        path = self._folder / name
+        if path.is_file():
             return path
         if name not in self._files:
             raise BadInputError(f"{repo} has no {name}")
         if self._has_fallback or is_commit(self._revision):
-            # A download that gets no answer is tried again for minutes, so first see that one comes.
-            with _asking_the_hub():
+            # The client retries an unanswered download for minutes, so first check that the Hub answers.
+            with _as_hub_errors():
                 url = client.hf_hub_url(repo, name, revision=self._commit)
                 client.get_hf_file_metadata(url, timeout=self._timeout_s)
         return _download(repo, self._commit, name)
@@ -108,18 +123,18 @@ class _Download:
 def _download(repo: str, commit: str, name: str) -> Path:
     client = _client()
 
-    class SlowOnly(client.utils.tqdm):  # type: ignore[name-defined, misc]
-        """No bar for a file that comes at once."""
+    class DelayedBar(client.utils.tqdm):  # type: ignore[name-defined, misc]
+        """A progress bar that appears only for a download that takes over a second."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
-    with _asking_the_hub():
-        return Path(client.hf_hub_download(repo, name, revision=commit, tqdm_class=SlowOnly))
+    with _as_hub_errors():
+        return Path(client.hf_hub_download(repo, name, revision=commit, tqdm_class=DelayedBar))
 
 
 @contextlib.contextmanager
-def _asking_the_hub() -> Iterator[None]:
+def _as_hub_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub client's errors share no base class with its HTTP library's
@@ -127,7 +142,7 @@ def _asking_the_hub() -> Iterator[None]:
 
 
 def _client() -> Any:
-    """Imported late, so that a start from a folder does not pay for it."""
+    """Imports the Hub's client on first use, so that a start from a folder does not pay for it."""
     with IMPORT_LOCK:
         import huggingface_hub.file_download
         import huggingface_hub.hf_api

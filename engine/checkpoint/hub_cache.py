@@ -1,4 +1,4 @@
-"""One repository's part of the Hub's cache, with a record of the files that each of its commits has."""
+"""Reads one repository's folder in the Hub's cache, and records there which files each commit has."""
 
 import contextlib
 import re
@@ -27,7 +27,7 @@ class _Tree(msgspec.Struct):
 
 
 class _UnrecordedListing(NamesListing):
-    """The files that another program happened to fetch."""
+    """A snapshot with no list of its commit's files. It has only what another program happened to download."""
 
     def __init__(self, title: str, snapshot: Path, absences: Path) -> None:
         paths = [path for path in snapshot.rglob("*") if not path.is_dir()]
@@ -51,55 +51,61 @@ class RepoCache:
         return self._folder / "snapshots" / commit
 
     def files_of(self, commit: str) -> list[str] | None:
-        """All that the commit has on the Hub, if that is known."""
+        """Returns the names of all the commit's files on the Hub, if they are known."""
         if record := self._record(commit):
             return record.files
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            return list(msgspec.json.decode((self._folder / "trees" / f"{commit}.json").read_bytes(), type=_Tree).files)
+            tree = msgspec.json.decode((self._folder / "trees" / f"{commit}.json").read_bytes(), type=_Tree)
+            return list(tree.files)
         return None
 
-    def remember(self, commit: str, files: list[str], revision: str) -> None:
+    def record_files(self, commit: str, files: list[str], revision: str) -> None:
         before = self._record(commit)
         revisions = sorted({revision, *(before.revisions if before else ())})
         _write(self._record_path(commit), msgspec.json.encode(_Record(RECORD_FORMAT_VERSION, files, revisions)))
 
-    def point(self, revision: str, commit: str) -> None:
-        """Other libraries follow this when offline, so it moves only to a commit whose files are all here."""
+    def set_ref(self, revision: str, commit: str) -> None:
+        """Points a branch or tag at a commit. Other libraries follow it offline, so all its files must be cached."""
         if not is_commit(revision):
             _write(self._folder / "refs" / revision, commit.encode())
 
-    def newest_whole(self, revision: str, selection: Selection) -> tuple[Found | None, str]:
-        """Without one, the text says what the newest lacks."""
-        faults: list[str] = []
-        whole: list[Found] = []
+    def newest_complete(self, revision: str, selection: Selection) -> tuple[Found | None, str]:
+        """Returns the newest cached commit that has all the selected files, and a message for when there is none."""
+        problems: list[str] = []
+        complete: list[Found] = []
         described: set[str] = set()
         for commit in self._commits_of(revision):
-            snapshot, listing = self.snapshot(commit), self._listing(commit)
+            snapshot = self.snapshot(commit)
+            listing = self._listing(commit)
             try:
                 description = selection.description(listing)
                 names = description + selection.weights(listing)
             except ValueError as error:
-                faults.append(str(error))
+                problems.append(str(error))
                 continue
-            if missing := [name for name in names if not (snapshot / name).is_file()]:
-                faults.append(f"its cached copy lacks {', '.join(missing[:5])}")
+            missing = [name for name in names if not (snapshot / name).is_file()]
+            if missing:
+                problems.append(f"its cached copy lacks {', '.join(missing[:5])}")
                 continue
-            whole.append(Found(snapshot, names, listing, self.repo))
+            complete.append(Found(snapshot, names, listing, self.repo))
             described.update(description)
             if not isinstance(listing, _UnrecordedListing):
                 break
-        # One with no list of its files counts as half fetched if it lacks a file that an older one has.
-        sure = [found for found in whole if not any(map(found.listing.may_lack, described))]
-        return next(iter(sure + whole), None), faults[0] if faults else "it is not in the cache"
+        # A commit with no list of its files counts as half downloaded if it lacks a file that an older one has.
+        sure = [found for found in complete if not any(map(found.listing.may_lack, described))]
+        best = next(iter(sure or complete), None)
+        problem = problems[0] if problems else "it is not in the cache"
+        return best, problem
 
     def _listing(self, commit: str) -> Listing:
         snapshot = self.snapshot(commit)
-        if (files := self.files_of(commit)) is None:
+        files = self.files_of(commit)
+        if files is None:
             return _UnrecordedListing(f"the cached copy of {self.repo}", snapshot, self._folder / ".no_exist" / commit)
         return NamesListing(self.repo, files, snapshot.joinpath)
 
     def _commits_of(self, revision: str) -> list[str]:
-        """Newest first. A commit of another branch or tag never stands in for this one's."""
+        """Returns a revision's cached commits, newest first. Those of other branches and tags are left out."""
         snapshots = sorted(self._folder.glob("snapshots/*/"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
         commits = [path.name for path in snapshots]
         if is_commit(revision):
@@ -111,13 +117,13 @@ class RepoCache:
             if path.is_file()
         }
 
-        def was_its(commit: str) -> bool:
+        def belongs_to_revision(commit: str) -> bool:
             if record := self._record(commit):
                 return revision in record.revisions
             return revision == DEFAULT_REVISION and commit not in refs.values()
 
         head = [commit for commit in commits if commit == refs.get(revision)]
-        return head + [commit for commit in commits if commit not in head and was_its(commit)]
+        return head + [commit for commit in commits if commit not in head and belongs_to_revision(commit)]
 
     def _record(self, commit: str) -> _Record | None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -130,6 +136,7 @@ class RepoCache:
 
 
 def _write(path: Path, content: bytes) -> None:
+    """Replaces a file atomically, unless it has this content already."""
     with contextlib.suppress(OSError):  # the cache may be read-only
         if path.is_file() and path.read_bytes() == content:
             return

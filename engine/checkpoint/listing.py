@@ -1,4 +1,4 @@
-"""The files that a folder or a revision on the Hub has, for choosing those that are used."""
+"""Lists the files of a folder or of a commit on the Hub, so that those in use can be selected."""
 
 import abc
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from continuo.configs.files import read_json
 
 
 class Listing(abc.ABC):
-    """Names are relative, with forward slashes."""
+    """A set of file names, which are relative and have forward slashes."""
 
     def __init__(self, title: str) -> None:
         self.title = title  # for messages
@@ -22,14 +22,14 @@ class Listing(abc.ABC):
 
     @abc.abstractmethod
     def path_of(self, name: str) -> Path:
-        """It may have to be fetched first."""
+        """Returns a file's local path, and downloads it first if need be."""
 
     def may_lack(self, name: str) -> bool:
-        """Whether the model could have this file, though it is not listed."""
+        """Tells whether the model could have this file, though it is not listed."""
         return False
 
     def glob(self, *patterns: str) -> list[str]:
-        """A star does not match a slash. Hidden files, such as those that macOS leaves, are passed over."""
+        """Returns the sorted matches, less hidden files such as macOS leaves. A star does not match a slash."""
         names = {name for pattern in patterns for name in self._glob(pattern)}
         return sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
 
@@ -43,23 +43,27 @@ class FolderListing(Listing):
         self._folder = folder
 
     def __contains__(self, name: str) -> bool:
-        """A broken link counts, so that it is an error and is not taken for a file that the model lacks."""
+        """Counts a broken link too, so that it causes an error and is not taken for a file that the model lacks."""
         path = self._folder / name
         return path.is_file() or (path.is_symlink() and not path.exists())
 
     def _glob(self, pattern: str) -> list[str]:
         is_literal = not set(pattern) & set("*?[")
         found = [self._folder / pattern] if is_literal else self._folder.glob(pattern)
-        return [name for path in found if (name := path.relative_to(self._folder).as_posix()) in self]
+        names = [path.relative_to(self._folder).as_posix() for path in found]
+        return [name for name in names if name in self]
 
     def path_of(self, name: str) -> Path:
         return self._folder / name
 
 
 class NamesListing(Listing):
+    """A listing from a known list of names, such as the Hub gives."""
+
     def __init__(self, title: str, names: list[str], path_of: Callable[[str], Path]) -> None:
         super().__init__(title)
-        self._names, self._path_of = set(names), path_of
+        self._names = set(names)
+        self._path_of = path_of
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -71,18 +75,26 @@ class NamesListing(Listing):
         return self._path_of(name)
 
 
-Choice = Callable[[Listing], list[str]]
+Selector = Callable[[Listing], list[str]]
+Check = Callable[[Path], object]  # gets a folder with a model's small files, and raises to refuse the model
 
 
 class Selection(NamedTuple):
-    """Chooses the files in use. Each part raises a `ValueError` if it can tell that one is missing."""
+    """Selects the files in use. Each part raises `BadInputError` if it can tell that one is missing."""
 
-    description: Choice
-    weights: Choice = lambda listing: []
+    description: Selector  # configs, tokenizer files and the like
+    weights: Selector = lambda listing: []
 
 
 class Found(NamedTuple):
+    """A local folder, and the names of the selected files in it."""
+
     folder: Path
     names: list[str]
     listing: Listing
-    repo: str = ""
+    repo: str = ""  # if the folder is a snapshot from the Hub
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object, or returns an empty one if there is no such file."""
+    return read_json(path) if path.is_file() else {}

@@ -2,37 +2,43 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.server_paths import hide_from_clients
 from continuo.engine.checkpoint import hub
-from continuo.engine.checkpoint.listing import FolderListing, Found, Selection
+from continuo.engine.checkpoint.listing import Check, FolderListing, Found, Selection
 from continuo.engine.checkpoint.selection import model_selection, weight_names
 
 
-def locate(
-    model: str, revision: str | None, selection: Selection, vet: Callable[[Path], object] = lambda folder: None
-) -> Found:
-    """`vet` may refuse a model by its description, before its weights are downloaded or are found missing."""
-    if not (folder := as_folder(model)):
-        return hub.snapshot(model, revision, selection, vet)
+def accept_any(folder: Path) -> None:
+    """The `Check` that refuses nothing."""
+
+
+def locate(model: str, revision: str | None, selection: Selection, check: Check = accept_any) -> Found:
+    """Finds a model's selected files, and downloads them if `model` is a Hub name.
+
+    `check` may refuse the model by its small files, before its weights are downloaded or are found to be missing.
+    """
+    folder = as_folder(model)
+    if not folder:
+        return hub.snapshot(model, revision, selection, check)
     listing = FolderListing(folder)
     description = selection.description(listing)
     try:
         return Found(folder, description + selection.weights(listing), listing)
     except ValueError:
-        vet(folder)
+        check(folder)
         raise
 
 
 def locate_description(model: str, revision: str | None, with_code: bool) -> Path:
-    """The folder with the config and the tokenizer. Weights come later: the model may yet be refused."""
+    """Returns a folder with the config and the tokenizer. It downloads no weights: the model may yet be refused."""
     return locate(model, revision, model_selection(with_code=with_code, with_weights=False)).folder
 
 
 def locate_weights(model: str, described_in: Path) -> Path:
+    """Returns a folder with the weights that belong to the config in `described_in`."""
     # A snapshot's folder is named after its commit, so the weights match the config even if the branch has moved.
     return locate(model, described_in.name, model_selection(with_tokenizer=False)).folder
 
@@ -42,7 +48,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def as_folder(model: str) -> Path | None:
-    """None for a Hub name."""
+    """Returns the folder that `model` names, or None if it is a Hub name."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib's raises on an unknown user
     if not os.path.lexists(path) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         return None

@@ -11,33 +11,34 @@ from continuo.configs.fates import check_keys, refused
 from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.pooling import Pooling, Reading, Side, Similarity, Templating
 from continuo.engine.checkpoint import sentence_fates
-from continuo.engine.checkpoint.pooling_modules import ModuleChain, classifier_head, function_named, positive
+from continuo.engine.checkpoint.pooling_modules import ModuleChain, classifier_head, function_named, positive_int
 from continuo.engine.checkpoint.sentence_files import (
     MODEL_FILE,
     MODULES_FILE,
     Json,
     Module,
+    find_sentence_file,
     read_model_config,
     read_modules,
     saved_model_type,
-    telltale_file,
 )
 
-_HEADLESS = ("Model", "ForMaskedLM", "ForPreTraining")
+_HEADLESS_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 def has_pooling_files(folder: Path) -> bool:
-    return telltale_file(folder) is not None
+    return find_sentence_file(folder) is not None
 
 
 def read_pooling(folder: Path, config: Any, shape: ModelConfig, generates: bool) -> Pooling:
+    """Returns how a model pools. `generates` says that it has an LM head."""
     architecture = (config.architectures or ["Model"])[0]
     if architecture.endswith("ForSequenceClassification"):
-        # CrossEncoder passes over the files that a reranker has kept from the embedder it was trained from.
+        # CrossEncoder ignores the files that a reranker has kept from the embedder it was trained from.
         if saved_model_type(folder) == "SentenceTransformer":
             reading = Reading(templating=Templating(is_optional=True))
             return _as_reranker(replace(classifier_head(config, shape), reading=reading), config, {})
-    elif not (generates or architecture.endswith(_HEADLESS)):
+    elif not (generates or architecture.endswith(_HEADLESS_SUFFIXES)):
         raise BadInputError("its head is not one for generating, embedding or reranking")
     elif not has_pooling_files(folder):
         return Pooling(methods=("lasttoken" if shape.is_causal else "mean",), normalizes=True)
@@ -46,7 +47,8 @@ def read_pooling(folder: Path, config: Any, shape: ModelConfig, generates: bool)
 
 def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDescription:
     """Adds what transformers' tokenizer does to the input of a model that pools. `tokenizer` may be None."""
-    pooling, spec = model.shape.pooling, model.tokenizer
+    pooling = model.shape.pooling
+    spec = model.tokenizer
     if pooling is None or spec is None:
         return model
     reading = replace(
@@ -55,8 +57,9 @@ def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDesc
         has_token_types="token_type_ids" in tokenizer.model_input_names,
         special_token_ids=tuple(tokenizer.all_special_ids),
     )
-    length = pooling.trained_length or positive(vars(tokenizer), "model_max_length", "tokenizer_config.json")
-    if length and (longest := max(reading.lengths.values(), default=0)) > length:
+    length = pooling.trained_length or positive_int(vars(tokenizer), "model_max_length", "tokenizer_config.json")
+    longest = max(reading.lengths.values(), default=0)
+    if length and longest > length:
         # The context must hold the longest task's input, and every other input keeps the usual limit.
         reading = replace(reading, lengths=dict.fromkeys(("", "query", "document"), length) | reading.lengths)
         length = longest
@@ -92,7 +95,7 @@ def _as_embedder(pooling: Pooling, model_config: Json) -> Pooling:
     if pooling.projections and pooling.projections[-1].kind == "normalize":
         # A request can turn this off, or cut the vector first.
         pooling = replace(pooling, projections=pooling.projections[:-1], normalizes=True)
-    return replace(pooling, truncate_dim=positive(model_config, "truncate_dim", MODEL_FILE))
+    return replace(pooling, truncate_dim=positive_int(model_config, "truncate_dim", MODEL_FILE))
 
 
 def _as_reranker(pooling: Pooling, config: Any, model_config: Json) -> Pooling:
@@ -112,7 +115,8 @@ def _as_reranker(pooling: Pooling, config: Any, model_config: Json) -> Pooling:
 
 
 def _reading(transformer: Module, model_config: Json) -> Reading:
-    config, where = transformer.config, transformer.file_name
+    config = transformer.config
+    where = transformer.file_name
     prompts = {name: text or "" for name, text in model_config.get("prompts", {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise BadInputError(f"in {MODEL_FILE}, prompts must be texts")
@@ -125,7 +129,7 @@ def _reading(transformer: Module, model_config: Json) -> Reading:
     if side not in (None, *get_args(Side)):
         raise BadInputError(f"in {where}, truncation_side must be left or right, not {side!r}")
     processing = _text_processing(transformer)
-    lengths = {task: positive(config, f"{task}_length", where) for task in ("query", "document")}
+    lengths = {task: positive_int(config, f"{task}_length", where) for task in ("query", "document")}
     return Reading(
         prompts=prompts,
         default_prompt=prompts.get(default_name, ""),
@@ -150,7 +154,7 @@ def _templating(transformer: Module) -> Templating | None:
 
 
 def _text_processing(transformer: Module) -> Json:
-    """The keywords that the tokenizer is called with."""
+    """Returns the keywords that sentence-transformers calls the tokenizer with."""
     groups = transformer.config["processing_kwargs"]
     if _templating(transformer):
         return dict(groups["common"] | groups["text"] | groups["chat_template"])
@@ -158,20 +162,21 @@ def _text_processing(transformer: Module) -> Json:
 
 
 def _trained_length(transformer: Module) -> int | None:
-    config, where = transformer.config, transformer.file_name
+    config = transformer.config
+    where = transformer.file_name
     return (
-        positive(_text_processing(transformer), "max_length", where)
-        or positive(config["processor_kwargs"], "model_max_length", where)
-        or positive(config, "max_seq_length", where)
+        positive_int(_text_processing(transformer), "max_length", where)
+        or positive_int(config["processor_kwargs"], "model_max_length", where)
+        or positive_int(config, "max_seq_length", where)
     )
 
 
 def _lowercasing(serialized: str) -> str:
-    """Lowercases in the normaliser, which leaves special tokens in a text as they are."""
+    """Adds lowercasing to a serialised tokenizer. It goes in the normaliser, which leaves special tokens alone."""
     tokenizer = Tokenizer.from_str(serialized)
-    given: Any = tokenizer.normalizer
-    is_sequence = isinstance(given, normalizers.Sequence)
-    steps = [step for step in (given if is_sequence else [given]) if step is not None]
+    normalizer: Any = tokenizer.normalizer
+    is_sequence = isinstance(normalizer, normalizers.Sequence)
+    steps = [step for step in (normalizer if is_sequence else [normalizer]) if step is not None]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     return str(tokenizer.to_str())

@@ -1,4 +1,4 @@
-"""Follows a checkpoint's modules from hidden states to a vector or a score."""
+"""Turns a checkpoint's sentence-transformers modules, or its classification head, into a `Pooling`."""
 
 from typing import Any, get_args
 
@@ -22,21 +22,25 @@ _VECTOR = "sentence_embedding"
 
 
 def function_named(class_path: Any, where: str, allowed: tuple[str, ...] = _FUNCTIONS) -> Any:
+    """Returns our name for the activation that a class path such as torch.nn.Tanh names."""
     package, _, name = str(class_path).rpartition(".")
     if not package.startswith("torch.") or name not in allowed:
         raise BadInputError(f"{where} is {class_path}, which is not supported; torch's {', '.join(allowed)} are")
     return name.lower()
 
 
-def positive(values: dict[str, Any], name: str, where: str) -> int | None:
+def positive_int(values: dict[str, Any], name: str, where: str) -> int | None:
+    """Returns an optional key that must be a positive integer. Huge ones, which mean no limit, become 2**31."""
     value = values.get(name)
-    if value is not None and not (type(value) in (int, float) and value >= 1 and value % 1 == 0):
+    if value is None:
+        return None
+    if not (type(value) in (int, float) and value >= 1 and value % 1 == 0):
         raise BadInputError(f"in {where}, {name} must be a positive integer, not {value!r}")
-    return None if value is None else min(int(value), 2**31)
+    return min(int(value), 2**31)
 
 
 def classifier_head(config: Any, shape: ModelConfig) -> Pooling:
-    """What transformers' sequence classifiers do with hidden states."""
+    """Returns the pooling of transformers' ForSequenceClassification class for this model."""
     labels = config.num_labels
     if not shape.num_segments:
         # Where later tokens change earlier ones, padding cannot be cut off, so the request points at its token.
@@ -53,7 +57,7 @@ def classifier_head(config: Any, shape: ModelConfig) -> Pooling:
 
 
 class ModuleChain:
-    """Each module must read what the one before it wrote."""
+    """Builds a `Pooling` module by module. Each module must read what the one before it wrote."""
 
     def __init__(self, transformer: Module, config: Any, shape: ModelConfig) -> None:
         task, self.output_name = _task_and_output(transformer)
@@ -78,8 +82,8 @@ class ModuleChain:
         self._check_input(module, "token_embeddings", self._source == "token_embeddings" and not self.pooling.methods)
         config = module.config
         legacy = [method for name, method in LEGACY_POOLING_MODES.items() if config.get(name)]
-        given = config.get("pooling_mode") or legacy or "mean"
-        methods: Any = (given,) if isinstance(given, str) else tuple(given)
+        mode = config.get("pooling_mode") or legacy or "mean"
+        methods: Any = (mode,) if isinstance(mode, str) else tuple(mode)
         for method in methods:
             if method not in get_args(Method):
                 raise BadInputError(f"in {module.file_name}, the pooling_mode {method} is not supported")
@@ -94,7 +98,7 @@ class ModuleChain:
         ids = [module.config.get("true_token_id")]
         if "false_token_id" in module.config:
             ids.append(module.config["false_token_id"])
-        token_ids = tuple(one for one in ids if type(one) is int and 0 <= one < self._shape.vocab_size)
+        token_ids = tuple(token for token in ids if type(token) is int and 0 <= token < self._shape.vocab_size)
         if len(token_ids) < len(ids):
             raise BadInputError(f"in {module.file_name}, true_token_id and false_token_id must be in the vocabulary")
         projection = Projection("lm_head", 1, kind="logit_score", token_ids=token_ids)
@@ -122,7 +126,8 @@ class ModuleChain:
 
 
 def _task_and_output(transformer: Module) -> tuple[str, str]:
-    config, where = transformer.config, transformer.file_name
+    config = transformer.config
+    where = transformer.file_name
     task = config.get("transformer_task", "feature-extraction")
     if task not in _TASKS:
         raise BadInputError(f"in {where}, the transformer_task {task} is not supported; these are: {', '.join(_TASKS)}")
@@ -132,14 +137,16 @@ def _task_and_output(transformer: Module) -> tuple[str, str]:
     modality = config["modality_config"].get("message") or config["modality_config"].get("text")
     if not modality:
         raise BadInputError(f"in {where}, modality_config does not take text")
-    if (given := modality.get("method_output_name")) not in (field, [field]):
-        raise BadInputError(f"in {where}, the method_output_name {given} is not supported; {field} is")
+    method_output = modality.get("method_output_name")
+    if method_output not in (field, [field]):
+        raise BadInputError(f"in {where}, the method_output_name {method_output} is not supported; {field} is")
     return task, config.get("module_output_name", output_name)
 
 
 def _dense(module: Module) -> Projection:
-    config, where = module.config, module.file_name
-    outputs = positive(config, "out_features", where)
+    config = module.config
+    where = module.file_name
+    outputs = positive_int(config, "out_features", where)
     if outputs is None:
         raise BadInputError(f"{where} lacks out_features")
     function = function_named(config.get("activation_function", "torch.nn.Tanh"), f"activation_function in {where}")

@@ -12,6 +12,7 @@ _COMPRESSED_KINDS = (("int", 4), ("int", 8), ("float", 8))
 
 
 def stored_quantization(config: Any) -> StoredQuantization | None:
+    """Returns how the checkpoint is quantised, or None if it is not. Refuses a format that cannot be read."""
     if not config:
         return None
     match config:
@@ -44,7 +45,8 @@ def _awq(config: dict[str, Any]) -> StoredQuantization:
 
 
 def _gptq(config: dict[str, Any]) -> StoredQuantization:
-    if (bits := config.get("bits")) not in (4, 8):
+    bits = config.get("bits")
+    if bits not in (4, 8):
         raise _unsupported(f"GPTQ of bits {bits!r}")
     variant = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     if variant not in ("gptq", "gptq_v2"):
@@ -58,7 +60,8 @@ def _gptq(config: dict[str, Any]) -> StoredQuantization:
 
 def _compressed_tensors(config: dict[str, Any]) -> StoredQuantization:
     _check(config, keys.COMPRESSED_TENSORS)
-    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
         raise _unsupported(f"a sparsity_config of format {sparsity!r}")
     schemes = []
     for name, group in (config.get("config_groups") or {}).items():
@@ -71,7 +74,8 @@ def _compressed_tensors(config: dict[str, Any]) -> StoredQuantization:
 
 
 def _scheme(weights: dict[str, Any], targets: list[str]) -> WeightScheme:
-    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    kind = weights.get("type", "int")
+    bits = weights.get("num_bits", 8)
     if (kind, bits) not in _COMPRESSED_KINDS:
         raise _unsupported(f"weights of type {kind!r} and num_bits {bits!r}")
     _check(weights, keys.SCHEME_WEIGHTS)
@@ -88,8 +92,8 @@ def _status(config: dict[str, Any]) -> Literal["uncompressed", "compressed", "de
 def _block(sizes: Any) -> tuple[int, int] | None:
     if not sizes:
         return None
-    tall, wide = sizes.split("x") if isinstance(sizes, str) else sizes
-    return int(tall), int(wide)
+    outputs, inputs = sizes.split("x") if isinstance(sizes, str) else sizes
+    return int(outputs), int(inputs)
 
 
 def _check(values: dict[str, Any], fates: Fates) -> None:

@@ -1,4 +1,4 @@
-"""Asks transformers, the authority on both, what a checkpoint's config and tokenizer mean."""
+"""Reads a checkpoint's config and tokenizer through transformers. description.py caches the result."""
 
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, overrid
     config = _load_config(folder)
     shape = shape_of_model(folder, config, overrides)
     tokenizer = load_tokenizer(folder, trust_remote_code) if with_tokenizer else None
-    model = ModelDescription(shape=shape, tokenizer=tokenizer_spec(tokenizer, folder) if with_tokenizer else None)
-    model = with_pooling_tokenizer(model, tokenizer)
+    spec = tokenizer_spec(tokenizer, folder) if with_tokenizer else None
+    model = with_pooling_tokenizer(ModelDescription(shape=shape, tokenizer=spec), tokenizer)
     return with_generation_config(model, folder, config, tokenizer)
 
 
@@ -29,11 +29,12 @@ def _load_config(folder: Path) -> Any:
     check_rope_type(stored)
     from transformers import CONFIG_MAPPING
 
-    if not isinstance(kind := stored.get("model_type"), str) or kind not in CONFIG_MAPPING:
-        name = ", ".join(map(str, stored.get("architectures") or [kind]))
-        raise BadInputError(f"the architecture {name} is not supported: transformers has no model_type {kind!r}")
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        name = ", ".join(map(str, stored.get("architectures") or [model_type]))
+        raise BadInputError(f"the architecture {name} is not supported: transformers has no model_type {model_type!r}")
     try:
-        config = CONFIG_MAPPING[kind].from_pretrained(folder)
+        config = CONFIG_MAPPING[model_type].from_pretrained(folder)
     except Exception as error:  # its validators raise many types
         raise BadInputError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     check_keys(vars(config), ON_ANY_PATH, "config.json", unlisted=HONOURED)

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's files are used. Only those are downloaded, pinned and shown to the loaders."""
+"""Selects the files of a checkpoint that are used. Only those are downloaded, pinned and shown to the loaders."""
 
 import contextlib
 import functools
@@ -25,7 +25,8 @@ CONFIG_FILES = (
 _SUPERSEDED_BY_TOKENIZER_JSON = ("*.model", "*.tiktoken")
 _MODULE_FILES = ("modules.json", "[0-9]*_*/config.json")
 _CODE_FILES = ("*.py", "*.json", "*.txt")  # a tokenizer's own code may read any of them
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
 
 
@@ -44,23 +45,25 @@ def adapter_selection() -> Selection:
 
 
 def shard_names(listing: Listing, whole: str) -> list[str]:
-    """`whole` if it is there, or else its index and the shards that this names. Empty if there is neither."""
+    """Returns the file `whole` if it is listed, or else its index and the shards in that, or else nothing."""
     if whole in listing:
         return [whole]
-    if (index := f"{whole}.index.json") not in listing:
+    index = f"{whole}.index.json"
+    if index not in listing:
         return []
     try:
         shards = sorted(set(listing.read_json(index)["weight_map"].values()))
         paths = [PurePosixPath(index).parent / shard for shard in shards]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BadInputError(f"{listing.title}/{index} is not a valid index of shards: {error!r}") from None
-    for path in filter(_leaves_its_folder, paths):
-        raise BadInputError(f"the checkpoint in {listing.title} lists {path.name}, which is not in it")
+    for path in paths:
+        if _leaves_its_folder(path):
+            raise BadInputError(f"the checkpoint in {listing.title} lists {path.name}, which is not in it")
     return [index, *map(str, paths)]
 
 
 def weight_names(listing: Listing) -> list[str]:
-    """The model's own weights, with their index if they have one."""
+    """Returns the files of the model's own weights, with their index if they have one."""
     if names := shard_names(listing, "model.safetensors"):
         return names
     loose = [name for name in listing.glob("*.safetensors") if not name.startswith(("consolidated", _ADAPTER_WEIGHTS))]
@@ -71,9 +74,10 @@ def weight_names(listing: Listing) -> list[str]:
 
 def _model_description(listing: Listing, with_tokenizer: bool, with_code: bool) -> list[str]:
     if "config.json" not in listing:
-        advice = "; it is a LoRA adapter, so name its base model and give it to --lora-modules"
-        cause = f"{listing.title} has no config.json, so it is not a transformers checkpoint"
-        raise BadInputError(cause + advice * (_ADAPTER_CONFIG in listing))
+        message = f"{listing.title} has no config.json, so it is not a transformers checkpoint"
+        if _ADAPTER_CONFIG in listing:
+            message += "; it is a LoRA adapter, so name its base model and give it to --lora-modules"
+        raise BadInputError(message)
     patterns = [*CONFIG_FILES, *_MODULE_FILES]
     patterns += [f"{glob.escape(folder)}/config.json" for folder in _module_folders(listing)]
     if with_tokenizer:
@@ -91,9 +95,9 @@ def _tokenizer_patterns(listing: Listing) -> list[str]:
 
 
 def _model_weights(listing: Listing) -> list[str]:
-    beside = [f"{folder}/model.safetensors" for folder in _module_folders(listing)]
+    of_modules = [f"{folder}/model.safetensors" for folder in _module_folders(listing)]
     adapter = _adapter_weights(listing) if _ADAPTER_CONFIG in listing else []
-    return weight_names(listing) + adapter + [name for name in beside if name in listing]
+    return weight_names(listing) + adapter + [name for name in of_modules if name in listing]
 
 
 def _adapter_weights(listing: Listing) -> list[str]:
@@ -103,7 +107,7 @@ def _adapter_weights(listing: Listing) -> list[str]:
 
 
 def _module_folders(listing: Listing) -> list[str]:
-    """Of sentence-transformers' modules. A damaged list is left for the reader of those files to explain."""
+    """Returns the folders of sentence-transformers' modules. sentence_files.py reports a damaged list later."""
     modules = []
     if "modules.json" in listing:
         with contextlib.suppress(ValueError):

@@ -2,7 +2,7 @@
 
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 
-LISTED_VERSION = (6, 3)  # of the library: these tables have every key that it, or an earlier one, reads
+LISTED_VERSION = (6, 3)  # these tables have every key that sentence-transformers reads, up to this version
 
 _SPARSE = refused("it gives sparse vectors")
 _PER_TOKEN = refused("it gives a vector for each token")
@@ -160,8 +160,8 @@ MODULE_CONFIGS: dict[str, Fates] = {
         "embedding_dimension": _WIDTH,
         "word_embedding_dimension": _WIDTH,
     },
-    "Dense": _NAMES
-    | {
+    "Dense": {
+        **_NAMES,
         "in_features": _WIDTH,
         "out_features": HONOURED,
         "bias": HONOURED,

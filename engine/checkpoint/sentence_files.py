@@ -9,6 +9,7 @@ from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, Fate, Fates, check_keys, refused
 from continuo.configs.files import read_json
 from continuo.engine.checkpoint import sentence_fates as fates
+from continuo.engine.checkpoint.listing import read_optional_json
 
 Json = dict[str, Any]
 
@@ -29,8 +30,8 @@ class Module(NamedTuple):
     config: Json
 
 
-def telltale_file(folder: Path) -> str | None:
-    """Finds a file that only sentence-transformers writes."""
+def find_sentence_file(folder: Path) -> str | None:
+    """Returns the name of a file in the folder that only sentence-transformers writes, if there is one."""
     names = [MODULES_FILE, MODEL_FILE, *_TRANSFORMER_FILES]
     configs = [str(path.relative_to(folder)) for path in sorted(folder.glob("[0-9]*_*/config.json"))]
     in_modules = [name for name in configs if Path(name).parent.name.partition("_")[2] in fates.MODULES]
@@ -38,18 +39,18 @@ def telltale_file(folder: Path) -> str | None:
 
 
 def saved_model_type(folder: Path) -> Any:
-    return _optional(folder / MODEL_FILE).get("model_type", "SentenceTransformer")
+    return read_optional_json(folder / MODEL_FILE).get("model_type", "SentenceTransformer")
 
 
 def read_modules(folder: Path) -> list[Module]:
     """Lists the modules in the order that they run. The first is the transformer."""
     if not (folder / MODULES_FILE).is_file():
         raise BadInputError(
-            f"{telltale_file(folder)} shows a sentence-transformers model, but {MODULES_FILE}, "
+            f"{find_sentence_file(folder)} shows a sentence-transformers model, but {MODULES_FILE}, "
             "which says how it pools, is missing"
         )
     entries = read_json(folder / MODULES_FILE, list)
-    # All the types come first, since a module says more about the model than a key of an earlier one.
+    # Every type is checked first, since an unsupported module explains more than an earlier module's unknown key.
     kinds = [_kind_of(entry) for entry in entries]
     if kinds[:1] != ["Transformer"] or entries[0].get("path"):
         raise BadInputError(f"{MODULES_FILE} must begin with a Transformer whose files are in the model's folder")
@@ -60,7 +61,7 @@ def read_modules(folder: Path) -> list[Module]:
 
 
 def read_model_config(folder: Path) -> Json:
-    saved = _optional(folder / MODEL_FILE)
+    saved = read_optional_json(folder / MODEL_FILE)
     unlisted = _UNKNOWN if _saving_version(saved) > fates.LISTED_VERSION else fates.NOT_READ
     config = _checked(saved, fates.MODEL, MODEL_FILE, unlisted)
     _check_requirements(config.get("requirements"))
@@ -68,7 +69,7 @@ def read_model_config(folder: Path) -> Json:
 
 
 def _saving_version(model_config: Json) -> tuple[int, ...]:
-    """Gives the major and minor version of the library that wrote the file, or nothing."""
+    """Returns the major and minor version of the library that wrote the file, or an empty tuple."""
     versions = model_config.get("__version__")
     version = versions.get("sentence_transformers") if isinstance(versions, dict) else versions
     return tuple(map(int, re.findall(r"\d+", str(version))[:2]))
@@ -92,14 +93,14 @@ def _read_module(folder: Path, kind: str, entry: Json) -> Module:
     file_name = f"{path}/config.json"
     if kind not in _NEED_NO_CONFIG and not (folder / file_name).is_file():
         raise BadInputError(f"{MODULES_FILE} lists the module {kind}, but {file_name} is missing")
-    config = _checked(_optional(folder / file_name), fates.MODULE_CONFIGS[kind], file_name)
+    config = _checked(read_optional_json(folder / file_name), fates.MODULE_CONFIGS[kind], file_name)
     return Module(kind, path, file_name, config)
 
 
 def _read_transformer(folder: Path) -> Module:
-    """Its config comes with each object of keywords present, under its current name."""
-    file_name = next((name for name in _TRANSFORMER_FILES if _optional(folder / name)), _TRANSFORMER_FILES[0])
-    config = _checked(_optional(folder / file_name), fates.TRANSFORMER, file_name)
+    """Reads the Transformer module. Its config gets every group of keywords, under that group's current name."""
+    file_name = next((name for name in _TRANSFORMER_FILES if read_optional_json(folder / name)), _TRANSFORMER_FILES[0])
+    config = _checked(read_optional_json(folder / file_name), fates.TRANSFORMER, file_name)
     for name, old_name, table in (
         ("model_kwargs", "model_args", fates.MODEL_KWARGS),
         ("config_kwargs", "config_args", fates.MODEL_KWARGS),
@@ -122,7 +123,7 @@ def _read_transformer(folder: Path) -> Module:
 
 
 def _check_requirements(requirements: Any) -> None:
-    """Only transformers' version counts: no other library that a model may ask for reads it here."""
+    """Checks the version of transformers that a model requires. No other library reads the model here."""
     from transformers.utils.versions import require_version
 
     wanted = requirements.get("transformers") if isinstance(requirements, dict) else None
@@ -137,12 +138,8 @@ def _check_requirements(requirements: Any) -> None:
 
 
 def _checked(values: Any, table: Fates, where: str, unlisted: Fate = _UNKNOWN) -> Json:
-    """Returns the keys that are not null."""
+    """Checks an object's keys against their fates, and returns those that are not null."""
     if not isinstance(values, dict):
         raise BadInputError(f"{where} must be a JSON object")
     check_keys(values, table, where, unlisted)
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _optional(path: Path) -> Json:
-    return read_json(path) if path.is_file() else {}

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from continuo.configs.errors import BadInputError
-from continuo.configs.files import read_json
+from continuo.engine.checkpoint.listing import read_optional_json
 
 _SAMPLE = "The quick  brown fox,\tit's 12345 \uff21caf\u00e9s!\n\nA stream of \u65e5\u672c\u8a9e tokens "
 
 
 def as_sentencepiece(tokenizer: Any, folder: Path) -> Any:
-    """transformers' Llama class assumes Llama's own settings, where its generic one reads them from the file."""
-    if not _follows_the_file(tokenizer, folder):
+    """Returns a tokenizer that gives SentencePiece's ids: this one, or one that is rebuilt from tokenizer.model.
+
+    transformers' Llama class assumes Llama's own settings, while its generic class reads them from the file.
+    """
+    if not _follows_sentencepiece(tokenizer, folder):
         return tokenizer
     from transformers import LlamaTokenizer, TokenizersBackend
 
@@ -24,8 +27,11 @@ def as_sentencepiece(tokenizer: Any, folder: Path) -> Any:
     sample = _SAMPLE
     for added in map(str, tokenizer.added_tokens_decoder.values()):  # which SentencePiece may not know
         sample = sample.replace(added, "")
-    for kind in (TokenizersBackend, LlamaTokenizer):  # older versions' generic class leaves out the prefix space
-        candidate = kind.from_pretrained(folder, **options)
+    for tokenizer_class in (
+        TokenizersBackend,
+        LlamaTokenizer,
+    ):  # older versions' generic class leaves out the prefix space
+        candidate = tokenizer_class.from_pretrained(folder, **options)
         candidate.backend_tokenizer.post_processor = tokenizer.backend_tokenizer.post_processor
         _rank_merges_by_score(candidate.backend_tokenizer, processor)
         if strips_spaces and candidate.backend_tokenizer.pre_tokenizer is None:
@@ -39,15 +45,15 @@ def as_sentencepiece(tokenizer: Any, folder: Path) -> Any:
 
 
 def lacks_first_space(tokenizer: Any, folder: Path) -> bool:
-    """Whether it leaves out the prefix space that SentencePiece adds to a text that begins with a space."""
-    if not _follows_the_file(tokenizer, folder):
+    """Tells whether a tokenizer omits the prefix space that SentencePiece adds even before another space."""
+    if not _follows_sentencepiece(tokenizer, folder):
         return False
     expected = _processor(folder).encode(" a")
-    return bool(_plain_ids(tokenizer, " a") != expected == _plain_ids(tokenizer, "  a"))
+    return bool(_plain_ids(tokenizer, " a") != expected and _plain_ids(tokenizer, "  a") == expected)
 
 
 def _rank_merges_by_score(backend: Any, processor: Any) -> None:
-    """Older versions of transformers rank them by id, which merges runs of spaces too early."""
+    """Sorts BPE merges by score. Older versions of transformers sort by id, which merges runs of spaces too early."""
     from tokenizers.models import BPE
 
     model = json.loads(backend.to_str())["model"]
@@ -59,7 +65,7 @@ def _rank_merges_by_score(backend: Any, processor: Any) -> None:
 
 
 def _add_rules_for_spaces(backend: Any) -> None:
-    """Adds SentencePiece's default ones, which older versions of transformers leave out."""
+    """Adds SentencePiece's default handling of spaces, which older versions of transformers leave out."""
     from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
     extra_spaces = normalizers.Replace(Regex("\\A\u2581+|\u2581+\\z|(?<=\u2581)\u2581+"), "")
@@ -68,12 +74,14 @@ def _add_rules_for_spaces(backend: Any) -> None:
     backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", left=1)])
 
 
-def _follows_the_file(tokenizer: Any, folder: Path) -> bool:
-    """Other classes renumber the pieces or change the text on purpose, and so does `add_prefix_space`."""
+def _follows_sentencepiece(tokenizer: Any, folder: Path) -> bool:
+    """Tells whether a tokenizer is meant to give the ids of tokenizer.model.
+
+    Other classes renumber the pieces or change the text on purpose, and so does `add_prefix_space`.
+    """
     if (folder / "tokenizer.json").is_file() or not (folder / "tokenizer.model").is_file():
         return False
-    config = folder / "tokenizer_config.json"
-    if config.is_file() and read_json(config).get("add_prefix_space") is False:
+    if read_optional_json(folder / "tokenizer_config.json").get("add_prefix_space") is False:
         return False
     with (folder / "tokenizer.model").open("rb") as file:
         is_protobuf = file.read(1) == b"\n"  # tiktoken's files have the same name

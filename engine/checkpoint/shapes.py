@@ -1,4 +1,4 @@
-"""Reads a model's shape from transformers' config."""
+"""Reads the sizes and the RoPE settings that all models have from transformers' config."""
 
 from typing import Any
 
@@ -11,21 +11,23 @@ from continuo.engine.models.families.keys import ROPE_PARAMETERS
 
 # dynamic equals default up to the model's own length, and longer sequences are refused.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_MOST_HEAD_DIM = 256
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+_MAX_HEAD_DIM = 256
 
 
 def check_rope_type(stored: dict[str, Any]) -> None:
-    """Before transformers reads the config, since its own error does not name the type."""
+    """Refuses an unknown RoPE type in a raw config. transformers' own error would not name the type."""
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    if isinstance(rope, dict) and (kind := rope.get("rope_type", rope.get("type", "default"))) not in (
-        *_ROPE_TYPES,
-        "su",
-    ):
+    if not isinstance(rope, dict):
+        return
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in _ROPE_TYPES and kind != "su":  # an old name for longrope
         raise BadInputError(f"the RoPE scaling type {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
 
 
 def common_fields(config: Any) -> Fields:
+    """Returns the `ModelConfig` fields that every family spells the same way."""
     heads = config.num_attention_heads
     fields = {
         "vocab_size": config.vocab_size,
@@ -41,13 +43,15 @@ def common_fields(config: Any) -> Fields:
     }
     if heads % fields["num_kv_heads"]:
         raise BadInputError("num_attention_heads must be a multiple of num_key_value_heads")
-    if fields["head_dim"] % 2 or fields["head_dim"] > _MOST_HEAD_DIM:
-        raise BadInputError(f"a head's size must be even and at most {_MOST_HEAD_DIM}, not {fields['head_dim']}")
+    if fields["head_dim"] % 2 or fields["head_dim"] > _MAX_HEAD_DIM:
+        raise BadInputError(f"a head's size must be even and at most {_MAX_HEAD_DIM}, not {fields['head_dim']}")
     return fields
 
 
 def rope_fields(config: Any, head_dim: int) -> Fields:
-    if not (parameters := getattr(config, "rope_parameters", None)):
+    """Returns the RoPE of a family's config, which may have one for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None)
+    if not parameters:
         return {}
     if "rope_type" in parameters:
         return {"rope": _rope(config, parameters, head_dim)}
@@ -58,7 +62,7 @@ def rope_fields(config: Any, head_dim: int) -> Fields:
 
 
 def fallback_shape(config: Any, fields: Fields) -> ModelConfig:
-    """Builds the model with no weights, to count them and to refuse early what cannot run."""
+    """Returns the config for the slower path. It builds an empty model, to count parameters and to refuse early."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -78,11 +82,15 @@ def fallback_shape(config: Any, fields: Fields) -> ModelConfig:
 
 
 def _scaled_positions(config: Any) -> int:
-    """How far YaRN or linear scaling reaches. Model cards have users add these, and leave the config's length alone."""
+    """Returns the length that YaRN or linear scaling reaches, or 0.
+
+    Model cards tell users to add these, and to leave max_position_embeddings as it is.
+    """
     parameters = getattr(config, "rope_parameters", None) or {}
+    full = parameters.get(_FULL)
+    if full and full["rope_type"] == "yarn":  # only these layers count, since windows do not grow with the context
+        parameters = full
     factor = parameters.get("factor") or 0
-    if (full := parameters.get(_FULL)) and full["rope_type"] == "yarn":  # windows do not grow with the context
-        parameters, factor = full, full.get("factor") or 0
     match parameters.get("rope_type"):
         case "yarn":
             return int(factor * parameters["original_max_position_embeddings"])
@@ -96,7 +104,9 @@ def _windows(config: Any) -> tuple[int, ...]:
     kinds = getattr(config, "layer_types", None) or [_SLIDING] * config.num_hidden_layers
     if others := set(kinds) - {_FULL, _SLIDING}:
         raise BadInputError(f"layers of type {min(others)!r} are not supported")
-    return tuple(window * (kind == _SLIDING) for kind in kinds) if window else ()
+    if not window:
+        return ()
+    return tuple(window if kind == _SLIDING else 0 for kind in kinds)
 
 
 def _rope(config: Any, parameters: dict[str, Any], head_dim: int, **layer: str) -> Rope:
@@ -105,16 +115,17 @@ def _rope(config: Any, parameters: dict[str, Any], head_dim: int, **layer: str) 
 
     check_rope_type({"rope_parameters": parameters})
     check_parameters(parameters, ROPE_PARAMETERS)
-    share, kind = parameters.get("partial_rotary_factor", 1.0), parameters["rope_type"]
-    if share != 1 and not FAMILIES[config.model_type].has_partial_rope:
+    kind = parameters["rope_type"]
+    rotary_factor = parameters.get("partial_rotary_factor", 1.0)
+    if rotary_factor != 1 and not FAMILIES[config.model_type].has_partial_rope:
         raise NoFastPathError("partial_rotary_factor is not supported")
     if kind == "default":
-        turning = int(head_dim * share)
-        exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
+        rotary_dim = int(head_dim * rotary_factor)
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
         return Rope(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, **layer)
     if kind != "longrope":
         return Rope(tuple(frequencies.tolist()), float(scale))
     length = parameters["original_max_position_embeddings"]
-    long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, **layer)
-    return Rope(tuple(frequencies.tolist()), float(scale), tuple(long.tolist()), length)
+    long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, **layer)
+    return Rope(tuple(frequencies.tolist()), float(scale), tuple(long_frequencies.tolist()), length)

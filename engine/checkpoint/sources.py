@@ -1,23 +1,20 @@
-"""The folders and files that an engine's settings name, each pinned once."""
+"""Finds and pins the model, the draft model and the adapters that an engine's settings name."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from continuo.configs.derived import adapter_paths
 from continuo.configs.pins import PinnedFolder
 from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import given_template
-from continuo.engine.checkpoint.listing import Listing, Selection
-from continuo.engine.checkpoint.locate import as_folder, locate
+from continuo.engine.checkpoint.listing import Check, Listing, Selection
+from continuo.engine.checkpoint.locate import accept_any, as_folder, locate
 from continuo.engine.checkpoint.selection import adapter_selection, model_selection
 from continuo.engine.pinning.digests import digest_of_files
 from continuo.engine.pinning.pins import Pins
-
-Vet = Callable[[Path], object]
 
 
 class Source(NamedTuple):
@@ -25,12 +22,8 @@ class Source(NamedTuple):
     listing: Listing
 
 
-def _accept(folder: Path) -> None:
-    pass
-
-
 class Sources:
-    """Its methods block, and are safe from any thread."""
+    """Pins each part once, on first use. Its methods block, and are thread-safe."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
@@ -39,24 +32,30 @@ class Sources:
         self._lock = threading.RLock()
         self.template = functools.cache(given_template)
 
-    def model(self, vet: Vet = _accept) -> Source:
+    def model(self, check: Check = accept_any) -> Source:
         settings = self._settings
-        selection = model_selection(not settings.skip_tokenizer_init, settings.trust_remote_code, self._has_weights)
-        return self._source("model", settings.model, settings.revision, selection, vet)
+        selection = model_selection(
+            with_tokenizer=not settings.skip_tokenizer_init,
+            with_code=settings.trust_remote_code,
+            with_weights=self._has_weights,
+        )
+        return self._source("model", settings.model, settings.revision, selection, check)
 
-    def draft(self, vet: Vet = _accept) -> Source:
+    def draft(self, check: Check = accept_any) -> Source:
         config = self._settings.speculative_config
         assert config
         assert config.model
         selection = model_selection(with_tokenizer=False, with_weights=self._has_weights)
-        return self._source("draft", config.model, config.revision, selection, vet)
+        return self._source("draft", config.model, config.revision, selection, check)
 
     def adapter(self, name: str) -> Source:
-        return self._source(f"adapter {name}", adapter_paths(self._settings)[name], None, adapter_selection(), _accept)
+        path = adapter_paths(self._settings)[name]
+        return self._source(f"adapter {name}", path, None, adapter_selection(), accept_any)
 
     def pin_local(self) -> None:
-        """For an engine that loads later. It downloads nothing, and leaves any fault for that load to report."""
-        settings, config = self._settings, self._settings.speculative_config
+        """Pins the parts in local folders, for an engine that loads later. That load reports any errors."""
+        settings = self._settings
+        config = settings.speculative_config
         steps: list[tuple[str, Callable[[], object]]] = [(settings.model, self.model)]
         steps += [(path, functools.partial(self.adapter, name)) for name, path in adapter_paths(settings).items()]
         if config and config.model:
@@ -70,7 +69,7 @@ class Sources:
                         pin()
 
     def digests(self) -> dict[str, str]:
-        """Of the contents, by part. A draft changes no answer, so it has none."""
+        """Returns a digest of each part's contents. A draft model changes no answer, so it has none."""
         model = self.model().pinned
         digests = {
             "weights": digest_of_files(file for file in model.files if file.is_weights),
@@ -87,10 +86,10 @@ class Sources:
     def _has_weights(self) -> bool:
         return self._settings.load_format != "dummy"
 
-    def _source(self, part: str, model: str, revision: str | None, selection: Selection, vet: Vet) -> Source:
+    def _source(self, part: str, model: str, revision: str | None, selection: Selection, check: Check) -> Source:
         with self._lock:
             if part not in self._sources:
-                found = locate(model, revision, selection, vet)
+                found = locate(model, revision, selection, check)
                 pinned = self._pins.pin(found.folder, found.names, repo=found.repo, is_adapter="adapter" in part)
                 self._sources[part] = Source(pinned, found.listing)
             return self._sources[part]

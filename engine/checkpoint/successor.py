@@ -14,31 +14,43 @@ from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
 
 _HARMLESS = ("dtype", "transformers_version", "use_cache", "_name_or_path", "_token_id", "dropout", "pdrop")
-_UNSAID = (None, False, "default")
+_DEFAULTS = (None, False, "default")
 _NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
 
 
 def locate_successor(model: str, config: dict[str, Any], shape: ModelConfig, settings: EngineSettings) -> Path:
-    """`config` is the running model's. transformers is slow to import, so it is asked only if the two disagree."""
+    """Returns the folder of the new weights. `config` and `shape` are the running model's."""
     folder = locate_description(model, None, with_code=False)
-    ours, theirs = dict(_leaves(config)), dict(_leaves(read_json(folder / "config.json")))
-    ours.setdefault("head_dim", shape.head_dim)
-    theirs.setdefault("head_dim", ours["head_dim"])
-    # A version of transformers writes out defaults that another leaves unsaid.
-    pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if not name.endswith(_HARMLESS)}
-    if any(a != b and not (None in (a, b) and a in _UNSAID and b in _UNSAID) for a, b in pairs.values()):
-        other = describe(folder, replace(settings, skip_tokenizer_init=True)).shape
-        for name, value in asdict(other).items():
-            if name not in _NOT_COMPARED and value != getattr(shape, name):
-                values = (
-                    f" is {value}, not {getattr(shape, name)}" if isinstance(value, int | float | str) else " differs"
-                )
-                raise BadInputError(f"{model} is another model: its {name}{values}; nothing was changed")
+    # transformers is slow to import, so it is asked only if the two files disagree.
+    if _may_differ(config, read_json(folder / "config.json"), shape.head_dim):
+        new_shape = describe(folder, replace(settings, skip_tokenizer_init=True)).shape
+        for name, new in asdict(new_shape).items():
+            old = getattr(shape, name)
+            if name not in _NOT_COMPARED and new != old:
+                difference = f"is {new}, not {old}" if isinstance(new, int | float | str) else "differs"
+                raise BadInputError(f"{model} is another model: its {name} {difference}; nothing was changed")
     return locate_weights(model, folder)
 
 
+def _may_differ(old_config: dict[str, Any], new_config: dict[str, Any], head_dim: int) -> bool:
+    """Tells whether two config.json files disagree on a key that may matter."""
+    old_values = {"head_dim": head_dim} | dict(_leaves(old_config))
+    new_values = {"head_dim": old_values["head_dim"]} | dict(_leaves(new_config))
+    for name in old_values | new_values:
+        old = old_values.get(name)
+        new = new_values.get(name)
+        # One version of transformers writes out defaults that another omits.
+        is_omitted_default = None in (old, new) and old in _DEFAULTS and new in _DEFAULTS
+        if old != new and not is_omitted_default and not name.endswith(_HARMLESS):
+            return True
+    return False
+
+
 def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Versions of transformers nest RoPE's fields differently, so only a part's own config adds to a name."""
+    """Yields a config's values, flattened.
+
+    Versions of transformers nest RoPE's fields differently, so only text_config and vision_config prefix a name.
+    """
     for name, value in config.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{name}." if name in ("text_config", "vision_config") else prefix)

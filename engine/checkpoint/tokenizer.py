@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, check_keys
-from continuo.configs.files import read_json
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.engine.checkpoint.chat_templates import choose_templates
+from continuo.engine.checkpoint.listing import read_optional_json
 from continuo.engine.checkpoint.sentencepiece_model import as_sentencepiece, lacks_first_space
 from continuo.engine.checkpoint.tokenizer_keys import CONFIG_KEYS, MODEL_KEYS
 
@@ -41,8 +41,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
             f"{folder} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json. "
             "With --skip-tokenizer-init it takes token ids alone."
         )
-    if (config := folder / "tokenizer_config.json").is_file():
-        check_keys(read_json(config), CONFIG_KEYS, config.name, unlisted=HONOURED)
+    config = folder / "tokenizer_config.json"
+    check_keys(read_optional_json(config), CONFIG_KEYS, config.name, unlisted=HONOURED)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
@@ -53,7 +53,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def tokenizer_spec(tokenizer: Any, folder: Path) -> TokenizerSpec:
-    """The engine runs only the `tokenizers` object, so this also notes what transformers does around that."""
+    """Describes transformers' tokenizer for the engine.
+
+    The engine runs only the inner `tokenizers` object, so the spec also records what transformers does around that.
+    """
     serialized = tokenizer.backend_tokenizer.to_str()
     check_keys(json.loads(serialized)["model"], MODEL_KEYS, "tokenizer.json", unlisted=HONOURED)
     ids = _sample_ids(tokenizer)
@@ -74,14 +77,15 @@ def tokenizer_spec(tokenizer: Any, folder: Path) -> TokenizerSpec:
 
 
 def with_chat_options(spec: TokenizerSpec, config: Mapping[str, Any]) -> TokenizerSpec:
-    """`config` has the keys of tokenizer_config.json."""
-    if (listed := config.get("chat_control_tokens")) is not None:
+    """Adds the options for control tokens from tokenizer_config.json."""
+    listed = config.get("chat_control_tokens")
+    if listed is not None:
         spec = replace(spec, chat_control_tokens=tuple(map(str, listed)))
     return replace(spec, escapes_every_role=bool(config.get("sanitize_control_tokens", spec.escapes_every_role)))
 
 
 def with_templates(spec: TokenizerSpec, templates: Mapping[str, str]) -> TokenizerSpec:
-    """Any other than `default` and `tool_use` is used by transformers only when it is asked for by name."""
+    """Adds the templates `default` and `tool_use`. transformers uses any other only if it is asked for by name."""
     if not templates:
         return spec
     spec = replace(spec, chat_template=templates.get("default"), tool_template=templates.get("tool_use"))
@@ -91,7 +95,7 @@ def with_templates(spec: TokenizerSpec, templates: Mapping[str, str]) -> Tokeniz
 
 
 def _sample_ids(tokenizer: Any) -> list[int]:
-    """Refuses a class whose Python code changes the ids."""
+    """Tokenises a sample text, and refuses a class whose Python code changes the ids."""
     name = type(tokenizer).__name__
     try:
         ids: list[int] = tokenizer(_SAMPLE)["input_ids"]
@@ -103,15 +107,15 @@ def _sample_ids(tokenizer: Any) -> list[int]:
 
 
 def _has_other_chat_code(tokenizer: Any) -> bool:
-    """Whether a checkpoint's own class makes another prompt than its template does."""
+    """Tells whether a checkpoint's own class makes a different prompt than its template does."""
     from transformers import PreTrainedTokenizerBase
 
-    usual = PreTrainedTokenizerBase.apply_chat_template
-    if type(tokenizer).apply_chat_template is usual:
+    standard = PreTrainedTokenizerBase.apply_chat_template
+    if type(tokenizer).apply_chat_template is standard:
         return False
     messages = [{"role": "user", "content": _SAMPLE}]
     options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": True}
     try:
-        return bool(tokenizer.apply_chat_template(messages, **options) != usual(tokenizer, messages, **options))
+        return bool(tokenizer.apply_chat_template(messages, **options) != standard(tokenizer, messages, **options))
     except Exception:  # foreign code can fail in any way
         return True

@@ -8,16 +8,18 @@ from continuo.configs.fates import HONOURED, check_keys, no_effect, refused
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelConfig, Vision
 from continuo.engine.checkpoint.config_check import HonouredKeys
+from continuo.engine.checkpoint.listing import read_optional_json
 from continuo.engine.models.families.base import ALL_BIASES, activation
 from continuo.engine.models.families.idefics3 import TOWER_KEYS
 
-_LANCZOS, _HALVES = 1, (0.5, 0.5, 0.5)
+_LANCZOS = 1  # as Pillow numbers its filters
+_HALVES = (0.5, 0.5, 0.5)
 _CLASSES = tuple(f"{model}ImageProcessor{kind}" for model in ("Idefics3", "SmolVLM") for kind in ("", "Fast", "Pil"))
-_RECORD = no_effect("it names a class, and the model_type chooses ours")
+_NAMES_A_CLASS = no_effect("it names a class, and the model_type chooses ours")
 IMAGE_PROCESSOR = {
     **dict.fromkeys(["do_resize", "size", "resample", "do_image_splitting", "max_image_size"], HONOURED),
     **dict.fromkeys(["do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"], HONOURED),
-    **dict.fromkeys(["processor_class", "_processor_class", "auto_map"], _RECORD),
+    **dict.fromkeys(["processor_class", "_processor_class", "auto_map"], _NAMES_A_CLASS),
     **dict.fromkeys(["do_pad", "pad_size"], no_effect("every tile has the same size")),
     **dict.fromkeys(
         ["do_center_crop", "crop_size", "default_to_square", "image_seq_length"],
@@ -33,7 +35,7 @@ IMAGE_PROCESSOR = {
 }
 PROCESSOR = {
     **dict.fromkeys(["image_processor", "image_seq_len", "chat_template"], HONOURED),
-    **dict.fromkeys(["processor_class", "auto_map"], _RECORD),
+    **dict.fromkeys(["processor_class", "auto_map"], _NAMES_A_CLASS),
     "video_processor": no_effect("videos are refused"),
 }
 
@@ -58,9 +60,10 @@ def vision_of(folder: Path, config: Any) -> Vision:
         deviation=deviation,
         token_id=config.image_token_id,
     )
-    if (given := processor.get("image_seq_len", vision.tokens_per_tile)) != vision.tokens_per_tile:
+    stated = processor.get("image_seq_len", vision.tokens_per_tile)
+    if stated != vision.tokens_per_tile:
         raise BadInputError(
-            f"the processor's image_seq_len is {given}, but a tile makes {vision.tokens_per_tile} tokens"
+            f"the processor's image_seq_len is {stated}, but a tile makes {vision.tokens_per_tile} tokens"
         )
     return vision
 
@@ -86,9 +89,10 @@ def _tower_shape(tower: Any) -> ModelConfig:
 def _read_processor(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Reads the processor's config, and its image processor's. In both, null asks for the default."""
     path = folder / "processor_config.json"
-    processor = read_json(path) if path.is_file() else {}
+    processor = read_optional_json(path)
     check_keys(processor, PROCESSOR, path.name, unlisted=refused())
-    if not (images := processor.get("image_processor")):
+    images = processor.get("image_processor")
+    if not images:
         path = folder / "preprocessor_config.json"
         images = read_json(path)
     check_keys(images, IMAGE_PROCESSOR, path.name, unlisted=refused())
@@ -113,7 +117,7 @@ def _longest_edge(images: dict[str, Any]) -> int:
 
 
 def _normalization(images: dict[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and the deviation, for pixels from 0 to 1. Any other rescaling is folded into them."""
+    """Returns the mean and the deviation, for pixels from 0 to 1. Any other rescaling is folded into them."""
     brightest = 255 * images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 255
 
     def channels(name: str, neutral: float) -> tuple[float, ...]:

@@ -1,1 +1,1 @@
-"""Ties a running server to the contents of the files that it started with."""
+"""Pins the files that a server starts with, so that every later load reads the same contents."""

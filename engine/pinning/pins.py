@@ -1,7 +1,7 @@
-"""Holds on to files' contents, whatever then happens to their names.
+"""Keeps files' contents readable, whatever then happens to their paths.
 
-The smallest of a folder's files are kept in memory, and the next are copied to files with no name. The largest are
-only held open. That outlasts a `touch`, a deletion and a save that replaces the file, but not a write into it.
+The smallest of a folder's files are kept in memory, and the next are copied to unnamed files. The largest are
+only held open. That survives a `touch`, a deletion and a save that replaces the file, but not a write into it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from continuo.configs.pins import PinnedFile, PinnedFolder, Stamp, is_weights
 from continuo.engine.descriptors import raise_descriptor_limit
 from continuo.engine.pinning.digests import digest_of_bytes, digest_of_file, stamp_of, stamps_of
 
-# Each is for all of one folder's files together.
+# Each limit is on the total size of one folder's files.
 IN_MEMORY_BYTES = 8 << 20  # these travel in messages, and so reach other machines too
 COPIED_BYTES = 128 << 20
 COPIED_ADAPTER_BYTES = 1 << 30
@@ -28,7 +28,7 @@ _MANY_DESCRIPTORS = 128
 
 
 class Pins:
-    """Owns the descriptors. It is safe from any thread."""
+    """Pins folders, and owns the descriptors that this takes. It is thread-safe."""
 
     def __init__(self) -> None:
         self._descriptors: dict[str, int] = {}  # by handle
@@ -38,7 +38,10 @@ class Pins:
     def pin(
         self, folder: Path, names: Sequence[str], *, repo: str = "", is_adapter: bool = False, is_private: bool = False
     ) -> PinnedFolder:
-        """`is_private` says that only this process writes to the folder, so its weights need no copy."""
+        """Pins these files of a folder, and takes their digests. It tries again if one changes meanwhile.
+
+        `is_private` says that only this process writes to the folder, so its weights need no copy.
+        """
         if len(self._descriptors) + len(names) > _MANY_DESCRIPTORS:
             raise_descriptor_limit()
         for _ in range(_ATTEMPTS):
@@ -53,7 +56,7 @@ class Pins:
         raise BadInputError(f"the files in {folder} kept changing while they were read")
 
     def release(self, pinned: PinnedFolder) -> None:
-        """Once for each."""
+        """Closes a folder's descriptors. Call it only once, since a later pin may get the same handles."""
         with self._lock:
             for file in pinned.files:
                 if file.handle in self._descriptors:
@@ -63,27 +66,37 @@ class Pins:
         with self._lock:
             self._is_closed = True
             while self._descriptors:
-                os.close(self._descriptors.popitem()[1])
+                _, descriptor = self._descriptors.popitem()
+                os.close(descriptor)
 
     def _pin_files(self, opened: dict[str, IO[bytes]], is_adapter: bool, is_private: bool) -> tuple[PinnedFile, ...]:
         stamps = {name: _stamp(file) for name, file in opened.items()}
-        most_copied = 0 if is_private else COPIED_ADAPTER_BYTES if is_adapter else COPIED_BYTES
-        files, total = [], 0
+        if is_private:
+            copy_limit = 0
+        elif is_adapter:
+            copy_limit = COPIED_ADAPTER_BYTES
+        else:
+            copy_limit = COPIED_BYTES
+        files = []
+        total = 0
         for name in sorted(opened, key=lambda name: (is_weights(name), stamps[name].size, name)):
-            file, stamp = opened[name], stamps[name]
+            file = opened[name]
+            stamp = stamps[name]
             total += stamp.size
             if total <= IN_MEMORY_BYTES and not (is_private and is_weights(name)):
                 content = file.read()
                 digest = digest_of_bytes(content)
                 files.append(PinnedFile(name=os.fsencode(name), digest=digest, stamp=stamp, content=content))
-            elif total <= most_copied and (copy := _unnamed_copy(file)):
+                continue
+            copy = _unnamed_copy(file) if total <= copy_limit else None
+            if copy:
                 with copy:
-                    files.append(self._hold(name, copy, stamp, is_private=True))
+                    files.append(self._hold_open(name, copy, stamp, is_private=True))
             else:
-                files.append(self._hold(name, file, stamp, is_private))
+                files.append(self._hold_open(name, file, stamp, is_private))
         return tuple(files)
 
-    def _hold(self, name: str, file: IO[bytes], stamp: Stamp, is_private: bool) -> PinnedFile:
+    def _hold_open(self, name: str, file: IO[bytes], stamp: Stamp, is_private: bool) -> PinnedFile:
         digest = digest_of_file(file.fileno())
         with self._lock:
             if self._is_closed:
@@ -102,6 +115,7 @@ class Pins:
 
 
 def open_file(path: Path) -> IO[bytes]:
+    """Opens a model's file for reading, or raises `BadInputError`."""
     try:
         return path.open("rb")
     except OSError as error:
@@ -110,13 +124,14 @@ def open_file(path: Path) -> IO[bytes]:
 
 
 def _stamp(file: IO[bytes]) -> Stamp:
-    if not (stamp := stamp_of(file.fileno())):  # as when another machine deletes it from a shared disk
+    stamp = stamp_of(file.fileno())
+    if not stamp:  # as when another machine deletes it from a shared disk
         raise BadInputError(f"{file.name} was lost while it was read")
     return stamp
 
 
 def _unnamed_copy(file: IO[bytes]) -> IO[bytes] | None:
-    """None if there is no room for one."""
+    """Copies a file to an unnamed temporary one. Returns None if there is no room."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         copy = stack.enter_context(tempfile.TemporaryFile())
         shutil.copyfileobj(file, copy, 1 << 20)

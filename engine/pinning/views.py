@@ -1,4 +1,4 @@
-"""Lays pinned files out as folders for a loader, and then checks that it read the pinned contents."""
+"""Presents pinned files to a loader as ordinary folders, and then checks that it read the pinned contents."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _default_parent: Path | None = None
 
 
 def keep_views_in(folder: Path) -> None:
-    """For a child process, whose parent removes that folder even if the child is killed."""
+    """Sets where a child process makes its views. Its parent removes that folder, even if the child is killed."""
     global _default_parent
     _default_parent = folder
     with contextlib.suppress(OSError):
@@ -32,64 +32,66 @@ class View:
 
     def __init__(self, parent: Path | None) -> None:
         self._root = _new_folder(parent or _default_parent)
-        self._origins: dict[Path, Path] = {}
-        self._stamps: dict[Path, Stamp | None] = {}
-        self._private_links: list[Path] = []  # their stamps change when a cleaner takes a name, which does no harm
-        self._unchecked: list[tuple[Path, PinnedFolder, PinnedFile]] = []
+        self._origins: dict[Path, Path] = {}  # the user's folder, for each folder in the view
+        self._stamps: dict[Path, Stamp | None] = {}  # from when each file was added
+        # Links to files that only the engine writes. Their stamps change harmlessly if a /tmp cleaner unlinks them.
+        self._private_links: list[Path] = []
+        self._to_verify: list[tuple[Path, PinnedFolder, PinnedFile]] = []  # files that others can write to
 
     def add(self, pinned: PinnedFolder) -> Path:
         """Returns a folder that holds just these files."""
-        folder, loss = self.add_what_is_left(pinned)
-        if loss:
-            raise BadInputError(loss)
+        folder, loss_message = self.add_allowing_loss(pinned)
+        if loss_message:
+            raise BadInputError(loss_message)
         return folder
 
-    def add_what_is_left(self, pinned: PinnedFolder) -> tuple[Path, str | None]:
-        """Like `add`, but a file whose contents are gone is shown as it is now. The text says which."""
+    def add_allowing_loss(self, pinned: PinnedFolder) -> tuple[Path, str | None]:
+        """Like `add`, but links a file whose pinned contents are gone as it is now, and returns a message about it."""
         origin = Path(os.fsdecode(pinned.origin))
         folder = self._root / str(len(self._origins)) / (origin.name or "root")
         folder.mkdir(parents=True)
         self._origins[folder] = origin
-        loss = None
+        loss_message = None
         for file in pinned.files:
             path = folder / os.fsdecode(file.name)
             path.parent.mkdir(parents=True, exist_ok=True)
             if file.content is not None:
                 path.write_bytes(file.content)
-            elif source := _source_of(pinned, file):
+            elif source := _find_contents(pinned, file):
                 path.symlink_to(source)
                 if file.is_private and source == Path(file.handle):
                     self._private_links.append(path)
                     continue
-                self._unchecked.append((path, pinned, file))
+                self._to_verify.append((path, pinned, file))
             else:
                 path.symlink_to(origin / os.fsdecode(file.name))
-                loss = _loss_of(pinned, file)
+                loss_message = _describe_loss(pinned, file)
             self._stamps[path] = stamp_of(path)
-        return folder, loss
+        return folder, loss_message
 
-    def watch(self, pinned: PinnedFolder) -> Path:
-        """Returns the files' own folder, for a loader that reads them there."""
+    def add_in_place(self, pinned: PinnedFolder) -> Path:
+        """Returns the original folder, for a loader that must read the files there. They are checked all the same."""
         origin = Path(os.fsdecode(pinned.origin))
         for file in pinned.files:
             path = origin / os.fsdecode(file.name)
             self._stamps[path] = stamp_of(path)
-            self._unchecked.append((path, pinned, file))
+            self._to_verify.append((path, pinned, file))
         return origin
 
-    def disturbed_file(self) -> str | None:
-        """One that was touched since it was added. A loader may then have read anything, whatever it holds now."""
-        disturbed = [path for path, before in self._stamps.items() if stamp_of(path) != before]
-        disturbed += [path for path in self._private_links if not stamp_of(path)]
-        return self.with_origins(str(disturbed[0])) if disturbed else None
+    def touched_file(self) -> str | None:
+        """Returns a file that was touched since it was added. The loader may have read anything from such a file."""
+        touched = [path for path, before in self._stamps.items() if stamp_of(path) != before]
+        touched += [path for path in self._private_links if not stamp_of(path)]
+        return self.with_origins(str(touched[0])) if touched else None
 
     def check_contents(self) -> None:
-        for path, pinned, file in self._unchecked:
-            if not _holds(path, file):
-                raise BadInputError(_loss_of(pinned, file))
+        """Raises `BadInputError` unless each file that others can write to still has its pinned digest."""
+        for path, pinned, file in self._to_verify:
+            if not _has_contents(path, file):
+                raise BadInputError(_describe_loss(pinned, file))
 
     def with_origins(self, text: str) -> str:
-        """Names the folders as their user knows them."""
+        """Replaces the view's folders in a message with the paths that the user gave."""
         for folder, origin in self._origins.items():
             text = text.replace(str(folder), str(origin))
         return text
@@ -101,7 +103,11 @@ class View:
 def read_pinned(
     load: Callable[[View], Result], *, parent: Path | None = None, may_repeat: bool = True, keeps_view: bool = False
 ) -> Result:
-    """Returns what `load` makes of the folders that it adds to the view, if it read only their pinned contents."""
+    """Calls `load` with a new view, and returns its result if it read only pinned contents.
+
+    If a file was touched meanwhile, `load` is called again, unless `may_repeat` is false. With `keeps_view`, the
+    folders stay after a successful load.
+    """
     for _ in range(_ATTEMPTS if may_repeat else 1):
         view = View(parent)
         with contextlib.ExitStack() as stack:
@@ -109,46 +115,56 @@ def read_pinned(
             try:
                 result = load(view)
             except Exception as error:
-                if disturbed := view.disturbed_file():
+                touched = view.touched_file()
+                if touched:
                     continue
-                view.check_contents()
+                view.check_contents()  # changed contents would be the real cause
                 error.args = tuple(view.with_origins(part) if isinstance(part, str) else part for part in error.args)
                 raise
-            if not (disturbed := view.disturbed_file()):
+            touched = view.touched_file()
+            if not touched:
                 view.check_contents()
                 if keeps_view:
                     stack.pop_all()
                 return result
             del result  # or the next attempt would need room for two models
-    raise BadInputError(f"{disturbed} changed while it was being loaded")
+    raise BadInputError(f"{touched} changed while it was being loaded")
 
 
-def _source_of(pinned: PinnedFolder, file: PinnedFile) -> Path | None:
-    """Where a file's pinned contents seem to be. Stamps only spare a digest before the load, never the one after."""
-    handle, origin = Path(file.handle), Path(os.fsdecode(pinned.origin))
-    now, then = stamp_of(handle), file.handle_stamp
-    if now and then and now.inode == then.inode:  # on another machine, the handle is nothing or another's
-        is_untouched = now[:3] == then[:3] if file.is_private else now == then
-        if is_untouched or _holds(handle, file):
+def _find_contents(pinned: PinnedFolder, file: PinnedFile) -> Path | None:
+    """Returns a path that seems to have a file's pinned contents: its handle, its origin, or a fresh download.
+
+    Stamps only save a digest before the load, never the one after it.
+    """
+    handle = Path(file.handle)
+    now = stamp_of(handle)
+    then = file.handle_stamp
+    if now and then and now.inode == then.inode:  # on another machine, the handle is missing or is another file
+        # Unlinking a private file changes its ctime, but not its contents.
+        is_untouched = now._replace(changed_ns=then.changed_ns) == then if file.is_private else now == then
+        if is_untouched or _has_contents(handle, file):
             return handle
+    origin = Path(os.fsdecode(pinned.origin))
     name = os.fsdecode(file.name)
-    if _holds(origin / name, file):
+    if _has_contents(origin / name, file):
         return origin / name
-    if pinned.repo and _holds(fetched := hub.download_file(pinned.repo, origin.name, name), file):
-        return fetched
+    if pinned.repo:
+        downloaded = hub.download_file(pinned.repo, origin.name, name)
+        if _has_contents(downloaded, file):
+            return downloaded
     return None
 
 
-def _holds(path: Path, file: PinnedFile) -> bool:
+def _has_contents(path: Path, file: PinnedFile) -> bool:
     try:
         with path.open("rb") as opened:
-            is_as_long = os.fstat(opened.fileno()).st_size == file.stamp.size
-            return is_as_long and digest_of_file(opened.fileno()) == file.digest
+            has_same_size = os.fstat(opened.fileno()).st_size == file.stamp.size
+            return has_same_size and digest_of_file(opened.fileno()) == file.digest
     except OSError:
         return False
 
 
-def _loss_of(pinned: PinnedFolder, file: PinnedFile) -> str:
+def _describe_loss(pinned: PinnedFolder, file: PinnedFile) -> str:
     path = Path(os.fsdecode(pinned.origin), os.fsdecode(file.name))
     if not stamp_of(path):
         return f"there is no file {path} where the worker runs"
@@ -156,7 +172,7 @@ def _loss_of(pinned: PinnedFolder, file: PinnedFile) -> str:
 
 
 def _new_folder(parent: Path | None) -> Path:
-    """A cleaner may have removed the parent, or even the temporary folder."""
+    """Makes a private folder. A /tmp cleaner may have removed `parent`, or even the temporary folder itself."""
     with contextlib.suppress(OSError):
         if parent and parent.lstat().st_uid == os.geteuid():
             return Path(tempfile.mkdtemp(prefix="files-", dir=parent))
