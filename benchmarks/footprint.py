@@ -31,14 +31,16 @@ MB = 1e6
 
 
 def start_up():
-    starts, imports = [], []
+    starts = []
+    imports = []
     for _ in range(6):
         with launched(COMMAND) as server:
             starts.append(server.start_seconds)
         began = time.perf_counter()
         subprocess.run([sys.executable, "-c", "import torch"], check=True)
         imports.append(time.perf_counter() - began)
-    start, torch_import = statistics.median(starts[1:]), statistics.median(imports[1:])  # the first fills the caches
+    start = statistics.median(starts[1:])  # the first round fills the caches
+    torch_import = statistics.median(imports[1:])
     print(
         f"Launch to first token: {start:.2f} s, {start / torch_import:.2f} times `import torch` ({torch_import:.2f} s)"
     )
@@ -46,7 +48,8 @@ def start_up():
 
 def memory():
     settings = load_settings(given_settings(parse_arguments(["serve", MODEL, *FLAGS])[1]))
-    shape, bits = fetch(settings)[1].shape, settings.quantization and int(settings.quantization.removeprefix("int"))
+    shape = fetch(settings)[1].shape
+    bits = int(settings.quantization.removeprefix("int")) if settings.quantization else None
     is_compact = not bits and supported_instruction_sets()[-1].startswith("avx512")
     weights = weight_bytes(shape, torch.bfloat16, bits) * (12.25 / 16 if is_compact else 1)
     jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]
@@ -63,7 +66,7 @@ def memory():
 
 
 def growth():
-    """Sixteen run at a time in both cases. Ten short queues alternate with one that holds as many requests."""
+    """Compares a token's cost in ten short queues and in one long one, in turns. Sixteen requests run at a time."""
 
     def seconds(requests, seed):
         jobs = Workload(requests, (32, 32), (32, 32)).jobs(TOKEN_IDS, seed, warm_ups=0)[1]
@@ -71,7 +74,9 @@ def growth():
 
     with launched(continuo_command(MODEL, *FLAGS, "--max-num-seqs", "16", "--kv-cache-tokens", "2048")) as server:
         seconds(32, seed=0)
-        seeds, short, long = iter(range(1, 100)), 0.0, 0.0
+        seeds = iter(range(1, 100))
+        short = 0.0
+        long = 0.0
         for _ in range(2):
             short += sum(seconds(32, next(seeds)) for _ in range(5))
             long += seconds(320, next(seeds))

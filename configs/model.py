@@ -62,7 +62,7 @@ class StoredQuantization(msgspec.Struct, frozen=True):
         return None if self.status == "decompressed" else max((scheme.bits for scheme in self.schemes), default=None)
 
     def scheme_for(self, module: str, class_name: str) -> WeightScheme | None:
-        """Returns a module's scheme, as compressed-tensors chooses it: by name, or else by pattern, or else by class."""
+        """Returns a module's scheme, as compressed-tensors chooses it: by name, then by pattern, then by class."""
 
         def matches(target: str) -> bool:
             if target.startswith("re:"):

@@ -20,6 +20,7 @@ from continuo.engine.models.model import Model
 from continuo.engine.models.parallel import NO_TP, TensorParallel
 from continuo.engine.models.vision.base import VisionTower
 from continuo.engine.models.vision.idefics3 import Idefics3Tower
+from continuo.engine.threads import IMPORT_LOCK
 from continuo.engine.weights.reader import CheckpointReader, asked_dtype, read_adapter
 from continuo.engine.weights.source import SafetensorsWeights
 from continuo.engine.weights.tensor_fates import check_adapter_unused, check_unused
@@ -131,8 +132,8 @@ def build_pooler(context: LoadContext, shape: ModelConfig, reader: CheckpointRea
 
 
 def _build_with_transformers(context: LoadContext, shape: ModelConfig, folder: Path, dtype: torch.dtype) -> Model:
-    # These import transformers, which the fast path never does.
-    from continuo.engine.models.transformers_backend import TransformersModel
-    from continuo.engine.weights.transformers_loader import load_transformers_model
+    with IMPORT_LOCK:  # these import transformers, which the fast path never does
+        from continuo.engine.models.transformers_backend import TransformersModel
+        from continuo.engine.weights.transformers_loader import load_transformers_model
 
     return TransformersModel(shape, context, load_transformers_model(shape, context.weights, folder, dtype))

@@ -86,8 +86,8 @@ def assert_each_equals_peft(tmp_path, folder, cases, *settings):
     adapters = {name: train(tmp_path / name, load_oracle(folder), **options) for name, options in cases.items()}
     oracles = {name: with_peft(folder, adapter) for name, adapter in adapters.items()}
     params = [GREEDY | {"lora": name} for name in [None, *adapters]]
-    for each in settings or [{}]:
-        with small_engine(folder, lora_modules=adapters, **each) as engine:
+    for setting in settings or [{}]:
+        with small_engine(folder, lora_modules=adapters, **setting) as engine:
             base, *results = engine.generate([PROMPT] * len(params), params)
         errors = {
             name: largest_logprob_error(oracles[name], result) for name, result in zip(cases, results, strict=True)
@@ -95,7 +95,7 @@ def assert_each_equals_peft(tmp_path, folder, cases, *settings):
         assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
         assert largest_logprob_error(load_oracle(folder), base) < 1e-3
         assert all(result.outputs != base.outputs for result in results)
-        if not each:
+        if not setting:
             with small_engine(folder) as engine:
                 assert answers(engine.generate(PROMPT, GREEDY)) == answers([base])
 
@@ -140,7 +140,7 @@ def test_embeddings_and_heads_give_the_same_answer_in_any_batch(tmp_path, quanti
     params = [{"lora": name, "seed": 1, "max_tokens": 30, "ignore_eos": True, "logprobs": 2} for name in (None, *names)]
     settings = {"dtype": "auto", "quantization": quantization, "lora_modules": adapters}
     with small_engine(folder, **settings) as engine:
-        alone = [engine.generate(PROMPT, each)[0] for each in params]
+        alone = [engine.generate(PROMPT, request)[0] for request in params]
     tight = {"kv_cache_tokens": 160, "max_num_batched_tokens": 11, "speculative_config": {"model": folder}}
     with small_engine(folder, async_scheduling=True, **settings | tight) as engine:
         assert answers(engine.generate([PROMPT] * len(params), params)) == answers(alone)

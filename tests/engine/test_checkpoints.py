@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from continuo import Engine, EngineError
+from continuo.engine.checkpoint.description import cached
 from continuo.kernels.cpu.library import supported_instruction_sets
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt
 
+CACHE_VARIABLES = ["XDG_CACHE_HOME", "CONTINUO_CACHE"]
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 ORIGINAL = {"original_max_position_embeddings": 128}
 ROPES = {
@@ -163,6 +166,24 @@ def test_a_damaged_description_cache_is_rebuilt(tiny):
     assert answers(generate(tiny)) == answers(before)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own place for caches")
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ([], "HOME/.cache/continuo"),
+        (["XDG_CACHE_HOME"], "XDG_CACHE_HOME/continuo"),
+        (CACHE_VARIABLES, "CONTINUO_CACHE"),
+    ],
+)
+def test_where_descriptions_are_cached(tmp_path, monkeypatch, variables, place):
+    for name in CACHE_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    for name in ["HOME", *variables]:
+        monkeypatch.setenv(name, str(tmp_path / name))
+    assert cached(tmp_path, (), int, lambda: 7) == 7
+    assert [path.parent for path in tmp_path.rglob("*.msgpack")] == [tmp_path / place / "descriptions"]
+
+
 def test_logits_that_are_not_numbers_fail_only_their_request(tiny_copy):
     edit_weights(tiny_copy, lambda weights: weights["model.embed_tokens.weight"][0].fill_(torch.nan))
     with inline(tiny_copy, kv_cache_tokens=64) as engine:
@@ -179,7 +200,8 @@ def test_a_config_alone_can_run(tiny, tmp_path):
     settings = {"load_format": "dummy", "skip_tokenizer_init": True}
     with Engine(tmp_path, **settings) as engine:
         (result,) = engine.generate(random_prompt(5), GREEDY)
-        assert (len(result.token_ids), result.text) == (8, "")
+        assert len(result.token_ids) == 8
+        assert result.text == ""
         for refused in (lambda: engine.generate("text"), lambda: engine.generate([5], {"stop": "x"})):
             with pytest.raises(ValueError, match="--skip-tokenizer-init"):
                 refused()

@@ -1,15 +1,17 @@
 """Each family, and models that run through transformers' own code, with transformers as the oracle."""
 
+import copy
 import dataclasses
+import importlib
 import logging
+import pkgutil
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from continuo.engine.models.families import FAMILIES
+from continuo.engine.models.families import FAMILIES, WRAPPERS
 from continuo.engine.worker import builder
-from continuo.engine.worker.platforms.base import CpuPlatform
 from continuo.kernels.reference import ReferenceOps
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt, stats
@@ -23,20 +25,31 @@ def prefill_on_the_reference(monkeypatch):
     load = builder.load_model
 
     def load_both(settings, files, platform, *rest):
-        loaded, plain = load(settings, files, platform, *rest), object.__new__(CpuPlatform)
-        plain.__dict__ = vars(platform) | {"ops": ReferenceOps(torch.float32)}
-        own_forward, reference = loaded.model.forward, load(settings, files, plain, *rest).model
+        loaded = load(settings, files, platform, *rest)
+        triton_forward = loaded.model.forward
+        plain = copy.copy(platform)
+        plain.ops = ReferenceOps(torch.float32)
+        reference = load(settings, files, plain, *rest).model
 
         def forward(batch, state):
             if batch.sizes[0] < 8:
-                return own_forward(batch, state)
-            caches = [dataclasses.replace(own, data=own.data.permute(0, 3, 1, 2, 4)) for own in state.caches]
+                return triton_forward(batch, state)
+            caches = [dataclasses.replace(cache, data=cache.data.permute(0, 3, 1, 2, 4)) for cache in state.caches]
             return reference.forward(batch, dataclasses.replace(state, caches=caches))
 
         loaded.model.forward = forward
         return loaded
 
     monkeypatch.setattr(builder, "load_model", load_both)
+
+
+def test_every_family_file_is_registered():
+    package = importlib.import_module("continuo.engine.models.families")
+    files = [
+        importlib.import_module(f"{package.__name__}.{file.name}") for file in pkgutil.iter_modules(package.__path__)
+    ]
+    model_types = [model_type for file in files for model_type in getattr(file, "FAMILIES", ())]
+    assert sorted(model_types) == sorted(FAMILIES | WRAPPERS)
 
 
 def test_every_decoder_has_a_row():
@@ -103,7 +116,8 @@ def test_other_models_run_through_transformers(tmp_path, caplog, model_type):
     with caplog.at_level(logging.INFO), inline(folder, dtype="float32", max_num_batched_tokens=100) as engine:
         results = engine.generate(prompts, GREEDY)
     assert max(largest_logprob_error(oracle, result) for result in results) < 1e-3
-    assert (results[2].num_cached_tokens > 0, "the slower path" in caplog.text) == (True, True)
+    assert results[2].num_cached_tokens > 0
+    assert "the slower path" in caplog.text
 
 
 def test_the_slower_path_takes_other_settings_too(tiny):
@@ -111,7 +125,8 @@ def test_the_slower_path_takes_other_settings_too(tiny):
     with inline(tiny, **settings) as engine:
         (result,) = engine.generate([7, 8, 9] * 9, GREEDY | {"prompt_logprobs": 0})
         assert engine.client.shape.family is None
-    assert (0 < largest_logprob_error(load_oracle(tiny), result) < 0.3, len(result.prompt_logprobs)) == (True, 27)
+    assert 0 < largest_logprob_error(load_oracle(tiny), result) < 0.3
+    assert len(result.prompt_logprobs) == 27
 
 
 @pytest.mark.parametrize(

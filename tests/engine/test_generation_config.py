@@ -70,16 +70,18 @@ def test_a_forced_first_token_comes_before_the_suppressed_ones(tiny, tiny_copy):
     second = reference(tiny, [BOS, 50], max_new_tokens=1)
     write_config(tiny_copy, forced_bos_token_id=50, begin_suppress_tokens=second, max_new_tokens=4)
     expected = reference(tiny_copy, [BOS])
-    assert (generated(tiny_copy, [BOS]), expected[0], expected[1:2] != second) == (expected, 50, True)
+    assert generated(tiny_copy, [BOS]) == expected
+    assert expected[0] == 50
+    assert expected[1:2] != second
 
 
 def test_an_old_config_json_counts_only_where_there_is_no_generation_config(tiny_copy, plain):
     edit_json(tiny_copy / "config.json", suppress_tokens=plain[:1], do_sample=False)
     assert generated(tiny_copy, params={"temperature": 0, "max_tokens": LENGTH}) == plain
     (tiny_copy / "generation_config.json").unlink()
-    assert (
-        generated(tiny_copy, params={"max_tokens": 10}) == reference(tiny_copy, PROMPT, max_new_tokens=10) != plain[:10]
-    )
+    expected = reference(tiny_copy, PROMPT, max_new_tokens=10)
+    assert generated(tiny_copy, params={"max_tokens": 10}) == expected
+    assert expected != plain[:10]
 
 
 def test_a_leftover_max_length_cuts_no_answer(tiny_copy, plain):

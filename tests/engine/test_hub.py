@@ -256,7 +256,8 @@ def test_a_plugin_stays_at_the_commit_that_it_first_loaded(hub, tmp_path, monkey
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     hub.publish("rhasspy/piper-voices", write(tmp_path / "repo", {VOICE: "old", f"{VOICE}.json": {}}))
     sources = PluginSources(ModelEntry(name="amy", category="tts", parameters={"voice": "en_US-amy-low"}, **named))
-    assert (sources.pin("", may_download=False), hub.downloads) == ({}, [])
+    assert sources.pin("", may_download=False) == {}
+    assert hub.downloads == []
     pinned = sources.pin("")
     hub.publish("rhasspy/piper-voices", write(tmp_path / "repo", {VOICE: "new"}))
     shutil.rmtree(tmp_path / "hub")

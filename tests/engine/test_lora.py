@@ -26,7 +26,8 @@ def adapters(tiny, tmp_path_factory):
         "some": {"target_modules": ["k_proj", "down_proj", "lm_head"], "r": 8, "use_rslora": True},
     }
     return {
-        name: make_adapter(tmp_path_factory.mktemp(name), load_oracle(tiny), **own) for name, own in configs.items()
+        name: make_adapter(tmp_path_factory.mktemp(name), load_oracle(tiny), **config)
+        for name, config in configs.items()
     }
 
 
@@ -71,7 +72,7 @@ def test_mixed_adapters_change_no_answer_and_share_no_prefix(tiny, adapters, qua
     prompt, names = random_prompt(100), [None, "every", "some"]
     params = [{"lora": name, "seed": 1, "max_tokens": 80, "ignore_eos": True, "logprobs": 2} for name in names]
     with inline(tiny, quantization=quantization, lora_modules=adapters) as engine:
-        alone = [engine.generate(prompt, own)[0] for own in params]
+        alone = [engine.generate(prompt, request)[0] for request in params]
         assert [result.num_cached_tokens for result in alone] == [0, 0, 0]
         assert [result.num_cached_tokens for result in engine.generate([prompt] * 3, params)] == [96] * 3
     with inline(tiny, quantization=quantization) as engine:
@@ -89,16 +90,14 @@ def test_an_adapter_outlives_its_worker(tiny, adapters):
         stream = engine.stream("the", params)
         tokens = next(stream).token_ids
         children(engine)["worker"].kill()
-        assert (
-            tokens + [token for delta in stream for token in delta.token_ids]
-            == engine.generate("the", params)[0].token_ids
-        )
+        later_tokens = [token for delta in stream for token in delta.token_ids]
+        assert tokens + later_tokens == engine.generate("the", params)[0].token_ids
 
 
 def test_a_requests_model_chooses_the_adapter(tiny, adapters, capsys):
     engine = AsyncEngine(tiny, orchestrator="inline", served_model_name="base", lora_modules=adapters)
     with serving(engine) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
-        assert [(own.id, own.parent) for own in client.models.list()] == [
+        assert [(model.id, model.parent) for model in client.models.list()] == [
             ("base", None),
             ("every", "base"),
             ("some", "base"),

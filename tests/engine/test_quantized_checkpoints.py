@@ -32,8 +32,8 @@ def rounded(weight, bits, size, shuffles=False):
 
 def words(values, bits, order=None):
     """Each row in 32-bit words. `order` lists which of a word's values each place holds, from the lowest bits."""
-    each = values.reshape(len(values), -1, 32 // bits)
-    return sum(each[:, :, own] << bits * place for place, own in enumerate(order or range(32 // bits))).int()
+    by_word = values.reshape(len(values), -1, 32 // bits)
+    return sum(by_word[:, :, index] << bits * place for place, index in enumerate(order or range(32 // bits))).int()
 
 
 def awq(weight):
@@ -51,7 +51,7 @@ def gptq(weight, bits=4, size=32, shuffles=False, less=1):
 def compressed(weight):
     levels, zeros, scales, _, meant = rounded(weight, 4, 64)
     signed = {"weight_packed": (levels, 1), "weight_zero_point": (zeros, 0)}
-    packed = {name: pack_to_int32((own - 8).to(torch.int8), 4, axis) for name, (own, axis) in signed.items()}
+    packed = {name: pack_to_int32((values - 8).to(torch.int8), 4, axis) for name, (values, axis) in signed.items()}
     return packed | {"weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}, meant
 
 
@@ -77,15 +77,15 @@ GPTQ = {"quant_method": "gptq", "bits": 4}
 FORMATS = {
     "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq, True),
     "gptq": (GPTQ, gptq, True),
-    "gptq v2, one group": (GPTQ | {"checkpoint_format": "gptq_v2"}, lambda own: gptq(own, size=0, less=0), True),
-    "gptq in activation order": (GPTQ | {"desc_act": True}, lambda own: gptq(own, shuffles=True), False),
-    "gptq, 8 bits": (GPTQ | {"bits": 8}, lambda own: gptq(own, bits=8), False),
+    "gptq v2, one group": (GPTQ | {"checkpoint_format": "gptq_v2"}, lambda weight: gptq(weight, size=0, less=0), True),
+    "gptq in activation order": (GPTQ | {"desc_act": True}, lambda weight: gptq(weight, shuffles=True), False),
+    "gptq, 8 bits": (GPTQ | {"bits": 8}, lambda weight: gptq(weight, bits=8), False),
     "packed": (scheme("pack-quantized", type="int", num_bits=4), compressed, True),
-    "fp8": ({"quant_method": "fp8"}, lambda own: fp8(own, 0, 0), False),
-    "fp8 by output": (scheme("float-quantized", type="float", num_bits=8), lambda own: fp8(own, 1, 0), False),
+    "fp8": ({"quant_method": "fp8"}, lambda weight: fp8(weight, 0, 0), False),
+    "fp8 by output": (scheme("float-quantized", type="float", num_bits=8), lambda weight: fp8(weight, 1, 0), False),
     "fp8 by block": (
         {"quant_method": "fp8", "weight_block_size": [48, 128]},
-        lambda own: fp8(own, 48, 128, "weight_scale_inv"),
+        lambda weight: fp8(weight, 48, 128, "weight_scale_inv"),
         False,
     ),
 }

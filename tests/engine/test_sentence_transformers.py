@@ -180,8 +180,8 @@ def assert_same_vectors(engine, oracle):
     texts = texts_for(oracle)
 
     def check(expected, **options):
-        ours = vectors(engine.embed(texts, truncate_prompt_tokens=-1, **options))
-        np.testing.assert_allclose(ours, expected, atol=1e-4, err_msg=str(options))
+        actual = vectors(engine.embed(texts, truncate_prompt_tokens=-1, **options))
+        np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(options))
 
     check(oracle.encode(texts))
     alone = [engine.embed(text, truncate_prompt_tokens=-1)[0] for text in texts]

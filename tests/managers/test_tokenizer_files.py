@@ -67,16 +67,17 @@ def save(folder, backend=None, **options):
 
 
 def assert_equals_transformers(folder):
-    ours, theirs = front_of(folder), AutoTokenizer.from_pretrained(folder)
+    front = front_of(folder)
+    reference = AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
-        ids = theirs(text).input_ids
-        assert ours.request(text).prompt_token_ids == ids
+        ids = reference(text).input_ids
+        assert front.request(text).prompt_token_ids == ids
         for skips in (False, True):
-            assert ours.manager.detokenize(ids, skips) == theirs.decode(ids, skip_special_tokens=skips)
-    has_tool_template = isinstance(theirs.chat_template, dict)
+            assert front.manager.detokenize(ids, skips) == reference.decode(ids, skip_special_tokens=skips)
+    has_tool_template = isinstance(reference.chat_template, dict)
     for tools in (None, [function_tool()])[: 1 + has_tool_template]:
-        expected = theirs.apply_chat_template([user(TEXTS[1])], tools=tools, add_generation_prompt=True).input_ids
-        assert ours.chat_ids([user(TEXTS[1])], tools=tools) == expected
+        expected = reference.apply_chat_template([user(TEXTS[1])], tools=tools, add_generation_prompt=True).input_ids
+        assert front.chat_ids([user(TEXTS[1])], tools=tools) == expected
 
 
 def test_every_key_that_transformers_reads_or_writes_has_a_fate(tmp_path):
@@ -201,11 +202,13 @@ def test_tokenizer_model_alone_gives_sentencepieces_ids(tiny, tmp_path, training
     shutil.copy(tiny / "config.json", tmp_path)
     config = {"tokenizer_class": "LlamaTokenizer", "chat_template": TEMPLATE, **config}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    ours, theirs = front_of(tmp_path), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    front = front_of(tmp_path)
+    reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     for text in [*TEXTS[:2], *CORPUS[:3], "  two", "\uff21 <x> 😀\tb"]:
-        assert ours.request(text).prompt_token_ids == theirs.encode(text, add_bos="add_bos_token" in config)
-    ids = ours.chat_ids([user("the </s> fox")])
-    assert (ids[0], ids.count(theirs.eos_id())) == (theirs.bos_id(), 1)
+        assert front.request(text).prompt_token_ids == reference.encode(text, add_bos="add_bos_token" in config)
+    ids = front.chat_ids([user("the </s> fox")])
+    assert ids[0] == reference.bos_id()
+    assert ids.count(reference.eos_id()) == 1
     if not training:
         expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template([user("a")], add_generation_prompt=True)
-        assert ours.chat_ids([user("a")]) == expected.input_ids
+        assert front.chat_ids([user("a")]) == expected.input_ids

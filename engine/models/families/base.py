@@ -62,10 +62,6 @@ class Family:
     has_partial_rope: bool = False  # transformers applies partial_rotary_factor to it
 
     @property
-    def layout(self) -> WeightNames:
-        return self.weight_names
-
-    @property
     def is_encoder(self) -> bool:
         return self.weight_names.segments is not None
 

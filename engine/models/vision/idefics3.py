@@ -10,7 +10,6 @@ from continuo.configs.model import ModelConfig
 from continuo.engine.models.families.idefics3 import TOWER_NAMES
 from continuo.engine.models.layers.block import Blocks
 from continuo.engine.models.loader import LoadContext, Loader
-from continuo.engine.models.vision import base
 from continuo.kernels.ops import Batch
 
 _CONNECTOR = "model.connector.modality_projection.proj"
@@ -93,6 +92,3 @@ def _squares(grids: Tensor, side: int) -> Tensor:
     count, height, width, channels = grids.shape
     cut = grids.view(count, height // side, side, width // side, side, channels)
     return cut.transpose(2, 3).reshape(-1, side, side, channels)
-
-
-VisionTower = base.VisionTower

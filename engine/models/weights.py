@@ -1,1 +1,0 @@
-from continuo.engine.models.loader import Weights  # noqa: F401

@@ -1,0 +1,89 @@
+"""The store of staged weight updates, with no engine."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from continuo.configs.errors import BadInputError
+from continuo.configs.model_files import ModelFiles
+from continuo.configs.pins import PinnedFolder
+from continuo.engine.pinning.pins import Pins
+from continuo.engine.weights.staging import WeightStore
+from support.shapes import SMOLLM2_135M
+
+BASE = ModelFiles(SMOLLM2_135M, b"/base", pinned=PinnedFolder(b"/base", ()))
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = WeightStore(str(tmp_path))
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    folder = tmp_path / "checkpoint"
+    folder.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_text("{}")
+    return folder
+
+
+def staged_tensors(store):
+    staged = store.begin()
+    staged.add_tensors({"weight": torch.ones(2)})
+    return staged.seal()
+
+
+def staged_checkpoint(store, folder, adapter=()):
+    staged = store.begin()
+    staged.add_checkpoint(folder, adapter)
+    return staged.seal()
+
+
+def is_on_disk(update):
+    return Path(os.fsdecode(update.folder)).exists()
+
+
+def test_only_committed_updates_that_nothing_reads_are_pruned(store):
+    replaced, in_use, uncommitted = (staged_tensors(store) for _ in range(3))
+    store.commit(replaced.id)
+    store.commit(in_use.id)
+    files = in_use.committed_over(replaced.over(BASE), needed=(1,), needs_folder=True)
+    store.prune([files])
+    assert files.updates == in_use.buckets
+    assert not is_on_disk(replaced)
+    assert is_on_disk(in_use)
+    assert is_on_disk(uncommitted)
+    store.discard(uncommitted.id)
+    assert not is_on_disk(uncommitted)
+    assert list(store.sealed) == [in_use.id]
+
+
+def test_a_checkpoint_is_kept_until_updates_replace_all_of_it(store, checkpoint):
+    whole = staged_checkpoint(store, checkpoint)
+    store.commit(whole.id)
+    update = staged_tensors(store)
+    store.prune([update.committed_over(whole.over(BASE), needed=(0,), needs_folder=True)])
+    assert is_on_disk(whole)
+    replaced = update.committed_over(whole.over(BASE), needed=(0,), needs_folder=False)
+    store.prune([replaced])
+    assert not is_on_disk(whole)
+    assert not replaced.is_dummy
+    assert not replaced.reads_folder
+    assert staged_checkpoint(store, checkpoint).over(replaced).reads_folder
+
+
+def test_a_checkpoint_must_hold_the_running_models_adapter(store, checkpoint):
+    for name in ADAPTER_FILES:
+        (checkpoint / name).write_text("{}")
+    running = Pins().pin(checkpoint, ADAPTER_FILES).files
+    (pinned,) = staged_checkpoint(store, checkpoint, running).pinned
+    assert {file.name for file in pinned.files} == {b"config.json", b"model.safetensors"}
+    (checkpoint / "adapter_model.safetensors").write_text("[]")
+    with pytest.raises(BadInputError, match="do not hold the same adapter"):
+        staged_checkpoint(store, checkpoint, running)
