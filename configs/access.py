@@ -25,6 +25,20 @@ def check_access(settings: ServerSettings) -> None:
     allowed_hosts(settings)
 
 
+def check_tls(settings: ServerSettings) -> None:
+    """Raises a `ValueError` if the certificate or its key cannot be used."""
+    if settings.ssl_certfile:
+        import ssl  # slow to import, and seldom needed
+
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        except OSError as error:
+            raise ValueError(f"--ssl-certfile and --ssl-keyfile must be PEM files, with no password: {error}") from None
+    elif settings.ssl_keyfile:
+        raise ValueError("--ssl-keyfile needs --ssl-certfile")
+
+
 def api_key(given: str | None) -> str | None:
     """Returns the key that was given, or else the environment's. Errors never quote the key."""
     sources = {"--api-key": given} | {name: os.environ.get(name) for name in _KEY_VARIABLES}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import continuo
-from continuo.configs.access import api_key
+from continuo.configs.access import api_key, check_tls
 from continuo.configs.config_file import open_config
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.files import decode_text, encoding_of
@@ -29,7 +29,8 @@ def serve(args: argparse.Namespace) -> None:
     from continuo.engine.net import claim_port
 
     hosting = _read_hosting(args)
-    api_key(hosting.server.api_key)  # so that a bad one shows before anything loads
+    api_key(hosting.server.api_key)  # these two, so that a mistake shows before anything loads
+    check_tls(hosting.server)
     if hosting.engine.orchestrator == "spmd" and os.environ.get("RANK", "0") != "0":
         from continuo.engine.client.client import follow_server
 

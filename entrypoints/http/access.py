@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 import logging
-import ssl
 from collections.abc import Iterable
 
 from starlette.middleware import Middleware
@@ -89,18 +88,6 @@ def middleware(settings: ServerSettings) -> list[Middleware]:
     else:
         layers.append(Middleware(RefuseOtherSites, settings))
     return layers
-
-
-def check_tls(settings: ServerSettings) -> None:
-    """Raises a `ValueError` if the certificate or its key cannot be used."""
-    if settings.ssl_certfile:
-        try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
-        except OSError as error:
-            raise ValueError(f"--ssl-certfile and --ssl-keyfile must be PEM files, with no password: {error}") from None
-    elif settings.ssl_keyfile:
-        raise ValueError("--ssl-keyfile needs --ssl-certfile")
 
 
 def warn_if_open(settings: ServerSettings, address: str) -> None:

@@ -44,7 +44,6 @@ class Server(uvicorn.Server):
 
     def __init__(self, catalog: Catalog) -> None:
         settings = catalog.settings
-        access.check_tls(settings)
         self._catalog = catalog
         self._drain_deadline = math.inf
         self._status_log = StatusLog(catalog)

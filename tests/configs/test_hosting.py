@@ -34,7 +34,9 @@ def test_variables_expand_as_text_and_are_never_read_as_yaml(load, monkeypatch):
     monkeypatch.delenv("UNSET", raising=False)
     lines = ["name: v-${UNSET:-usual}", "workers: ${COUNT}", "parameters:", "  a: ${VOICE}", "  b: $${VOICE} $5"]
     (entry,) = load("models:\n  tts:\n  - " + "\n    ".join(lines)).entries
-    assert (entry.name, entry.workers, entry.lazy) == ("v-usual", 3, False)
+    assert entry.name == "v-usual"
+    assert entry.workers == 3
+    assert not entry.lazy
     assert entry.parameters == {"a": "x\nlazy: true # {y}", "b": "${VOICE} $5"}
 
 
@@ -42,7 +44,9 @@ def test_variables_expand_as_text_and_are_never_read_as_yaml(load, monkeypatch):
 def test_names_and_revisions_that_look_like_numbers_keep_their_spelling(load, encoding):
     text = "models:\r\n  llm:\r\n  - {name: 1.10, parameters: {revision: 0123, threads: 2}}\r\n  - name: 7\r\n"
     first, second = load(text, encoding).entries
-    assert (first.name, first.parameters, second.name) == ("1.10", {"revision": "0123", "threads": 2}, "7")
+    assert first.name == "1.10"
+    assert first.parameters == {"revision": "0123", "threads": 2}
+    assert second.name == "7"
 
 
 @pytest.mark.parametrize(

@@ -118,9 +118,11 @@ def test_a_probe_may_name_any_host():
 def test_a_real_server_names_the_flag_that_would_allow_a_request(agent):
     headers = {"Origin": "https://evil.example", "Content-Type": "text/plain"}
     aborting = agent.post("/abort_request", content='{"abort_all": true}', headers=headers)
-    assert (aborting.status_code, "--allowed-origins" in aborting.json()["error"]["message"]) == (403, True)
+    assert aborting.status_code == 403
+    assert "--allowed-origins" in aborting.json()["error"]["message"]
     listing = agent.get("/v1/models", headers={"Host": FOREIGN})
-    assert (listing.status_code, "--allowed-hosts" in listing.json()["error"]["message"]) == (403, True)
+    assert listing.status_code == 403
+    assert "--allowed-hosts" in listing.json()["error"]["message"]
 
 
 @pytest.mark.slow
@@ -181,8 +183,10 @@ def test_a_plain_grpc_method_keeps_its_exception_from_the_client():
 
     def call(port):
         with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-            one, many = channel.unary_unary("/Test/One"), channel.unary_stream("/Test/Many")
-            assert (one(b"a"), list(many(b"a"))) == (b"a", [b"a"])
+            one = channel.unary_unary("/Test/One")
+            many = channel.unary_stream("/Test/Many")
+            assert one(b"a") == b"a"
+            assert list(many(b"a")) == [b"a"]
             return [status_of(lambda: one(b"fail")), status_of(lambda: many(b"fail"))]
 
     async def serve():

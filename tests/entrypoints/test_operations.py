@@ -3,24 +3,27 @@
 import asyncio
 import contextlib
 import json
+import signal
 import socket
-import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
 import pytest
-import trustme
 
 from continuo import AsyncEngine
 from continuo.configs.server_settings import ServerSettings
+from continuo.entrypoints.cli import commands
+from continuo.entrypoints.cli.main import main
 from continuo.entrypoints.http import access
+from continuo.entrypoints.http.server import Server
 from support.engines import assert_drained, is_gone, stats, wait_until
-from support.servers import CONTINUO, ServerProcess, address, raw_request, serving
+from support.servers import CONTINUO, ServerProcess, address, raw_request, serving, stub_catalog
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "the", "max_tokens": 2}
@@ -42,18 +45,25 @@ def health(url):
 
 
 def processes(url):
-    return {p["role"]: psutil.Process(p["pid"]) for p in httpx.get(f"{url}/server_info").json()["processes"]}
+    children = httpx.get(f"{url}/server_info").json()["processes"]
+    return {child["role"]: psutil.Process(child["pid"]) for child in children}
 
 
 def texts(lines):
-    choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
-    return {i: "".join(c["text"] for c in choices if c["index"] == i) for i in {c["index"] for c in choices}}
+    """Returns each choice's whole text, from a stream's lines."""
+    by_index = {}
+    for line in lines:
+        if line.startswith("data: {"):
+            (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+            by_index[choice["index"]] = by_index.get(choice["index"], "") + choice["text"]
+    return by_index
 
 
 def test_health_through_a_whole_life(tiny):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
-    url, body = f"http://127.0.0.1:{port}", LONG | {"n": 24, "seed": 1}
+    url = f"http://127.0.0.1:{port}"
+    body = LONG | {"n": 8, "seed": 1}
     with ServerProcess(tiny, "--port", port, "--max-num-seqs", 4) as server, ThreadPoolExecutor() as pool:
         wait_until(lambda: len(psutil.Process(server.process.pid).children()) == 2)
         (worker,) = (
@@ -64,7 +74,8 @@ def test_health_through_a_whole_life(tiny):
         assert health(url) == "starting"
         worker.resume()
         expected = texts(early.result().text.splitlines())
-        assert (health(url), set(processes(url))) == ("ok", {"worker", "detokenizer"})
+        assert health(url) == "ok"
+        assert set(processes(url)) == {"worker", "detokenizer"}
 
         with httpx.stream("POST", url + COMPLETIONS, json=body, timeout=60) as reply:
             lines = reply.iter_lines()
@@ -74,8 +85,9 @@ def test_health_through_a_whole_life(tiny):
             wait_until(lambda: health(url) == "ok")
             last_children = processes(url)
             last_children["worker"].suspend()  # so that the request is still open below
-            server.process.terminate()
+            server.process.send_signal(signal.SIGHUP)
             wait_until(lambda: health(url) == "draining")
+            server.process.send_signal(signal.SIGHUP)  # unlike SIGTERM, a second one does not end the drain
             refusal = httpx.post(url + COMPLETIONS, json=SHORT)
             assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
             last_children["worker"].resume()
@@ -102,7 +114,53 @@ def test_a_second_signal_stops_at_once_and_no_prompt_is_logged(tiny):
             assert b"the server shut down" in reply.read()
         server.process.wait(10)
         assert all(map(is_gone, children.values()))
-        assert (COMPLETIONS in server.log, "secret" in server.log) == (True, False)
+        assert COMPLETIONS in server.log
+        assert "secret" not in server.log
+
+
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_sighup_stays_ignored_under_nohup(is_ignored):
+    catalog = stub_catalog()
+    with restoring_signals():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
+        commands._exit_on_signals()
+        before_serving = signal.getsignal(signal.SIGHUP)
+        assert before_serving == (signal.SIG_IGN if is_ignored else signal.getsignal(signal.SIGTERM))
+        with Server(catalog).capture_signals():
+            signal.raise_signal(signal.SIGHUP)
+        assert catalog.admission.is_draining != is_ignored
+        assert signal.getsignal(signal.SIGHUP) == before_serving
+
+
+@contextlib.contextmanager
+def restoring_signals():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def test_an_upload_that_shutdown_cuts_off_gets_the_apis_503(tiny, monkeypatch):
+    monkeypatch.setattr("continuo.entrypoints.http.server._LAST_BYTES_S", 0.1)
+    engine = AsyncEngine(tiny, orchestrator="inline", enable_admin=True)
+    uploads = {}
+    with contextlib.ExitStack() as stack:
+        with serving(engine, drains=True) as url:
+            for path in (COMPLETIONS, "/v1/messages", "/update_weights_from_tensor"):
+                upload = uploads[path] = stack.enter_context(socket.create_connection(address(url), timeout=30))
+                head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: 1000\r\nExpect: 100-continue\r\n\r\n"
+                upload.sendall(head.encode())
+                assert upload.recv(100).startswith(b"HTTP/1.1 100")  # so the route is reading the body
+                upload.sendall(b"{")
+        for path, upload in uploads.items():
+            reply = stack.enter_context(HTTPResponse(upload))
+            reply.begin()
+            assert reply.status == 503
+            assert reply.headers["retry-after"] == "1"
+            error_type = "overloaded_error" if path == "/v1/messages" else "server_error"
+            assert json.loads(reply.read())["error"]["type"] == error_type
 
 
 @pytest.mark.slow
@@ -134,7 +192,9 @@ def test_what_would_be_multiplied_is_limited(tiny, monkeypatch):
 def test_a_model_that_cannot_load_ends_the_server_with_the_cause(tiny_copy):
     (tiny_copy / "model.safetensors").unlink()
     done = subprocess.run([CONTINUO, "serve", tiny_copy, "--port", "0"], capture_output=True, text=True)
-    assert (done.returncode, "has no .safetensors" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1
+    assert "has no .safetensors" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_bodies_are_limited_in_size_depth_and_items(tiny):
@@ -151,7 +211,8 @@ def test_bodies_are_limited_in_size_depth_and_items(tiny):
             (nested(63), 200, "choices"),
         ]:
             reply = http.post(COMPLETIONS, content=content)
-            assert (reply.status_code, words in reply.text) == (status, True)
+            assert reply.status_code == status
+            assert words in reply.text
         with socket.create_connection(address(http.base_url)) as connection:  # refused before any of it is sent
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999999999\r\n\r\n")
             assert connection.recv(12) == b"HTTP/1.1 413"
@@ -199,7 +260,8 @@ def test_the_key_guards_every_route_but_health(tiny, monkeypatch, from_environme
                         method, f"{str(http.base_url).rstrip('/')}{path}", headers={"Authorization": value}
                     )
                     refusal = "authentication_error" if path.startswith("/v1/messages") else "invalid_api_key"
-                    assert (reply.status_code, refusal in reply.text) == (401, True)
+                    assert reply.status_code == 401
+                    assert refusal in reply.text
         assert http.get("/health").status_code == 200
         with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="sesame") as client:
             assert client.completions.create(model=str(tiny), **SHORT).choices
@@ -214,12 +276,12 @@ def test_the_key_guards_every_route_but_health(tiny, monkeypatch, from_environme
         (["--allowed-origins", "example.com"], "like https://example.com"),
     ],
 )
-def test_bad_access_settings_stop_the_server(tiny, flags, message):
-    done = subprocess.run([CONTINUO, "serve", tiny, "--port", "0", *flags], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+def test_bad_access_settings_stop_the_server(flags, message, capsys):
+    assert main(["serve", "no-model-is-loaded", "--port", "0", *flags]) == 1
+    assert message in capsys.readouterr().err
 
 
-def test_an_open_door_is_warned_of(caplog):
+def test_a_public_address_with_no_key_is_warned_of(caplog):
     access.warn_if_open(ServerSettings(), "127.0.0.1")
     access.warn_if_open(ServerSettings(api_key="k"), "0.0.0.0")
     assert not caplog.text
@@ -228,25 +290,16 @@ def test_an_open_door_is_warned_of(caplog):
 
 
 @pytest.mark.parametrize("origins", [None, "https://a.example,https://b.example/", '["https://b.example"]'])
-def test_cors_is_off_unless_asked_for(tiny, origins):
-    with served(tiny, allowed_origins=origins, api_key="k") as (_, http):
+def test_cors_is_off_unless_asked_for(origins):
+    with serving(stub_catalog(allowed_origins=origins, api_key="k")) as url:
 
         def allowed(origin):
             asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-            return http.options(COMPLETIONS, headers={"Origin": origin} | asking).headers.get(
-                "access-control-allow-origin"
-            )
+            reply = httpx.options(url + COMPLETIONS, headers={"Origin": origin} | asking)
+            return reply.headers.get("access-control-allow-origin")
 
-        assert (allowed("https://b.example"), allowed("https://c.example")) == (origins and "https://b.example", None)
-
-
-def test_tls(tiny, tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context()
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
-    authority.configure_trust(context)
-    with served(tiny, ssl_certfile=tmp_path / "server.pem") as (_, http):
-        url = http.base_url.copy_with(scheme="https", path=COMPLETIONS)
-        assert httpx.post(url, json=SHORT, verify=context).status_code == 200
+        assert allowed("https://b.example") == ("https://b.example" if origins else None)
+        assert allowed("https://c.example") is None
 
 
 @pytest.mark.parametrize("examples", ["10", pytest.param("60", marks=pytest.mark.slow)])

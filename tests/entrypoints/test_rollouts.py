@@ -63,10 +63,13 @@ def test_generate_has_sglangs_shape(served, oracle):
     (expected,) = oracle.generate([5, 6, 7], OURS | asks)
     body = {"input_ids": [5, 6, 7], "rid": "mine", "return_logprob": True, "logprob_start_len": 0}
     reply = generate(client, **body, top_logprobs_num=2, return_routed_experts=True)
-    meta, pairs = reply["meta_info"], zip(expected.token_ids, expected.logprobs, strict=True)
-    assert (reply["text"], reply["output_ids"], meta["id"]) == (expected.text, expected.token_ids, "mine")
+    meta = reply["meta_info"]
+    assert reply["text"] == expected.text
+    assert reply["output_ids"] == expected.token_ids
+    assert meta["id"] == "mine"
+    pairs = zip(expected.token_ids, expected.logprobs, strict=True)
     assert meta["finish_reason"] == {"type": "length", "length": 6}
-    assert meta["output_token_logprobs"] == [[step[own].logprob, own, None] for own, step in pairs]
+    assert meta["output_token_logprobs"] == [[step[token].logprob, token, None] for token, step in pairs]
     assert meta["input_token_logprobs"][:2] == [[None, 5, None], [expected.prompt_logprobs[1][6].logprob, 6, None]]
     assert [len(top) for top in meta["output_top_logprobs"]] == [2] * 6
     np.testing.assert_array_equal(as_array(meta["routed_experts"]), expected.routed_experts, strict=True)
@@ -74,9 +77,10 @@ def test_generate_has_sglangs_shape(served, oracle):
     assert choice["routed_experts"] == meta["routed_experts"]
     with client.stream("POST", "/generate", json={"sampling_params": SAMPLING, "stream": True} | body) as stream:
         *events, done = (line.removeprefix("data: ") for line in stream.iter_lines() if line)
-    assert (json.loads(events[-1])["text"], done) == (expected.text, "[DONE]")
+    assert json.loads(events[-1])["text"] == expected.text
+    assert done == "[DONE]"
     batch = generate(client, text=["the", "a"], sampling_params=[SAMPLING, SAMPLING | {"max_new_tokens": 2}])
-    assert [own["meta_info"]["completion_tokens"] for own in batch] == [6, 2]
+    assert [result["meta_info"]["completion_tokens"] for result in batch] == [6, 2]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,8 @@ def test_generate_has_sglangs_shape(served, oracle):
 )
 def test_a_bad_generate_is_explained(served, body, message):
     reply = served[1].post("/generate", json=body)
-    assert (reply.status_code, message in reply.json()["error"]["message"]) == (400, True), reply.text
+    assert reply.status_code == 400, reply.text
+    assert message in reply.json()["error"]["message"]
 
 
 def test_a_session_and_its_errors(served, oracle):
@@ -110,7 +115,8 @@ def test_a_session_and_its_errors(served, oracle):
         assert client.post("/generate", json={"text": "a", "rid": "others"}).status_code == 400
         for body in ({"session_id": session}, {"rid": "others"}):
             assert client.post("/abort_request", json=body).json()["found"]
-    assert {own["meta_info"]["finish_reason"]["type"] for own in (long.result(), *others.result())} == {"abort"}
+    for result in (long.result(), *others.result()):
+        assert result["meta_info"]["finish_reason"]["type"] == "abort"
     made = long.result()["output_ids"] + generate(client, **turn)["output_ids"]
     assert made == oracle.generate([5], OURS | {"max_tokens": len(made)})[0].token_ids
     assert not client.post("/abort_request", json={"rid": "others"}).json()["found"]
@@ -121,7 +127,8 @@ def test_a_session_and_its_errors(served, oracle):
 
 def test_a_trainers_round(served, model):
     engine, client = served
-    before, weights = generate(client, text="the"), load_file(model / "model.safetensors")
+    before = generate(client, text="the")
+    weights = load_file(model / "model.safetensors")
     buckets = [save({name: 1.5 * weights[name] for name in list(weights)[start::3]}) for start in range(3)]
 
     def send(bucket, update_id="round"):
@@ -133,10 +140,8 @@ def test_a_trainers_round(served, model):
         wait_until(lambda: stats(engine).running)
         assert client.post("/release_memory_occupation", json={"abort_all_requests": True}).is_success
     assert running.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-    assert (client.post("/generate", json={"text": "a"}).status_code, client.get("/health").json()["status"]) == (
-        503,
-        "sleeping",
-    )
+    assert client.post("/generate", json={"text": "a"}).status_code == 503
+    assert client.get("/health").json()["status"] == "sleeping"
     assert client.post("/resume_memory_occupation", json={"tags": ["weights"]}).is_success
     assert [send(1, "abandoned"), send(2), send(0, "abandoned")] == [202, 202, 409]
     assert [send(2), send(0), send(1)] == [202, 202, 200]
@@ -144,7 +149,7 @@ def test_a_trainers_round(served, model):
     assert client.get("/flush_cache").is_success
     after = generate(client, text="the")
     with inline(model) as fresh:
-        fresh.update_weights({name: 1.5 * own for name, own in weights.items()})
+        fresh.update_weights({name: 1.5 * tensor for name, tensor in weights.items()})
         assert before["output_ids"] != after["output_ids"] == fresh.generate("the", OURS)[0].token_ids
     assert after["meta_info"]["weight_version"] == client.get("/server_info").json()["weight_version"] == "v1"
     bad = [
@@ -165,7 +170,7 @@ def test_without_the_flag_nothing_changes_the_engine(tiny):
     engine = AsyncEngine(tiny, orchestrator="inline")
     routes = ["update_weights_from_disk", "update_weights_from_tensor", "release_memory_occupation", "flush_cache"]
     with serving(engine) as url:
-        assert {httpx.post(f"{url}/{own}").status_code for own in (*routes, "resume_memory_occupation")} == {404}
+        assert {httpx.post(f"{url}/{route}").status_code for route in (*routes, "resume_memory_occupation")} == {404}
         assert httpx.post(f"{url}/abort_request", json={"abort_all": True}).status_code == 403
     engine.client.close()
 
@@ -186,8 +191,8 @@ def test_ray_holds_routed_experts_for_a_while(model, oracle, request):
         reply = httpx.post(f"{url}/v1/completions", json={"prompt": [5, 6], **asks}, timeout=60).json()
         handle = reply["choices"][0]["routed_experts"]
         keeper = ray.get_actor(handle["actor"], handle["namespace"])
-        for own in (reference, reference, keeper.get.remote(handle["key"]), keeper.get.remote(handle["key"])):
-            np.testing.assert_array_equal(ray.get(own), expected, strict=True)
+        for object_ref in (reference, reference, keeper.get.remote(handle["key"]), keeper.get.remote(handle["key"])):
+            np.testing.assert_array_equal(ray.get(object_ref), expected, strict=True)
         time.sleep(3.5)
         with pytest.raises(KeyError, match="older than 3 s"):
             ray.get(keeper.get.remote(handle["key"]))

@@ -43,9 +43,8 @@ def catalog_of(*entries, **settings):
 
 def say(catalog, name, prompt="the", **params):
     async def collect():
-        return "".join(
-            [delta.text async for delta in catalog.run("llm", name, TextRequest(prompt=prompt, params=params))]
-        )
+        deltas = catalog.run("llm", name, TextRequest(prompt=prompt, params=params))
+        return "".join([delta.text async for delta in deltas])
 
     return asyncio.run(collect())
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from continuo.configs.hosting import Hosting
+from continuo.configs.hosting import Hosting, ModelEntry
 from continuo.configs.settings import AllSettings
 from continuo.engine.net import claim_port
 from continuo.entrypoints.hosting.catalog import Catalog
@@ -31,7 +31,10 @@ def torchrun(ranks):
 
 
 class StubModel(HostedModel):
-    """A model that runs in the server's own process, and is ready at once. A subclass gives it `run`."""
+    """A model that runs in the server's own process, and is ready at once. A subclass may answer requests."""
+
+    def run(self, request):
+        raise NotImplementedError
 
     def pin_local_files(self):
         pass
@@ -46,8 +49,9 @@ class StubModel(HostedModel):
         return "ok"
 
 
-def stub_catalog(model_class, entries, **settings):
-    """Returns a catalog with one `model_class` for each entry."""
+def stub_catalog(model_class=StubModel, entries=None, **settings):
+    """Returns a catalog with one `model_class` for each entry. By default it has one LLM."""
+    entries = entries or [ModelEntry(name="stub", category="llm")]
     return Catalog(Hosting.of_entries(entries, settings), lambda entry, _: model_class(entry))
 
 
