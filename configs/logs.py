@@ -9,18 +9,19 @@ _ID = re.compile(r"[0-9a-f]{24,}([0-9a-f]{8})")
 
 
 def shorten_ids(text: str) -> str:
-    """Cuts each id to its last eight digits, which find it in a log and give no access to what it names."""
+    """Cuts each id to its last eight digits: enough to find it in a log, and too few to fetch what it names."""
     return _ID.sub(r"\1", text)
 
 
 class _PlainFormatter(logging.Formatter):
-    """Keeps any text that a message quotes from steering a terminal, or from passing for an entry of its own."""
+    """Escapes control characters and indents later lines, so quoted text cannot drive a terminal or fake an entry."""
 
     def format(self, record: logging.LogRecord) -> str:
         return escape_controls(super().format(record)).replace("\n", "\n  ")
 
 
 def configure_logging(level: str, name: str = "continuo") -> None:
+    """Sets a logger's level, and gives it a handler if it has none."""
     logger = logging.getLogger(name)
     logger.setLevel(level.upper())
     if not logger.hasHandlers():

@@ -9,12 +9,13 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Held while a thread may be the first to import transformers or the Hub's client. Their imports are circular, so
-# two threads that begin them at once can each see the other's modules half made.
+# Held while a thread may be the first to import transformers, torch or the Hub's client. Their imports are circular,
+# so two threads that begin them at once can each see the other's modules half made.
 IMPORT_LOCK = threading.RLock()
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Runs `work` on a daemon thread, and returns a future for its result."""
     done = Future[Result]()
 
     def run() -> None:
@@ -28,7 +29,7 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
 
 def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], num_threads: int) -> list[Result]:
-    """After an error, no further item is begun."""
+    """Returns `work(item)` for each item, in order. After an error, no further item is begun."""
     waiting = deque(enumerate(items))
     results: dict[int, Result] = {}
 
@@ -44,8 +45,9 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], num_th
             waiting.clear()
 
     try:
-        for thread in [in_background(take_items) for _ in range(min(num_threads, len(items)))]:
-            thread.result()
+        futures = [in_background(take_items) for _ in range(min(num_threads, len(items)))]
+        for future in futures:
+            future.result()
     finally:
         waiting.clear()
     return [results[index] for index in range(len(items))]

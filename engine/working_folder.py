@@ -3,21 +3,21 @@
 import contextlib
 import os
 
-_first = os.sep
+_first_folder = os.sep
 with contextlib.suppress(OSError):
-    _first = os.getcwd()  # noqa: PTH109 - the callers want text
+    _first_folder = os.getcwd()  # noqa: PTH109 - the callers want text
 
 
 def working_folder() -> str:
-    """The current one. If that is gone, it is the first one or the root, since torch cannot be imported in none."""
+    """Returns the working folder. If that is gone, returns the first one or the root: importing torch needs one."""
     try:
         return os.getcwd()  # noqa: PTH109
     except OSError:
-        return _first if os.path.isdir(_first) else os.sep  # noqa: PTH112
+        return _first_folder if os.path.isdir(_first_folder) else os.sep  # noqa: PTH112
 
 
 def leave_deleted_folder() -> None:
-    """For a server, whose process is ours to move."""
+    """Changes to a folder that exists, if the working one is gone. Only a server calls it, as it owns its process."""
     try:
         os.getcwd()  # noqa: PTH109
     except OSError:

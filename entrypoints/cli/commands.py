@@ -29,13 +29,13 @@ def serve(args: argparse.Namespace) -> None:
     from continuo.engine.net import claim_port
 
     hosting = _read_hosting(args)
-    api_key(hosting.server.api_key)  # these two, so that a mistake shows before anything loads
-    check_tls(hosting.server)
+    api_key(hosting.server.api_key)  # so that a bad one shows before anything loads
     if hosting.engine.orchestrator == "spmd" and os.environ.get("RANK", "0") != "0":
         from continuo.engine.client.client import follow_server
 
         follow_server(hosting.engine)
         return
+    check_tls(hosting.server)
     _exit_on_signals()
     with claim_port(hosting.server.host, hosting.server.port) as listener:
         from continuo.entrypoints.base_engine import LOAD_THREAD_NAME

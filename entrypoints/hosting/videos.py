@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.logs import shorten_ids
 from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.entrypoints.protocols.errors import openai_error
+from continuo.entrypoints.protocols.errors import api_error
 from continuo.managers.plugins import DiffusionRequest, Picture, Progress
 
 logger = logging.getLogger(__name__)
 
-_MOST_FINISHED = 1024
-_DENOISING_SHARE = 90  # percent
+_MAX_FINISHED = 1024
+_DENOISING_PERCENT = 90  # of a job's progress
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Video:
     request: DiffusionRequest
     fps: int
     owner: bytes
-    list_secret: str  # many clients may be one owner, so a list needs this too
+    list_secret: str  # the maker's cookie. Many clients may share a key, so listing needs this too
     id: str = field(default_factory=lambda: f"video_{uuid.uuid4().hex}")
     created_at: int = field(default_factory=lambda: int(time.time()))
     completed_at: int | None = None
@@ -44,15 +44,19 @@ class Videos:
         self.jobs: dict[str, Video] = {}  # oldest first
 
     def begin(self, model: str, request: DiffusionRequest, fps: int, owner: bytes, list_secret: str) -> Video:
-        (hosted := self._catalog.model_for("diffusion", model, request)).refuse_if_failed()
+        """Admits a job and starts it. It holds its place in the queue until it ends."""
+        hosted = self._catalog.model_for("diffusion", model, request)
+        hosted.refuse_if_failed()
         video = Video(hosted.name, request, fps, owner, list_secret, size=request.size)
         admission = contextlib.ExitStack()
-        admission.enter_context(self._catalog.gate.admit(1))
-        self.jobs[video.id], video.task = video, asyncio.create_task(self._make(video))
+        admission.enter_context(self._catalog.admission.admit(1))
+        self.jobs[video.id] = video
+        video.task = asyncio.create_task(self._make(video))
         video.task.add_done_callback(lambda _: admission.close())
         return video
 
     def find(self, video_id: str, owner: bytes) -> Video:
+        """Returns a job. Another owner's is reported as not found."""
         video = self.jobs.get(video_id)
         if video is None or video.owner != owner:
             message = (
@@ -74,33 +78,40 @@ class Videos:
     async def _make(self, video: Video) -> None:
         from continuo.engine.media.video import mp4
 
-        frames: list[Picture] = []
         try:
-            async with contextlib.aclosing(
-                self._catalog.run_admitted("diffusion", video.model, video.request)
-            ) as replies:
-                async for reply in replies:
-                    video.status = "in_progress"
-                    if isinstance(reply, Progress):
-                        video.progress = min(_DENOISING_SHARE * reply.done // max(reply.total, 1), _DENOISING_SHARE)
-                    else:
-                        frames.append(reply)
-            video.size, video.file = (
-                (frames[0].width, frames[0].height),
-                await asyncio.to_thread(mp4, frames, video.fps),
-            )
+            frames = await self._generate_frames(video)
+            video.file = await asyncio.to_thread(mp4, frames, video.fps)
+            video.size = (frames[0].width, frames[0].height)
             video.progress = 100
             self._end(video, None)
-        except (InvalidRequestError, EngineError) as error:
-            code = "invalid_request" if isinstance(error, ValueError) else "server_error"
-            self._end(video, (code, openai_error(error)[1]["error"]["message"]))
-        except Exception:
+        except InvalidRequestError as error:
+            self._end(video, ("invalid_request", api_error(error).message))
+        except EngineError as error:
+            self._end(video, ("server_error", api_error(error).message))
+        except Exception as error:
             logger.exception("%s failed", shorten_ids(video.id))
-            self._end(video, ("server_error", "internal error; the server's log has the cause"))
+            self._end(video, ("server_error", api_error(error).message))
+
+    async def _generate_frames(self, video: Video) -> list[Picture]:
+        """Runs the model, and keeps the job's status and progress up to date."""
+        frames = []
+        async with contextlib.aclosing(self._catalog.run_admitted("diffusion", video.model, video.request)) as replies:
+            async for reply in replies:
+                video.status = "in_progress"
+                if isinstance(reply, Progress):
+                    video.progress = min(_DENOISING_PERCENT * reply.done // max(reply.total, 1), _DENOISING_PERCENT)
+                else:
+                    frames.append(reply)
+        return frames
 
     def _end(self, video: Video, error: tuple[str, str] | None) -> None:
-        video.status, video.error, video.completed_at = "failed" if error else "completed", error, int(time.time())
-        older = [own for own in self.jobs.values() if own.completed_at and own is not video]
-        held = len(video.file) + sum(len(own.file) for own in older)
-        while older and (held > self._catalog.settings.video_store_bytes or len(older) >= _MOST_FINISHED):
-            held -= len(self.jobs.pop(older.pop(0).id).file)
+        """Records how a job ended, and drops the oldest finished jobs until the rest fit the store."""
+        video.status = "failed" if error else "completed"
+        video.error = error
+        video.completed_at = int(time.time())
+        older = [job for job in self.jobs.values() if job.completed_at and job is not video]
+        stored_bytes = len(video.file) + sum(len(job.file) for job in older)
+        while older and (stored_bytes > self._catalog.settings.video_store_bytes or len(older) >= _MAX_FINISHED):
+            oldest = older.pop(0)
+            del self.jobs[oldest.id]
+            stored_bytes -= len(oldest.file)

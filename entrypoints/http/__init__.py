@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""The HTTP server: its process, its routes and its access checks."""

@@ -17,11 +17,10 @@ def page_response(status: int = 200, headers: Mapping[str, str] | None = None) -
 
 @functools.cache
 def _page() -> tuple[str, str]:
-    """The policy lets the page's own script and style run, and reach this server, and nothing else."""
+    """Returns the page, and a policy that lets only its own script and style run, and reach only this server."""
     html = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    own = [
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-        for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL)
-    ]
-    fixed = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
-    return html, "; ".join([*fixed, *own])
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
+    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
+    return html, "; ".join(rules)

@@ -18,6 +18,7 @@ _PLAIN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing that could forge a hea
 
 
 def note_reply(scope: Scope, collector: OutputCollector) -> None:
+    """Adds a reply's id, token counts and finish reasons to its request's line in the log."""
     if collector.results:
         scope["continuo.replies"].append(collector)  # a list, because a layer between may copy the scope
 
@@ -29,7 +30,8 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex.encode()
-        began, status = time.monotonic(), 500
+        began = time.monotonic()
+        status = 500
         replies: list[OutputCollector] = scope.setdefault("continuo.replies", [])
 
         async def send_with_id(message: Message) -> None:
@@ -43,11 +45,15 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            level = logging.DEBUG if scope["method"] in ("GET", "HEAD", "OPTIONS") else logging.INFO  # probes poll
+            level = (
+                logging.DEBUG if scope["method"] in ("GET", "HEAD", "OPTIONS") else logging.INFO
+            )  # probes are frequent
             if logger.isEnabledFor(level):
-                what = f"{scope['method']} {quote(shorten_ids(scope['path'])[:200], errors='replace')} {status}"
-                seconds, work = time.monotonic() - began, "".join(map(_summary, replies))
-                logger.log(level, "request %s: %s in %.2f s%s", request_id.decode(), what, seconds, work)
+                path = quote(shorten_ids(scope["path"])[:200], errors="replace")
+                outcome = f"{scope['method']} {path} {status}"
+                seconds = time.monotonic() - began
+                summaries = "".join(map(_summary, replies))
+                logger.log(level, "request %s: %s in %.2f s%s", request_id.decode(), outcome, seconds, summaries)
 
 
 def _summary(collector: OutputCollector) -> str:
