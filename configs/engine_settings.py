@@ -137,5 +137,3 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         int, msgspec.Meta(ge=0, le=2**31 - 1), about("Restarts in a row, with no token between, before giving up.")
     ] = 8
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least level to log.")] = "info"
-    served_model_name: Annotated[str | None, about("TEMPORARY")] = None
-    ray_object_timeout: Annotated[Seconds, about("TEMPORARY")] = 600.0

@@ -15,8 +15,7 @@ from continuo.configs.engine_settings import EngineSettings as EngineSettings
 from continuo.configs.errors import unknown_name
 from continuo.configs.numbers import refuse_grouped_digits
 from continuo.configs.server_settings import ServerSettings
-from continuo.configs.setting_info import SettingInfo as SettingInfo
-from continuo.configs.setting_info import describe_settings
+from continuo.configs.setting_info import SettingInfo, describe_settings
 from continuo.configs.speculation import SpeculativeConfig
 
 SETTINGS = describe_settings(EngineSettings, server=False) | describe_settings(ServerSettings, server=True)
@@ -40,11 +39,11 @@ def load_settings(values: Mapping[str, Any]) -> EngineSettings:
 
 def load_all_settings(values: Mapping[str, Any]) -> AllSettings:
     """Builds settings from keywords or flags. They override the file named by `config`, if there is one."""
-    given = merge_with_config(values)
+    given = _merge_with_config(values)
     if not given.get("model"):
         raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
     settings = AllSettings(
-        EngineSettings(**{name: value for name, value in given.items() if name in EngineSettings.__struct_fields__}),
+        EngineSettings(**{name: value for name, value in given.items() if not SETTINGS[name].server}),
         ServerSettings(**{name: value for name, value in given.items() if SETTINGS[name].server}),
     )
     _check_engine(settings.engine)
@@ -53,7 +52,7 @@ def load_all_settings(values: Mapping[str, Any]) -> AllSettings:
     return settings
 
 
-def merge_with_config(values: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_with_config(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the checked settings of the file named by `config`, if there is one, with `values` over them."""
     values = dict(values)
     config = open_config(values.pop("config", None))
@@ -173,7 +172,3 @@ def _adapter_pairs(value: Any) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [item.partition("=")[::2] if isinstance(item, str) else item for item in value]
     return value
-
-
-def choices_of(info: SettingInfo) -> tuple[str, ...]:
-    return info.choices

@@ -47,17 +47,12 @@ def build_model(entry: ModelEntry, hosting: Hosting) -> HostedModel:
 
 
 class Catalog:
-    def __init__(self, hosting: Hosting, build: BuildModel = build_model, is_listed: bool = True) -> None:
+    def __init__(self, hosting: Hosting, build: BuildModel = build_model) -> None:
         """Starts every model that is not lazy, and returns before they have loaded."""
-        if isinstance(build, list):  # TEMPORARY
-            stubs = {model.name: model for model in build}
-            hosting = Hosting.of_entries([model.entry for model in build], {})
-            build = lambda entry, _: stubs[entry.name]  # noqa: E731
         configure_logging(hosting.engine.log_level)
         self.hosting = hosting
         self.settings = hosting.server
         self.admission = AdmissionControl(self._running_capacity, self.settings.max_queued_requests)
-        self.gate = self.admission  # TEMPORARY
         self._default_capacity = sequence_capacity(hosting.engine)
         self._logged_statuses: dict[str, str] = {}
         entries = sorted(hosting.entries, key=lambda entry: entry.category != "llm")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from continuo.configs.derived import adapter_paths, sequence_capacity
 from continuo.configs.hosting import AUTO_CATEGORY, Hosting, ModelEntry
-from continuo.configs.limits import MOST_UNREAD
 from continuo.configs.settings import AllSettings
 from continuo.engine.threads import in_background
 from continuo.entrypoints.async_engine import AsyncEngine
@@ -66,18 +65,16 @@ class EngineModel(HostedModel):
             for result in await self.engine.embed(request.texts, dimensions=request.dimensions, use_tqdm=False):
                 yield Vector(result.embedding, len(result.prompt_token_ids))
             return
-        stream = self.engine.stream(request.messages or request.prompt or "", request.params)
-        try:
-            await stream._start()
-            stream._call.bound_unread(MOST_UNREAD)
-            async for delta in stream:
-                prompt_tokens = stream._call.collector.num_prompt_tokens if delta.finish_reason else 0
-                yield TextDelta(delta.text, delta.token_ids, delta.finish_reason, prompt_tokens, delta.reasoning)
-        finally:
-            stream.abort()
+        # Imported late: the engine's children start once this module is in, and these would hold them up.
+        from continuo.entrypoints.protocols.backend import run_text_request
+        from continuo.entrypoints.protocols.engine_backend import EngineBackend
+
+        async with contextlib.aclosing(run_text_request(EngineBackend(self.engine), request)) as deltas:
+            async for delta in deltas:
+                yield delta
 
     def pin_local_files(self) -> None:
-        from continuo.engine.checkpoint.sources import Sources  # an engine that starts at once imports it later
+        from continuo.engine.checkpoint.sources import Sources  # late, since only a lazy model needs it here
 
         if self._settings:
             self._sources = Sources(self._settings.engine)

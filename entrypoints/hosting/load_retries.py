@@ -46,7 +46,8 @@ class LoadRetries:
         for attempt in range(1, self._max_attempts + 1):
             await asyncio.sleep(_DELAY_SCALE * restart_delay(attempt))
             failed = self._models[index]
-            model = self._models[index] = await self._load(failed.entry)
+            model = await self._load(failed.entry)
+            self._models[index] = model
             await asyncio.to_thread(failed.close)
             if not model.has_failed_to_load:
                 return

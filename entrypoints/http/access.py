@@ -1,10 +1,8 @@
-"""Who may call the server: the API key, CORS and TLS."""
+"""Decides who may call the HTTP server, by the API key and CORS."""
 
 import hashlib
-import hmac
 import ipaddress
 import logging
-from collections.abc import Iterable
 
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -14,45 +12,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from continuo.configs.access import allowed_origins, api_key
 from continuo.configs.errors import AuthenticationError
 from continuo.configs.server_settings import ServerSettings
+from continuo.entrypoints.hosting.api_key import ApiKey as ApiKey  # TEMPORARY
+from continuo.entrypoints.hosting.api_key import credentials_in
 from continuo.entrypoints.http.errors import error_response
 from continuo.entrypoints.http.origins import RefuseOtherSites
 from continuo.entrypoints.http.page import page_response
 
 logger = logging.getLogger(__name__)
 
-RawHeaders = Iterable[tuple[bytes, bytes]]
-
-
-class ApiKey:
-    def __init__(self, key: str) -> None:
-        self._digest = hashlib.sha256(key.encode()).digest()  # digests are compared, so not even its length shows
-
-    def matches(self, headers: RawHeaders) -> bool:
-        """Whether the headers present this key."""
-        digests = (hashlib.sha256(credential).digest() for credential in _credentials(headers))
-        return any(hmac.compare_digest(digest, self._digest) for digest in digests)
-
-    opens = matches  # TEMPORARY
-
-
-Key = ApiKey  # TEMPORARY
-
 
 def owner_of(scope: Scope) -> bytes:
     """Returns the identity that owns what a request stores: a digest of the credentials that it presents."""
-    return hashlib.sha256(b"\n".join(sorted(_credentials(scope["headers"])))).digest()
-
-
-def _credentials(headers: RawHeaders) -> set[bytes]:
-    found = set()
-    for name, value in headers:
-        if name == b"x-api-key":
-            found.add(value.strip())
-        elif name == b"authorization":
-            scheme, _, rest = value.partition(b" ")
-            # Another scheme, such as a proxy's Basic, still identifies the caller. The zero keeps it from being a key.
-            found.add(rest.strip() if scheme.lower() == b"bearer" else b"\0" + value)
-    return found - {b""}
+    return hashlib.sha256(b"\n".join(sorted(credentials_in(scope["headers"])))).digest()
 
 
 class RequireKey:

@@ -29,5 +29,3 @@ class ClientCookies:
             name = f"{_PREFIX}{next(self._numbers)}"
             # With no path, the cookie takes the request's, under whatever prefix a proxy has added.
             response.set_cookie(name, secret, path=None, httponly=True, samesite="strict")
-
-    hand_over = set_cookie  # TEMPORARY

@@ -26,7 +26,7 @@ class Acceptor:
         self._connections = connections
         self._opening: set[asyncio.Task[None]] = set()  # accepted, and not yet in that set, as in a TLS handshake
         self._idle_since: dict[tuple[Any, Any], float] = {}  # by connection and its last request
-        self.is_paused = False
+        self.is_paused = False  # a client is waiting, and there is no room for it
 
     def start(
         self, listener: socket.socket, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
@@ -53,15 +53,17 @@ class Acceptor:
             task.cancel()
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_AT_ONCE):
-            if len(self._connections) + len(self._opening) >= self._limit:
-                self._pause()
-                return
+        """Called whenever a client is waiting."""
+        room = self._limit - len(self._connections) - len(self._opening)
+        if room <= 0:
+            self._pause()
+            return
+        for _ in range(min(room, _ACCEPTS_AT_ONCE)):
             try:
                 client, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            except OSError:  # out of descriptors or memory all the same
+            except OSError:  # such as no descriptor left, despite the limit
                 self._pause()
                 return
             task = self._loop.create_task(self._open(client))
@@ -83,7 +85,8 @@ class Acceptor:
             request = connection.cycle
             if request is not None and not request.response_complete:
                 continue
-            since = idle_since[connection, request] = self._idle_since.get((connection, request), now)
+            since = self._idle_since.get((connection, request), now)
+            idle_since[connection, request] = since
             if now - since >= _IDLE_S:
                 connection.shutdown()
         self._idle_since = idle_since

@@ -1,7 +1,6 @@
 """Answers one generation request over HTTP, whole or as server-sent events."""
 
 import asyncio
-from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -30,8 +29,7 @@ class GenerationResponse(Response):
             watcher = asyncio.create_task(self._abort_on_disconnect(receive))
             try:
                 await self._reply.start()
-                totals: Any = self._reply.generation.totals
-                note_reply(scope, totals)
+                note_reply(scope, self._reply.generation.totals)
                 if self._streams:
                     await self._send_events(send)
                 else:

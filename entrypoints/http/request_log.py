@@ -10,17 +10,17 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from continuo.configs.logs import shorten_ids
-from continuo.managers.collector import OutputCollector
+from continuo.entrypoints.protocols.backend import Totals
 
 logger = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing that could forge a header or a line of the log
 
 
-def note_reply(scope: Scope, collector: OutputCollector) -> None:
+def note_reply(scope: Scope, totals: Totals) -> None:
     """Adds a reply's id, token counts and finish reasons to its request's line in the log."""
-    if collector.results:
-        scope["continuo.replies"].append(collector)  # a list, because a layer between may copy the scope
+    if totals.results:
+        scope["continuo.replies"].append(totals)  # a list, because a layer between may copy the scope
 
 
 class RequestLog:
@@ -32,7 +32,7 @@ class RequestLog:
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex.encode()
         began = time.monotonic()
         status = 500
-        replies: list[OutputCollector] = scope.setdefault("continuo.replies", [])
+        replies: list[Totals] = scope.setdefault("continuo.replies", [])
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -56,7 +56,7 @@ class RequestLog:
                 logger.log(level, "request %s: %s in %.2f s%s", request_id.decode(), outcome, seconds, summaries)
 
 
-def _summary(collector: OutputCollector) -> str:
-    reasons = Counter(output.finish_reason or "abort" for result in collector.results for output in result.outputs)
-    tokens = f"{collector.num_prompt_tokens} + {collector.num_tokens} tokens"
-    return f", reply {shorten_ids(collector.results[0].request_id)}, {tokens}, {'/'.join(reasons)}"
+def _summary(totals: Totals) -> str:
+    reasons = Counter(output.finish_reason or "abort" for result in totals.results for output in result.outputs)
+    tokens = f"{totals.num_prompt_tokens} + {totals.num_tokens} tokens"
+    return f", reply {shorten_ids(totals.results[0].request_id)}, {tokens}, {'/'.join(reasons)}"

@@ -185,7 +185,7 @@ def _new_grpc_server(catalog: Catalog, host: str, max_connections: int) -> "Grpc
         from continuo.entrypoints.grpc.server import GrpcServer
     except ImportError as error:
         raise ValueError(f'--grpc-port needs the extra, from pip install ".[grpc]": {error}') from None
-    return GrpcServer(catalog, host)  # TEMPORARY: max_connections
+    return GrpcServer(catalog, host, max_connections)
 
 
 def serve(catalog: Catalog, listener: socket.socket) -> None:

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -45,6 +46,13 @@ def test_flags_override_the_file():
     assert settings.engine.model == "other"
     assert settings.engine.max_model_len == 99
     assert settings.model_name == "smol"
+
+
+def test_what_workers_are_sent_holds_no_server_setting():
+    settings = from_flags("m", "--api-key", "sesame")
+    assert settings.server.api_key == "sesame"
+    assert b"sesame" not in msgspec.msgpack.encode(settings.engine)
+    assert not set(EngineSettings.__struct_fields__) & set(ServerSettings.__struct_fields__)
 
 
 def test_listens_on_loopback_by_default():
@@ -111,7 +119,7 @@ def test_config_files_read_however_they_were_saved(tmp_path, encoding, newline):
     lines = ["model: modèle", "", "revision: 0123", "served-model-name: 1.10", "port: '81'", "threads:"]
     (tmp_path / "c.yaml").write_bytes(newline.join(lines).encode(encoding))
     settings = load_all_settings({"config": tmp_path / "c.yaml"})
-    assert settings.engine == EngineSettings(model="modèle", revision="0123", served_model_name="1.10")
+    assert settings.engine == EngineSettings(model="modèle", revision="0123")
     assert settings.server == ServerSettings(served_model_name="1.10", port=81)
 
 

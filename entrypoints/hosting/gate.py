@@ -1,5 +1,0 @@
-"""TEMPORARY."""
-
-from continuo.entrypoints.hosting.admission import AdmissionControl
-
-Gate = AdmissionControl

@@ -1,5 +1,0 @@
-"""TEMPORARY."""
-
-from continuo.entrypoints.http.client_cookies import ClientCookies
-
-Visitors = ClientCookies
