@@ -33,8 +33,8 @@ class Transcription(_Service):
                 pcm = await self._decode_file(requests)
                 segments = catalog.run_admitted("asr", config.model, replace(options, pcm=pcm))
             else:
-                heard = detect_utterances(_audio(requests), config.sample_rate, config.silence_ms)
-                segments = transcribe_utterances(catalog, config.model, options, heard)
+                utterances = detect_utterances(_audio(requests), config.sample_rate, config.silence_ms)
+                segments = transcribe_utterances(catalog, config.model, options, utterances)
             await write_all(context, messages.Segment, segments)
 
     async def _decode_file(self, requests: AsyncIterator[Any]) -> bytes:
@@ -93,10 +93,9 @@ class Conversation(_Service):
             await asyncio.shield(task)
 
         with catalog.admission.admit(1):
-            async with contextlib.aclosing(
-                detect_utterances(_audio(requests), config.sample_rate, config.silence_ms)
-            ) as heard:
-                await conversation.Conversation(catalog, setup, send).run(heard)
+            utterances = detect_utterances(_audio(requests), config.sample_rate, config.silence_ms)
+            async with contextlib.aclosing(utterances):
+                await conversation.Conversation(catalog, setup, send).run(utterances)
 
 
 def _ignore_error(task: asyncio.Task[None]) -> None:

@@ -192,19 +192,24 @@ def test_a_disk_too_full_for_sorting_leaves_the_rows_and_nothing_else(batch, tmp
     assert [row["custom_id"] for row in rows(tmp_path / "out.jsonl")] == ["a", "b"]
 
 
-def test_a_killed_run_resumes(tiny, tmp_path):
+def test_a_killed_run_resumes(batch, tiny, tmp_path, capsys):
     source = tmp_path / "in.jsonl"
     out = tmp_path / "out.jsonl"
-    source.write_text("\n".join(line(f"row {i}", max_tokens=60, ignore_eos=True) for i in range(400)))
-    command = [CONTINUO, "batch", tiny, "-i", source, "-o", out, "--orchestrator", "inline", "--max-num-seqs"]
-    with subprocess.Popen([*command, "1"], stderr=subprocess.DEVNULL) as first:
-        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") >= 3, 60)
-        first.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
-        assert "another run is writing" in subprocess.run([*command, "1"], capture_output=True, text=True).stderr
-        first.kill()
+    names = [f"row {number}" for number in range(64)]
+    lines = [line(name, max_tokens=60, ignore_eos=True) for name in names]
+    source.write_text("\n".join(lines))
+    command = [CONTINUO, "batch", tiny, "-i", source, "-o", out, "--orchestrator", "inline", "--max-num-seqs", "1"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        try:
+            wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") >= 3, 60)
+            first.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
+            assert batch(lines) == 1
+            assert "another run is writing" in capsys.readouterr().err
+        finally:
+            first.kill()
     before = out.read_bytes().splitlines()[:-1]
-    subprocess.run([*command, "64"], check=True, capture_output=True)
-    assert [row["custom_id"] for row in rows(out)] == [f"row {i}" for i in range(400)]
+    assert batch(lines) == 0
+    assert [row["custom_id"] for row in rows(out)] == names
     assert set(before) < set(out.read_bytes().splitlines())
 
 
