@@ -92,7 +92,7 @@ async def measure(address):
         for text in QUESTIONS:
             questions.append(
                 np.frombuffer(
-                    b"".join([own.pcm async for own in speak(messages.SynthesizeRequest(text=text))]), np.int16
+                    b"".join([part.pcm async for part in speak(messages.SynthesizeRequest(text=text))]), np.int16
                 )
             )
         for number, question in enumerate([questions[0], *questions]):

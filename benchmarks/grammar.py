@@ -24,7 +24,7 @@ CHATS = [[{"role": "user", "content": f"Make up record {index}, in JSON."}] for 
 
 def timed(engine, params):
     began = time.perf_counter()
-    results = engine.chat(CHATS, [SAMPLING | own for own in params], use_tqdm=False)
+    results = engine.chat(CHATS, [SAMPLING | options for options in params], use_tqdm=False)
     return time.perf_counter() - began, [len(result.token_ids) for result in results]
 
 
@@ -33,7 +33,7 @@ def one_round(engine, seed, all_new):
     schemas = [SCHEMAS[index % len(SCHEMAS)] for index in range(REQUESTS)]
     if all_new:
         schemas = [schema | {"title": f"{seed} {index}"} for index, schema in enumerate(schemas)]
-    guided = [{"guided_json": own, "max_tokens": MOST_TOKENS, "seed": seed + i} for i, own in enumerate(schemas)]
+    guided = [{"guided_json": schema, "max_tokens": MOST_TOKENS, "seed": seed + i} for i, schema in enumerate(schemas)]
     slow, lengths = timed(engine, guided)
     fast, same = timed(engine, [{"max_tokens": length, "ignore_eos": True} for length in lengths])
     assert same == lengths

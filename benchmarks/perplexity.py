@@ -23,7 +23,7 @@ def perplexity(text, windows, **settings):
         prompts = [ids[index * WINDOW : (index + 1) * WINDOW] for index in range(windows)]
         results = engine.generate(prompts, {"prompt_logprobs": 0, "max_tokens": 0}, use_tqdm=False)
     scored = range(WINDOW // 2 + 1, WINDOW)
-    logprobs = [own.prompt_logprobs[at][own.prompt_token_ids[at]].logprob for own in results for at in scored]
+    logprobs = [result.prompt_logprobs[at][result.prompt_token_ids[at]].logprob for result in results for at in scored]
     return math.exp(-sum(logprobs) / len(logprobs))
 
 

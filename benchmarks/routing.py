@@ -39,7 +39,7 @@ def main():
     found = []
     for name, sizes in (("round-robin", [1, 1]), ("by prefix", [2])):
         with contextlib.ExitStack() as stack:
-            engines = [stack.enter_context(Engine(args.model, data_parallel_size=own, **settings)) for own in sizes]
+            engines = [stack.enter_context(Engine(args.model, data_parallel_size=size, **settings)) for size in sizes]
             found.append(hits(engines, prompts, args.clients))
         share = found[-1] / SYSTEM_TOKENS / len(prompts)
         print(f"{name}: {found[-1]:,} tokens from the cache, {share:.0%} of the system prompts'")

@@ -82,5 +82,5 @@ def wait_until_idle(port: int) -> None:
 
 
 def _holds_work(info: dict) -> bool:
-    in_stages = any(own["inbound"] or own["slots_in_use"] for own in info["workers"])
+    in_stages = any(worker["inbound"] or worker["slots_in_use"] for worker in info["workers"])
     return any(info["sequences"].values()) or info["kv_blocks_in_use"] or in_stages

@@ -22,7 +22,7 @@ TOPOLOGIES = {"unsplit": ["--data-parallel-size", "2"], "split": ["--prefill-wor
 
 
 def pin(info):
-    cores, pids = sorted(os.sched_getaffinity(0)), {own["role"]: own["pid"] for own in info["processes"]}
+    cores, pids = sorted(os.sched_getaffinity(0)), {child["role"]: child["pid"] for child in info["processes"]}
     for worker, core in zip(info["workers"], cores, strict=False):
         for thread in psutil.Process(pids[worker["name"]]).threads():
             os.sched_setaffinity(thread.id, {core})
@@ -60,7 +60,7 @@ def main():
                 moments = sorted(rng.uniform(0, args.requests * interval) for _ in jobs)
                 print(f"A prompt arrives every {interval:.1f} s on average")
             timings = run(server, list(zip(moments, jobs, strict=True)))
-            stages = {own["stage"]: own for own in server_info(server.port)["workers"]}
+            stages = {worker["stage"]: worker for worker in server_info(server.port)["workers"]}
         gaps = [1000 * (after - before) for timing in timings for before, after in pairwise(timing.chunks)]
         worst[name], first = (
             statistics.quantiles(gaps, n=100)[-1],

@@ -25,7 +25,9 @@ def main():
         if Path(args.model).is_dir()
         else snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])
     )
-    tensors = {name: own.clone() for path in folder.glob("*.safetensors") for name, own in load_file(path).items()}
+    tensors = {
+        name: tensor.clone() for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()
+    }
     seconds = {}
 
     def timed(name, work, engine=None):
@@ -41,7 +43,7 @@ def main():
             timed("update_weights_from_disk", lambda: engine.update_weights_from_disk(folder), engine)
             engine.sleep()
             timed("wake", engine.wake, engine)
-    medians = {name: statistics.median(own) for name, own in seconds.items()}
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"{name}: {median:.2f} s, {median / medians['load']:.2f} of a load")
     return max(medians.values()) > medians["load"]

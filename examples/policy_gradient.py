@@ -27,7 +27,9 @@ def reward(output):
 def token_logprobs(model, result):
     """[rollouts, tokens] of the sampled tokens, with gradients, and a mask of the real ones."""
     prompt, longest = result.prompt_token_ids, max(len(output.token_ids) for output in result.outputs)
-    ids = torch.tensor([prompt + own.token_ids + [0] * (longest - len(own.token_ids)) for own in result.outputs])
+    ids = torch.tensor(
+        [prompt + output.token_ids + [0] * (longest - len(output.token_ids)) for output in result.outputs]
+    )
     mask = torch.arange(longest) < torch.tensor([len(output.token_ids) for output in result.outputs])[:, None]
     logits = model(ids[:, :-1], logits_to_keep=longest).logits
     return logits.log_softmax(2).gather(2, ids[:, len(prompt) :, None])[:, :, 0], mask
@@ -42,7 +44,9 @@ def train(model, optimizer, results):
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
         (-(advantages[:, None] * logprobs)[mask].sum() / (PROMPTS * ROLLOUTS)).backward()
         sampled = [
-            step[i].logprob for own in result.outputs for i, step in zip(own.token_ids, own.logprobs, strict=True)
+            step[i].logprob
+            for output in result.outputs
+            for i, step in zip(output.token_ids, output.logprobs, strict=True)
         ]
         gap = max(gap, (logprobs[mask] - torch.tensor(sampled)).abs().max().item())
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

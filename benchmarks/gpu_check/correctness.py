@@ -90,9 +90,9 @@ def match_transformers(run, folder, dtype, settings):
     results = results[:: 1 + len(results) // 12]
     exact, narrow = load_oracle(folder), load_oracle(folder, dtype)
     ours = max(largest_logprob_error(exact, result) for result in results)
-    theirs = max((oracle_logprobs(narrow, r) - oracle_logprobs(exact, r)).abs().max().item() for r in results)
-    outcome = f"logprob error {ours:.4f}; transformers' own {theirs:.4f}"
-    assert ours <= 2 * theirs, outcome
+    reference_error = max((oracle_logprobs(narrow, r) - oracle_logprobs(exact, r)).abs().max().item() for r in results)
+    outcome = f"logprob error {ours:.4f}; transformers' own {reference_error:.4f}"
+    assert ours <= 2 * reference_error, outcome
     return outcome
 
 
@@ -133,4 +133,6 @@ def grammars_and_scores(run, folder):
         assert all(re.fullmatch(pattern, result.text) for seed, result in enumerate(results) if seed % 3)
         whole = [[5, 6, *result.token_ids] for result in results]
         scored = engine.generate(whole, {"prompt_logprobs": 2, "max_tokens": 0}, use_tqdm=False)
-    assert [own.prompt_logprobs[2:] for own in scored] == [result.logprobs for result in results], "the scores differ"
+    assert [score.prompt_logprobs[2:] for score in scored] == [result.logprobs for result in results], (
+        "the scores differ"
+    )

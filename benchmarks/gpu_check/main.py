@@ -74,7 +74,7 @@ def main() -> int:
             print("==", *parts, flush=True)
             with ThreadPoolExecutor() as pool:
                 running = [pool.submit(run_part, part, args.device, Path(folder), seconds) for part in parts]
-            rows += [row for own in running for row in own.result()]
+            rows += [row for future in running for row in future.result()]
     table = [["Part", "What", "Result", "Verdict"], *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])

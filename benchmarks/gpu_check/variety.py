@@ -58,9 +58,9 @@ def encoder(run):
     )
     prompts = [random_prompt(length) for length in ((1, 2) if run.is_toy else (1, 30, 700, 5))]
     with engine_for(run, folder, enforce_eager=run.is_toy) as engine:
-        ours = torch.tensor([own.embedding for own in engine.embed(prompts)])
+        ours = torch.tensor([vector.embedding for vector in engine.embed(prompts)])
     oracle = AutoModel.from_pretrained(folder)
-    expected = torch.cat([oracle(torch.tensor([own])).last_hidden_state.mean(1) for own in prompts])
+    expected = torch.cat([oracle(torch.tensor([prompt])).last_hidden_state.mean(1) for prompt in prompts])
     return judged((ours - expected / expected.norm(dim=1, keepdim=True)).norm(dim=1).max().item())
 
 
@@ -74,7 +74,7 @@ def adapters(run):
             if path.endswith("_proj"):
                 down, up = 0.05 * torch.randn(rank, module.in_features), 0.1 * torch.randn(module.out_features, rank)
                 tensors |= {
-                    f"base_model.model.{path}.lora_{side}.weight": own for side, own in (("A", down), ("B", up))
+                    f"base_model.model.{path}.lora_{side}.weight": weight for side, weight in (("A", down), ("B", up))
                 }
                 module.weight += 8 / rank * up @ down
         (run.scratch / name).mkdir()
@@ -87,7 +87,7 @@ def adapters(run):
         alone = [engine.generate(prompt, PARAMS | {"lora": name})[0] for name in names]
         assert answers(engine.generate([prompt] * 4, [PARAMS | {"lora": name} for name in names])) == answers(alone)
     oracles[None] = load_oracle(folder)
-    return judged(max(largest_logprob_error(oracles[name], own) for name, own in zip(names, alone, strict=True)))
+    return judged(max(largest_logprob_error(oracles[name], result) for name, result in zip(names, alone, strict=True)))
 
 
 def images(run):

@@ -38,7 +38,7 @@ def pack(parts: Sequence[Weight], bias: Tensor | None, bits: int, device: torch.
     for rows in (rows_of(part, slice(at, at + step)) for part in parts for at in range(0, shape_of(part)[0], step)):
         if isinstance(rows, Quantized):
             levels, scales, offsets = (
-                functional.pad(own.to(device), (0, 0, 0, padding // GROUP_SIZES[bits])) for own in rows
+                functional.pad(array.to(device), (0, 0, 0, padding // GROUP_SIZES[bits])) for array in rows
             )
         else:
             levels, scales, offsets = quantize(functional.pad(rows.to(device), (0, padding)), bits)

@@ -66,8 +66,10 @@ def test_reranking_matches(tmp_path, model_type):
         for most in (None, 30):
             expected = CrossEncoder(str(folder), max_length=most, device="cpu").predict(pairs)
             ranked = engine.rerank(QUERY, TEXTS, truncate_prompt_tokens=most)
-            assert [own.index for own in ranked] == np.argsort(-expected, stable=True).tolist()
-            assert [own.relevance_score for own in ranked] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
+            assert [ranking.index for ranking in ranked] == np.argsort(-expected, stable=True).tolist()
+            assert [ranking.relevance_score for ranking in ranked] == pytest.approx(
+                sorted(expected, reverse=True), abs=1e-4
+            )
         assert (engine.rerank(QUERY, TEXTS, top_n=1)[0].document in TEXTS, engine.rerank(QUERY, [])) == (True, [])
         with pytest.raises(ValueError, match="use rerank"):
             engine.embed("a")
@@ -91,7 +93,7 @@ def test_a_decoder_that_attends_both_ways_and_a_length_in_the_tokenizer(tmp_path
     with inline(folder, dtype="float32") as engine:
         ours = vectors(engine.embed(TEXTS, truncate_prompt_tokens=-1))
     np.testing.assert_allclose(
-        ours, [SentenceTransformer(str(folder), device="cpu").encode(own) for own in TEXTS], atol=1e-4
+        ours, [SentenceTransformer(str(folder), device="cpu").encode(text) for text in TEXTS], atol=1e-4
     )
 
 
@@ -157,4 +159,6 @@ def test_the_real_minilm_models():
     expected = CrossEncoder(MARCO, device="cpu").predict([(QUERY, text) for text in texts[:-1]])
     with inline(MARCO) as engine:
         ranked = engine.rerank(QUERY, texts[:-1])
-    assert [own.relevance_score for own in ranked] == pytest.approx(expected[[own.index for own in ranked]], abs=0.01)
+    assert [ranking.relevance_score for ranking in ranked] == pytest.approx(
+        expected[[ranking.index for ranking in ranked]], abs=0.01
+    )

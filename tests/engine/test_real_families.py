@@ -44,7 +44,7 @@ def test_granite_gives_the_same_answer_and_calls_a_tool_in_its_own_format():
     with inline(GRANITE, enable_prefix_caching=False, max_num_batched_tokens=100, kv_cache_tokens=2048) as engine:
         assert (
             answers(engine.generate(PROMPTS * 2, params))
-            == [engine.generate(own, params)[0].outputs for own in PROMPTS] * 2
+            == [engine.generate(prompt, params)[0].outputs for prompt in PROMPTS] * 2
         )
         messages, tools = (
             [{"role": "user", "content": "What is the weather in Oslo?"}],

@@ -35,7 +35,7 @@ def test_float32_gives_transformers_greedy_tokens(oracle):
 def test_auto_is_close_to_transformers_and_identical_under_pressure(oracle):
     params = [GREEDY, GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}, GREEDY]
     with Engine(SMOL) as engine:
-        alone = [engine.generate(prompt, own)[0] for prompt, own in zip(PROMPTS, params, strict=True)]
+        alone = [engine.generate(prompt, options)[0] for prompt, options in zip(PROMPTS, params, strict=True)]
     assert max(largest_logprob_error(oracle, result) for result in alone) < 0.05
     with inline(
         SMOL, threads=1, max_num_batched_tokens=100, kv_cache_tokens=len(alone[2].prompt_token_ids) + 48

@@ -49,16 +49,16 @@ def host(folder, whole):
         patch.setenv("VIDEO_MODEL", str(folder / "wan"))
         with Host("--config", folder / "models.yaml", "--transfer-timeout", 3) as host:
             yield host
-            wait_until(lambda: not any(own["running"] or own["slots_in_use"] for own in stages(host).values()))
+            wait_until(lambda: not any(worker["running"] or worker["slots_in_use"] for worker in stages(host).values()))
 
 
 def stages(host, model="images"):
-    return {own["stage"]: own for own in host.info(model)["workers"]}
+    return {worker["stage"]: worker for worker in host.info(model)["workers"]}
 
 
 def draw(host, prompt="a red fox", n=1, size="32x32", model="dall-e-3", **extra):
     reply = host.openai.images.generate(model=model, prompt=prompt, n=n, size=size, extra_body={"seed": 7} | extra)
-    return np.stack([Image.open(io.BytesIO(base64.b64decode(own.b64_json))) for own in reply.data])
+    return np.stack([Image.open(io.BytesIO(base64.b64decode(image.b64_json))) for image in reply.data])
 
 
 def drawn_whole(whole, prompt="a red fox", seed=7, **options):
@@ -75,7 +75,9 @@ def drawn_whole(whole, prompt="a red fox", seed=7, **options):
     ],
 )
 def test_images_are_the_whole_pipelines_pixel_for_pixel(host, whole, asked, options):
-    wanted = drawn_whole(whole, **{name: own for name, own in asked.items() if name not in ("n", "size")}, **options)
+    wanted = drawn_whole(
+        whole, **{name: value for name, value in asked.items() if name not in ("n", "size")}, **options
+    )
     assert wanted.std() > 5
     np.testing.assert_array_equal(draw(host, **asked), wanted)
 
@@ -88,7 +90,9 @@ def test_requests_in_different_stages_do_not_mix(host, whole):
     assert stages(host)["vae_decoder"]["transfers_total"] >= 6
 
 
-@pytest.mark.parametrize("stage", [pytest.param(own, marks=[pytest.mark.slow] * (own != "denoiser")) for own in STAGES])
+@pytest.mark.parametrize(
+    "stage", [pytest.param(stage, marks=[] if stage == "denoiser" else [pytest.mark.slow]) for stage in STAGES]
+)
 def test_a_stage_that_is_killed_midway_changes_no_pixel(host, whole, stage):
     victim, before = host.processes("images")[f"images {stage}-0"], host.info("images")["restarts"]
     if stage != "denoiser":  # the others are too quick to catch at work
@@ -156,7 +160,7 @@ def test_a_video_is_a_job_whose_file_is_the_whole_pipelines(host, whole):
     assert data == filmed_whole(whole, 4)
     with av.open(io.BytesIO(data)) as file:
         assert [(frame.width, frame.time) for frame in file.decode(video=0)] == [(32, at / 8) for at in range(5)]
-    assert job.id in [own.id for own in host.openai.videos.list()]
+    assert job.id in [video.id for video in host.openai.videos.list()]
     assert host.openai.videos.delete(job.id).deleted
     with pytest.raises(openai.NotFoundError, match="no video"):
         host.openai.videos.retrieve(job.id)

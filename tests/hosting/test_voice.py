@@ -60,7 +60,7 @@ def test_all_four_models_serve_both_protocols(host):
     )
     answer = host.openai.chat.completions.create(model="smollm2", messages=turns, **greedy).choices[0].message.content
     deltas = host.stub("Generation").Chat(messages.ChatRequest(messages=turns, sampling=greedy))
-    assert ("Paris" in answer, "".join(own.text for own in deltas)) == (True, answer)
+    assert ("Paris" in answer, "".join(delta.text for delta in deltas)) == (True, answer)
     (vector,) = host.stub("Embeddings").Embed(messages.EmbedRequest(texts=["a cat"])).vectors
     assert list(vector.values) == host.openai.embeddings.create(model="minilm", input="a cat").data[0].embedding
     assert len(vector.values) == 384
@@ -82,7 +82,7 @@ def test_each_format_of_speech_decodes_to_its_length(host, pcm, form):
 
 def test_speech_comes_sentence_by_sentence_at_the_speed_asked_for(host, pcm):
     parts = list(host.stub("Synthesis").Synthesize(messages.SynthesizeRequest(text=f"{SENTENCE} {OTHER} Thank you.")))
-    assert [own.sample_rate for own in parts] == [22_050] * 3
+    assert [part.sample_rate for part in parts] == [22_050] * 3
     assert len(speak(host, SENTENCE, speed=2)) < 0.8 * len(pcm)
     with host.http.stream("POST", "/v1/audio/speech", json={"input": f"{SENTENCE} " * 80}) as reply:
         next(chunks := reply.iter_raw())
@@ -138,7 +138,7 @@ def test_hiss_has_no_words_and_a_faint_voice_has(host, pcm):
 
 def test_a_short_text_that_is_long_to_say_comes_in_parts(host):
     parts = list(host.stub("Synthesis").Synthesize(messages.SynthesizeRequest(text="7777777 " * 7)))
-    assert (len(parts) > 1, max(len(own.pcm) / 2 / own.sample_rate for own in parts) < 35) == (True, True)
+    assert (len(parts) > 1, max(len(part.pcm) / 2 / part.sample_rate for part in parts) < 35) == (True, True)
 
 
 def test_a_conversations_config_is_checked_before_anyone_speaks(host):
@@ -154,7 +154,7 @@ def test_a_conversations_config_is_checked_before_anyone_speaks(host):
 
 def test_a_transcript_streams_or_comes_as_subtitles(host, pcm):
     *deltas, done = hear(host, encoded(pcm), stream=True)
-    assert ("".join(own.delta for own in deltas), words(done.text)) == (done.text, words(SENTENCE))
+    assert ("".join(event.delta for event in deltas), words(done.text)) == (done.text, words(SENTENCE))
     assert re.fullmatch(
         rf"1\n00:00:00,000 --> 00:00:0\d,\d{{3}}\n{done.text}\n", hear(host, encoded(pcm), response_format="srt")
     )
@@ -201,9 +201,9 @@ def test_grpc_transcribes_each_utterance_and_whole_files(host, pcm):
         return list(host.stub("Transcription").Transcribe(iter([messages.TranscribeRequest(config=config), *chunks])))
 
     segments = transcribe(pcm + bytes(2 * RATE * 2) + speak(host, OTHER), sample_rate=RATE, language="en")
-    assert [words(own.text) for own in segments] == [words(SENTENCE), words(OTHER)]
+    assert [words(segment.text) for segment in segments] == [words(SENTENCE), words(OTHER)]
     assert segments[1].start == pytest.approx(len(pcm) / 2 / RATE + 2, abs=0.5)
-    assert [words(own.text) for own in transcribe(encoded(pcm), is_file=True)] == [words(SENTENCE)]
+    assert [words(segment.text) for segment in transcribe(encoded(pcm), is_file=True)] == [words(SENTENCE)]
     assert "sample_rate" in status_of(lambda: transcribe(pcm, sample_rate=5))[1]
     no_config = iter([messages.TranscribeRequest(audio=pcm)])
     assert "must be the config" in status_of(lambda: host.stub("Transcription").Transcribe(no_config))[1]

@@ -129,7 +129,10 @@ def test_route(ops, renormalizes):
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
-    x, (stacks, plain) = x.float(), (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
+    x, (stacks, plain) = (
+        x.float(),
+        (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE)),
+    )
     whole, expected = (
         ops.grouped_mlp(x, choices, stacks, Activation()),
         REFERENCE.grouped_mlp(x, choices, plain, Activation()),

@@ -45,7 +45,7 @@ def main():
     dry_runs += [(shapes.GEMMA_2_2B, None, False, False), (both_ways, None, True, False)]
     if "--every-tile" in sys.argv:
         each = [(shapes.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]
-        dry_runs = [(*own, deterministic, True) for own in each for deterministic in (False, True)]
+        dry_runs = [(*model, deterministic, True) for model in each for deterministic in (False, True)]
     for shape, bits, deterministic, has_many in dry_runs:
         worker = meta_worker(replace(shape, vocab_size=128256), deterministic, bits=bits)
         for sequence_ids in [range(1), range(1, 256)][: 1 + has_many]:

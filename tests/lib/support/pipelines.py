@@ -12,9 +12,9 @@ def stable_diffusion():
     pieces = [
         "<|startoftext|>",
         "<|endoftext|>",
-        *(own + end for own in string.ascii_lowercase for end in ("", "</w>")),
+        *(letter + end for letter in string.ascii_lowercase for end in ("", "</w>")),
     ]
-    tokenizer = transformers.CLIPTokenizer({own: at for at, own in enumerate(pieces)}, [], model_max_length=77)
+    tokenizer = transformers.CLIPTokenizer({piece: at for at, piece in enumerate(pieces)}, [], model_max_length=77)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     text = transformers.CLIPTextConfig(vocab_size=len(pieces), bos_token_id=0, eos_token_id=1, **sizes)
     blocks = {"block_out_channels": (8, 16), "norm_num_groups": 4, "layers_per_block": 1}
@@ -41,7 +41,7 @@ def stable_diffusion():
 
 def wan():
     torch.manual_seed(0)
-    pieces = [(own, 0.0) for own in ("<pad>", "</s>", "<unk>", "\u2581", *string.ascii_lowercase)]
+    pieces = [(piece, 0.0) for piece in ("<pad>", "</s>", "<unk>", "\u2581", *string.ascii_lowercase)]
     text = transformers.UMT5Config(vocab_size=len(pieces), d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "freq_dim": 16, "ffn_dim": 32, "num_layers": 1}
     return diffusers.WanPipeline(

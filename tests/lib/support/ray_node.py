@@ -12,9 +12,9 @@ from ray._private.parameter import RayParams
 
 address, head, cpus, folder = sys.argv[1:]
 is_head = head.startswith(f"{address}:")
-own = {"gcs_server_port": int(head.rpartition(":")[2])} if is_head else {"gcs_address": head}
+options = {"gcs_server_port": int(head.rpartition(":")[2])} if is_head else {"gcs_address": head}
 if is_head:  # so that a lost node is noticed in seconds
-    own["_system_config"] = {
+    options["_system_config"] = {
         "health_check_period_ms": 500,
         "health_check_failure_threshold": 4,
         "health_check_timeout_ms": 2000,
@@ -22,6 +22,6 @@ if is_head:  # so that a lost node is noticed in seconds
 Node.start_api_server = lambda *arguments, **options: None
 sizes = {"num_cpus": int(cpus), "num_gpus": 0, "object_store_memory": 100 << 20}
 quiet = {"include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
-node = Node(RayParams(node_ip_address=address, temp_dir=folder, **sizes, **quiet, **own), head=is_head)
+node = Node(RayParams(node_ip_address=address, temp_dir=folder, **sizes, **quiet, **options), head=is_head)
 Path(folder, "ready").touch()
 sys.stdin.read()

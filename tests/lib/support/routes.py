@@ -11,9 +11,11 @@ def assert_routes_match(oracle, result, tie=1e-4):
     Returns the share of choices that are the very same.
     """
     logits, ids = [], torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
-    routers = [own for name, own in oracle.named_modules() if name.endswith((".gate", ".router"))]
+    routers = [module for name, module in oracle.named_modules() if name.endswith((".gate", ".router"))]
     hooks = [
-        router.register_forward_pre_hook(lambda own, inputs: logits.append(inputs[0].flatten(0, -2) @ own.weight.T))
+        router.register_forward_pre_hook(
+            lambda module, inputs: logits.append(inputs[0].flatten(0, -2) @ module.weight.T)
+        )
         for router in routers
     ]
     oracle(ids, logits_to_keep=1)

@@ -77,11 +77,11 @@ def norm(device, dtype):
     ops, weight = new_ops(device, dtype), torch.randn(576)
     for update, bias, scale in ((None, None, 1), (1, None, 1), (1, torch.randn(576), 0.25)):
         residual, update = torch.randn(5, 576) + 1, update and torch.randn(5, 576).to(dtype)
-        ours, own = (
+        ours, device_norm = (
             residual.to(device, copy=True),
             Norm(weight.to(device), 1e-5, None if bias is None else bias.to(device)),
         )
-        normed = ops.norm(ours, None if update is None else update.to(device), own, float(scale))
+        normed = ops.norm(ours, None if update is None else update.to(device), device_norm, float(scale))
         assert_near(
             normed,
             REFERENCE.norm(residual, None if update is None else update.float(), Norm(weight, 1e-5, bias), scale),
@@ -109,7 +109,7 @@ def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, i
     """One expert has more than a tile of rows. A row has the same bits alone."""
     ops = new_ops(device, dtype, deterministic=True, processors=processors)
     x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
-    stacks, plain = (tuple(each.pack_stack(own, bits) for own in members) for each in (ops, REFERENCE))
+    stacks, plain = (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE))
     whole = ops.grouped_mlp(x.to(device), choices.to(device), stacks, Activation())
     assert_near(whole, REFERENCE.grouped_mlp(x.float(), choices, plain, Activation()), dtype, roundings=3)
     few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), stacks, Activation())
@@ -151,7 +151,7 @@ def quantized(device, dtype, bits):
     batch = make_batch([(0, 0, 101)], shuffled_tables(1, 1), torch.arange(101).int()[None])
     restored, weight = ops.embed(matrix, moved(batch, device)).cpu(), torch.cat(parts).float()
     # Another device may break the fit's ties another way, so the errors are compared and not the weights.
-    errors = [(own - weight).norm() for own in (restored, REFERENCE.pack_matrix(parts, bits=bits).weight)]
+    errors = [(rounded - weight).norm() for rounded in (restored, REFERENCE.pack_matrix(parts, bits=bits).weight)]
     assert abs(errors[0] / errors[1] - 1) < 0.01
     for rows in (1, 70):
         assert_near(ops.linear(x[:rows].to(device), matrix), x[:rows].float() @ restored.T + bias.float(), dtype)

@@ -52,7 +52,8 @@ def data_url(image):
 def ask(*contents):
     """One user's message, of texts and PIL images."""
     parts = [
-        {"type": "text", "text": own} if isinstance(own, str) else {"type": "image", "image": own} for own in contents
+        {"type": "text", "text": item} if isinstance(item, str) else {"type": "image", "image": item}
+        for item in contents
     ]
     return [{"role": "user", "content": parts}]
 
