@@ -33,7 +33,7 @@ FIELDS = st.sampled_from(PARAM_NAMES).flatmap(
 
 @pytest.fixture(scope="module")
 def fragile(tiny):
-    with Engine(tiny, max_model_len=LIMIT, max_restarts=0) as engine:
+    with Engine(tiny, max_model_len=LIMIT, max_restarts=0, threads=1) as engine:
         yield engine
 
 
