@@ -26,7 +26,8 @@ from continuo.managers.control_messages import WorkerState
 from continuo.managers.messages import Choice, Request, Sampling, Submit
 
 RUNNING = 256
-MOST_STEP_MS, LEAST_TOKENS_PER_SECOND = 1.5, 50_000
+MAX_STEP_MS = 1.5
+MIN_TOKENS_PER_SECOND = 50_000
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "load_format": "dummy",
@@ -47,7 +48,7 @@ def jobs(count, seed):
 
 
 def step_milliseconds():
-    """Of the steps with every row taken. Requests end and others are admitted all along."""
+    """Returns the time of each step with every row taken. Requests end and others are admitted all along."""
     idle_worker.install()
     settings = load_settings(SETTINGS)
     description, files = fetch(settings)
@@ -56,12 +57,14 @@ def step_milliseconds():
         sampling = Sampling(seed=i, max_tokens=count, stop_token_ids=(2,))
         worker.handle(Submit([Request(prompt_token_ids=prompt, choices=[Choice(i)], sampling=sampling)]))
     gc.freeze()  # as the worker process does
-    times, running = [], 0
+    times = []
+    running = 0
     while worker.has_work:
         began = time.perf_counter()
         report = worker.step()
         elapsed = time.perf_counter() - began
-        running = report.stats.running + len(report.endings) if report else running
+        if report:
+            running = report.stats.running + len(report.endings)
         if running == RUNNING:
             times.append(1000 * elapsed)
     return times
@@ -86,12 +89,11 @@ def main():
     slack = parser.parse_args().slack
     rate = statistics.median(tokens_per_second())
     times = step_milliseconds()
-    mean, worst = statistics.mean(times), statistics.quantiles(times, n=100)[-1]
-    print(
-        f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MOST_STEP_MS}); 99% within {worst:.2f} ms"
-    )
-    print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {LEAST_TOKENS_PER_SECOND:,})")
-    return mean > MOST_STEP_MS * slack or rate < LEAST_TOKENS_PER_SECOND / slack
+    mean = statistics.mean(times)
+    worst = statistics.quantiles(times, n=100)[-1]
+    print(f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MAX_STEP_MS}); 99% within {worst:.2f} ms")
+    print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {MIN_TOKENS_PER_SECOND:,})")
+    return mean > MAX_STEP_MS * slack or rate < MIN_TOKENS_PER_SECOND / slack
 
 
 if __name__ == "__main__":

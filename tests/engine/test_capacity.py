@@ -3,6 +3,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
+from continuo.configs.errors import BadInputError
 from continuo.configs.settings import EngineSettings
 from continuo.engine.worker.platforms import cpu
 from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
@@ -17,7 +18,9 @@ MIB = 1 << 20
 def test_the_whole_pool_is_usable_and_the_length_shrinks_to_it(tiny, caplog):
     with inline(tiny, kv_cache_tokens=50) as engine:
         (result,) = engine.generate(random_prompt(10), {"ignore_eos": True})
-        assert (engine.max_model_len, len(result.token_ids), result.finish_reason) == (64, 54, "length")
+        assert engine.max_model_len == 64
+        assert len(result.token_ids) == 54
+        assert result.finish_reason == "length"
     assert "max_model_len is 64, not the model's 1024" in caplog.text
 
 
@@ -30,7 +33,7 @@ def test_the_whole_pool_is_usable_and_the_length_shrinks_to_it(tiny, caplog):
     ],
 )
 def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(BadInputError, match=message):
         inline(tiny, **settings)
 
 
@@ -41,14 +44,15 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
 def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
     monkeypatch.setattr(cpu, "free_memory", lambda: free * MIB)
     settings = EngineSettings(model="m")
-    room = cpu.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).kv_cache_budget(None)
-    capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, room)
-    assert (capacity.num_blocks, capacity.max_model_len) == (blocks, fitted)
+    budget = cpu.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).kv_cache_budget(None)
+    capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, budget)
+    assert capacity.num_blocks == blocks
+    assert capacity.max_model_len == fitted
 
 
 def test_weights_beyond_free_memory_are_refused_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(cpu, "free_memory", lambda: 1000)
-    with pytest.raises(ValueError, match=r"the weights need .* 16-bit --dtype or --quantization"):
+    with pytest.raises(BadInputError, match=r"the weights need .* 16-bit --dtype or --quantization"):
         inline(tiny)
 
 
@@ -79,7 +83,8 @@ def test_a_containers_limits_are_respected(tmp_path, files):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert (usable_cores(tmp_path), free_memory(tmp_path)) == (1, 500)
+    assert usable_cores(tmp_path) == 1
+    assert free_memory(tmp_path) == 500
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")

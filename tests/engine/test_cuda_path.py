@@ -51,8 +51,14 @@ def qwen3(tmp_path_factory):
 
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_model_gives_the_references_tokens_with_padding_and_overlap(qwen3, monkeypatch, caplog, deterministic):
-    replayed, call = [], graphs.BucketedForward.__call__
-    monkeypatch.setattr(graphs.BucketedForward, "__call__", lambda self, b: replayed.append(b.sizes) or call(self, b))
+    call = graphs.BucketedForward.__call__
+    replayed = []
+
+    def recording_call(forward, batch):
+        replayed.append(batch.sizes)
+        return call(forward, batch)
+
+    monkeypatch.setattr(graphs.BucketedForward, "__call__", recording_call)
     ours = tokens(qwen3, kernels="triton", async_scheduling=True, deterministic=deterministic)
     assert ours == tokens(qwen3, kernels="reference")
     assert (3, 3, 3) in replayed[1:]  # padded to 4; the first is start-up's own check
@@ -61,7 +67,8 @@ def test_a_model_gives_the_references_tokens_with_padding_and_overlap(qwen3, mon
 
 @pytest.mark.slow
 def test_quantised_weights_and_drafts_give_the_references_tokens_too(qwen3):
-    prompt, params = [5, 6] * 4, {"max_tokens": 8, "seed": 1, "logit_bias": {5: 9, 6: 9}}
+    prompt = [5, 6] * 4
+    params = {"max_tokens": 8, "seed": 1, "logit_bias": {5: 9, 6: 9}}
     options = {"dtype": "float32", "quantization": "int4", "max_num_batched_tokens": 4, "max_num_seqs": 1}
     with inline(qwen3, kernels="reference", **options) as engine:
         expected = engine.generate(prompt, params)[0].token_ids
@@ -120,8 +127,12 @@ def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, c
     events = []
 
     def start_download(samples):
+        def wait():
+            events.append("wait")
+            return np.zeros(samples.shape, np.int32)
+
         events.append("copy")
-        return lambda: events.append("wait") or np.zeros(samples.shape, np.int32)
+        return wait
 
     monkeypatch.setattr(sampler, "start_download", start_download)
     monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: events.append(kernel.fn.__name__))
@@ -134,13 +145,9 @@ def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, c
             submit(worker, [3], top_k=5, top_p=0.5, logit_bias={1: 1.0}, min_tokens=2, stop_token_ids=(7,), logprobs=2)
         events.clear()
         with NoBlockingUploads():
-            assert len(worker.step().token_ids) == 3 + (step > 10)
-        assert [event for event in events if event in ("embed", "wait", "pick", "copy")] == [
-            "embed",
-            "wait",
-            "pick",
-            "copy",
-        ]
+            assert len(worker.step().token_ids) == (4 if step > 10 else 3)
+        milestones = ["embed", "wait", "pick", "copy"]
+        assert [event for event in events if event in milestones] == milestones
         assert events[-4:] == ["wait", "adjust", "pick", "copy"]
 
 
@@ -186,9 +193,16 @@ def test_a_model_that_does_not_fit_gets_the_numbers_and_the_flags(gpu, working_g
 
 
 def test_the_profiling_pass_runs_every_row_and_the_whole_budget(tiny, monkeypatch):
-    sizes, forward, room = [], builder.ModelRunner.forward, cpu.CpuPlatform.kv_cache_budget
-    monkeypatch.setattr(cpu.CpuPlatform, "kv_cache_budget", lambda self, step: room(self, step()))
-    monkeypatch.setattr(builder.ModelRunner, "forward", lambda self, s: sizes.append(s.counts) or forward(self, s))
+    forward = builder.ModelRunner.forward
+    budget = cpu.CpuPlatform.kv_cache_budget
+    sizes = []
+
+    def recording_forward(runner, step):
+        sizes.append(step.counts)
+        return forward(runner, step)
+
+    monkeypatch.setattr(cpu.CpuPlatform, "kv_cache_budget", lambda platform, profile: budget(platform, profile()))
+    monkeypatch.setattr(builder.ModelRunner, "forward", recording_forward)
     inline(tiny, max_num_seqs=7, max_num_batched_tokens=100).close()
     assert [(len(counts), counts.sum()) for counts in sizes] == [(7, 100)]
 

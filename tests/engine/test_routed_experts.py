@@ -26,9 +26,9 @@ def expected(mixtral):
 
 
 def assert_same(results, expected):
-    for ours, theirs in zip(results, expected, strict=True):
-        assert ours.token_ids == theirs.token_ids
-        np.testing.assert_array_equal(ours.routed_experts, theirs.routed_experts)
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.token_ids == wanted.token_ids
+        np.testing.assert_array_equal(result.routed_experts, wanted.routed_experts)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral"])
@@ -39,7 +39,8 @@ def test_they_are_those_of_transformers_and_change_no_answer(tmp_path, family):
         others = plain.generate(PROMPTS, ASKS | {"logprobs": 1, "return_routed_experts": False})
     for result, other in zip(results, others, strict=True):
         assert_routes_match(load_oracle(model), result)
-        assert (result.logprobs, other.routed_experts) == (other.logprobs, None)
+        assert result.logprobs == other.logprobs
+        assert other.routed_experts is None
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,8 @@ def test_they_are_those_of_transformers_and_change_no_answer(tmp_path, family):
     ids=["preemption", "speculation"],
 )
 def test_they_are_the_same_whatever_the_scheduler_does(mixtral, expected, settings):
-    if drafts := "speculative_config" in settings:
+    drafts = "speculative_config" in settings
+    if drafts:
         settings = {"speculative_config": settings["speculative_config"] | {"model": mixtral, "quantization": "int4"}}
     with inline(mixtral, **ON, **settings) as engine:
         engine.generate(PROMPTS[2], {"max_tokens": 1})  # it does not ask, and its blocks are hit below
@@ -64,10 +66,11 @@ def test_they_are_the_same_whatever_the_scheduler_does(mixtral, expected, settin
 def test_their_rows_follow_the_output_to_its_end(mixtral, expected):
     whole = expected[2]
     with inline(mixtral, **ON) as engine:
-        stop = next(text for own in whole.token_ids[5:] if (text := engine.detokenize([own])).isascii() and text)
+        texts = (engine.detokenize([token_id]) for token_id in whole.token_ids[5:])
+        stop = next(text for text in texts if text and text.isascii())
         cases = [{"stop": stop}, {"stop_token_ids": whole.token_ids[3:4]}, {"max_tokens": 1}, {"max_tokens": 0, "n": 2}]
-        for own in cases:
-            for output in engine.generate(PROMPTS[2], ASKS | own)[0].outputs:
+        for case in cases:
+            for output in engine.generate(PROMPTS[2], ASKS | case)[0].outputs:
                 assert len(output.token_ids) < 30
                 np.testing.assert_array_equal(output.routed_experts, whole.routed_experts[: 69 + len(output.token_ids)])
         assert engine.generate([5], ASKS | {"max_tokens": 0})[0].routed_experts.shape == (0, 2, 2)
@@ -75,7 +78,8 @@ def test_their_rows_follow_the_output_to_its_end(mixtral, expected):
             stream = session.stream(PROMPTS[2], ASKS | {"max_tokens": 900})
             next(stream)
             cancelled = session.cancel()
-            assert (cancelled.finish_reason, len(cancelled.routed_experts)) == ("abort", 69 + len(cancelled.token_ids))
+            assert cancelled.finish_reason == "abort"
+            assert len(cancelled.routed_experts) == 69 + len(cancelled.token_ids)
             np.testing.assert_array_equal(list(stream)[-1].routed_experts, cancelled.routed_experts)
             assert_routes_match(load_oracle(mixtral), session.generate([7, 8], ASKS))
 
@@ -108,8 +112,8 @@ def test_asking_in_vain_is_explained(tiny, mixtral, engine, monkeypatch):
     with pytest.raises(ValueError, match="needs a generating mixture of experts"):
         inline(tiny, **ON)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    with inline(mixtral, **ON) as own:
+    with inline(mixtral, **ON) as recording:
         with pytest.raises(ValueError, match='true, false or "ray"'):
-            own.generate([5], {"return_routed_experts": "yes"})
+            recording.generate([5], {"return_routed_experts": "yes"})
         with pytest.raises(ValueError, match=r"no Ray cluster.*--ray-address"):
-            own.generate([5], {"return_routed_experts": "ray"})
+            recording.generate([5], {"return_routed_experts": "ray"})

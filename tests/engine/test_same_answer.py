@@ -8,8 +8,8 @@ from support.engines import answers, assert_drained, inline, random_prompt, stat
 SHARED = random_prompt(270)
 PROMPTS = [random_prompt(1), random_prompt(32, 1), SHARED, SHARED + random_prompt(9, 2), random_prompt(100, 3)]
 PARAMS = [
-    {"max_tokens": 70, "ignore_eos": True, "logprobs": 3, "seed": seed, **own}
-    for seed, own in enumerate(
+    {"max_tokens": 70, "ignore_eos": True, "logprobs": 3, "seed": seed, **options}
+    for seed, options in enumerate(
         [
             {"temperature": 0},
             {"n": 3, "top_k": 30, "top_p": 0.9},
@@ -51,7 +51,8 @@ def test_batched_chunked_and_on_any_threads(tiny, baseline, threads, overlap, ch
 def test_with_a_warm_cache(tiny, baseline):
     settings, expected = baseline
     with inline(tiny, **settings) as engine:
-        cold, warm = engine.generate(PROMPTS, PARAMS), engine.generate(PROMPTS, PARAMS)
+        cold = engine.generate(PROMPTS, PARAMS)
+        warm = engine.generate(PROMPTS, PARAMS)
     assert [result.num_cached_tokens for result in cold] == [0, 0, 0, 256, 0]
     assert [result.num_cached_tokens for result in warm] == [0, 16, 256, 272, 96]
     assert answers(warm) == expected

@@ -11,8 +11,8 @@ from support.engines import answers, assert_drained, inline, random_prompt, stat
 FEW = dict.fromkeys(range(10, 13), 7.0)  # so few likely tokens that lookups are often right, and often wrong
 PROMPTS = [random_prompt(1), random_prompt(40, 1) * 2, random_prompt(31, 2), random_prompt(150, 3)]
 PARAMS = [
-    {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "seed": seed, "logit_bias": FEW, **own}
-    for seed, own in enumerate(
+    {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "seed": seed, "logit_bias": FEW, **options}
+    for seed, options in enumerate(
         [
             {"temperature": 0},
             {"n": 2, "top_k": 30, "top_p": 0.9, "temperature": 0.5},
@@ -24,13 +24,13 @@ PARAMS = [
 
 
 @pytest.fixture(scope="module")
-def stranger(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("stranger"), "qwen3", num_hidden_layers=1, head_dim=16)
+def unrelated(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("unrelated"), "qwen3", num_hidden_layers=1, head_dim=16)
 
 
-@pytest.fixture(params=["ngram", "a near copy", "a stranger"])
-def config(request, tiny, stranger):
-    configs = {"a near copy": {"model": tiny, "quantization": "int4"}, "a stranger": {"model": stranger}}
+@pytest.fixture(params=["ngram", "a near copy", "an unrelated model"])
+def config(request, tiny, unrelated):
+    configs = {"a near copy": {"model": tiny, "quantization": "int4"}, "an unrelated model": {"model": unrelated}}
     return configs.get(request.param, {"method": "ngram", "prompt_lookup_min": 1})
 
 
@@ -72,27 +72,31 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(tiny, settings):
         assert stats(engine).accepted_drafts == stats(engine).drafted_tokens > 100
 
 
-def test_refused_drafts_become_rare(tiny, stranger):
-    with inline(tiny, speculative_config={"model": stranger}) as engine:
+def test_refused_drafts_become_rare(tiny, unrelated):
+    with inline(tiny, speculative_config={"model": unrelated}) as engine:
         engine.generate("the", {"max_tokens": 1000, "ignore_eos": True, "temperature": 0})
         assert 0 < stats(engine).drafted_tokens < 30
 
 
 def test_a_draft_model_reads_a_long_prompt_bit_by_bit_and_only_if_that_can_pay(tiny, monkeypatch):
-    read, run = [], DraftModel._run
-    monkeypatch.setattr(
-        DraftModel,
-        "_run",
-        lambda self, own, ends: read.append(ends[0] - self._num_computed_tokens(own[0])) or run(self, own, ends),
-    )
-    config, params = {"model": tiny, "quantization": "int4"}, {"logit_bias": {9: 100}}
+    run = DraftModel._run
+    processed = []
+
+    def counting_run(draft_model, sequences, ends):
+        processed.append(ends[0] - draft_model._num_computed_tokens(sequences[0]))
+        return run(draft_model, sequences, ends)
+
+    monkeypatch.setattr(DraftModel, "_run", counting_run)
+    config = {"model": tiny, "quantization": "int4"}
+    params = {"logit_bias": {9: 100}}
     with inline(tiny, speculative_config=config, max_num_batched_tokens=64) as engine:
         engine.generate(random_prompt(900), params | {"max_tokens": 8})
-        assert not read
+        assert not processed
         engine.generate(random_prompt(900), {"logit_bias": {9: 50, EOS: 100}, "min_tokens": 25})
-        assert max(read) <= 64 + 7 < 900 < sum(read)
+        assert max(processed) <= 64 + 7
+        assert sum(processed) > 900
         before = stats(engine).accepted_drafts
-        engine.generate("the", params | {"max_tokens": 40})  # the long prompt's debt does not stop this one
+        engine.generate("the", params | {"max_tokens": 40})  # the long prompt's cost does not stop this one
         assert stats(engine).accepted_drafts > before + 20
 
 
@@ -108,7 +112,8 @@ def test_a_full_batch_gets_no_drafts(tiny):
 def test_across_processes_to_the_end_of_the_context(tiny):
     with Engine(tiny, max_model_len=50, speculative_config=f'{{"model": "{tiny}"}}') as engine:
         (result,) = engine.generate([9] * 9, {"logit_bias": {9: 100}})
-        assert (result.token_ids, result.finish_reason) == ([9] * 41, "length")
+        assert result.token_ids == [9] * 41
+        assert result.finish_reason == "length"
         assert stats(engine).accepted_drafts > 0
 
 

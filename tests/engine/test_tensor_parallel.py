@@ -25,14 +25,14 @@ from support.threaded_ranks import on_ranks
 
 PROMPTS = [random_prompt(length, length) for length in (1, 20, 90)]
 PARAMS = [
-    {"max_tokens": 6, "ignore_eos": True, "logprobs": 1, **own}
-    for own in ({"temperature": 0}, {"seed": 1, "n": 2, "prompt_logprobs": 0}, {"seed": 2, "top_p": 0.9})
+    {"max_tokens": 6, "ignore_eos": True, "logprobs": 1, **options}
+    for options in ({"temperature": 0}, {"seed": 1, "n": 2, "prompt_logprobs": 0}, {"seed": 2, "top_p": 0.9})
 ]
 NORM = {"model.norm.weight": torch.linspace(0.5, 2, 72)}
 
 
 def everything(engine, rank=0):
-    return [(own.outputs, own.prompt_logprobs) for own in engine.generate(PROMPTS, PARAMS)]
+    return [(result.outputs, result.prompt_logprobs) for result in engine.generate(PROMPTS, PARAMS)]
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,12 @@ def test_a_rank_packs_only_its_share(tiny, monkeypatch):
         packed.append(sum(part.numel() for part in parts))
         return usual(ops, parts, *others, **options)
 
-    packed, usual = [], CpuOps.pack_matrix
+    packed = []
+    usual = CpuOps.pack_matrix
     monkeypatch.setattr(CpuOps, "pack_matrix", pack)
     inline(tiny).close()
-    whole, packed[:] = sum(packed), []
+    whole = sum(packed)
+    packed.clear()
     on_ranks(monkeypatch, 2, lambda engine, rank: None, tiny)
     assert whole <= sum(packed) < 1.01 * whole
 
@@ -97,17 +99,21 @@ def test_spawned_ranks_update_together_and_outlive_the_loss_of_one(tiny):
     long = {"max_tokens": 60, "seed": 1, "n": 4, "ignore_eos": True}
     with inline(tiny) as alone, Engine(tiny, tensor_parallel_size=2) as engine:
         assert everything(engine) == everything(alone)
-        for own in (alone, engine):
-            own.sleep(), own.update_weights(NORM), own.wake()
+        for updated in (alone, engine):
+            updated.sleep()
+            updated.update_weights(NORM)
+            updated.wake()
         grammar = {"regex": "[a-z]{9}", "seed": 1}
         assert answers(engine.generate([5], grammar)) == answers(alone.generate([5], grammar))
-        stream, processes = engine.stream([5], long), children(engine)
+        stream = engine.stream([5], long)
+        processes = children(engine)
         deltas = [next(stream)]
         processes["worker rank 1"].kill()
         deltas += stream
         for output in alone.generate([5], long)[0].outputs:
-            assert [own.token_ids[0] for own in deltas if own.index == output.index] == output.token_ids
-        assert (engine.client.restarts, all(map(is_gone, processes.values()))) == (1, True)
+            assert [delta.token_ids[0] for delta in deltas if delta.index == output.index] == output.token_ids
+        assert engine.client.restarts == 1
+        assert all(map(is_gone, processes.values()))
         assert_drained(engine)
 
 
@@ -119,16 +125,18 @@ def test_ranks_at_different_speeds_get_the_same_results(tiny, monkeypatch):
             engine.generate([5], {"top_p": 7})
         session = engine.session()
         stream = session.stream([5], {"ignore_eos": True})
-        next(stream), time.sleep(0.1 * (1 - rank))
+        next(stream)
+        time.sleep(0.1 * (1 - rank))
         cancelled = session.cancel()
         with pytest.raises(ValueError, match="different weights"):
-            engine.update_weights({name: own * rank for name, own in NORM.items()})
+            engine.update_weights({name: tensor * rank for name, tensor in NORM.items()})
         engine.update_weights(NORM)
         return results, cancelled, session.generate(None, {"max_tokens": 3})
 
     first, second = on_ranks(monkeypatch, 2, work, tiny)
     assert first == second
-    assert (first[1].finish_reason, first[2].weight_version) == ("abort", 1)
+    assert first[1].finish_reason == "abort"
+    assert first[2].weight_version == 1
 
 
 def test_an_error_on_one_rank_ends_them_all(tiny, monkeypatch):
@@ -142,13 +150,16 @@ def test_an_error_on_one_rank_ends_them_all(tiny, monkeypatch):
         engine.generate([5])
 
     def forward(runner, step):
-        return usual(runner, step) if threading.current_thread() not in broken else {}["a kernel"]
+        if threading.current_thread() in broken:
+            raise KeyError("a kernel")
+        return usual(runner, step)
 
     assert "different calls" in messages(lambda engine, rank: engine.generate([5 + rank]))[0]
     assert "rank 1 has closed" in messages(lambda engine, rank: engine.generate([5 // (1 - rank)]))[0]
     assert "different values of max_num_seqs" in messages(everything, max_num_seqs=lambda rank: 1 + rank)[0]
     assert "rank 1: " in messages(everything, lora_modules=lambda rank: "a=/nowhere" if rank else None)[0]
-    broken, usual = [], ModelRunner.forward
+    broken = []
+    usual = ModelRunner.forward
     monkeypatch.setattr(ModelRunner, "forward", forward)
     assert "rank 1: KeyError('a kernel')" in messages(breaks)[0]
 
@@ -161,7 +172,9 @@ def run_trainer(model, folder, jobs):
     assert done.returncode == 0, done.stderr[-3000:]
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second
-    assert (first["ranks"], first["children"], first["choice"] in ("fox", "dog")) == (2, 0, True)
+    assert first["ranks"] == 2
+    assert first["children"] == 0
+    assert first["choice"] in ("fox", "dog")
     return first["tokens"]
 
 
@@ -175,8 +188,8 @@ def test_a_trainer_under_torchrun(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_granite_on_two_ranks(tmp_path):
-    granite, jobs = "ibm-granite/granite-3.1-1b-a400m-instruct", [["The capital of France", "def fib(n):"], PARAMS[0]]
-    jobs[1] = jobs[1] | {"max_tokens": 32}
+    granite = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    jobs = [["The capital of France", "def fib(n):"], PARAMS[0] | {"max_tokens": 32}]
     with inline(granite, dtype="float32") as alone:
         expected = alone.generate(*jobs)
     with Engine(granite, dtype="float32", tensor_parallel_size=2) as engine:
@@ -187,7 +200,8 @@ def test_granite_on_two_ranks(tmp_path):
 @pytest.mark.parametrize("ending", ["signal", pytest.param("lost rank", marks=pytest.mark.slow)])
 def test_a_server_under_torchrun_listens_on_rank_0(tiny, engine, ending):
     with ServerProcess(tiny, "--port", 0, launcher=[*torchrun(2), "-m", "continuo"]) as server:
-        url, ranks = server.wait_for_url(), psutil.Process(server.process.pid).children()
+        url = server.wait_for_url()
+        ranks = psutil.Process(server.process.pid).children()
         try:
             reply = httpx.post(f"{url}/v1/completions", json={"prompt": PROMPTS[1], "seed": 1}, timeout=60).json()
             assert reply["choices"][0]["text"] == engine.generate(PROMPTS[1], {"seed": 1, "max_tokens": 16})[0].text
@@ -195,9 +209,10 @@ def test_a_server_under_torchrun_listens_on_rank_0(tiny, engine, ending):
             if ending == "signal":
                 server.process.send_signal(signal.SIGTERM)
             else:
-                next(own for own in ranks if own.environ()["RANK"] == "1").kill()
+                next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
             wait_until(lambda: all(map(is_gone, ranks)), 20)
             assert ending != "signal" or "the engine failed" not in server.log
         finally:
-            for rank in filter(lambda own: not is_gone(own), ranks):
-                rank.kill()
+            for rank in ranks:
+                if not is_gone(rank):
+                    rank.kill()

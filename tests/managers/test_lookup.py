@@ -20,7 +20,8 @@ def by_definition(tokens, lengths, count):
 )
 def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, shortest, count):
     request = Request(prompt_token_ids=tokens, choices=[], sampling=Sampling(seed=0, max_tokens=9))
-    sequence, lengths = Sequence(request, Choice(0), 0), range(shortest, 5)
+    sequence = Sequence(request, Choice(0), 0)
+    lengths = range(shortest, 5)
     expected = by_definition(tokens, lengths, count)
     assert PromptLookup(lengths).propose([(sequence, count)]) == [expected]
     assert PromptLookup(lengths).can_propose(sequence) == bool(expected)

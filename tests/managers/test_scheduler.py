@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from continuo.configs.limits import blocks_for
 from continuo.managers.messages import Choice, Request, Sampling
 from continuo.managers.scheduler.scheduler import Scheduler
+from continuo.managers.scheduler.sequence import full_block_hashes
 from continuo.managers.speculation.speculator import Speculator
 from support.fake_runner import STOP, FakeRunner, next_token, plain_worker
 
@@ -43,19 +44,26 @@ class Guesser:
     def guess(self, sequence, count):
         tokens = sequence.token_ids.tolist()
         for _ in range(count):
-            tokens.append(
-                next_token(tokens, sequence.sampling.seed, sequence.choice_index) + (len(tokens) % self.period == 0)
-            )
+            right = next_token(tokens, sequence.sampling.seed, sequence.choice_index)
+            tokens.append(right + 1 if len(tokens) % self.period == 0 else right)
         return tokens[-count:]
 
 
 class Harness:
-    def __init__(self, num_blocks=64, seats=8, budget=256, caching=True, overlap=False, wrong_every=None):
-        self.scheduler, self.runner = Scheduler(num_blocks, seats, budget, caching), FakeRunner(seats, budget)
-        speculator = wrong_every and Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40), budget)
-        self.worker = plain_worker(self.scheduler, self.runner, overlap, speculator, 2 * seats + 40 * bool(speculator))
-        self.outputs, self.endings, self.cached = defaultdict(list), {}, defaultdict(int)
-        self.stats, self.next_id = None, 0
+    def __init__(self, num_blocks=64, max_num_seqs=8, budget=256, caching=True, overlap=False, wrong_every=None):
+        self.scheduler = Scheduler(num_blocks, max_num_seqs, budget, caching)
+        self.runner = FakeRunner(max_num_seqs, budget)
+        speculator = None
+        max_samples = 2 * max_num_seqs
+        if wrong_every:
+            speculator = Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40), budget)
+            max_samples += 40
+        self.worker = plain_worker(self.scheduler, self.runner, overlap, speculator, max_samples)
+        self.outputs = defaultdict(list)
+        self.endings = {}
+        self.cached = defaultdict(int)
+        self.stats = None
+        self.next_id = 0
 
     def add(self, prompt, max_tokens=4, n=1, stop=(), **fields):
         choices = [Choice(self.next_id + i, i) for i in range(n)]
@@ -79,7 +87,9 @@ class Harness:
         for _ in range(20_000):
             self.step()
             if not self.scheduler.has_work:
-                assert (self.stats.running, self.stats.waiting, self.stats.blocks_in_use) == (0, 0, 0)
+                assert self.stats.running == 0
+                assert self.stats.waiting == 0
+                assert self.stats.blocks_in_use == 0
                 return
         pytest.fail("the scheduler makes no progress")
 
@@ -93,7 +103,7 @@ LONGEST = 96
 new_requests = st.fixed_dictionaries(
     {
         "prompt": st.builds(
-            lambda family, shared, own: [family] * shared + own,
+            lambda family, shared, rest: [family] * shared + rest,
             st.integers(1, 2),
             st.sampled_from([0, 15, 16, 31, 32, 47]),
             st.lists(st.integers(1, 2), min_size=1, max_size=9),
@@ -113,17 +123,18 @@ new_requests = st.fixed_dictionaries(
         st.tuples(new_requests, st.integers(0, 12), st.none() | st.integers(0, 30)), min_size=1, max_size=10
     ),
     spare_blocks=st.sampled_from([0, 1, 4, 50]),
-    seats=st.integers(1, 8),
+    max_num_seqs=st.integers(1, 8),
     budget=st.sampled_from([1, 5, 16, 33, 256]),
     caching=st.booleans(),
     overlap=st.booleans(),
     wrong_every=st.sampled_from([None, None, 1, 3, 11, 1000]),
 )
 def test_every_mix_gives_the_same_tokens_and_leaks_nothing(
-    events, spare_blocks, seats, budget, caching, overlap, wrong_every
+    events, spare_blocks, max_num_seqs, budget, caching, overlap, wrong_every
 ):
-    harness = Harness(blocks_for(LONGEST) + spare_blocks, seats, budget, caching, overlap, wrong_every)
-    requests, aborted = [], set()
+    harness = Harness(blocks_for(LONGEST) + spare_blocks, max_num_seqs, budget, caching, overlap, wrong_every)
+    requests = []
+    aborted = set()
     for fields, steps, victim in events:
         requests.append(harness.add(**fields))
         for _ in range(steps):
@@ -134,7 +145,8 @@ def test_every_mix_gives_the_same_tokens_and_leaks_nothing(
     harness.finish()
     for request in requests:
         for choice in request.choices:
-            expected, output = expected_output(request, choice), harness.outputs[choice.sequence_id]
+            expected = expected_output(request, choice)
+            output = harness.outputs[choice.sequence_id]
             if harness.endings[choice.sequence_id].reason == "abort":
                 assert choice.sequence_id in aborted
                 expected = expected[: len(output)]
@@ -164,7 +176,8 @@ def test_caching_can_be_turned_off():
 
 def test_eviction_takes_the_least_recently_used_and_ends_first():
     harness = Harness(num_blocks=6)
-    first, second = [1] * 33, [2] * 33
+    first = [1] * 33
+    second = [2] * 33
     for prompt in (first, second, first, [3] * 33):
         harness.hit(prompt)
     assert harness.hit(first) == 32
@@ -175,8 +188,8 @@ def test_eviction_takes_the_least_recently_used_and_ends_first():
 @pytest.mark.parametrize("budget", [24, 512])
 def test_a_new_prefix_is_computed_once(budget, overlap):
     harness = Harness(budget=budget, overlap=overlap)
-    for own in range(6):
-        harness.add([*range(64), own], max_tokens=1)
+    for last in range(6):
+        harness.add([*range(64), last], max_tokens=1)
     harness.finish()
     assert harness.runner.computed == 64 + 6
 
@@ -197,7 +210,8 @@ def test_running_streams_move_while_a_long_prompt_is_read():
     harness.add(range(300), priority=-1)
     for _ in range(10):
         harness.step()
-    assert (len(harness.outputs[0]), harness.outputs[1]) == (11, [])
+    assert len(harness.outputs[0]) == 11
+    assert harness.outputs[1] == []
 
 
 def test_the_oldest_advances_in_every_step_under_pressure():
@@ -212,21 +226,22 @@ def test_the_oldest_advances_in_every_step_under_pressure():
 
 
 def test_a_lower_priority_value_runs_first():
-    harness = Harness(seats=1)
+    harness = Harness(max_num_seqs=1)
     for priority in (2, 0, 1, 0):
         harness.add([1, 2], priority=priority)
     harness.finish()
     assert list(harness.endings) == [1, 3, 2, 0]
 
 
-@pytest.mark.parametrize("scarce", [{"seats": 1}, {"num_blocks": 2}])
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_blocks": 2}])
 def test_an_urgent_request_takes_a_running_ones_place(scarce):
     harness = Harness(**scarce)
     harness.add(range(20), max_tokens=10)
     harness.step()
     harness.add([5], priority=-1)
     harness.finish()
-    assert (list(harness.endings), harness.stats.preemptions) == ([1, 0], 1)
+    assert list(harness.endings) == [1, 0]
+    assert harness.stats.preemptions == 1
 
 
 def test_a_request_resumes_from_its_earlier_output():
@@ -238,3 +253,51 @@ def test_a_request_resumes_from_its_earlier_output():
     resumed.scheduler.add(msgspec.structs.replace(request, choices=[choice]))
     resumed.finish()
     assert resumed.outputs[0] == whole.outputs[0][5:]
+
+
+def hashes_of(prompt):
+    request = Request(prompt_token_ids=list(prompt), choices=[], sampling=Sampling(seed=0, max_tokens=1))
+    return full_block_hashes(request, Choice(0), short_length=0)
+
+
+def test_blocks_pinned_for_an_export_are_not_evicted():
+    harness = Harness(num_blocks=6)
+    kv_cache = harness.scheduler.kv_cache
+    harness.hit(range(33))
+    pinned = kv_cache.pin_cached(hashes_of(range(64)))
+    assert len(pinned) == 2
+    for first in range(100, 103):
+        harness.add([first] * 60, max_tokens=1)
+        harness.step()
+    assert len(harness.endings) == 4
+    kv_cache.unpin(pinned)
+    assert harness.hit(range(33)) == 32
+
+
+def test_imported_blocks_are_matched_only_once_they_are_filled():
+    kv_cache = Harness().scheduler.kv_cache
+    hashes = hashes_of(range(48))
+    abandoned = kv_cache.allocate_for_import(hashes, keep_free=0)
+    kv_cache.unpin(abandoned.blocks)
+    assert kv_cache.pin_cached(hashes) == []
+    filled = kv_cache.allocate_for_import(hashes[:2], keep_free=0)
+    kv_cache.cache_imported(filled.blocks, hashes[:2])
+    longer = kv_cache.allocate_for_import(hashes, keep_free=0)
+    assert longer.num_cached == 2
+    assert longer.blocks[:2] == filled.blocks
+    kv_cache.unpin(filled.blocks)
+    kv_cache.unpin(longer.blocks)
+    assert kv_cache.num_free_blocks == kv_cache.num_blocks
+
+
+def test_an_import_preempts_only_less_urgent_sequences_and_does_not_pass_waiting_ones():
+    harness = Harness(num_blocks=4)
+    scheduler = harness.scheduler
+    harness.add([1] * 20, max_tokens=10)
+    harness.step()
+    assert scheduler.admit_import(hashes_of(range(32)), priority=0) is None  # it would leave no block to grow by
+    assert scheduler.stats().preemptions == 0
+    assert len(scheduler.admit_import(hashes_of(range(32)), priority=-1).blocks) == 2
+    assert scheduler.stats().preemptions == 1
+    assert scheduler.admit_import(hashes_of(range(50, 66)), priority=0) is None
+    assert scheduler.admit_import(hashes_of(range(50, 66)), priority=-1) is not None

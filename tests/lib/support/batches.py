@@ -47,10 +47,13 @@ def sample(ops, logits, sequence=(0,), prompt_length=1, seeds=None, allowed=None
 
     `allowed` has, for each row, a list of tokens or None. `following` is what the row holds after `sequence`.
     """
-    rows, length = len(logits), len(sequence)
+    rows = len(logits)
+    length = len(sequence)
     sampler = Sampler(rows, rows, ops.device)
     samplings = [Sampling(seed=seed, max_tokens=1, **params) for seed in seeds or range(rows)]
-    sampler.admit([Admission(row, np.array(sequence), prompt_length, 0, s) for row, s in enumerate(samplings)])
+    sampler.admit(
+        [Admission(row, np.array(sequence), prompt_length, 0, sampling) for row, sampling in enumerate(samplings)]
+    )
     token_ids = ints([*sequence, following]).repeat(rows, 1)
     batch = make_batch([(row, length - 1, length) for row in range(rows)], shuffled_tables(1, 1), token_ids)
     batch = moved(batch, ops.device)
@@ -73,7 +76,7 @@ def check_masks_and_scores(ops, reference, logits):
     bans = {"min_tokens": 5, "stop_token_ids": (0, 31, 32, last), "logit_bias": {7: 100.0}, "repetition_penalty": 1.5}
     cases = [{"allowed": allowed, "temperature": 0}, {"allowed": allowed, "top_k": 9, **bans}]
     for case in (*cases, {"prompt_length": 2, "following": 31, **bans}):
-        ours, expected = (sample(each, logits, logprobs=2, **case) for each in (ops, reference))
+        ours, expected = (sample(backend, logits, logprobs=2, **case) for backend in (ops, reference))
         for field in ("token_id", "rank", "top_ids"):
             assert ours[field].tolist() == expected[field].tolist(), f"{field} with {case}"
         assert ours["token_id"][0] in allowed[0]
@@ -98,7 +101,8 @@ def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN):
     for spans in chunks:
         batch = make_batch(spans, tables)
         places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
-        x, batch = qkv[batch.token_rows, batch.positions].to(ops.device), moved(batch, ops.device)
+        x = qkv[batch.token_rows, batch.positions].to(ops.device)
+        batch = moved(batch, ops.device)
         ops.rope_and_cache(x, rope.to(ops.device), cache, batch, norm)
         outputs |= dict(zip(places, ops.attention(x, cache, batch, kind).cpu(), strict=True))
     return torch.stack([outputs[place] for place in sorted(outputs)])

@@ -19,22 +19,26 @@ def next_token(tokens, seed, choice):
 
 
 def plain_worker(scheduler, runner, overlap, speculator=None, max_samples=256):
-    """One that takes no grammar."""
-    intake = PendingRequests(scheduler, GrammarMasker(scheduler, 1 << 18, None), None)
-    return StepLoop(scheduler, intake, PromptLogprobs(scheduler, max_samples), runner, overlap, speculator)
+    """Returns a step loop that takes no grammar."""
+    pending = PendingRequests(scheduler, GrammarMasker(scheduler, 1 << 18, None), None)
+    return StepLoop(scheduler, pending, PromptLogprobs(scheduler, max_samples), runner, overlap, speculator)
 
 
 class FakeRunner:
     """A slot holds a digest of the whole prefix that it was computed from."""
 
-    def __init__(self, seats, budget):
-        self.seats, self.budget = seats, budget
-        self.admitted, self.tokens, self.tables, self.slots = {}, {}, defaultdict(dict), {}
+    def __init__(self, max_num_seqs, budget):
+        self.max_num_seqs = max_num_seqs
+        self.budget = budget
+        self.admitted = {}
+        self.tokens = {}
+        self.tables = defaultdict(dict)
+        self.slots = {}
         self.computed = 0
 
     def forward(self, step):
         assert 0 < step.counts.min() <= step.counts.sum() <= self.budget
-        assert len(set(step.rows.tolist())) <= self.seats
+        assert len(set(step.rows.tolist())) <= self.max_num_seqs
         return None, self.run(step)
 
     def sample(self, step, batch, result, masks):
@@ -42,10 +46,11 @@ class FakeRunner:
 
     def run(self, step):
         for admission in step.admissions:
-            self.admitted[admission.row], self.tokens[admission.row] = admission, admission.token_ids.tolist()
+            self.admitted[admission.row] = admission
+            self.tokens[admission.row] = admission.token_ids.tolist()
             self.tables[admission.row].clear()
-        for row, place, block in step.new_blocks.tolist():
-            self.tables[row][place] = block
+        for row, index, block in step.new_blocks.tolist():
+            self.tables[row][index] = block
         work = list(zip(step.rows.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
         drafts = [-1] * len(work) if step.drafts is None else step.drafts.tolist()
         # Reads come first: only a draft may rely on this very step's writes.
