@@ -22,7 +22,7 @@ def run_command(work: Callable[[], CommandResult | None], ranks: RankGroup = SIN
         result = work()
     except _SURVIVABLE as error:
         text = (str(error) or repr(error)).encode(errors="replace").decode()
-        is_bad_input = isinstance(error, BadInputError | InvalidRequestError | ValueError)
+        is_bad_input = isinstance(error, BadInputError | InvalidRequestError)
         if isinstance(error, ValueError) and not is_bad_input:
             logger.exception("a worker's command failed")  # a bug, which its message alone would not locate
         failure = (text, is_bad_input)

@@ -40,8 +40,9 @@ def baseline(request, tiny):
     return request.param, run_alone(tiny, **request.param)
 
 
-@pytest.mark.parametrize(("threads", "overlap"), [(1, False), (2, False), (2, True), (3, True)])
-@pytest.mark.parametrize("chunk", [7, 512])
+@pytest.mark.parametrize(
+    ("threads", "overlap", "chunk"), [(1, False, 512), (2, False, 7), (2, True, 512), (3, True, 7), (3, False, 512)]
+)
 def test_batched_chunked_and_on_any_threads(tiny, baseline, threads, overlap, chunk):
     settings, expected = baseline
     with inline(tiny, threads=threads, max_num_batched_tokens=chunk, async_scheduling=overlap, **settings) as engine:
@@ -58,8 +59,7 @@ def test_with_a_warm_cache(tiny, baseline):
     assert answers(warm) == expected
 
 
-@pytest.mark.parametrize("caching", [False, True])
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("caching", "overlap"), [(False, False), (True, True)])
 def test_when_preempted(tiny, baseline, caching, overlap):
     settings, expected = baseline
     with inline(

@@ -1,5 +1,7 @@
 """Speculation changes no token, and stops where it does not pay."""
 
+import functools
+
 import pytest
 
 from continuo import Engine
@@ -34,6 +36,16 @@ def config(request, tiny, unrelated):
     return configs.get(request.param, {"method": "ngram", "prompt_lookup_min": 1})
 
 
+@pytest.fixture(scope="module")
+def plain_answers(tiny):
+    @functools.cache
+    def answers_with(quantization):
+        with inline(tiny, quantization=quantization) as engine:
+            return answers(engine.generate(PROMPTS, PARAMS))
+
+    return answers_with
+
+
 @pytest.fixture
 def free_drafts(monkeypatch):
     monkeypatch.setattr("continuo.managers.speculation.speculator._ALLOWANCE_PER_STEP", 100)
@@ -52,9 +64,8 @@ def free_drafts(monkeypatch):
     ],
     ids=str,
 )
-def test_tokens_and_logprobs_are_the_same_bits(tiny, config, settings):
-    with inline(tiny, **settings) as plain:
-        expected = answers(plain.generate(PROMPTS, PARAMS))
+def test_tokens_and_logprobs_are_the_same_bits(tiny, plain_answers, config, settings):
+    expected = plain_answers(settings.get("quantization"))
     with inline(tiny, speculative_config=config, **settings) as engine:
         for _ in ("cold", "warm"):
             assert answers(engine.generate(PROMPTS, PARAMS)) == expected

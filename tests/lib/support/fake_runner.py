@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from continuo.configs.limits import BLOCK_SIZE
+from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.engine.worker.pending import PendingRequests
 from continuo.engine.worker.step_loop import StepLoop
 from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
@@ -30,14 +30,14 @@ class FakeRunner:
     def __init__(self, max_num_seqs, budget):
         self.max_num_seqs = max_num_seqs
         self.budget = budget
-        self.admitted = {}
-        self.tokens = {}
-        self.tables = defaultdict(dict)
-        self.slots = {}
+        self.rows = {}
+        self.blocks = defaultdict(lambda: [None] * BLOCK_SIZE)
         self.computed = 0
 
     def forward(self, step):
-        assert 0 < step.counts.min() <= step.counts.sum() <= self.budget
+        counts = step.counts.tolist()
+        assert min(counts) > 0
+        assert sum(counts) <= self.budget
         assert len(set(step.rows.tolist())) <= self.max_num_seqs
         return None, self.run(step)
 
@@ -46,42 +46,58 @@ class FakeRunner:
 
     def run(self, step):
         for admission in step.admissions:
-            self.admitted[admission.row] = admission
-            self.tokens[admission.row] = admission.token_ids.tolist()
-            self.tables[admission.row].clear()
+            self.rows[admission.row] = FakeRow(admission)
         for row, index, block in step.new_blocks.tolist():
-            self.tables[row][index] = block
-        work = list(zip(step.rows.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
-        drafts = [-1] * len(work) if step.drafts is None else step.drafts.tolist()
+            self.rows[row].block_table[index] = block
+        rows = [self.rows[row] for row in step.rows.tolist()]
+        drafts = [-1] * len(rows) if step.drafts is None else step.drafts.tolist()
+        entries = list(zip(rows, step.starts.tolist(), step.counts.tolist(), drafts, strict=True))
         # Reads come first: only a draft may rely on this very step's writes.
-        for row, start, _ in [entry for entry, draft in zip(work, drafts, strict=True) if draft < 0]:
-            assert [self.slots[self.slot(row, p)] for p in range(start)] == self.digests(row, start)
-        written = [self.slot(row, p) for row, start, count in work for p in range(start, start + count)]
+        for row, start, _, draft in entries:
+            if draft < 0:
+                assert self.read(row, start) == row.digests[:start]
+        written = [row.slot(position) for row, start, count, _ in entries for position in range(start, start + count)]
         assert len(set(written)) == len(written)
         self.computed += len(written)
         sampled = []
         wrong = set()
-        for (row, start, count), samples, draft in zip(work, step.samples, drafts, strict=True):
-            tokens = self.tokens[row]
-            if draft >= 0 and (row in wrong or tokens[start] != draft):
+        for (row, start, count, draft), samples in zip(entries, step.samples.tolist(), strict=True):
+            if draft >= 0 and (row in wrong or row.tokens[start] != draft):
                 wrong.add(row)
-                self.slots[self.slot(row, start)] = "computed from a wrong draft"
+                self.write(row, start, "computed from a wrong draft")
                 sampled.append(STOP)
                 continue
-            digests = self.digests(row, start + count)
-            self.slots |= {self.slot(row, p): digests[p] for p in range(start, start + count)}
-            assert samples == (start + count == len(tokens))
+            for position in range(start, start + count):
+                self.write(row, position, row.digests[position])
+            assert samples == (start + count == len(row.tokens))
             if samples:
-                admission = self.admitted[row]
-                sampled.append(next_token(tokens, admission.sampling.seed, admission.choice_index))
-                tokens.append(sampled[-1])
+                sampled.append(next_token(row.tokens, row.admission.sampling.seed, row.admission.choice_index))
+                row.append(sampled[-1])
         return StepResult(np.array(sampled, np.int32))
 
-    def slot(self, row, position):
-        return self.tables[row][position // BLOCK_SIZE], position % BLOCK_SIZE
+    def read(self, row, length):
+        slots = []
+        for index in range(blocks_for(length)):
+            slots += self.blocks[row.block_table[index]]
+        return slots[:length]
 
-    def digests(self, row, length):
-        digests = [0]
-        for token in self.tokens[row][:length]:
-            digests.append(hash((digests[-1], token)))
-        return digests[1:]
+    def write(self, row, position, value):
+        block, offset = row.slot(position)
+        self.blocks[block][offset] = value
+
+
+class FakeRow:
+    def __init__(self, admission):
+        self.admission = admission
+        self.block_table = {}
+        self.tokens = []
+        self.digests = []  # of each prefix of the tokens
+        for token in admission.token_ids.tolist():
+            self.append(token)
+
+    def append(self, token):
+        self.digests.append(hash((self.digests[-1] if self.digests else 0, token)))
+        self.tokens.append(token)
+
+    def slot(self, position):
+        return self.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
