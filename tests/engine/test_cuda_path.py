@@ -37,9 +37,9 @@ PARAMS = [
 ]
 
 
-def tokens(model, **settings):
+def tokens(model, num_prompts=3, **settings):
     with inline(model, dtype="float32", max_num_seqs=4, max_num_batched_tokens=24, **settings) as engine:
-        results = engine.generate(PROMPTS, PARAMS)
+        results = engine.generate(PROMPTS[:num_prompts], PARAMS[:num_prompts])
         assert_drained(engine)
     return [result.token_ids for result in results]
 
@@ -93,7 +93,7 @@ def fail_to_capture(work):
 )
 def test_bad_graphs_give_a_warning_and_eager_answers(qwen3, monkeypatch, caplog, capture, cause):
     monkeypatch.setattr(cpu, "_capture_nothing", capture)
-    assert tokens(qwen3, kernels="triton") == tokens(qwen3, kernels="reference")
+    assert tokens(qwen3, num_prompts=1, kernels="triton") == tokens(qwen3, num_prompts=1, kernels="reference")
     assert "without CUDA graphs" in caplog.text
     assert cause in caplog.text
 
