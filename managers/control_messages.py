@@ -230,5 +230,6 @@ ON_CALLS = LoadPlugin | StartCall | GrantCredit | ReleaseTransfer
 ChildReport = (
     Rendezvous | CommandResult | TransferDone | LinkLost | CallReply | CallDone
 )  # what a child's keeper must hear of
+WorkerReport = Rendezvous | CommandResult | TransferDone | LinkLost  # what a worker tells its controller
 LIFECYCLE = Hello | Ready | Heartbeat | Log | Failure  # what any child may send
 ON_CONTROL = LIFECYCLE | ChildReport

@@ -3,94 +3,82 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from continuo.configs.derived import Stage
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.files import read_json
 from continuo.configs.model_files import ModelFiles
-from continuo.engine.orchestrator.base import AddWorker, Change, Command, DrainWorker
+from continuo.configs.settings import EngineSettings
+from continuo.engine.client.connection import EngineConnection
+from continuo.engine.orchestrator import Orchestrator
 from continuo.engine.weights.staging import Staged, WeightStore
+from continuo.managers.cluster.commands import AddReplica, Command, DrainReplica, FlushCache, Sleep, UpdateWeights, Wake
+from continuo.managers.cluster.events import CommitFiles, DiscardFiles, FileAction
 from continuo.managers.messages import WeightVersion
 from continuo.managers.validation import Fields, as_list
 
-if TYPE_CHECKING:
-    from continuo.engine.client.client import EngineClient
-
-_TAGS = {"weights": "has_weights", "kv_cache": "has_cache"}
+_SLEEP_TAGS = ("weights", "kv_cache")
 _LONGEST_VERSION = 256
 
 
 class Admin:
-    def __init__(self, client: "EngineClient") -> None:
-        self._client, self._store = client, WeightStore(client.settings.staging_dir)
+    """Checks the arguments of weight updates, sleep and resizing, and sends them to the orchestrator."""
+
+    def __init__(
+        self, settings: EngineSettings, orchestrator: Orchestrator, connection: EngineConnection, store: WeightStore
+    ) -> None:
+        self._settings = settings
+        self._orchestrator = orchestrator
+        self._connection = connection
+        self._store = store
 
     def remember_model(self, files: ModelFiles) -> None:
-        """Keeps what a checkpoint that replaces it is compared with."""
+        """Reads config.json at start-up, before a trainer can overwrite it. Later checkpoints are compared with it."""
         from continuo.engine.pinning.views import read_pinned
 
         assert files.pinned
         config = files.pinned.only(lambda file: file.name == b"config.json")
         self._config = read_pinned(
-            lambda view: read_json(view.add(config) / "config.json"), parent=self._client.orchestrator.folder
+            lambda view: read_json(view.add(config) / "config.json"), parent=self._orchestrator.folder
         )
-        pairs = zip(files.adapters, files.pinned_adapters, strict=True)
-        self._folder_adapter = next((pinned.files for adapter, pinned in pairs if adapter.is_default), ())
+        self._shape = files.shape
+        adapters = zip(files.adapters, files.pinned_adapters, strict=True)
+        self._folder_adapter = next((pinned.files for adapter, pinned in adapters if adapter.is_default), ())
 
     def update_from_tensors(self, named_tensors: Any, running: Any, version: Any) -> WeightVersion:
         with self.staging() as staged:
-            options = update_options(running, version)
+            _check_update_options(running, version)  # before the copying, which may take long
             staged.add_tensors(named_tensors)
-        return self.change(staged=staged, **options)
+        return self.update_from_staged(staged, running, version)
 
     def update_from_disk(self, path: Any, running: Any, version: Any) -> WeightVersion:
         from continuo.engine.checkpoint.successor import locate_successor
 
         with self.staging() as staged:
-            options, client = update_options(running, version), self._client
+            _check_update_options(running, version)
             if not isinstance(path, str | os.PathLike):
                 raise InvalidRequestError(f"the path must be a folder or a Hub name, not {type(path).__name__}", "path")
-            folder = locate_successor(os.fspath(path), self._config, client.shape, client.settings)
+            folder = locate_successor(os.fspath(path), self._config, self._shape, self._settings)
             staged.add_checkpoint(folder, self._folder_adapter)
-        return self.change(staged=staged, **options)
-
-    def set_awake(self, tags: Any, is_awake: bool, running: Any = "drain") -> None:
-        with self._client.report_rejection():
-            names = [tags] if isinstance(tags, str) else _TAGS if tags is None else as_list("tags", tags, "a list")
-            if not names or not all(isinstance(name, str) and name in _TAGS for name in names):
-                raise InvalidRequestError(f'tags must be "weights", "kv_cache" or both, not {tags!r:.100}', "tags")
-            options = update_options(running, None) | {_TAGS[name]: is_awake for name in names}
-        self.change(**options)
+        return self.update_from_staged(staged, running, version)
 
     def update_from_staged(self, staged: Staged, running: Any, version: Any) -> WeightVersion:
-        return self.change(staged=staged, **update_options(running, version))
-
-    def flush_cache(self) -> None:
-        self.change(flushes=True)
-
-    def add_worker(self, stage: Stage) -> str:
-        return self._scale(lambda done: AddWorker(done, stage))
-
-    def drain_worker(self, name: str) -> str:
-        return self._scale(lambda done: DrainWorker(done, name))
-
-    def change(self, **parts: Any) -> WeightVersion:
-        """The parts are those of a `Change`."""
-        if staged := parts.get("staged"):
-            with self.staging(staged):
-                staged.seal()
-        version: WeightVersion = self._wait_for(lambda done: Change(done, **parts))
-        return version
+        """Loads an update that has been written under `staging`. Returns the new weight version."""
+        with self.staging(staged):
+            aborts, checked_version = _check_update_options(running, version)
+            files = staged.seal()
+        new_version: WeightVersion = self._call(lambda call_id: UpdateWeights(call_id, files, checked_version, aborts))
+        return new_version
 
     @contextlib.contextmanager
     def staging(self, staged: Staged | None = None) -> Iterator[Staged]:
         """Begins an update, or adds to one. An error discards all of it."""
-        self._client.check_alive()
-        with self._client.report_rejection():
+        self._connection.check_alive()
+        with self._connection.report_rejection():
             try:
                 staged = staged or self._store.begin()
-                self._client.orchestrator.remove_if_killed(staged.folder.parent)
+                self._orchestrator.remove_if_killed(staged.folder.parent)
                 yield staged
             except BaseException as error:
                 if staged:
@@ -99,27 +87,75 @@ class Admin:
                     raise EngineError(f"the update could not be staged (--staging-dir): {error}") from error
                 raise
 
-    def close(self) -> None:
-        self._store.close()
+    def set_awake(self, tags: Any, is_awake: bool, running: Any = "drain") -> None:
+        """Frees the tagged parts of every worker's memory, or gets them back."""
+        with self._connection.report_rejection():
+            names = _check_sleep_tags(tags)
+            aborts = _aborts_running(running)
+        weights = "weights" in names
+        kv_cache = "kv_cache" in names
+        if is_awake:
+            self._call(lambda call_id: Wake(call_id, weights, kv_cache))
+        else:
+            self._call(lambda call_id: Sleep(call_id, weights, kv_cache, aborts))
 
-    def _scale(self, command: Callable[[Future[Any]], Command]) -> str:
-        if (kind := self._client.settings.orchestrator) != "processes":
+    def flush_cache(self) -> None:
+        self._call(FlushCache)
+
+    def add_worker(self, stage: Stage) -> str:
+        """Adds a replica to a stage, and returns its name once it has loaded."""
+        self._check_resizable()
+        return str(self._call(lambda call_id: AddReplica(call_id, stage)))
+
+    def drain_worker(self, name: str) -> str:
+        """Lets a replica finish its work, and returns its name once it has gone."""
+        self._check_resizable()
+        return str(self._call(lambda call_id: DrainReplica(call_id, name)))
+
+    def _check_resizable(self) -> None:
+        kind = self._settings.orchestrator
+        if kind != "processes":
             raise InvalidRequestError(f"--orchestrator {kind} has one worker, which is part of this process")
-        return str(self._wait_for(command))
 
-    def _wait_for(self, command: Callable[[Future[Any]], Command]) -> Any:
-        done = self._client.outputs.new_future()
-        self._client.check_alive()
-        self._client.orchestrator.send(command(done))
-        return done.result()
+    def _call(self, make_command: Callable[[int], Command]) -> Any:
+        """Sends the command that is made for a new call id, and waits for its answer."""
+        self._connection.check_alive()
+        call_id, answer = self._orchestrator.calls.open()
+        self._orchestrator.send(make_command(call_id))
+        return answer.result()
 
 
-def update_options(running: Any, version: Any) -> dict[str, Any]:
+def change_files(store: WeightStore, action: FileAction) -> None:
+    """Carries out the controller's decision about staged weights."""
+    if isinstance(action, CommitFiles):
+        store.commit(action.staged_id)
+    elif isinstance(action, DiscardFiles):
+        store.discard(action.staged_id)
+    else:
+        store.prune(action.in_use)
+
+
+def _aborts_running(running: Any) -> bool:
     if running not in ("drain", "abort"):
         raise InvalidRequestError(f'running must be "drain" or "abort", not {running!r:.100}', "running")
+    return bool(running == "abort")
+
+
+def _check_update_options(running: Any, version: Any) -> tuple[bool, WeightVersion | None]:
+    """Returns whether to abort the running requests, and the new version if one was given."""
+    aborts = _aborts_running(running)
+    if version is None:
+        return aborts, None
     fields = Fields({"weight_version": version})
     if isinstance(version, str):
-        version = fields.text("weight_version", _LONGEST_VERSION)
-    elif version is not None:
-        version = fields.integer("weight_version", 0, 0, 2**63 - 1)
-    return {"aborts": running == "abort", "version": version}
+        return aborts, fields.text("weight_version", _LONGEST_VERSION)
+    return aborts, fields.integer("weight_version", 0, 0, 2**63 - 1)
+
+
+def _check_sleep_tags(tags: Any) -> list[str]:
+    if tags is None:
+        return list(_SLEEP_TAGS)
+    names = [tags] if isinstance(tags, str) else as_list("tags", tags, "a list")
+    if not names or not all(isinstance(name, str) and name in _SLEEP_TAGS for name in names):
+        raise InvalidRequestError(f'tags must be "weights", "kv_cache" or both, not {tags!r:.100}', "tags")
+    return list(names)

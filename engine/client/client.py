@@ -1,30 +1,39 @@
 """The engine as the caller's process sees it. The sync and async entrypoints add only the waiting."""
 
+import functools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from continuo.configs.derived import adapter_paths, stage_sizes
+from continuo.configs.derived import adapter_paths, sequence_capacity
 from continuo.configs.logs import configure_logging
+from continuo.configs.model import ModelDescription
 from continuo.configs.settings import EngineSettings
-from continuo.engine.client.admin import Admin
+from continuo.engine.client.admin import Admin, change_files
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputDemux
 from continuo.engine.client.request_handle import RequestContext, RequestHandle
 from continuo.engine.client.sessions import Sessions
-from continuo.engine.orchestrator.base import Orchestrator
+from continuo.engine.orchestrator import Orchestrator
+from continuo.engine.orchestrator.calls import Listener
+from continuo.engine.threads import IMPORT_LOCK
+from continuo.engine.weights.staging import WeightStore
+from continuo.managers.control_messages import LoadModel, WorkerState
 from continuo.managers.messages import WeightVersion
 from continuo.managers.metrics import Metrics
 from continuo.managers.sampling_params import Params
 
 if TYPE_CHECKING:
     from continuo.engine.checkpoint.sources import Sources
+    from continuo.engine.orchestrator.grammar_check import GrammarChecker, InProcessGrammarChecker
 
 logger = logging.getLogger(__name__)
 
 
 class EngineClient:
+    """One engine. Entrypoints reach it only through this class, its `admin` and its `sessions`."""
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -32,35 +41,46 @@ class EngineClient:
         serves: bool = False,
         sources: "Sources | None" = None,
     ) -> None:
-        """It takes over `sources`, which may have pinned the model's files already."""
+        """Starts any child processes; `load` does the rest. It takes over `sources`, which may have pinned files."""
         configure_logging(settings.log_level)
+        self.settings = settings
+        self.adapters = list(adapter_paths(settings))
         self.is_in_lockstep = settings.orchestrator == "spmd" and not serves
-        self.settings, self.adapters = settings, list(adapter_paths(settings))
+        self.is_loaded = False
         self.outputs = OutputDemux()
-        self.calls: weakref.WeakValueDictionary[str, RequestHandle] = weakref.WeakValueDictionary()
-        self.orchestrator = _new_orchestrator(settings, self.outputs, process_group, leads=serves)
+        self._sources = sources
+        self._first_capacity = sequence_capacity(settings)
+        self._handles: weakref.WeakValueDictionary[str, RequestHandle] = weakref.WeakValueDictionary()
+        self._grammar_checker: GrammarChecker | InProcessGrammarChecker | None = None
+        self._weight_store = WeightStore(settings.staging_dir)
+        listener = Listener(
+            self.outputs.deliver, self.outputs.fail, functools.partial(change_files, self._weight_store)
+        )
+        self.orchestrator = _new_orchestrator(settings, listener, process_group, leads=serves)
         self.connection = EngineConnection(self.orchestrator, self.outputs, lambda: self.is_asleep)
         self.check_alive = self.connection.check_alive
         self.report_rejection = self.connection.report_rejection
         self.sessions = Sessions(self.connection, settings, can_expire=not self.is_in_lockstep)
-        self.admin = Admin(self)
-        self.is_loaded = False
-        self._sources = sources
-        self._close_checker: Callable[[], None] = lambda: None
+        self.admin = Admin(settings, self.orchestrator, self.connection, self._weight_store)
 
     @property
     def status(self) -> Literal["starting", "ok", "recovering", "sleeping", "failed"]:
-        if self.outputs.failure or not self.is_loaded:
-            return "failed" if self.outputs.failure else "starting"
-        return "recovering" if self.orchestrator.is_recovering else "sleeping" if self.is_asleep else "ok"
+        if self.outputs.failure:
+            return "failed"
+        if not self.is_loaded:
+            return "starting"
+        status = self.orchestrator.status
+        if status.is_recovering:
+            return "recovering"
+        return "sleeping" if status.is_asleep else "ok"
 
     @property
     def is_asleep(self) -> bool:
-        return self.orchestrator.steward.is_falling_asleep or not self.orchestrator.steward.state.is_awake
+        return self.orchestrator.status.is_asleep
 
     @property
     def weight_version(self) -> WeightVersion:
-        return self.orchestrator.steward.ledger.weight_version if self.is_loaded else 0
+        return self.orchestrator.status.weight_version
 
     @property
     def failure(self) -> str | None:
@@ -73,13 +93,12 @@ class EngineClient:
 
     @property
     def restarts(self) -> int:
-        return self.orchestrator.restarts
+        return self.orchestrator.status.restarts
 
     @property
     def sequence_capacity(self) -> int:
         """How many sequences the replicas that decode can run at once."""
-        sizes = stage_sizes(self.settings)
-        return self.settings.max_num_seqs * (sizes.get("worker", 0) + sizes.get("decode", 0))
+        return self.orchestrator.status.sequence_capacity or self._first_capacity
 
     @property
     def kv_blocks_in_use(self) -> int:
@@ -87,18 +106,20 @@ class EngineClient:
 
     def processes(self) -> list[dict[str, Any]]:
         """Returns each child's `role` and `pid`, and on a cluster its `host`."""
-        return self.orchestrator.processes()
+        checkers = self._grammar_checker.processes() if self._grammar_checker else []
+        return self.orchestrator.processes() + checkers
 
     def workers(self) -> list[dict[str, Any]]:
-        """Returns the figures of each worker that has processes of its own."""
-        return self.orchestrator.workers()
+        """Returns the figures of each replica that runs in child processes."""
+        return [dict(figures) for figures in self.orchestrator.status.replicas]
 
     def content_digests(self) -> dict[str, str]:
-        """Hex digests of the files that were loaded at the start, by part."""
+        """Returns the hex digests of the files that were loaded at the start, by part."""
         assert self._sources
         return self._sources.digests()
 
     def load(self) -> None:
+        """Reads the checkpoint, and returns once the workers have loaded it. A failure closes the engine."""
         try:
             self._load()
         except BaseException as error:
@@ -113,7 +134,7 @@ class EngineClient:
         from continuo.engine.checkpoint.fetch import fetch
         from continuo.engine.checkpoint.sources import Sources
         from continuo.engine.client.input_processor import InputProcessor
-        from continuo.engine.orchestrator.grammar_check import GrammarChecker, check_in_this_process
+        from continuo.engine.orchestrator.grammar_check import GrammarChecker, InProcessGrammarChecker
         from continuo.engine.pinning.models import adapters_in_view
         from continuo.engine.pinning.views import read_pinned
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
@@ -127,34 +148,31 @@ class EngineClient:
         self.admin.remember_model(files)
         tokenizer = build_tokenizer(model.tokenizer)
         self.vocabulary = Vocabulary(tokenizer)
-        self.max_model_len = self.orchestrator.start(self.settings, model, files, self.vocabulary)
-        checker = GrammarChecker(model)
-        self._close_checker = checker.close
-        check = check_in_this_process(model) if self.is_in_lockstep else checker.check
-        self.tokenizer = InputProcessor(self.settings, model, tokenizer, self.max_model_len, adapter_specs, check)
+        self.max_model_len = self.orchestrator.start(
+            LoadModel(self.settings, model, WorkerState(files)), self.vocabulary
+        )
+        checker = InProcessGrammarChecker(model) if self.is_in_lockstep else GrammarChecker(model, self.settings)
+        self._grammar_checker = checker
+        self.tokenizer = InputProcessor(
+            self.settings, model, tokenizer, self.max_model_len, adapter_specs, checker.submit
+        )
         self._context = RequestContext(
             self.connection, self.tokenizer, self.vocabulary, model.shape.routes_shape, self.settings.ray_address
         )
-        begin = self.sessions.begin_turn
-        self.sessions.begin_turn = lambda *given: begin(*given[:3], self._context)  # type: ignore
-        self.shape, self.sampling_defaults = model.shape, model.sampling_defaults
-        if pooling := model.shape.pooling:
-            logger.info(
-                "the model %s, pooling by %s",
-                "scores pairs" if pooling.scores_pairs else "embeds",
-                " and ".join(pooling.methods),
-            )
-        else:
-            defaults, eos = model.sampling_defaults or "none", list(model.eos_token_ids)
-            logger.info("the model's sampling defaults: %s; its EOS ids: %s", defaults, eos)
+        self.shape = model.shape
+        self.sampling_defaults = model.sampling_defaults
+        _log_model(model)
 
     def sequence_counts(self) -> dict[str, int]:
-        """The size of each process's tables."""
-        router = self.outputs
-        resumable = len(self.orchestrator.steward.ledger.entries) if self.is_loaded else 0
-        front = {"routed": len(router.routes), "resumable": resumable}
-        scheduler = {"running": router.stats.running, "waiting": router.stats.waiting}
-        return front | scheduler | {"detokenizing": router.open_in_detokenizer}
+        """Returns the size of each process's table of sequences."""
+        outputs = self.outputs
+        return {
+            "routed": len(outputs.routes),
+            "resumable": self.orchestrator.status.num_sequences,
+            "running": outputs.stats.running,
+            "waiting": outputs.stats.waiting,
+            "detokenizing": outputs.open_in_detokenizer,
+        }
 
     def new_request(
         self, prompts: Sequence[Any], params: Sequence[Params], session_id: str | None = None
@@ -165,22 +183,28 @@ class EngineClient:
             handle = RequestHandle(self._context, prompts, params)
         else:
             handle = self.sessions.begin_turn(session_id, prompts[0], params[0], self._context)
-        self.calls[handle.request_id] = handle
+        self._handles[handle.request_id] = handle
         return handle
 
     def abort(self, request_id: str | None) -> None:
-        for key in self.calls.copy() if request_id is None else [request_id]:
-            if call := self.calls.get(key):
-                call.abort()
+        """Aborts one call, or with None every call."""
+        request_ids = list(self._handles.copy()) if request_id is None else [request_id]
+        for key in request_ids:
+            if handle := self._handles.get(key):
+                handle.abort()
 
     def close(self, failure: str | None = None, *, reason: str = "the engine is closed") -> None:
-        if not self.connection.is_forked:  # a fork's exit must not stop its parent's children
-            self.outputs.fail(reason)
-            self.orchestrator.close(failure)
-            self.admin.close()
-            self._close_checker()
-            if self._sources:
-                self._sources.close()
+        """Fails open calls with `reason`, and frees everything. Other SPMD ranks are told of a `failure`."""
+        if self.connection.is_forked:  # a fork's exit must not stop its parent's children
+            return
+        self.outputs.fail(reason)
+        self.orchestrator.calls.fail_all(self.outputs.failure or reason)
+        self.orchestrator.close(failure)
+        self._weight_store.close()
+        if self._grammar_checker:
+            self._grammar_checker.close()
+        if self._sources:
+            self._sources.close()
 
 
 def follow_server(settings: EngineSettings) -> None:
@@ -190,17 +214,28 @@ def follow_server(settings: EngineSettings) -> None:
     spmd.follow_server(settings)
 
 
-def _new_orchestrator(settings: EngineSettings, router: OutputDemux, process_group: Any, leads: bool) -> Orchestrator:
+def _new_orchestrator(settings: EngineSettings, listener: Listener, process_group: Any, leads: bool) -> Orchestrator:
     if settings.orchestrator == "spmd":
-        from continuo.engine.orchestrator.spmd import Membership, SpmdOrchestrator
+        with IMPORT_LOCK:  # it imports torch, as another engine's thread may be doing
+            from continuo.engine.orchestrator.spmd import Membership, SpmdOrchestrator
 
-        return SpmdOrchestrator(router, Membership(settings, process_group), leads)
+        return SpmdOrchestrator(listener, Membership(settings, process_group), leads)
     if process_group is not None:
         raise ValueError('process_group needs orchestrator="spmd"')
     if settings.orchestrator == "inline":
-        from continuo.engine.orchestrator.inline import InlineOrchestrator
+        with IMPORT_LOCK:
+            from continuo.engine.orchestrator.inline import InlineOrchestrator
 
-        return InlineOrchestrator(router)
-    from continuo.engine.orchestrator.processes import ProcessOrchestrator
+        return InlineOrchestrator(listener)
+    from continuo.engine.orchestrator.multiprocess import ProcessOrchestrator
 
-    return ProcessOrchestrator(settings, router)
+    return ProcessOrchestrator(settings, listener)
+
+
+def _log_model(model: ModelDescription) -> None:
+    if pooling := model.shape.pooling:
+        task = "scores pairs" if pooling.scores_pairs else "embeds"
+        logger.info("the model %s, pooling by %s", task, " and ".join(pooling.methods))
+    else:
+        defaults = model.sampling_defaults or "none"
+        logger.info("the model's sampling defaults: %s; its EOS ids: %s", defaults, list(model.eos_token_ids))

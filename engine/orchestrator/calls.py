@@ -1,16 +1,18 @@
-"""The futures of callers who wait for a controller, which knows them only by their ids."""
+"""How a controller's results reach the callers. It knows a waiting caller only by the id of the call."""
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from typing import Any, NamedTuple
 
 from continuo.configs.errors import EngineError
-from continuo.managers.cluster.events import Resolve
+from continuo.managers.cluster.events import FileAction, Resolve
+from continuo.managers.messages import TextBatch
 
 
 class PendingCalls:
-    """Every method is safe from any thread."""
+    """The futures of the callers who wait. Every method is safe from any thread."""
 
     def __init__(self) -> None:
         self._ids = itertools.count()
@@ -39,3 +41,11 @@ class PendingCalls:
         self._failure = self._failure or reason
         for call_id in self._futures.copy():
             self.resolve(Resolve(call_id, EngineError(self._failure)))
+
+
+class Listener(NamedTuple):
+    """Where an engine's orchestrator hands its results."""
+
+    deliver: Callable[[TextBatch], object]  # called on the orchestrator's thread
+    fail: Callable[[str], object]  # likewise, with the reason why nothing more will be delivered
+    change_files: Callable[[FileAction], object]  # called in order, on a thread that may take its time

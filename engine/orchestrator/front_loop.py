@@ -65,22 +65,23 @@ class FrontLoop(Generic[Status]):
         reports: Any,
         perform: Callable[[Any], object],
         on_end: Callable[[Exception | None], object],
-        launcher: Launcher | None = None,
+        new_launcher: Callable[[], Launcher | None] = lambda: None,
     ) -> None:
-        """`reports` is the union of the children's own messages. `perform` gets every action that is not about a
-        process. `on_end` gets the error that ended the loop, or None after `close`. Both run on the loop's thread.
+        """Prepares the loop. The three callbacks run on its thread.
+
+        `reports` is the union of the messages that only these children send. `perform` gets every action that is not
+        about a process. `on_end` gets the error that ended the loop, or None after `close`.
         """
         self._controller = controller
         self._reports = LIFECYCLE | reports
         self._perform = perform
         self._on_end = on_end
-        self._launcher = launcher
+        self._new_launcher = new_launcher
+        self.launcher: Launcher | None = None
         self.status = controller.status()
         self.folder = private_folder()
-        self._sockets = SocketFactory(self.folder, launcher.network if launcher else None)
         self._children: dict[int, ChildProcess] = {}
         self._dying: dict[int, ChildProcess] = {}  # killed, but not yet reaped
-        self._replicas: set[str] = set()  # that may hold room on the cluster
         self._processes: tuple[dict[str, Any], ...] = ()
         self._posted: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -128,26 +129,38 @@ class FrontLoop(Generic[Status]):
             self._wakeup_writer.send(b"\0")
 
     def _run(self) -> None:
-        failure = None
-        try:
-            self._chore_thread.start()
-            self._turn([Tick()])
-            self._has_begun.set()
-            next_tick = time.monotonic() + _TICK_S
-            while not self._is_closing:
-                events = self._receive(next_tick - time.monotonic())
-                if time.monotonic() >= next_tick:
-                    restore_socket_files()
-                    self._check_children(events)
-                    next_tick = time.monotonic() + _TICK_S
-                self._turn(events)
-        except Exception as error:
-            failure = error
-        try:
-            self._on_end(failure)
-        finally:
-            self._has_begun.set()
-            self._clean_up()
+        with contextlib.ExitStack() as cleanup:  # in reverse order
+            cleanup.callback(self._has_begun.set)
+            cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            cleanup.enter_context(self._wakeup_reader)
+            cleanup.enter_context(self._wakeup_writer)
+            try:
+                self._chore_thread.start()
+                cleanup.callback(self._chore_thread.join)
+                cleanup.callback(self._chores.put, None)
+                self.launcher = self._new_launcher()
+                if self.launcher:
+                    cleanup.callback(self.launcher.close)
+                self._sockets = SocketFactory(self.folder, self.launcher.network if self.launcher else None)
+                cleanup.callback(self._sockets.close)
+                cleanup.callback(self._kill_all)
+                self._serve()
+            except Exception as error:
+                self._on_end(error)
+            else:
+                self._on_end(None)
+
+    def _serve(self) -> None:
+        self._turn([Tick()])
+        self._has_begun.set()
+        next_tick = time.monotonic() + _TICK_S
+        while not self._is_closing:
+            events = self._receive(next_tick - time.monotonic())
+            if time.monotonic() >= next_tick:
+                restore_socket_files()
+                self._check_children(events)
+                next_tick = time.monotonic() + _TICK_S
+            self._turn(events)
 
     def _turn(self, events: list[Any]) -> None:
         actions = self._controller.handle(events, time.monotonic())
@@ -161,7 +174,8 @@ class FrontLoop(Generic[Status]):
             elif isinstance(action, Kill):
                 self._kill(action.child)
             elif isinstance(action, ReleasePlacement):
-                self._release(action.replica)
+                if self.launcher:
+                    self.launcher.release(action.replica)
             elif isinstance(action, Fatal):
                 raise action.error
             else:
@@ -218,13 +232,11 @@ class FrontLoop(Generic[Status]):
         events.append(Tick(frozenset(stopped), frozenset(unplaced)))
 
     def _spawn(self, spawn: Spawn) -> None:
-        if spawn.replica:
-            self._replicas.add(spawn.replica)
         try:
             with contextlib.ExitStack() as spares:
                 for _ in range(_SPARE_DESCRIPTORS):
                     spares.callback(os.close, os.dup(self._wakeup_reader.fileno()))
-            child = ChildProcess(spawn, self._sockets, self.folder, self._launcher, self._reports)
+            child = ChildProcess(spawn, self._sockets, self.folder, self.launcher, self._reports)
         except (OSError, zmq.ZMQError) as error:  # such as no memory to fork with
             self.post(SpawnFailed(spawn.child, str(error), is_transient=error.errno in _OUT_OF_DESCRIPTORS))
             return
@@ -244,11 +256,6 @@ class FrontLoop(Generic[Status]):
         self._dying[child_id] = child
         self._list_processes()
 
-    def _release(self, replica: str) -> None:
-        self._replicas.discard(replica)
-        if self._launcher:
-            self._launcher.release(replica)
-
     def _list_processes(self) -> None:
         listed = []
         for child in self._children.values():
@@ -266,22 +273,14 @@ class FrontLoop(Generic[Status]):
             except Exception:
                 logger.exception("files could not be removed")
 
-    def _clean_up(self) -> None:
+    def _kill_all(self) -> None:
+        """Kills every child and waits for it. Nothing more is delivered, so this may block."""
         for child_id in list(self._children):
             self._kill(child_id)
-        for replica in list(self._replicas):
-            self._release(replica)
         deadline = time.monotonic() + _CLOSE_WAIT_S
         for child in self._dying.values():
             while child.process.ending() is None and time.monotonic() < deadline:
                 time.sleep(0.002)
-        self._chores.put(None)
-        if self._chore_thread.is_alive():
-            self._chore_thread.join()
-        self._sockets.close()
-        self._wakeup_reader.close()
-        self._wakeup_writer.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _connect(child: ChildProcess) -> None:

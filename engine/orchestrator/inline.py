@@ -1,8 +1,9 @@
-"""Wires the managers together by direct calls, on one thread of the caller's process."""
+"""Wires the managers together by direct calls, on one thread of the caller's process. Nothing is ever restarted."""
 
 import logging
 import queue
 import threading
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -10,44 +11,43 @@ from typing import Any
 import torch
 
 from continuo.configs.errors import EngineError
-from continuo.configs.model import ModelDescription
-from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
-from continuo.engine.orchestrator.base import Command, Listener
-from continuo.engine.orchestrator.leading import RankBroadcaster
-from continuo.engine.orchestrator.ledger import Ledger
-from continuo.engine.orchestrator.ranks import RankError
-from continuo.engine.orchestrator.steward import Steward
+from continuo.engine.orchestrator.calls import Listener, PendingCalls
+from continuo.engine.orchestrator.ranks import RankBroadcaster, RankError
 from continuo.engine.worker.worker import Worker
-from continuo.managers.control_messages import WorkerState
+from continuo.managers.cluster.commands import Command, RequestCommand, Update
+from continuo.managers.cluster.events import EngineStatus, FileAction, Resolve
+from continuo.managers.cluster.requests import RequestTracker
+from continuo.managers.cluster.updates import UpdateCoordinator
+from continuo.managers.control_messages import LoadModel
 from continuo.managers.detokenizer.manager import DetokenizerManager
 from continuo.managers.messages import TextBatch
 from continuo.managers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_IDLE_TURN_S = 0.2
+_IDLE_TURN_S = 0.2  # a turn with no work tells other ranks that this one is there
 
 
 class InlineOrchestrator:
-    is_recovering, restarts = False, 0  # there is no child to restart
     folder = None
-    steward: Steward
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        self.calls = PendingCalls()
+        self.status = EngineStatus()
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None stops the thread
+        self._actions: list[FileAction | Resolve] = []
+        self._broadcaster = RankBroadcaster(None)
         self._thread: threading.Thread | None = None
 
-    def start(
-        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
-    ) -> int:
-        self.steward = Steward(Ledger(vocabulary), WorkerState(files))
-        worker = self._new_worker(settings, model, self.steward.state)
+    def start(self, model: LoadModel, vocabulary: Vocabulary) -> int:
+        self._tracker = RequestTracker(vocabulary)
+        self._updates = UpdateCoordinator(self._tracker, model.state, self._actions.append)
+        worker = self._new_worker(model)
         managers = (worker, DetokenizerManager(vocabulary))
         self._thread = threading.Thread(target=self._run, args=managers, name="continuo-inline", daemon=True)
         self._thread.start()
-        return worker.host.max_model_len
+        return worker.max_model_len
 
     def send(self, command: Command) -> None:
         self._inbox.put(command)
@@ -56,12 +56,9 @@ class InlineOrchestrator:
         return uuid.uuid4().hex
 
     def remove_if_killed(self, folder: Path) -> None:
-        """There is no child to do it."""
+        """Does nothing, since there is no child to do it."""
 
     def processes(self) -> list[dict[str, Any]]:
-        return []
-
-    def workers(self) -> list[dict[str, Any]]:
         return []
 
     def close(self, failure: str | None = None) -> None:
@@ -70,47 +67,88 @@ class InlineOrchestrator:
             self._thread.join()
             torch.cuda.empty_cache()  # or other processes would never get the GPU's memory back
 
-    def _new_worker(
-        self, settings: EngineSettings, model: ModelDescription, state: WorkerState
-    ) -> RankBroadcaster[Worker]:
-        return RankBroadcaster(Worker(settings, model, state), None)
+    def _new_worker(self, model: LoadModel) -> Worker:
+        return Worker(model.settings, model.description, model.state)
 
-    def _run(self, worker: RankBroadcaster[Worker], detokenizer: DetokenizerManager) -> None:
-        steward, ledger = self.steward, self.steward.ledger
+    def _run(self, worker: Worker, detokenizer: DetokenizerManager) -> None:
         try:
-            worker.host.enter_thread()
-            while self._take_commands(wait=not (worker.host.has_work or ledger.waiting or steward.is_busy)):
-                steward.advance()
-                if endings := ledger.take_endings():
-                    self._listener.deliver(TextBatch(endings))
-                for message in ledger.take_messages(ledger.waiting.values()):
-                    worker.handle(message)
-                if steward.order and (verdict := worker.handle(steward.order)):
-                    steward.answer(verdict)
-                if tokens := worker.step():
-                    self._listener.deliver(ledger.record(detokenizer.process(tokens)))
-            worker.stop()
+            worker.enter_thread()
+            while self._take_commands(wait=not (worker.has_work or self._tracker.waiting or self._updates.has_work)):
+                self._turn(worker, detokenizer)
+            self._broadcaster.send_stop()
         except Exception as error:
             is_explained = isinstance(error, EngineError | RankError)
-            self._fail(f"the engine failed: {error if is_explained else repr(error)}", is_explained)
+            self._fail(str(error) if is_explained else repr(error), is_explained)
 
-    def _fail(self, reason: str, is_explained: bool) -> None:
+    def _turn(self, worker: Worker, detokenizer: DetokenizerManager) -> None:
+        tracker, updates = self._tracker, self._updates
+        updates.advance({})
+        self._publish_status()
+        self._perform_actions()
+        if pieces := tracker.take_last_pieces():
+            self._listener.deliver(TextBatch(pieces))
+        for message in tracker.take_messages(time.monotonic()):
+            self._broadcaster.send_message(message)
+            worker.handle(message)
+        if command := updates.command:
+            self._broadcaster.send_message(command.message)
+            result = worker.handle(command.message)
+            assert result
+            updates.answer(result)
+        self._broadcaster.send_step()
+        if tokens := worker.step():
+            text = tracker.record(detokenizer.process(tokens))
+            self._publish_status()
+            self._listener.deliver(text)
+
+    def _publish_status(self) -> None:
+        self.status = EngineStatus(
+            is_asleep=self._updates.is_asleep,
+            is_blocking_requests=self._tracker.is_blocking,
+            weight_version=self._tracker.weight_version,
+            num_sequences=len(self._tracker.sequences),
+        )
+
+    def _perform_actions(self) -> None:
+        for action in self._actions:
+            if isinstance(action, Resolve):
+                self.calls.resolve(action)
+            else:
+                self._listener.change_files(action)
+        self._actions.clear()
+
+    def _fail(self, cause: str, is_explained: bool) -> None:
+        reason = f"the engine failed: {cause}"
         logger.error("%s", reason, exc_info=not is_explained)
+        self._end(reason)
+
+    def _end(self, reason: str) -> None:
         self._listener.fail(reason)
+        self.calls.fail_all(reason)
 
     def _take_commands(self, wait: bool) -> bool:
-        """Returns whether to go on."""
-        commands = self._read_inbox(wait)
-        for command in filter(None, commands):
-            self.steward.apply(command)
-        return None not in commands
+        """Applies the callers' new commands. Returns whether to go on."""
+        commands, is_closing = self._read_inbox(wait)
+        self._apply(commands)
+        return not is_closing
 
-    def _read_inbox(self, wait: bool) -> list[Command | None]:
-        commands = []
-        try:
-            while wait or not self._inbox.empty():
-                commands.append(self._inbox.get(timeout=_IDLE_TURN_S))
-                wait = False
-        except queue.Empty:  # a turn with no work tells other ranks that this one is there
-            pass
-        return commands
+    def _apply(self, commands: list[Command]) -> None:
+        for command in commands:
+            if isinstance(command, RequestCommand):
+                self._tracker.apply(command)
+            elif isinstance(command, Update):
+                self._updates.submit(command)
+
+    def _read_inbox(self, wait: bool) -> tuple[list[Command], bool]:
+        """Returns the new commands, and whether the engine is closing."""
+        commands: list[Command] = []
+        while wait or not self._inbox.empty():
+            wait = False
+            try:
+                command = self._inbox.get(timeout=_IDLE_TURN_S)
+            except queue.Empty:
+                break
+            if command is None:
+                return commands, True
+            commands.append(command)
+        return commands, False

@@ -20,6 +20,7 @@ from continuo.engine.orchestrator.sockets import (
 )
 from continuo.engine.working_folder import working_folder
 from continuo.managers.cluster.events import Spawn
+from continuo.managers.control_messages import DeviceAssignment
 from continuo.managers.messages import TextBatch
 
 ENTRY_MODULE = "continuo.engine.orchestrator.child"
@@ -47,10 +48,14 @@ class Launcher(Protocol):
     """Starts workers' ranks on a cluster. Without one, they run on this machine, as all other children do."""
 
     network: Network
+    assignment: DeviceAssignment  # of every rank
 
     def start(self, spawn: Spawn, parent: ParentAddress) -> Process: ...
 
     def release(self, replica: str) -> None: ...
+
+    def close(self) -> None:
+        """Releases every replica's room."""
 
 
 class LocalProcess:

@@ -1,4 +1,4 @@
-"""The inline orchestrator on each rank of a group that torchrun started. There is no child process.
+"""Runs the inline orchestrator on each rank of a group that torchrun started. There is no child process.
 
 In a script, every rank has a caller, and they run in lockstep. In a server only rank 0 has, and the others follow it.
 """
@@ -8,6 +8,7 @@ import os
 import random
 import secrets
 import signal
+import time
 from typing import Any
 
 import msgspec
@@ -18,17 +19,14 @@ from torch.distributed.rendezvous import rendezvous
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.configs.model import ModelDescription
-from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import SETTINGS, EngineSettings
+from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.fetch import check_ranks, fetch
-from continuo.engine.orchestrator.base import Listener
+from continuo.engine.orchestrator.calls import Listener
 from continuo.engine.orchestrator.inline import InlineOrchestrator
-from continuo.engine.orchestrator.leading import RankBroadcaster, follow
-from continuo.engine.orchestrator.lockstep import Lockstep
-from continuo.engine.orchestrator.ranks import DistributedRankGroup, RankError
+from continuo.engine.orchestrator.ranks import DistributedRankGroup, RankBroadcaster, RankError, follow
 from continuo.engine.worker.worker import Worker
-from continuo.managers.control_messages import DeviceAssignment, WorkerState
-from continuo.managers.vocabulary import Vocabulary
+from continuo.managers.cluster.lockstep import Lockstep, RankReport
+from continuo.managers.control_messages import DeviceAssignment, LoadModel, WorkerState
 
 _ENGINES = itertools.count()
 _MAY_DIFFER = ("model", "lora_modules", "threads", "log_level", "staging_dir", "gpu_memory_utilization", "ray_address")
@@ -38,87 +36,99 @@ class Membership:
     """This process's place in the group. Building it is a collective call on that group."""
 
     def __init__(self, settings: EngineSettings, group: Any = None) -> None:
-        if not distributed.is_initialized():
-            if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-                raise ValueError("the spmd orchestrator needs torch.distributed: start the program with torchrun")
+        if distributed.is_initialized():
+            group = group or distributed.group.WORLD
+            store = group.get_group_store()
+            rank = group.rank()
+            size = group.size()
+            name = str(_shared_name(group))
+        elif {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
             store, rank, size = next(rendezvous("env://"))
             name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_ENGINES)}"
         else:
-            group = group or distributed.group.WORLD
-            store, rank, size, name = group.get_group_store(), group.rank(), group.size(), str(_shared_name(group))
-        shard_size = settings.tensor_parallel_size or size
-        if size % shard_size:
-            raise ValueError(f"--tensor-parallel-size is {shard_size}, which does not divide the group's {size} ranks")
-        self.settings = msgspec.structs.replace(settings, tensor_parallel_size=shard_size)
+            raise ValueError("the spmd orchestrator needs torch.distributed: start the program with torchrun")
+        tp_size = settings.tensor_parallel_size or size
+        if size % tp_size:
+            raise ValueError(f"--tensor-parallel-size is {tp_size}, which does not divide the group's {size} ranks")
+        self.settings = msgspec.structs.replace(settings, tensor_parallel_size=tp_size)
         local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-        host = "127.0.0.1" if size == 1 or local_world_size == int(os.environ.get("WORLD_SIZE", -1)) else None
-        self.ranks = DistributedRankGroup(store, f"continuo {name}", rank, size, shard_size, host)
+        is_one_machine = size == 1 or local_world_size == int(os.environ.get("WORLD_SIZE", -1))
+        host = "127.0.0.1" if is_one_machine else None
+        self.ranks = DistributedRankGroup(store, f"continuo {name}", rank, size, tp_size, host)
         self._assignment = DeviceAssignment(device_index=_device_index(), local_world_size=local_world_size or size)
 
-    def new_host(self, model: ModelDescription, state: WorkerState) -> Worker:
-        own = {name: getattr(self.settings, name) for name, info in SETTINGS.items() if not info.server}
-        first, *others = self.ranks.exchange(own | dict.fromkeys(_MAY_DIFFER) | {"model": model.shape})
-        for name in (name for theirs in others for name in own if theirs[name] != first[name]):
-            raise ValueError(f"the ranks were given different values of {name}")
-        host = Worker(self.settings, model, state, self._assignment, self.ranks)
-        self.ranks.exchange(None)  # so that a rank that cannot load fails them all now
-        return host
+    def new_worker(self, model: ModelDescription, state: WorkerState) -> Worker:
+        """Checks that all ranks have the same settings and model, and then loads this rank's worker."""
+        check_ranks(self.settings, model.shape)
+        shared = msgspec.structs.asdict(self.settings) | dict.fromkeys(_MAY_DIFFER) | {"model": model.shape}
+        first, *others = self.ranks.all_gather_object(shared)
+        for name in shared:
+            if any(other[name] != first[name] for other in others):
+                raise ValueError(f"the ranks were given different values of {name}")
+        worker = Worker(self.settings, model, state, self._assignment, self.ranks)
+        self.ranks.all_gather_object(None)  # so that a rank that cannot load fails them all now
+        return worker
 
 
 class SpmdOrchestrator(InlineOrchestrator):
     def __init__(self, listener: Listener, membership: Membership, leads: bool) -> None:
+        """With `leads`, this is a server's rank 0. Otherwise every rank has a caller."""
         super().__init__(listener)
-        self._membership, self._ranks, self._leads = membership, membership.ranks, leads
+        self._membership = membership
+        self._ranks = ranks = membership.ranks
         self._lockstep: Lockstep | None = None
-        self._ids = None if leads else random.Random(self._ranks.exchange(secrets.randbits(63))[0])
+        self._shared_random: random.Random | None = None  # so that all ranks make the same request ids
+        if leads:
+            self._broadcaster = RankBroadcaster(ranks)
+        else:
+            self._lockstep = Lockstep(
+                ranks.rank, ranks.size, membership.settings.watchdog_timeout, self._actions.append
+            )
+            self._shared_random = random.Random(ranks.all_gather_object(secrets.randbits(63))[0])
 
     def new_request_id(self) -> str:
-        return self._ids.randbytes(16).hex() if self._ids else super().new_request_id()
-
-    def start(
-        self, settings: EngineSettings, model: ModelDescription, files: ModelFiles, vocabulary: Vocabulary
-    ) -> int:
-        check_ranks(self._membership.settings, model.shape)
-        return super().start(settings, model, files, vocabulary)
+        return self._shared_random.randbytes(16).hex() if self._shared_random else super().new_request_id()
 
     def close(self, failure: str | None = None) -> None:
         super().close()
         self._ranks.close(failure)
 
-    def _new_worker(
-        self, settings: EngineSettings, model: ModelDescription, state: WorkerState
-    ) -> RankBroadcaster[Worker]:
-        if not self._leads:
-            self._lockstep = Lockstep(self._ranks, self.steward, settings.watchdog_timeout)
+    def _new_worker(self, model: LoadModel) -> Worker:
         try:
-            return RankBroadcaster(self._membership.new_host(model, state), self._ranks if self._leads else None)
+            return self._membership.new_worker(model.description, model.state)
         except RankError as error:
             raise EngineError(str(error)) from None
 
     def _take_commands(self, wait: bool) -> bool:
-        if not self._lockstep:
+        lockstep = self._lockstep
+        if not lockstep:
             return super()._take_commands(wait)
         # A rank that waits for the others' call must be at the next turn as soon as they are.
-        closer = self._lockstep.turn(self._read_inbox(wait and not self._lockstep.is_ahead))
-        if closer is not None:
-            self._listener.fail(f"rank {closer} has closed its engine")
-        return closer is None
+        commands, is_closing = self._read_inbox(wait and not lockstep.is_ahead)
+        report = lockstep.report(commands, is_closing, self._tracker.sequences, time.monotonic())
+        reports = self._ranks.all_gather_object(report, RankReport)
+        self._apply(lockstep.agree(reports, time.monotonic()))
+        for rank, report in enumerate(reports):
+            if report.is_closing:
+                self._end(f"rank {rank} has closed its engine")
+                return False
+        return True
 
-    def _fail(self, reason: str, is_explained: bool) -> None:
-        self._ranks.close(reason.removeprefix("the engine failed: "))
-        super()._fail(reason, is_explained)
+    def _fail(self, cause: str, is_explained: bool) -> None:
+        self._ranks.close(cause)
+        super()._fail(cause, is_explained)
 
 
 def follow_server(settings: EngineSettings) -> None:
-    """What every rank but 0 does under `continuo serve`. It returns when rank 0 has drained and closed."""
+    """Runs a rank other than 0 under `continuo serve`. It returns when rank 0 has drained and closed."""
     configure_logging("error")
     membership = Membership(settings)
     try:
         model, files = fetch(membership.settings)
-        host = membership.new_host(model, WorkerState(files))
+        worker = membership.new_worker(model, WorkerState(files))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # torchrun passes them to every rank
             signal.signal(number, signal.SIG_IGN)
-        follow(host, membership.ranks)
+        follow(worker, membership.ranks)
     except Exception as error:
         membership.ranks.close(str(error))
         if isinstance(error, RankError):
@@ -127,7 +137,7 @@ def follow_server(settings: EngineSettings) -> None:
 
 
 def _shared_name(group: Any) -> int:
-    """The engine's one use of the trainer's own group."""
+    """Returns a random number that all ranks share. This is the engine's only use of the trainer's group."""
     on_gpu = "gloo" not in str(distributed.get_backend(group)) and torch.cuda.is_available()
     name = torch.tensor(secrets.randbits(62), device=f"cuda:{_device_index()}" if on_gpu else "cpu")
     distributed.broadcast(name, distributed.get_global_rank(group, 0), group)

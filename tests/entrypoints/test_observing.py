@@ -6,7 +6,6 @@ import logging
 import re
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -14,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from continuo import AsyncEngine
-from continuo.engine.orchestrator.reports import Reports
+from continuo.managers.cluster.stats import EngineStats, ReplicaStats
 from continuo.managers.messages import Stats, TextBatch
 from continuo.managers.metrics import Metrics
 from support.engines import assert_drained, random_prompt, wait_until
@@ -35,9 +34,10 @@ def server(tiny):
 
 
 def scrape(http):
-    samples = [own for family in text_string_to_metric_families(http.get("/metrics").text) for own in family.samples]
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
     assert {sample.labels.pop("model_name") for sample in samples} == {NAME}
-    return {"/".join([own.name.removeprefix("vllm:"), *own.labels.values()]): own.value for own in samples}
+    return {"/".join([sample.name.removeprefix("vllm:"), *sample.labels.values()]): sample.value for sample in samples}
 
 
 def test_metrics_count_what_happened(server):
@@ -69,13 +69,14 @@ def test_metrics_count_what_happened(server):
 
 
 def test_gauges_follow_the_worker_and_counters_outlive_it():
-    meter, reports = Metrics(), Reports()
-    lost, living = (Mock(stats=Stats(), open_sequences=0, ranks=[]) for _ in range(2))
-    meter.observe(reports.add(lost, TextBatch(stats=Stats(7, 7, 7, 3, num_blocks=10))), 0.0)
-    meter.observe(reports.add(living, TextBatch(stats=Stats(2, 1, 5, 3, num_blocks=20))), 0.0)
-    meter.observe(reports.lose(lost, with_ranks=True), 0.0)
+    metrics = Metrics()
+    totals = EngineStats()
+    lost, living = ReplicaStats(0.0), ReplicaStats(0.0)
+    metrics.observe(totals.add(lost, TextBatch(stats=Stats(7, 7, 7, 3, num_blocks=10))), 0.0)
+    metrics.observe(totals.add(living, TextBatch(stats=Stats(2, 1, 5, 3, num_blocks=20))), 0.0)
+    metrics.observe(totals.clear_gauges(lost), 0.0)
     names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "num_preemptions_total")
-    assert [meter.values()[name] for name in names] == [2, 1, 0.25, 6]
+    assert [metrics.values()[name] for name in names] == [2, 1, 0.25, 6]
 
 
 def test_request_ids_and_the_status_line(server, caplog):

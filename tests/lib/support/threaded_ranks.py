@@ -11,11 +11,13 @@ from continuo.engine.orchestrator import spmd
 
 class _Group:
     def __init__(self, store, rank, size):
-        self.get_group_store, self.rank, self.size = lambda: store, lambda: rank, lambda: size
+        self.get_group_store = lambda: store
+        self.rank = lambda: rank
+        self.size = lambda: size
 
 
 def on_ranks(monkeypatch, size, work, model, **settings):
-    """Each rank's `work(engine, rank)`, or its error."""
+    """Returns each rank's `work(engine, rank)`, or its error."""
     monkeypatch.setattr(distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(spmd, "_shared_name", lambda group: 0)
     for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -23,11 +25,12 @@ def on_ranks(monkeypatch, size, work, model, **settings):
     store = distributed.HashStore()
 
     def run(rank):
-        own = {name: value(rank) if callable(value) else value for name, value in settings.items()}
+        rank_settings = {name: value(rank) if callable(value) else value for name, value in settings.items()}
         with contextlib.ExitStack() as stack:
             try:
                 group = _Group(store, rank, size)
-                return work(stack.enter_context(Engine(model, orchestrator="spmd", process_group=group, **own)), rank)
+                engine = Engine(model, orchestrator="spmd", process_group=group, **rank_settings)
+                return work(stack.enter_context(engine), rank)
             except Exception as error:
                 return error
 
