@@ -1,4 +1,4 @@
-"""Which worker a request goes to."""
+"""Which replica a request goes to."""
 
 from continuo.managers.cluster.balancer import PrefixAwareBalancer
 
@@ -6,9 +6,9 @@ PREFIX = [bytes([i]) for i in range(20)]
 
 
 def holding(**hashes):
-    balancer = PrefixAwareBalancer(most_running=32, most_sessions=8)
-    for name, own in hashes.items():
-        balancer.record(name, own, capacity=100)
+    balancer = PrefixAwareBalancer(max_num_seqs=32, max_sessions=8)
+    for name, cached in hashes.items():
+        balancer.record(name, cached, capacity=100)
     return balancer
 
 
@@ -21,14 +21,17 @@ def test_the_longest_prefix_wins_until_its_worker_is_overloaded():
 
 
 def test_new_prefixes_are_dealt_out_and_old_ones_are_evicted_from_their_ends():
-    balancer, dealt = holding(), []
+    balancer = holding()
+    dealt = []
     for index in range(4):
-        dealt.append(balancer.choose("worker", {"a": 0, "b": 0}, hashes := [bytes([index]) + own for own in PREFIX]))
+        hashes = [bytes([index]) + digest for digest in PREFIX]
+        dealt.append(balancer.choose("worker", {"a": 0, "b": 0}, hashes))
         balancer.record(dealt[-1], hashes, capacity=30)
-    assert (dealt, balancer.match("a", [b"\0" + own for own in PREFIX])) == (["a", "b", "a", "b"], 10)
+    assert dealt == ["a", "b", "a", "b"]
+    assert balancer.match("a", [b"\0" + digest for digest in PREFIX]) == 10
 
 
 def test_a_session_stays_until_its_worker_goes():
     balancer = holding()
     loads = [{"a": 1, "b": 0}, {"a": 0, "b": 99}, {"a": 0}, {"a": 9, "b": 0}]
-    assert [balancer.choose("worker", own, [], "s") for own in loads] == ["b", "b", "a", "a"]
+    assert [balancer.choose("worker", turn, [], "s") for turn in loads] == ["b", "b", "a", "a"]

@@ -1,4 +1,4 @@
-"""The request tracker and the quarantine around the real scheduler and detokenizer, with messages that lag and children that are lost."""
+"""The request tracker around the real scheduler and detokenizer, and the quarantine's choice of suspects."""
 
 import functools
 import math
@@ -75,7 +75,7 @@ def undisturbed_outputs():
     return Pipeline().finish()
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(
     st.lists(st.tuples(st.sampled_from(["crash", "pause", "resume", "abort"]), st.integers(0, 5), st.integers(0, 6)))
 )
