@@ -51,8 +51,8 @@ REMOVED = ReplicaState.REMOVED
 
 TRANSITIONS = {
     DOWN: (LOADING, DOWN, REMOVED),  # its ranks may fail while it waits for a detokenizer
-    LOADING: (READY, DOWN, REMOVED),
-    READY: (DOWN, REMOVED),
+    LOADING: (READY, DOWN),
+    READY: (DOWN,),
     REMOVED: (),
 }
 
