@@ -43,7 +43,7 @@ class AsyncStream(BaseStream):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.set)
 
-        self._call.mailbox.wake = wake
+        self._call.queue.wake = wake
         try:
             # Tokenising a long text would stall the loop, so it gets a thread. Waiting for a grammar's check does not.
             while blocker := await asyncio.to_thread(self._call.advance):
@@ -71,9 +71,6 @@ class AsyncStream(BaseStream):
             self.abort()
             raise
         return deltas
-
-    _start = start
-    _next_deltas = next_deltas
 
     async def _poll(self) -> list[Delta]:
         if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:

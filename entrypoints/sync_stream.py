@@ -22,7 +22,7 @@ class Stream(BaseStream):
     ) -> None:
         super().__init__(engine, prompts, params, session_id)
         self._arrived = threading.Event()
-        self._call.mailbox.wake = self._arrived.set
+        self._call.queue.wake = self._arrived.set
         self._call.start()
 
     def __iter__(self) -> Self:

@@ -20,7 +20,7 @@ class OutputQueue:
     def __init__(self) -> None:
         self.wake: Callable[[], object] = lambda: None
         self.pieces: deque[TextPiece] = deque()
-        self.worth_waking_for = 1  # unread pieces. A sequence's last piece always wakes the reader
+        self.wake_threshold = 1  # unread pieces. A sequence's last piece always wakes the reader
         self._woken = False
         self._max_unread = sys.maxsize
         self._set_paused: Callable[[bool], object] = lambda paused: None
@@ -91,7 +91,7 @@ class OutputDemux:
                 if piece.ending:
                     self.routes.pop(piece.sequence_id, None)
                 queue.put(piece)
-                if piece.ending or len(queue.pieces) >= queue.worth_waking_for:
+                if piece.ending or len(queue.pieces) >= queue.wake_threshold:
                     to_notify.add(queue)
         for queue in to_notify:
             queue.notify()

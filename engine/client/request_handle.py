@@ -44,7 +44,7 @@ class RequestHandle:
         self._prompts = prompts
         self._params = params
         self.request_id = self._connection.new_request_id()
-        self.mailbox = OutputQueue()
+        self.queue = OutputQueue()
         self.is_aborted = False
         self._arrived = time.monotonic()
         self._startup: Iterator[Future[Any]] | None = None
@@ -94,11 +94,11 @@ class RequestHandle:
         # The callback must not hold the handle, which would then live as long as its queue.
         send = self._connection.send
         sequence_ids = self._sequence_ids
-        self.mailbox.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
+        self.queue.bound(most, lambda paused: send(Pause(sequence_ids, paused)))
 
     def wake_every(self, num_pieces: int) -> None:
         """Wakes the reader only once so many pieces are unread, or a sequence has finished."""
-        self.mailbox.worth_waking_for = num_pieces
+        self.queue.wake_threshold = num_pieces
 
     @property
     def finished(self) -> bool:
@@ -106,7 +106,7 @@ class RequestHandle:
 
     def poll(self) -> list[Delta]:
         """Returns the deltas that have arrived. If there are none, the queue's `wake` is called when some do."""
-        pieces = self.mailbox.take()
+        pieces = self.queue.take()
         if not pieces:
             if self.finished:
                 self.collector.raise_any_failure()  # only now, so that the other outputs are whole
@@ -158,7 +158,7 @@ class RequestHandle:
         outputs = self._connection.outputs
         self._sequence_ids += [choice.sequence_id for request in requests for choice in request.choices]
         outputs.metrics.open(requests, self._arrived)
-        outputs.routes.update(dict.fromkeys(self._sequence_ids, self.mailbox))
+        outputs.routes.update(dict.fromkeys(self._sequence_ids, self.queue))
         try:
             self._connection.send(Submit(requests))
         except BaseException:  # such as Ctrl-C, which may have come before the send or after it

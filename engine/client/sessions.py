@@ -69,7 +69,7 @@ class TurnHandle(RequestHandle):
     def __init__(self, context: RequestContext, session: SessionState, prompt: Any, params: Params) -> None:
         super().__init__(context, [], [params])
         queue = _RecordingQueue(self._on_finish)
-        self.mailbox = queue
+        self.queue = queue
         self._pieces = queue.recorded
         self._session = session
         self._prompt = [] if prompt is None else prompt

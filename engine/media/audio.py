@@ -163,5 +163,6 @@ class Encoder:
 
 def _frame(pcm: bytes, rate: int) -> Any:
     frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, np.int16)[None], "s16", "mono")
-    frame.sample_rate, frame.time_base = rate, Fraction(1, rate)
+    frame.sample_rate = rate
+    frame.time_base = Fraction(1, rate)
     return frame
