@@ -35,7 +35,10 @@ from support.sdk_types import example, fields_of, objects_at, type_names
 from support.servers import serving
 from support.templates import FAMILIES, family_checkpoint
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 Chat = chat_create_params.CompletionCreateParamsStreaming
 Responses = response_create_params.ResponseCreateParamsStreaming
 Messages = message_create_params.MessageCreateParamsStreaming
@@ -112,7 +115,8 @@ def defined_fields(path):
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_field_that_is_not_honoured_is_refused_by_name_or_changes_nothing(http, path):
-    fates, defined = field_fates(ROUTES[path][0]), defined_fields(path)
+    fates = field_fates(ROUTES[path][0])
+    defined = defined_fields(path)
     assert defined.keys() - fates.keys() == set()
     inert = {name: value for name, value in defined.items() if fates[name].kind == "no effect"}
     inert |= {name: fates[name].unless[0] for name in defined if fates[name].unless}
@@ -306,7 +310,8 @@ def test_every_nested_type_and_field_has_a_fate(roots, path, field_table, type_t
     kinds = [kind for root in roots for kind in objects_at(root, *path)]
     if path[-2:] == ["content", "content"]:  # only a tool's result is read that deep
         outer = [kind for kind in objects_at(roots[0], *path[:-1]) if type_names(kind) == ["tool_result"]]
-        kinds, type_table = objects_at(outer[0], "content"), messages_input.BLOCK_TYPES
+        kinds = objects_at(outer[0], "content")
+        type_table = messages_input.BLOCK_TYPES
     assert kinds
     for kind in kinds:
         names = undated(kind) if type_table is messages_tools.TOOL_TYPES else type_names(kind)
@@ -323,7 +328,8 @@ def test_each_tool_type_is_offered_or_skipped_as_listed_or_refused(http, path, r
     for kind in objects_at(root, "tools"):
         for name in type_names(kind):
             tool = {"type": name, "name": "t", "execution": "client", "tools": [{"type": "custom", "name": "u"}]}
-            tools, fate = [*others["tools"], tool], table[messages_tools.tool_family(name)].kind
+            tools = [*others["tools"], tool]
+            fate = table[messages_tools.tool_family(name)].kind
             if fate == "refused":
                 reply = post(http, path, tools=tools)
                 assert reply.status_code == 400, name

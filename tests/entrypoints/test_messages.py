@@ -96,7 +96,8 @@ def test_what_claude_code_sends(agent_server, agent):
         body = {"system": system, "messages": turns, "tools": tools, "max_tokens": 32000, "stop_sequences": ["e"]}
         return agent.post("/v1/messages?beta=true", json=body | {"metadata": {"user_id": "u"}, "seed": 1}).json()
 
-    first, hits = send(1), agent_server[0].metrics()["prefix_cache_hits_total"]
+    first = send(1)
+    hits = agent_server[0].metrics()["prefix_cache_hits_total"]
     assert send(22222)["usage"] == first["usage"]
     assert agent_server[0].metrics()["prefix_cache_hits_total"] - hits >= first["usage"]["input_tokens"] - 16
 

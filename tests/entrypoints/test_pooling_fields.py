@@ -111,7 +111,8 @@ def answer(client, path, body):
 
 
 def check_fields(client, path, body_type, body, names, changes, refusals):
-    usual, fates = answer(client, path, body), field_fates(body_type)
+    usual = answer(client, path, body)
+    fates = field_fates(body_type)
     for name in {*names, *SAMPLING, *fates}:
         if name in changes:
             assert answer(client, path, body | {name: changes[name]}) != usual, name
@@ -166,7 +167,8 @@ def test_a_long_document_is_cut_and_ranked(embedder, reranker):
 
 
 def test_a_client_may_forbid_the_cut(reranker):
-    client, short = reranker[0], RERANK | {"documents": ["a"]}
+    client = reranker[0]
+    short = RERANK | {"documents": ["a"]}
     assert answer(client, "/v1/rerank", short | {"truncation": False}) == answer(client, "/v1/rerank", short)
     reply = client.post("/v1/rerank", json=RERANK | {"truncation": False})
     assert reply.status_code == 400

@@ -100,7 +100,8 @@ def test_what_codex_sends(responses):
 
 def test_the_store_is_bounded_and_says_so(responses):
     options = {"input": "the fox " * 200, "max_output_tokens": 1, **PLAIN}
-    first, unstored = responses.create(**options), responses.create(store=False, **options)
+    first = responses.create(**options)
+    unstored = responses.create(store=False, **options)
     assert responses.retrieve(first.id) == first
     latest = [responses.create(**options) for _ in range(25)][-1]
     responses.delete(latest.id)

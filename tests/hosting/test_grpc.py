@@ -138,7 +138,8 @@ def test_a_lone_model_has_grpc_with_reflection(tiny):
 
 def test_a_signal_lets_open_calls_finish_until_the_timeout(tmp_path):
     with hosting(tmp_path, {"llm": [plugin("slow", "Parrot", pause=0.02)]}, shutdown_timeout=3) as host:
-        short, endless = generate(host, prompt="a " * 20), generate(host, prompt="b " * 5000)
+        short = generate(host, prompt="a " * 20)
+        endless = generate(host, prompt="b " * 5000)
         next(short)
         next(endless)
         host.process.send_signal(signal.SIGTERM)
