@@ -12,7 +12,7 @@ import grpc
 
 from continuo.configs.errors import AuthenticationError
 from continuo.entrypoints.grpc.errors import grpc_error
-from continuo.entrypoints.http.access import ApiKey
+from continuo.entrypoints.hosting.api_key import ApiKey
 from continuo.entrypoints.protocols.errors import EXPECTED_ERRORS
 
 logger = logging.getLogger(__name__)

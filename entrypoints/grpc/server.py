@@ -14,8 +14,8 @@ from continuo.configs.access import api_key
 from continuo.engine.plugins.registry import find_category
 from continuo.entrypoints.grpc import speech_services, text_services
 from continuo.entrypoints.grpc.guard import Guard
+from continuo.entrypoints.hosting.api_key import ApiKey
 from continuo.entrypoints.hosting.catalog import USABLE, Catalog
-from continuo.entrypoints.http.access import ApiKey
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,13 @@ _STOP_GRACE_S = 1.0  # for calls that draining has ended to send their errors
 class GrpcServer:
     """The gRPC server and its health service. Build it on the running loop."""
 
-    def __init__(self, catalog: Catalog, host: str, max_connections: int | None = None) -> None:
+    def __init__(self, catalog: Catalog, host: str, max_connections: int) -> None:
         self._catalog = catalog
         settings = catalog.settings
-        options = _OPTIONS | {"grpc.max_receive_message_length": settings.max_body_bytes}
-        if max_connections is not None:
-            options["grpc.max_allowed_incoming_connections"] = max_connections
+        options = _OPTIONS | {
+            "grpc.max_receive_message_length": settings.max_body_bytes,
+            "grpc.max_allowed_incoming_connections": max_connections,
+        }
         key = api_key(settings.api_key)
         guard = Guard(ApiKey(key) if key else None)
         self._server = grpc.aio.server(interceptors=[guard], options=list(options.items()))
