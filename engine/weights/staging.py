@@ -46,7 +46,7 @@ class Staged:
         return self.folder / name
 
     def add_tensors(self, named_tensors: Any) -> None:
-        """Writes tensors to buckets. Each is copied as it comes, so the caller may reuse its memory for the next."""
+        """Writes tensors to buckets. A generator may reuse a tensor's memory for the next one."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
@@ -47,6 +48,16 @@ def staged_checkpoint(store, folder, adapter=()):
 
 def is_on_disk(update):
     return Path(os.fsdecode(update.folder)).exists()
+
+
+def test_a_dicts_tensors_are_written_whole_whatever_memory_they_share(store):
+    matrix = torch.arange(12.0).view(3, 4)
+    views = {"row": matrix[1], "whole": matrix, "tied": matrix, "transposed": matrix.T, "negated": matrix._neg_view()}
+    tensors = views | {"parameter": torch.nn.Parameter(torch.ones(2)), "empty": torch.ones(0), "none": torch.ones(0)}
+    staged = store.begin()
+    staged.add_tensors(tensors)
+    (bucket,) = staged.seal().buckets
+    torch.testing.assert_close(load_file(os.fsdecode(bucket)), tensors, rtol=0, atol=0)
 
 
 def test_only_committed_updates_that_nothing_reads_are_pruned(store):
