@@ -23,7 +23,8 @@ def test_a_clone_without_symlinks_refuses_to_build(tmp_path):
     (tmp_path / "src/continuo").mkdir(parents=True)
     (tmp_path / "src/continuo/configs").write_text("../../configs")
     done = run("-m", "build", "--wheel", "--no-isolation", cwd=tmp_path)
-    assert (done.returncode != 0, "core.symlinks" in done.stdout + done.stderr) == (True, True)
+    assert done.returncode != 0
+    assert "core.symlinks" in done.stdout + done.stderr
 
 
 def test_no_package_shadows_hugging_faces_kernels():

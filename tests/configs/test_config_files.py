@@ -122,7 +122,8 @@ def test_no_usage_error_shows_the_key(argv, capsys):
     with pytest.raises(SystemExit):
         parse_arguments(argv)
     error = capsys.readouterr().err
-    assert ("(not shown)" in error, "sesame" in error) == (True, False)
+    assert "(not shown)" in error
+    assert "sesame" not in error
 
 
 def test_the_key_comes_from_the_flag_then_our_variable_then_vllms(monkeypatch):
@@ -141,7 +142,8 @@ def test_a_secret_that_failed_to_load_stops_start_up(monkeypatch, capsys, value,
     monkeypatch.setenv("VLLM_API_KEY", value)
     assert main(["serve", "/no/model", "--port", "0"]) == 1
     error = capsys.readouterr().err
-    assert ("in VLLM_API_KEY" in error, cause in error) == (True, True)
+    assert "in VLLM_API_KEY" in error
+    assert cause in error
 
 
 def test_a_config_that_comes_through_a_pipe_keeps_its_key(capsys):

@@ -70,7 +70,8 @@ def test_reranking_matches(tmp_path, model_type):
             assert [ranking.relevance_score for ranking in ranked] == pytest.approx(
                 sorted(expected, reverse=True), abs=1e-4
             )
-        assert (engine.rerank(QUERY, TEXTS, top_n=1)[0].document in TEXTS, engine.rerank(QUERY, [])) == (True, [])
+        assert engine.rerank(QUERY, TEXTS, top_n=1)[0].document in TEXTS
+        assert engine.rerank(QUERY, []) == []
         with pytest.raises(ValueError, match="use rerank"):
             engine.embed("a")
 

@@ -67,5 +67,6 @@ def test_smolvlm_sees_a_picture(caplog):
         Idefics3ImageProcessorPil.from_pretrained(SMOLVLM), tokenizer, 64, tokenizer.chat_template
     )
     oracle = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
-    assert (largest_error(oracle, processor, messages, result) < 1e-3, "red" in result.text.lower()) == (True, True)
+    assert largest_error(oracle, processor, messages, result) < 1e-3
+    assert "red" in result.text.lower()
     assert "no use for" not in caplog.text

@@ -24,7 +24,8 @@ def test_float32_gives_transformers_greedy_tokens(oracle):
     with inline(SMOL, dtype="float32") as engine:
         results = engine.generate(PROMPTS, GREEDY)
         results += engine.chat([{"role": "user", "content": "What is the capital of France?"}], GREEDY)
-    assert ("Paris" in results[-1].text, results[-1].finish_reason) == (True, "stop")
+    assert "Paris" in results[-1].text
+    assert results[-1].finish_reason == "stop"
     for result in results:
         prompt = torch.tensor([result.prompt_token_ids])
         expected = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=24)

@@ -25,7 +25,9 @@ def test_help_imports_nothing_heavy(command):
         [sys.executable, "-X", "importtime", CONTINUO, *command, "--help"], capture_output=True, text=True
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "usage: continuo" in done.stdout, "argparse" in imported) == (0, True, True)
+    assert done.returncode == 0
+    assert "usage: continuo" in done.stdout
+    assert "argparse" in imported
     assert not imported & {"torch", "transformers", "fastapi", "numpy"}
 
 
@@ -66,7 +68,8 @@ def test_ports_signals_and_a_dead_worker(tiny):
         urls = [first.wait_for_url(), second.wait_for_url()]
         port = httpx.URL(urls[0]).port
         clash = subprocess.run([CONTINUO, "serve", "/no/model", "--port", str(port)], capture_output=True, text=True)
-        assert (clash.returncode, f"cannot listen on 127.0.0.1:{port}" in clash.stderr) == (1, True)
+        assert clash.returncode == 1
+        assert f"cannot listen on 127.0.0.1:{port}" in clash.stderr
         with httpx.Client() as http:
             for url in urls:
                 assert http.post(f"{url}/v1/completions", json={"prompt": "the"}).status_code == 200
@@ -77,7 +80,8 @@ def test_ports_signals_and_a_dead_worker(tiny):
                     process.terminate()
                 assert draining.read().count(b'"finish_reason":"length"') == 4
             assert first.process.wait(20) == 0
-        assert (len(processes), all(map(is_gone, processes))) == (2, True)
+        assert len(processes) == 2
+        assert all(map(is_gone, processes))
 
         with ServerProcess(tiny, "--port", port) as restarted:
             assert httpx.get(restarted.wait_for_url() + "/health").status_code == 200
@@ -90,4 +94,5 @@ def test_ports_signals_and_a_dead_worker(tiny):
             worker.kill()
             assert "the worker process was killed" in [line for line in lines if line][-2]
         wait_until(lambda: second.process.poll() is not None)
-        assert (second.process.returncode, "error: the worker process was killed" in second.log) == (1, True)
+        assert second.process.returncode == 1
+        assert "error: the worker process was killed" in second.log

@@ -60,7 +60,8 @@ def test_all_four_models_serve_both_protocols(host):
     )
     answer = host.openai.chat.completions.create(model="smollm2", messages=turns, **greedy).choices[0].message.content
     deltas = host.stub("Generation").Chat(messages.ChatRequest(messages=turns, sampling=greedy))
-    assert ("Paris" in answer, "".join(delta.text for delta in deltas)) == (True, answer)
+    assert "Paris" in answer
+    assert "".join(delta.text for delta in deltas) == answer
     (vector,) = host.stub("Embeddings").Embed(messages.EmbedRequest(texts=["a cat"])).vectors
     assert list(vector.values) == host.openai.embeddings.create(model="minilm", input="a cat").data[0].embedding
     assert len(vector.values) == 384
@@ -108,11 +109,9 @@ def test_audio_beyond_thirty_seconds_is_heard_to_its_end(host, pcm):
     gap = bytes(2 * RATE * 28 - len(pcm))  # so that the second sentence lies across the 30th second
     reply = hear(host, encoded(pcm + gap + speak(host, f"{OTHER} {SENTENCE}")), response_format="verbose_json")
     assert words(reply.text) == words(f"{SENTENCE} {OTHER} {SENTENCE}")
-    assert (reply.language, reply.segments[0].start, 30 < reply.segments[-1].end <= reply.duration) == (
-        "english",
-        0,
-        True,
-    )
+    assert reply.language == "english"
+    assert reply.segments[0].start == 0
+    assert 30 < reply.segments[-1].end <= reply.duration
 
 
 @pytest.mark.parametrize("lead_s", [0, 5])
@@ -138,7 +137,8 @@ def test_hiss_has_no_words_and_a_faint_voice_has(host, pcm):
 
 def test_a_short_text_that_is_long_to_say_comes_in_parts(host):
     parts = list(host.stub("Synthesis").Synthesize(messages.SynthesizeRequest(text="7777777 " * 7)))
-    assert (len(parts) > 1, max(len(part.pcm) / 2 / part.sample_rate for part in parts) < 35) == (True, True)
+    assert len(parts) > 1
+    assert max(len(part.pcm) / 2 / part.sample_rate for part in parts) < 35
 
 
 def test_a_conversations_config_is_checked_before_anyone_speaks(host):
@@ -149,7 +149,8 @@ def test_a_conversations_config_is_checked_before_anyone_speaks(host):
     ]:
         call = functools.partial(host.stub("Conversation").Converse, iter([messages.ConverseRequest(config=config)]))
         code, text = status_of(call)
-        assert (code, cause in text) == ("INVALID_ARGUMENT", True)
+        assert code == "INVALID_ARGUMENT"
+        assert cause in text
 
 
 def test_a_transcript_streams_or_comes_as_subtitles(host, pcm):

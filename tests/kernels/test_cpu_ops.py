@@ -151,7 +151,8 @@ def test_only_the_chosen_experts_are_read(ops):
     for first_or_second in members:
         first_or_second[0][0].fill_(torch.nan)
     out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_stack, members)), Activation())
-    assert (out[0].isfinite().all(), out[1].any()) == (True, False)
+    assert out[0].isfinite().all()
+    assert not out[1].any()
 
 
 def test_levels_that_come_quantised_are_kept(ops):
