@@ -1,6 +1,7 @@
 """Runs seeded schedules of requests and faults against the controllers, with a fake clock and fake children."""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ MOST_FAILURES_SHOWN = 20
 
 
 def run_task(kind, seeds):
+    gc.set_threshold(50_000)  # a run's objects are all garbage soon, so frequent collections find little
     began = time.process_time()
     counts = Counter()
     failures = [(seed, f"{type(error).__name__}: {error}") for seed, error in find_failures(kind, seeds, counts)]

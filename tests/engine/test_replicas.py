@@ -71,7 +71,9 @@ def test_workers_are_added_and_drained_while_serving(tiny):
             refused.append(("add", {"stge": "decode"}))
             assert {client.post(f"/{verb}_worker", json=body).status_code for verb, body in refused} == {400}
             assert client.post("/add_worker").json()["name"] == "worker-1"
+            assert engine.client.sequence_capacity == 512
             assert client.post("/drain_worker", json={"name": "worker"}).is_success
+            assert engine.client.sequence_capacity == 256
             wait_until(lambda: is_gone(first["worker"]) and is_gone(first["detokenizer"]))
             time.sleep(0.3)
         finally:

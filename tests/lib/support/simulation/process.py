@@ -1,10 +1,11 @@
-"""A fake child process: it starts, loads, sends heartbeats, and can be killed or frozen."""
+"""A fake child process: it starts, sends heartbeats, and can be killed or frozen."""
 
 import signal
 from collections import deque
 
+from continuo.managers.cluster.events import ChildMessage
 from continuo.managers.control_messages import Failure, Heartbeat, Hello, Usage
-from support.simulation.world import Link
+from support.simulation.clock import Link
 
 _HEARTBEAT = Heartbeat(Usage())
 
@@ -12,16 +13,18 @@ _HEARTBEAT = Heartbeat(Usage())
 class FakeProcess:
     """What all children do. A subclass has a `turn`, which is one pass through the real child's loop."""
 
-    def __init__(self, world, child_id, name):
+    def __init__(self, world, spawn, group):
         self.world = world
-        self.id = child_id
-        self.name = f"{name}#{child_id}"
-        self.address = f"inbox-{child_id}"
+        self.id = spawn.child
+        self.name = spawn.name
+        self.group = group  # it names the children that are restarted together
+        self.address = f"inbox-{spawn.child}"
         self.is_alive = True
         self.is_running = True  # alive, and not frozen
         self.is_suspended = False  # frozen by SIGSTOP, which its parent can see
+        self.is_stopped = False  # by the front
         self.is_ready = False
-        self.has_excuse = False  # something has gone wrong that gives the front a reason to stop it
+        self.has_excuse = False  # something has gone wrong that gives the front a reason to kill it
         self.last_heartbeat = world.now
         self.inbox = deque()
         self._has_said_hello = False
@@ -29,24 +32,34 @@ class FakeProcess:
         self._loses_messages = False
         self._from_front = Link(world, self.receive)
         self._control = Link(world, self._reach_front)
-        world.children.append(self)
-        world.after(0.01 * world.random.random(), self._resume)
 
     def __repr__(self):
-        return self.name
+        return f"{self.name}#{self.id}"
+
+    def turn(self):
+        """Does some work. Returns how long that takes, or None to wait until something wakes it."""
+        raise NotImplementedError
+
+    def held(self):
+        """Returns, by name, its tables that must be empty when there is no work."""
+        return {}
 
     # What the front does to it.
 
+    def start(self):
+        self.world.after(0.01 * self.world.random.random(), self._resume)
+
     def send(self, message):
-        self.world.log("front ->", self, message)
-        self._from_front.send(message)
+        if self._has_said_hello:
+            self._from_front.send(message)
+        else:
+            self.inbox.append(message)
 
     def stop(self):
-        self.world.log("front stops", self)
-        self.world.children.remove(self)
-        self.world.tick_soon()
+        """Ends it. What it has sent still arrives, which is harsher than the real loop."""
         self.is_alive = False
         self.is_running = False
+        self.is_stopped = True
 
     # What goes wrong with it.
 
@@ -58,11 +71,10 @@ class FakeProcess:
         self.is_running = False
         self.is_suspended = False
         self._loses_messages = code < 0 and self.world.chance(0.3)  # they were still in its own buffers
-        self.on_fault()
-        self._control.call(self._report_exit, code)
+        self._control.send(code, self._report_exit)
 
     def fail(self, text, is_secondary=False):
-        """Reports an exception and exits, as a child does."""
+        """Reports an exception and exits."""
         if self.is_running:
             self.report(Failure(text, "", False, is_secondary))
             self.kill(0)
@@ -74,21 +86,17 @@ class FakeProcess:
         self.send_heartbeat()
         self.is_running = False
         self.is_suspended = is_suspended
-        self.on_fault()
-        self.world.tick_soon()
+        self.world.front.tick_soon()
         if seconds is not None:
             self.world.after(seconds, self.thaw)
 
     def thaw(self):
         if self.is_alive:
-            self.world.log(self, "thaws")
+            self.world.log("**", self, "thaws")
             self.is_running = True
             self.is_suspended = False
             self.send_heartbeat()
             self.wake()
-
-    def on_fault(self):
-        self.has_excuse = True
 
     # Its own loop.
 
@@ -107,13 +115,8 @@ class FakeProcess:
             self._is_busy = True
             self.world.after(seconds, self._resume)
 
-    def turn(self):
-        """Does some work. Returns how long that takes, or None to wait until something wakes it."""
-        raise NotImplementedError
-
     def announce(self, ready):
         self.is_ready = True
-        self.last_heartbeat = self.world.now
         self.report(ready)
 
     def report(self, message):
@@ -123,7 +126,7 @@ class FakeProcess:
         """Sends one at once. Only those that matter are simulated: the last, and any that holds off the watchdog."""
         if self.is_ready and self.is_running:
             self.last_heartbeat = self.world.now
-            self.world.front.on_message(self, _HEARTBEAT)
+            self.world.front.post(ChildMessage(self.id, _HEARTBEAT))
 
     def _resume(self):
         self._is_busy = False
@@ -131,10 +134,7 @@ class FakeProcess:
 
     def _reach_front(self, message):
         if not self._loses_messages:
-            self.world.log("front <-", self, message)
-            self.world.front.on_message(self, message)
+            self.world.front.post(ChildMessage(self.id, message))
 
     def _report_exit(self, code):
-        self.world.log("front <-", self, "exited with", code)
-        self.world.front.on_exit(self, code)
-        self.world.tick_soon()
+        self.world.front.post_exit(self.id, code)

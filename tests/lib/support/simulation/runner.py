@@ -5,11 +5,11 @@ import logging
 import traceback
 from collections import Counter
 
-from support.simulation.adapter import patched
-from support.simulation.cluster import ClusterWorld
-from support.simulation.world import Violation
+from support.simulation.clock import Violation
+from support.simulation.cluster.world import ClusterWorld
 
 WORLDS = {"cluster": ClusterWorld}
+DEFAULT_SEEDS = range(2000)  # that the test suite runs on the cluster
 _LINES_SHOWN = 60
 
 
@@ -34,7 +34,7 @@ def run_seeds(kind, seeds):
 
 def find_failures(kind, seeds, counts):
     """Yields each seed that fails, with its exception, and adds what happened to `counts`."""
-    with _controller_log(logging.NullHandler(), logging.CRITICAL), patched():
+    with _controller_log(logging.NullHandler(), logging.CRITICAL):
         for seed in seeds:
             world = WORLDS[kind](seed)
             try:
@@ -47,15 +47,14 @@ def find_failures(kind, seeds, counts):
 def replay(kind, seed):
     """Returns the lines of a seed's trace, and whether it passed."""
     trace = []
-    with patched():
-        world = WORLDS[kind](seed, trace)
-        with _controller_log(_TraceHandler(world), logging.INFO):
-            try:
-                world.run()
-            except Violation as error:
-                return [*trace, f"FAILED: {error}"], False
-            except Exception:
-                return [*trace, f"FAILED: {traceback.format_exc()}"], False
+    world = WORLDS[kind](seed, trace)
+    with _controller_log(_TraceHandler(world), logging.INFO):
+        try:
+            world.run()
+        except Violation as error:
+            return [*trace, f"FAILED: {error}"], False
+        except Exception:
+            return [*trace, f"FAILED: {traceback.format_exc()}"], False
     return trace, True
 
 

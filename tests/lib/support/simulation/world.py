@@ -1,72 +1,57 @@
-"""The clock, the links and the run loop that every kind of simulation shares."""
+"""What every kind of simulation does: it runs a schedule, and then waits until everything has come to rest."""
 
 import heapq
-import itertools
-import random
-from collections import Counter
 
-from support.simulation.trace import trace_line
+from support.simulation.clock import START, Clock, Violation
+from support.simulation.faults import Faults
 
-START = 1000.0  # a monotonic clock does not start at zero
+NEVER_GIVES_UP = 1000  # a restart limit that no schedule reaches
+
 _DEADLINE_S = 600.0
-_MOST_EVENTS = 200_000
-_FIRST_TICK_S = 0.1
-_LONGEST_WATCHED_TICK_S = 1.0  # the watchdog takes a longer gap for a pause of the whole machine
-_LONGEST_TICK_S = 8.0
+_MOST_EVENTS = 100_000
+# Most runs are short, since most bugs need only a few things to coincide. The long ones reach deeper states.
+_NUM_OPERATIONS = (3,) * 8 + (4,) * 10 + (5,) * 9 + (6,) * 6 + (8,) * 4 + (12,) * 2 + (30,)
+_GAPS_S = (0.0, 0.002, 0.01, 0.01, 0.03, 0.03, 0.1, 0.3)
 
 
-class Violation(AssertionError):
-    """The controller broke one of its promises."""
+class World(Clock):
+    """One run. A subclass sets `front`, and has the methods that raise `NotImplementedError` here."""
 
-
-class World:
-    """A queue of timed events, and the children that are alive in it. The clock jumps from one event to the next.
-
-    A subclass sets `front`, the adapter that drives the controller, and says what is still `unfinished`.
-    """
-
-    def __init__(self, seed, trace=None):
-        self.random = random.Random(seed)
-        self.now = START
-        self.trace = trace  # a list of lines, or None to keep none
-        self.counts = Counter()  # of what happened
-        self.children = []  # that the front has started and has not stopped
+    def __init__(self, seed, trace):
+        super().__init__(seed, trace)
+        self.watchdog_timeout = 0.0 if self.chance(0.03) else 3.0
+        self.max_restarts = self.pick((0, 1, 3, 8)) if self.chance(0.1) else NEVER_GIVES_UP
+        self.load_seconds = self.pick((0.02, 0.2, 0.6))
+        self.step_seconds = self.pick((0.005, 0.02, 0.05))
+        self.children = []  # that the front has started and has not killed
+        self.by_address = {}  # every child that was ever started
+        self.faults = Faults(self)
         self.front = None
-        self.watchdog_timeout = 3.0
-        self.latency = self.random.choice((0.001, 0.005, 0.02))
-        self.chance_of_delay = self.random.choice((0.0, 0.03, 0.1))
+        self.phase = "starting"
         self.is_over = False
-        self._events = []
-        self._serials = itertools.count()
-        self._tick_interval = _FIRST_TICK_S
-        self._next_tick = float("inf")
+        self.fatal_error = None
+        self._num_planned = 0
 
-    def at(self, time, function, *arguments):
-        heapq.heappush(self._events, (time, next(self._serials), function, arguments))
+    def new_child(self, spawn):
+        """Returns the fake process for a `Spawn` action."""
+        raise NotImplementedError
 
-    def after(self, delay, function, *arguments):
-        heapq.heappush(self._events, (self.now + delay, next(self._serials), function, arguments))
+    def send_request(self):
+        """Sends a harmless request."""
+        raise NotImplementedError
 
-    def chance(self, probability):
-        return self.random.random() < probability
+    def open_work(self):
+        """Returns the requests and calls that have had no answer yet."""
+        raise NotImplementedError
 
-    def pick(self, options):
-        """Returns one of the options. It takes a third of the time of `random.choice`."""
-        return options[int(self.random.random() * len(options))]
-
-    def log(self, *parts):
-        if self.trace is not None:
-            self.trace.append(trace_line(self.now - START, parts))
-
-    def record(self, what, *details):
-        """Counts something that happened, and puts it in the trace."""
-        self.counts[what] += 1
-        self.log(f"** {what}", *details)
+    def leftovers(self):
+        """Yields a description of each thing that an idle system should not have."""
+        raise NotImplementedError
 
     def run(self):
         """Runs until all work is done and nothing is held. Raises `Violation` if that never happens."""
-        self.tick_soon()
-        events = self._events
+        self.front.start()
+        events = self.events
         for _ in range(_MOST_EVENTS):
             self.now, _, function, arguments = heapq.heappop(events)
             function(*arguments)
@@ -74,58 +59,71 @@ class World:
                 return
             if self.now > START + _DEADLINE_S:
                 break
-        raise Violation(f"the run never came to rest: {'; '.join(self.unfinished())}")
+        if self.phase == "idle":
+            raise Violation(f"the run never came to rest: {'; '.join(self._unsettled())}")
+        raise Violation(f"work never resumed: in the phase {self.phase!r}, nothing answered {self.open_work()}")
 
-    def unfinished(self):
-        """Yields a description of each thing that is still under way or still held."""
-        raise NotImplementedError
+    def draw_schedule(self, disturbances):
+        """Plans requests and disturbances. A run has only a few kinds of those, so that they meet often."""
+        self.phase = "disturbed"
+        chosen = [self.pick(disturbances) for _ in range(self.pick((1, 2, 2, 3, 3, 5)))]
+        self.plan(0.0, self.send_request)
+        self.plan(0.03 * self.random.random(), chosen[0])
+        delay = 0.0
+        for _ in range(self.pick(_NUM_OPERATIONS) - 2):
+            delay += self.pick(_GAPS_S) * self.random.random()
+            if self.chance(0.002):
+                delay += 70.0  # long enough for earlier failures to be forgiven
+            self.plan(delay, self.send_request if self.chance(0.45) else self.pick(chosen))
 
-    def tick_soon(self):
-        """Makes ticks frequent again. They thin out while nothing goes wrong, since they are most of a run's cost."""
-        self._tick_interval = _FIRST_TICK_S
-        time = self.now + _FIRST_TICK_S * self.random.random()
-        if time < self._next_tick:
-            self._next_tick = time
-            self.at(time, self._tick)
+    def plan(self, delay, operation, *arguments):
+        """Like `after`, but the run does not wind down before it."""
+        self._num_planned += 1
+        self.after(delay, self._carry_out, operation, arguments)
 
-    def _tick(self):
-        if self.now != self._next_tick:  # an earlier tick has taken its place
-            return
-        longest = _LONGEST_TICK_S
-        overdue = self.now - (self.watchdog_timeout - _LONGEST_WATCHED_TICK_S - _FIRST_TICK_S)
-        for child in self.children:
-            if not child.is_running:
-                longest = _LONGEST_WATCHED_TICK_S
-            elif child.last_heartbeat < overdue:
-                child.send_heartbeat()
-        self._tick_interval = min(2 * self._tick_interval, longest)
-        self._next_tick = self.now + self._tick_interval
-        self.at(self._next_tick, self._tick)
-        self.log("tick")
-        self.front.tick()
-        if next(self.unfinished(), None) is None:
+    def on_progress(self):
+        if not self._num_planned:
+            self.after(0.0, self._wind_down)
+
+    def on_tick(self):
+        if self.phase == "idle" and next(self._unsettled(), None) is None:
             self.is_over = True
 
+    def on_fatal(self, error):
+        if not self.faults.has_used_restarts():
+            raise Violation(f"the controller gave up before any child had used its restarts: {error}")
+        self.record("gave up", str(error))
+        self.fatal_error = error
+        self.is_over = True
 
-class Link:
-    """Carries messages one way, in order, each after a random delay. Two links keep no order between them."""
+    def check_kill(self, child):
+        if not self.faults.explains_kill(child):
+            raise Violation(f"{child} was killed by the front, though nothing was wrong with it")
 
-    __slots__ = ("_last_arrival", "_receive", "_world")
+    def send_last_request(self):
+        """Checks that the system still serves, now that the schedule is over."""
+        self.phase = "last request"
+        self.send_request()
 
-    def __init__(self, world, receive):
-        self._world = world
-        self._receive = receive
-        self._last_arrival = 0.0
+    def _carry_out(self, operation, arguments):
+        operation(*arguments)
+        self._num_planned -= 1
+        self.on_progress()
 
-    def send(self, message):
-        self.call(self._receive, message)
+    def _wind_down(self):
+        if self._num_planned or self.open_work():
+            return
+        if self.phase == "disturbed":
+            self.send_last_request()
+        elif self.phase == "last request":
+            self.phase = "idle"
+            self.front.tick_soon()
 
-    def call(self, function, argument):
-        """Calls the function once everything that was sent before has arrived."""
-        world = self._world
-        draw = world.random.random()
-        delay = 0.3 * world.random.random() if draw < world.chance_of_delay else draw * world.latency
-        arrival = world.now + delay
-        if arrival > self._last_arrival:
-            self._last_arrival = arrival
-        world.at(self._last_arrival, function, argument)
+    def _unsettled(self):
+        for child in self.children:
+            if not (child.is_running and child.is_ready) or child.inbox:
+                yield f"{child} is not serving"
+            for name, table in child.held().items():
+                if table:
+                    yield f"{child} still holds {name}: {list(table)}"
+        yield from self.leftovers()

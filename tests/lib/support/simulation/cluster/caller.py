@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from continuo.configs.errors import AsleepError
-from continuo.managers.messages import Request, Stats
-from support.simulation import model
-from support.simulation.disk import FakeStaged
-from support.simulation.world import Violation
-
-_ASLEEP = str(AsleepError())
+from continuo.configs.model_files import StagedFiles
+from continuo.managers.messages import ASLEEP, Abort, Request, Stats, Submit
+from support.simulation.clock import Violation
+from support.simulation.cluster import model
+from support.simulation.world import NEVER_GIVES_UP
 
 
 @dataclass(slots=True)
@@ -25,7 +23,7 @@ class SentSequence:
 @dataclass(slots=True)
 class AdminCall:
     kind: str  # update, sleep, wake, flush, add or drain
-    staged: FakeStaged | None = None
+    staged: StagedFiles | None = None
     version: str | None = None
     has_weights: bool | None = None
     has_cache: bool | None = None
@@ -45,6 +43,8 @@ class Caller:
         self.has_cache = True
         self.flushes = 0
         self.stats = Stats()
+        self.endings = {}  # by sequence id
+        self.results = {}  # by call id
         self._versions = {0: 0}  # each weight version's place in `weights`
         self._num_calls = 0
 
@@ -57,31 +57,31 @@ class Caller:
         calls = self.calls.values()
         may_find_it_asleep = not self.is_awake or any(call.kind == "sleep" for call in calls)
         may_be_aborted = any(call.aborts for call in calls)
-        failures_before = world.stray_failures - world.count_open_failures()
+        failures_before = world.faults.stray - world.faults.count_open()
         for choice in request.choices:
             self.sequences[choice.sequence_id] = SentSequence(
                 request, choice.index, len(self.weights) - 1, failures_before, may_find_it_asleep, may_be_aborted
             )
         world.record("request", request)
-        world.front.submit(request)
+        world.front.post(Submit([request]))
 
     def abort(self, sequence_ids):
         for sequence_id in sequence_ids:
             if sequence_id in self.sequences:
                 self.sequences[sequence_id].may_be_aborted = True
         self._world.record("abort", sequence_ids)
-        self._world.front.abort(sequence_ids)
+        self._world.front.post(Abort(sequence_ids))
 
     def call(self, call):
         self._num_calls += 1
         call.id = self._num_calls
-        call.failures_before = self._world.failures - self._world.count_open_failures()
+        call.failures_before = self._world.faults.total - self._world.faults.count_open()
         self.calls[call.id] = call
         if call.aborts:
             for sequence in self.sequences.values():
                 sequence.may_be_aborted = True
         self._world.log("**", call)
-        self._world.front.call(call)
+        self._world.adapter.call(call)
 
     def deliver(self, batch):
         if batch.stats:
@@ -95,6 +95,7 @@ class Caller:
             sequence.pieces.append(piece)
             if piece.ending:
                 del self.sequences[piece.sequence_id]
+                self.endings[piece.sequence_id] = piece.ending
                 self._check_output(piece, sequence)
                 self._world.on_progress()
 
@@ -102,6 +103,7 @@ class Caller:
         call = self.calls.pop(call_id, None)
         if call is None:
             raise Violation(f"call {call_id} was resolved twice")
+        self.results[call_id] = result
         has_failed = isinstance(result, Exception)
         self._world.record(f"{call.kind} {'refused' if has_failed else 'done'}", call_id, repr(result))
         if call.kind in ("add", "drain"):
@@ -135,30 +137,30 @@ class Caller:
 
     def _check_error(self, name, sequence, error):
         world = self._world
-        if error == _ASLEEP and sequence.may_find_it_asleep and not sequence.pieces[:-1]:
+        if error == ASLEEP.error and sequence.may_find_it_asleep and not sequence.pieces[:-1]:
             world.record("sequence ended: engine asleep", name)
         elif "this request was dropped" not in error:
             raise Violation(f"{name} failed: {error}")
         elif sequence.request.sampling.seed in world.poisons:
             world.record("sequence ended: dropped as poison", name)
-        elif world.stray_failures - sequence.failures_before >= 2:
+        elif world.faults.stray - sequence.failures_before >= 2:
             world.record("sequence ended: dropped after repeated kills", name)
         else:
             raise Violation(f"{name} is harmless and met at most one stray failure, but was dropped: {error}")
 
     def _check_change(self, call, result):
         world = self._world
-        flaw = world.disk.flaws.pop(call.staged.number, None) if call.staged else None
+        flaw = world.disk.flaws.pop(call.staged.id, None) if call.staged else None
         if isinstance(result, Exception):
-            if not flaw and world.failures - call.failures_before < 2:
+            # A call outlasts two deaths, unless the third would be the end of the replica.
+            fewest_failures = 3 if world.max_restarts == NEVER_GIVES_UP else 2
+            if not flaw and world.faults.total - call.failures_before < fewest_failures:
                 raise Violation(f"{call} failed for no good reason: {result}")
             return
-        if flaw in ("is refused", "crashes the check"):
-            raise Violation(f"{call} succeeded, though the update {flaw}")
-        if flaw and self.has_weights:
+        if flaw in ("is refused", "crashes the check") or (flaw and self.has_weights):
             raise Violation(f"{call} succeeded, though the update {flaw}")
         if call.staged:
-            self.weights.append(call.staged.number)
+            self.weights.append(call.staged.id)
             self._versions[call.version or len(self.weights) - 1] = len(self.weights) - 1
         if self._versions.get(result) != len(self.weights) - 1:
             raise Violation(f"{call} returned the weight version {result!r}, which is not the current one")

@@ -1,17 +1,15 @@
-"""Draws what happens in a run of the cluster: requests, calls and faults, at random times."""
+"""The requests, calls and faults that a schedule of the cluster is made of."""
 
 from typing import NamedTuple
 
+from continuo.managers.cluster.commands import Pause
 from continuo.managers.messages import NO_EXTRAS, Choice, Image, ModelExtras, Request, Sampling, TextOptions
-from support.simulation import model
-from support.simulation.caller import AdminCall
-from support.simulation.detokenizer import FakeDetokenizer
-from support.simulation.disk import FakeStaged
-from support.simulation.workers import FakeWorker
+from support.simulation.cluster import model
+from support.simulation.cluster.caller import AdminCall
+from support.simulation.cluster.detokenizer import FakeDetokenizer
+from support.simulation.cluster.worker import FakeWorker
+from support.simulation.faults import POISON_EFFECTS
 
-# Most runs are short, since most bugs need only a few things to coincide. The long ones reach deeper states.
-_NUM_OPERATIONS = (3,) * 8 + (4,) * 10 + (5,) * 9 + (6,) * 6 + (8,) * 4 + (12,) * 2 + (30,)
-_GAPS_S = (0.0, 0.002, 0.01, 0.01, 0.03, 0.03, 0.1, 0.3)
 _FLAWS = (None,) * 8 + ("is refused", "is refused", "fails to load", "crashes the check", "crashes the load")
 _PLAIN_TEXT = TextOptions()
 
@@ -25,8 +23,8 @@ class Poison(NamedTuple):
     effect: str  # signal, exception or hang
 
 
-class Schedule:
-    """Each run draws from only a few kinds of disturbance, so that those meet one another often."""
+class Operations:
+    """What can happen in a run. Each operation draws its own details."""
 
     def __init__(self, world):
         self._world = world
@@ -34,46 +32,25 @@ class Schedule:
         self._num_requests = 0
         self._num_sequences = 0
         self._num_updates = 0
-        self.num_pending = 0  # operations that are still to come
 
-    def start(self):
-        world = self._world
-        disturbances = (
-            *(self.kill, self.kill, self.kill, self.freeze, self.break_restart, self.cut_link, self.send_poison),
+    def disturbances(self):
+        faults = self._world.faults
+        return (
+            *(self.kill, self.kill, self.kill, faults.freeze, faults.break_restart, self.cut_link, self.send_poison),
             *(self.abort, self.pause, self.update, self.update, self.sleep, self.flush, self.add, self.drain),
         )
-        chosen = [world.pick(disturbances) for _ in range(world.pick((1, 2, 2, 3, 3, 5)))]
-        delay = 0.0
-        self._plan(delay, self.send_request)
-        self._plan(0.03 * world.random.random(), chosen[0])
-        for _ in range(world.pick(_NUM_OPERATIONS) - 2):
-            delay += world.pick(_GAPS_S) * world.random.random()
-            if world.chance(0.002):
-                delay += 70.0  # long enough for earlier failures to be forgiven
-            self._plan(delay, self.send_request if world.chance(0.45) else world.pick(chosen))
-
-    def _plan(self, delay, operation, *arguments):
-        self.num_pending += 1
-        self._world.after(delay, self._carry_out, operation, arguments)
-
-    def _carry_out(self, operation, arguments):
-        operation(*arguments)
-        self.num_pending -= 1
-        self._world.on_progress()
 
     # What the caller does.
 
     def send_request(self):
-        self._caller.submit(self._new_request())
+        self._caller.submit(self.new_request())
 
-    def send_poison(self):
+    def send_poison(self, place=None):
         world = self._world
-        request = self._new_request(may_stop_early=False)
-        place = world.pick(("intake", "step") if world.is_pooling else ("intake", "step", "step", "detokenizer"))
+        request = self.new_request(may_stop_early=False)
+        place = place or world.pick(("intake", "step") if world.is_pooling else ("intake", "step", "detokenizer"))
         position = world.pick(range(request.sampling.max_tokens))
-        poison = Poison(request, place, position, world.pick(("signal", "signal", "exception", "exception", "hang")))
-        if poison.effect == "hang" and not world.watchdog_timeout:
-            poison = poison._replace(effect="signal")
+        poison = Poison(request, place, position, world.pick(POISON_EFFECTS))
         world.poisons[request.sampling.seed] = poison
         if place == "intake" and request.extras.images:
             world.poisons[request.extras.images[0].key] = poison
@@ -89,16 +66,16 @@ class Schedule:
         world = self._world
         sequence_ids = [self._pick_sequence()]
         world.record("pause", sequence_ids)
-        world.front.pause(sequence_ids, True)
-        self._plan(world.pick((0.002, 0.05, 0.5)) * world.random.random(), self._resume, sequence_ids)
+        world.front.post(Pause(sequence_ids, True))
+        world.plan(world.pick((0.002, 0.05, 0.5)) * world.random.random(), self._resume, sequence_ids)
 
     def _resume(self, sequence_ids):
         # An update must not wait for a slow reader, so this reader waits for the update.
         if any(call.kind in ("update", "sleep") for call in self._caller.calls.values()):
-            self._plan(1.0, self._resume, sequence_ids)
+            self._world.plan(1.0, self._resume, sequence_ids)
         else:
             self._world.log("** resume", sequence_ids)
-            self._world.front.pause(sequence_ids, False)
+            self._world.front.post(Pause(sequence_ids, False))
 
     def update(self):
         world = self._world
@@ -108,17 +85,19 @@ class Schedule:
         if flaw:
             world.log("** the next update", flaw)
             world.disk.flaws[number] = flaw
-        staged = FakeStaged(world.disk, number, is_checkpoint=world.chance(0.3))
+        staged = world.disk.stage(number, is_checkpoint=world.chance(0.4))
         version = f"step-{number}" if world.chance(0.3) else None
         self._caller.call(AdminCall("update", staged, version, aborts=world.chance(0.3)))
+        if world.chance(0.3):  # a trainer sends one after another
+            world.plan(0.3 * world.random.random(), self.update)
 
     def sleep(self):
         world = self._world
         has_weights, has_cache = world.pick(((False, False), (False, False), (False, None), (None, False)))
         self._caller.call(AdminCall("sleep", has_weights=has_weights, has_cache=has_cache, aborts=world.chance(0.3)))
         if world.chance(0.3):
-            self._plan(0.1 * world.random.random(), self.wake, None)
-        self._plan(0.3 * world.random.random(), self.wake)
+            self._world.plan(0.1 * world.random.random(), self.wake, None)
+        self._world.plan(0.3 * world.random.random(), self.wake)
 
     def wake(self, has_cache=True):
         self._caller.call(AdminCall("wake", has_weights=True, has_cache=has_cache))
@@ -129,45 +108,38 @@ class Schedule:
     def add(self):
         stage = self._world.pick(("worker", "worker", "prefill", "decode", "encode"))
         self._caller.call(AdminCall("add", target=stage))
+        self._meanwhile()
 
     def drain(self):
-        """Drains a replica, which may have gone already."""
+        """Drains a replica that may have work, or may have gone already."""
         world = self._world
+        if len(world.replica_names) == 1 and world.chance(0.7):  # a sole replica cannot be drained
+            self._caller.call(AdminCall("add", target="worker"))
+            world.plan(0.2 + world.load_seconds, self.drain)
+            return
+        self.send_request()
         call = AdminCall("drain", target=world.pick(world.replica_names))
-        self._caller.call(call)
+        world.plan(0.02 * world.random.random(), self._caller.call, call)
 
     # What goes wrong.
 
     def kill(self):
         world = self._world
-        child = self._pick_child()
-        if child:
-            world.note_failure(child.replica, "kill", child)
-            child.kill()
-            if world.chance(0.5):
-                self._plan(0.4 * world.random.random(), self._send_stale_text)
-
-    def freeze(self):
-        world = self._world
-        child = self._pick_child()
-        if child:
-            seconds = world.pick((0.3, 1.5, 5.0, None, None) if world.watchdog_timeout else (0.3, 5.0))
-            world.note_failure(child.replica, "freeze", child, seconds)
-            child.freeze(world.chance(0.8), seconds)
-
-    def break_restart(self):
-        """Kills a child, and makes the next few attempts to start one fail."""
-        world = self._world
+        world.faults.kill()
+        self._meanwhile()
         if world.chance(0.5):
-            world.spawn_failures += [world.chance(0.7) for _ in range(3)]
-        else:
-            world.load_failures += world.pick((1, 1, 2))
-        self.kill()
+            world.plan(0.6 * world.random.random(), self._send_stale_text)
 
     def cut_link(self):
-        child = self._pick_child()
+        child = self._world.faults.pick_child()
         if isinstance(child, FakeWorker):
             child.cut_link()
+
+    def _meanwhile(self):
+        """Sometimes changes the workers' state while one is loading, since that one must then catch up."""
+        world = self._world
+        if world.chance(0.15):
+            world.plan(0.3 * world.random.random(), world.pick((self.update, self.update, self.sleep, self.flush)))
 
     def _send_stale_text(self):
         world = self._world
@@ -177,19 +149,15 @@ class Schedule:
             world.pick(detokenizers).send_stale(world.stale_pieces)
             world.stale_pieces = []
 
-    def _pick_child(self):
-        running = [child for child in self._world.children if child.is_running]
-        return self._world.pick(running) if running else None
-
     def _pick_sequence(self):
         world = self._world
         live = list(self._caller.sequences)
         return world.pick(live if live and world.chance(0.9) else range(self._num_sequences))
 
-    def _new_request(self, may_stop_early=True):
+    def new_request(self, may_stop_early=True):
         world = self._world
         self._num_requests += 1
-        seed = self._num_requests
+        seed = self._num_requests + world.pick((0, 1000, 2000))
         # Prompts share prefixes, and the longer ones fill some blocks.
         prompt = [world.pick((1, 2, 3))] * world.pick((3, 20, 40, 70))
         extras = NO_EXTRAS

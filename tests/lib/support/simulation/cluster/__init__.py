@@ -1,0 +1,1 @@
+"""Simulates an engine: the cluster controller, its workers and their detokenizers."""
