@@ -231,12 +231,12 @@ def test_a_full_queue_gets_429_until_there_is_room(tiny):
 
 @pytest.mark.parametrize("orchestrator", [pytest.param("inline", marks=pytest.mark.slow), "processes"])
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny, orchestrator):
-    body = LONG | {"n": 32, "logprobs": 20, "seed": 1}
+    body = LONG | {"n": 32, "max_tokens": 450, "logprobs": 20, "seed": 1}
     with served(tiny, orchestrator=orchestrator) as (engine, http):
         with http.stream("POST", COMPLETIONS, json=body) as stalled:
             wait_until(lambda: stats(engine).generated_tokens and not stats(engine).blocks_in_use, 60)
-            (mailbox,) = set(engine.client.outputs.routes.values())
-            assert len(mailbox.pieces) < 10_000
+            (queue,) = set(engine.client.outputs.routes.values())  # so the request is paused, and has not ended
+            assert len(queue.pieces) < 10_000
             assert http.post(COMPLETIONS, json=SHORT).status_code == 200
             resumed = texts(stalled.iter_lines())
         whole = http.post(COMPLETIONS, json=body | {"stream": False, "logprobs": None}).json()["choices"]
@@ -302,10 +302,14 @@ def test_cors_is_off_unless_asked_for(origins):
         assert allowed("https://c.example") is None
 
 
-@pytest.mark.parametrize("examples", ["10", pytest.param("60", marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_server_error(tiny, tmp_path, examples):
+@pytest.mark.parametrize(
+    "effort",
+    [["--max-examples", "10", "--phases", "fuzzing"], pytest.param(["--max-examples", "60"], marks=pytest.mark.slow)],
+    ids=["fuzzing", "every phase"],
+)
+def test_schemathesis_finds_no_server_error(tiny, tmp_path, effort):
     with served(tiny, max_model_len=32, served_model_name="") as (engine, http):
-        options = ["--checks", "not_a_server_error", "--seed", "0", "--max-examples", examples, "--workers", "1"]
+        options = ["--checks", "not_a_server_error", "--seed", "0", "--workers", "1", *effort]
         command = [Path(sys.executable).with_name("schemathesis"), "run", str(http.base_url.join("/openapi.json"))]
         done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-4000:]

@@ -1,13 +1,16 @@
 """A server of several models: loading them, their health, and the queue that they share."""
 
+import contextlib
 import json
+import shutil
 
 import httpx
 import pytest
 
 from continuo.configs.errors import QueueFullError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.hosting import Hosting, ModelEntry
 from continuo.entrypoints.hosting import load_retries
+from continuo.entrypoints.hosting.catalog import Catalog
 from support.engines import wait_until
 from support.servers import ServerProcess, StubModel, serving, stub_catalog
 
@@ -55,6 +58,20 @@ def test_a_model_that_failed_to_load_is_tried_again(monkeypatch):
         problems.clear()
         wait_until(lambda: health(url) == (200, "ok"))
         wait_until(lambda: [model.name for model in attempts if not model.is_closed] == ["second", "first"])
+
+
+def test_an_engine_serves_once_its_folder_has_appeared(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(load_retries, "restart_delay", lambda _: 0.002)
+    folder = tmp_path / "late"
+    late = ModelEntry(name="late", category="llm", parameters={"model": str(folder)})
+    idle = ModelEntry(name="idle", category="llm", parameters={"model": str(tiny)}, lazy=True)
+    hosting = Hosting.of_entries([late, idle], {"orchestrator": "inline", "max_restarts": 10_000})
+    with contextlib.closing(Catalog(hosting)) as catalog, serving(catalog) as url:
+        body = {"prompt": "the", "max_tokens": 2}
+        assert httpx.post(f"{url}/v1/completions", json=body, timeout=60).status_code == 503
+        shutil.copytree(tiny, tmp_path / "copy").rename(folder)
+        wait_until(lambda: health(url) == (200, "ok"), 60)
+        assert httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()["model"] == "late"
 
 
 def test_attempts_back_off_and_end_at_the_restart_limit(monkeypatch, caplog):
