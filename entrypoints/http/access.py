@@ -12,8 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from continuo.configs.access import allowed_origins, api_key
 from continuo.configs.errors import AuthenticationError
 from continuo.configs.server_settings import ServerSettings
-from continuo.entrypoints.hosting.api_key import ApiKey as ApiKey  # TEMPORARY
-from continuo.entrypoints.hosting.api_key import credentials_in
+from continuo.entrypoints.hosting.api_key import ApiKey, credentials_in
 from continuo.entrypoints.http.errors import error_response
 from continuo.entrypoints.http.origins import RefuseOtherSites
 from continuo.entrypoints.http.page import page_response
