@@ -64,7 +64,7 @@ class Encoder:
 
 
 def _read_position_table(loader: Loader) -> Tensor:
-    """Returns the sum of each token type's embedding and each position's, in the order that `places_of` describes."""
+    """Returns the sums of the token type and position embeddings, in the order that `places_of` describes."""
     shape = loader.shape
     offset = shape.position_offset
     stored = loader.read(f"{loader.names.positions}.weight", offset + shape.max_positions, shape.hidden_size).float()

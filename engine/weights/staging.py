@@ -86,31 +86,14 @@ class Staged:
             except BadInputError as error:  # the engine's own files are at fault, not the update
                 raise OSError(str(error)) from None
         self._store.sealed[self.id] = self
-        self._files = StagedFiles(
+        return StagedFiles(
             id=self.id,
             folder=os.fsencode(self.folder),
             buckets=tuple(os.fsencode(self.folder / bucket) for bucket in self.buckets),
             pinned=tuple(self._pinned),
             checksum=digest_of_files(file for pinned in self._pinned for file in pinned.files if file.is_weights),
         )
-        return self._files
 
-    # OLD
-    @property
-    def checksum(self) -> str:
-        return self._files.checksum
-
-    def over(self, files: ModelFiles) -> ModelFiles:
-        return self._files.over(files)
-
-    def commit(self, files: ModelFiles, check: Any) -> ModelFiles:
-        self._store.commit(self.id)
-        return self._files.committed_over(files, check.needed, check.needs_folder)
-
-    def prune_around(self, in_use: list[ModelFiles]) -> None:
-        self._store.prune(in_use)
-
-    # END OLD
     def discard(self) -> None:
         self.keep_only(())
 
