@@ -1,10 +1,10 @@
-"""The links between the processes, and the control messages that only orchestrators exchange.
+"""The control messages that the caller's process and its children exchange, and the links that carry them.
 
     caller --requests--> worker --tokens--> detokenizer --text--> caller
     worker, detokenizer --control--> caller
 
 The tokens and text links are paced. So a caller that lags holds the worker back, and nothing piles up between them.
-Each child has links of its own, so a replaced child's messages reach nobody.
+No two children share a link, so a replaced child's messages reach nobody.
 """
 
 from typing import Literal
@@ -43,12 +43,14 @@ class WorkerState(msgspec.Struct, frozen=True):
 
 
 class ValidateWeights(msgspec.Struct, frozen=True, tag=True):
+    """Has a worker check an update's tensors without loading them."""
+
     files: ModelFiles
-    num_new: int  # of its updates; with none, its folder is new
+    num_new: int  # how many of `files.updates` are new; with none, the folder is
 
 
 class SetWorkerState(msgspec.Struct, frozen=True, tag=True):
-    """Unless it only flushes or wakes, the worker must hold no sequence."""
+    """Has a worker reach a state. Unless that only flushes or wakes it, the worker must hold no sequence."""
 
     state: WorkerState
 
@@ -57,13 +59,17 @@ WorkerCommand = ValidateWeights | SetWorkerState
 
 
 class CommandResult(msgspec.Struct, frozen=True, tag=True):
+    """A worker's answer to a `WorkerCommand`. Answers come in the order of their commands."""
+
     error: str | None = None
     is_bad_input: bool = False
     needed: tuple[int, ...] = ()  # after a `ValidateWeights`: the updates that later ones have not wholly replaced
-    needs_folder: bool = True  # likewise
+    needs_folder: bool = True  # likewise: whether any tensor is still read from the base checkpoint
 
 
 class LoadModel(msgspec.Struct, tag=True):
+    """A worker's first message."""
+
     settings: EngineSettings
     description: ModelDescription
     state: WorkerState
@@ -73,6 +79,8 @@ class LoadModel(msgspec.Struct, tag=True):
 
 
 class LoadTokenizer(msgspec.Struct, tag=True):
+    """A detokenizer's first message."""
+
     spec: TokenizerSpec | None
 
 
@@ -89,14 +97,14 @@ class Connect(msgspec.Struct, tag=True):
 
 
 class EncodeImages(msgspec.Struct, tag=True):
-    """Has the encode stage offer these images' features."""
+    """Has the encode stage export these images' features."""
 
     transfer_id: int
     extras: ModelExtras
 
 
 class ExportKV(msgspec.Struct, tag=True):
-    """Has a worker offer these blocks and features, as soon as one of the sequences ends."""
+    """Has a worker export these blocks and features, as soon as one of the sequences ends."""
 
     transfer_id: int
     sequence_ids: list[int]
@@ -105,17 +113,17 @@ class ExportKV(msgspec.Struct, tag=True):
 
 
 class ImportKV(msgspec.Struct, tag=True):
-    """Has a worker make room for what it lacks of them, and then fetch that."""
+    """Has a worker make room for the blocks and features that it lacks, and then fetch them."""
 
     transfer_id: int
-    sources: list[str]  # each rank's dock
+    sources: list[str]  # each rank's transport address
     hashes: list[bytes]
     images: dict[bytes, int]
     priority: int
 
 
 class ReleaseTransfer(msgspec.Struct, tag=True):
-    """Frees all that a shipment holds, at whatever point it is."""
+    """Frees all that a transfer holds, at whatever point it is."""
 
     transfer_id: int
 
@@ -127,7 +135,7 @@ class TransferDone(msgspec.Struct, tag=True):
     error: str | None = None
     waited_s: float = 0.0
     transfer_s: float = 0.0
-    size: int = 0
+    size: int = 0  # in bytes
     blocks_skipped: int = 0
 
 
@@ -181,21 +189,29 @@ class CallDone(msgspec.Struct, tag=True):
 
 
 class Hello(msgspec.Struct, tag=True):
+    """A child's first message, with the address at which it receives."""
+
     inbox: str
     pid: int
 
 
 class Usage(msgspec.Struct, array_like=True):
+    """A child's total time in its steps, its memory, and its shared-memory slots that are unread."""
+
     compute_s: float = 0.0
     memory_bytes: int = 0
     slots_in_use: int = 0
 
 
 class Heartbeat(msgspec.Struct, tag=True):
+    """A child has made progress, or is waiting for work."""
+
     usage: Usage
 
 
 class Ready(msgspec.Struct, tag=True):
+    """A child has loaded. Only a worker fills in the fields."""
+
     max_model_len: int = 0
     num_blocks: int = 0
     dock: str = ""
@@ -216,10 +232,12 @@ class Log(msgspec.Struct, tag=True):
 
 
 class Failure(msgspec.Struct, tag=True):
+    """A child's last message, with the error that ends it."""
+
     text: str
     traceback: str
     is_bad_input: bool  # the user's to mend, such as a missing weight
-    is_secondary: bool = False  # of another rank's failure
+    is_secondary: bool = False  # it follows from another rank's failure
 
 
 TransferCommand = EncodeImages | ExportKV | ImportKV | ReleaseTransfer

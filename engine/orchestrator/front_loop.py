@@ -209,7 +209,8 @@ class FrontLoop(Generic[Status]):
 
     def _check_children(self, events: list[Any]) -> None:
         """Adds an event for each child that has exited, and then the tick."""
-        stopped, unplaced = set(), set()
+        stopped = set()
+        unplaced = set()
         for child_id, child in self._children.items():
             if child.has_exited:
                 continue
@@ -233,7 +234,7 @@ class FrontLoop(Generic[Status]):
 
     def _spawn(self, spawn: Spawn) -> None:
         try:
-            with contextlib.ExitStack() as spares:
+            with contextlib.ExitStack() as spares:  # fail here, where a shortage can be retried
                 for _ in range(_SPARE_DESCRIPTORS):
                     spares.callback(os.close, os.dup(self._wakeup_reader.fileno()))
             child = ChildProcess(spawn, self._sockets, self.folder, self.launcher, self._reports)

@@ -81,7 +81,8 @@ class InlineOrchestrator:
             self._fail(str(error) if is_explained else repr(error), is_explained)
 
     def _turn(self, worker: Worker, detokenizer: DetokenizerManager) -> None:
-        tracker, updates = self._tracker, self._updates
+        tracker = self._tracker
+        updates = self._updates
         updates.advance({})
         self._publish_status()
         self._perform_actions()

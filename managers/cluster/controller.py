@@ -307,7 +307,9 @@ class ClusterController:
 
     def _place_sequences(self, now: float) -> None:
         """Starts the imports that are due, and then sends aborts, requests and releases, in that order."""
-        tracker, router, transfers = self.tracker, self.router, self.transfers
+        tracker = self.tracker
+        router = self.router
+        transfers = self.transfers
         isolated = self._next_isolated(now)
         isolation_replica = self.replicas.by_name.get(self.quarantine.isolation_replica or "")
         available = []

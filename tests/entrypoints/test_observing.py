@@ -85,7 +85,9 @@ def test_request_ids_and_the_status_line(server, caplog):
     body = {"prompt": "the", "max_tokens": 3, "ignore_eos": True}
     reply = http.post("/v1/completions", json=body, headers={"X-Request-Id": "trace-7"})
     odd = http.post("/no%0Awhere", headers={"X-Request-Id": "a b %s", "Authorization": ""})
-    assert (reply.headers["x-request-id"], odd.status_code, len(odd.headers["x-request-id"])) == ("trace-7", 401, 32)
+    assert reply.headers["x-request-id"] == "trace-7"
+    assert odd.status_code == 401
+    assert len(odd.headers["x-request-id"]) == 32
     lines = [
         rf"request trace-7: POST /v1/completions 200 in \S+ s, reply {reply.json()['id'][-8:]}, 2 \+ 3 tokens, length",
         f"request {odd.headers['x-request-id']}: POST /no%0Awhere 401",
@@ -127,6 +129,8 @@ def test_the_page(server):
         page.get_by_label("Message").fill("the fox " * 900)
         page.keyboard.press("Enter")
         expect(page.locator(".error")).to_contain_text("maximum context length")
-        assert (page.locator("#turns img, #turns i, header b").count(), page.title(), problems) == (0, "Continuo", [])
+        assert page.locator("#turns img, #turns i, header b").count() == 0
+        assert page.title() == "Continuo"
+        assert problems == []
         page.get_by_role("button", name="Clear").click()
         expect(page.locator("#turns p")).to_have_count(0)
