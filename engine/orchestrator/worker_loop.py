@@ -1,7 +1,6 @@
 """A worker process's loop: receive, step, send."""
 
 import logging
-import time
 
 import zmq
 
@@ -15,6 +14,7 @@ from continuo.engine.orchestrator.ranks import (
 )
 from continuo.engine.orchestrator.sockets import Sender, SocketFactory
 from continuo.engine.orchestrator.transport.transport import TensorTransport
+from continuo.engine.worker.compute_clock import ComputeClock
 from continuo.engine.worker.launch import AnyWorker, load_worker
 from continuo.engine.worker.rank_group import SINGLE_RANK
 from continuo.engine.worker.worker import Worker
@@ -64,12 +64,10 @@ class _WorkerLoop:
         self._worker = worker
         self._broadcaster = broadcaster
         self._transport = transport
-        self._progress = worker.platform.ops.progress
         self._detokenizer: Sender | None = None
         self._detokenizer_address = ""
-        # The seconds spent computing, and when any step in progress began. One value, as the heartbeat thread reads it.
-        self._clock = (0.0, 0.0)
-        self.heartbeat = link.start_heartbeat(self._progress, self._usage)
+        self._clock = ComputeClock(worker.platform.ops.progress)
+        self.heartbeat = link.start_heartbeat(worker.platform.ops.progress, self._usage)
 
     def run(self, sends_tokens: bool) -> None:
         inbox = self._link.inbox
@@ -102,18 +100,12 @@ class _WorkerLoop:
                 self._link.control.send(result)
 
     def _timed_step(self) -> TokenBatch | None:
-        compute_s = self._clock[0]
-        progress = self._progress()
-        began = time.monotonic()
-        self._clock = (compute_s, began)
+        self._clock.start_step()
         self._broadcaster.send_step()
         batch = self._worker.step()
-        if progress != self._progress() or (batch and batch.token_ids):
-            self._clock = (compute_s + time.monotonic() - began, 0.0)
-        else:
-            self._clock = (compute_s, 0.0)
-            if not batch:
-                self._link.inbox.socket.poll(_STALL_WAIT_MS)
+        has_computed = self._clock.end_step(has_tokens=bool(batch and batch.token_ids))
+        if not (batch or has_computed):
+            self._link.inbox.socket.poll(_STALL_WAIT_MS)
         return batch
 
     def _connect(self, address: str) -> None:
@@ -135,7 +127,4 @@ class _WorkerLoop:
             self._detokenizer = None
 
     def _usage(self) -> Usage:
-        compute_s, began = self._clock
-        if began:
-            compute_s += time.monotonic() - began
-        return Usage(compute_s, self._worker.platform.memory_in_use(), self._transport.slots_in_use)
+        return Usage(self._clock.seconds, self._worker.platform.memory_in_use(), self._transport.slots_in_use)
