@@ -71,8 +71,6 @@ class DistributedRankGroup:
             values.append(msgspec.msgpack.decode(encoded.data, type=kind))
         return values
 
-    exchange = all_gather_object
-
     def close(self, failure: str | None = None) -> None:
         """Leaves the group. The other ranks' next collective raises a `RankError`, with the first `failure` given."""
         if failure:

@@ -34,13 +34,3 @@ class Platform(Protocol):
 
     def release_memory(self) -> None:
         """Returns to the system all memory that is no longer in use."""
-
-
-def __getattr__(name: str) -> Any:
-    """To be removed once these two are imported from their new homes."""
-    import importlib
-
-    homes = {"asked_dtype": "continuo.engine.weights.reader", "CpuPlatform": "continuo.engine.worker.platforms.cpu"}
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(homes[name]), name)
