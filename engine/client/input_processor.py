@@ -36,7 +36,7 @@ class InputProcessor:
         tokenizer: Tokenizer,
         max_model_len: int,
         adapter_tokenizers: Mapping[str, TokenizerSpec],
-        check_grammar: Callable[[str], Any],
+        check_grammar: Callable[[str], Future[str]],
     ) -> None:
         """`check_grammar` never blocks. Its future has why the grammar does not compile, or "" if it does."""
         options = PromptOptions(
@@ -96,14 +96,7 @@ class InputProcessor:
                     answer = time.monotonic() - excused_seconds
                 case CheckGrammar(grammar):
                     began = time.monotonic()
-                    try:
-                        verdict = self._check_grammar(grammar)
-                    except ValueError as error:
-                        answer = str(error)
-                        continue
-                    if verdict is None:
-                        answer = ""
-                        continue
+                    verdict = self._check_grammar(grammar)
                     while not verdict.done():
                         yield verdict
                     answer = verdict.result()

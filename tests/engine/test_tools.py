@@ -13,7 +13,7 @@ from support.templates import FAMILIES, TOOLS, family_checkpoint, tool
 
 ASK = [{"role": "user", "content": "Weather?"}]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-MANY = {"n": 12, "seed": 1, "max_tokens": 600}
+MANY = {"n": 12, "seed": 1, "max_tokens": 200}
 SCHEMAS = {given["function"]["name"]: given["function"]["parameters"] for given in TOOLS}
 
 

@@ -11,7 +11,7 @@ from continuo.managers.sampling_params import PARAM_NAMES
 from support.checkpoints import VOCAB_SIZE
 from support.engines import assert_drained
 
-LIMIT = 40
+LIMIT = 20  # more than a KV block, and than any text below needs
 IDS = st.integers(-1, VOCAB_SIZE)
 TEXT = st.text(st.characters(), max_size=4)
 EDGES = [0, 1, -1, 2, -2, 20, 21, 1e-5, 1e-3, 1e3, 1e6, 1e-40, 0.5, 2**31 - 1, 2**31, -(2**63), 2**63, 2**64 - 1, 2**64]
