@@ -1,7 +1,7 @@
 """Selected rows of tensors, as the bytes that a transfer moves, and what a transfer is asked and answers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,15 @@ class TensorRows:
                 yield
             finally:
                 self._stream.synchronize()
+
+
+def rows_of_whole_tensors(tensors: Mapping[str, Tensor]) -> dict[bytes, TensorRows]:
+    """Returns all the rows of each tensor that is not empty. A row is a vector along the last dimension."""
+    return {
+        name.encode(): TensorRows([tensor.view(-1, tensor.shape[-1] if tensor.ndim else 1)])
+        for name, tensor in tensors.items()
+        if tensor.numel()
+    }
 
 
 class Wanted(NamedTuple):

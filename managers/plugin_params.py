@@ -1,4 +1,4 @@
-"""Refuses a sampling parameter that a text plugin would pass over."""
+"""Refuses a sampling parameter that a text plugin would ignore."""
 
 from collections.abc import Collection
 
@@ -7,10 +7,11 @@ from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, re
 from continuo.managers.plugins import TextRequest
 from continuo.managers.sampling_params import given_values
 
-# What a plugin must honour, unless its class has a `sampling_params` of its own.
+# What a plugin must honour, unless its class sets `sampling_params`.
 USUAL_PARAMS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 
 _REASON = "the plugin that runs this model does not list it in its sampling_params"
+# Values that ask for nothing, and so are never refused.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["n", "top_p", "repetition_penalty"], (1,)),
     **dict.fromkeys(["min_tokens", "min_p", "presence_penalty", "frequency_penalty"], (0,)),

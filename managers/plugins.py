@@ -11,47 +11,52 @@ from numpy.typing import NDArray
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
-Tensors = dict[str, Any]  # of torch
+Tensors = dict[str, Any]  # torch tensors, by name
 SPEECH_RATE = 16_000
 
 
 class Plugin(abc.ABC, Generic[Request, Reply]):
-    """Pure computation, in a process of its own. Its constructor takes the config's parameters, and loads the model."""
+    """A model that runs in a process of its own. The constructor takes the config's parameters, and loads it."""
 
     category: ClassVar[str]
 
     @abc.abstractmethod
     def run(self, request: Request) -> Iterator[Reply]:
-        """At each reply the call may be cancelled, or another may take a turn. A `ValueError` refuses the request.
+        """Yields the replies to a request. A `ValueError` refuses the request.
 
-        After a crash it is run again, and as many replies as were delivered are skipped.
+        At each reply the call may be cancelled, or another may take a turn. After a crash it is run again, and as many
+        replies as were delivered are skipped. After repeated crashes, an earlier request may be run again as a test.
         """
 
 
 class Stage(NamedTuple):
+    """Which part of a staged plugin a process runs."""
+
     name: str
     worker: int  # from 0, among those of this stage
 
 
 class StagedPlugin(abc.ABC, Generic[Request, Reply]):
-    """For a category with stages. Its constructor gets a `Stage` first, and loads only what that one needs."""
+    """A plugin of a category with stages. The constructor gets a `Stage` first, and loads only what that one needs."""
 
     category: ClassVar[str]
 
     @abc.abstractmethod
     def run(self, request: Request, tensors: Tensors) -> Generator[Reply, None, Tensors | None]:
-        """Like `Plugin.run`. It gets the tensors that the stage before returned."""
+        """Yields replies as `Plugin.run` does. It gets the previous stage's tensors, and returns the next one's."""
 
 
 class Models(Protocol):
     """The server's models, as a gRPC service of a plugin's own sees them."""
 
     def run(self, category: str, model: str, request: Any) -> AsyncGenerator[Any, None]:
-        """An empty `model` is the category's default. Closing the generator cancels the call."""
+        """Yields a model's replies. An empty `model` means the default. Closing the generator cancels the call."""
 
 
 @dataclass(frozen=True)
 class Category:
+    """A kind of model, defined by its request and its replies."""
+
     name: str
     request: Any  # a type that msgspec can encode
     reply: Any
@@ -61,7 +66,7 @@ class Category:
 
 
 class TextRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """It has a prompt or messages."""
+    """A request for text, with either a prompt or messages."""
 
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
@@ -72,7 +77,7 @@ class TextDelta(msgspec.Struct, frozen=True):
     text: str
     token_ids: Sequence[int] = ()
     finish_reason: str | None = None
-    prompt_tokens: int = 0  # in the last
+    prompt_tokens: int = 0  # set in the last delta
     reasoning: str = ""
 
 
@@ -82,7 +87,7 @@ class EmbeddingRequest(msgspec.Struct, frozen=True):
 
 
 class Vector(msgspec.Struct, frozen=True):
-    """One for each text, in order."""
+    """The embedding of one text. A plugin yields one for each text, in order."""
 
     values: list[float]
     prompt_tokens: int = 0
@@ -98,12 +103,12 @@ class TranscriptionRequest(msgspec.Struct, frozen=True):
     params: dict[str, Any] = {}  # seed, top_p, top_k, min_p and repetition_penalty, where they were given
 
     def samples(self) -> NDArray[np.float32]:
-        """From -1 to 1."""
+        """Returns the audio as floats from -1 to 1."""
         return np.frombuffer(self.pcm, "<i2").astype(np.float32) / np.float32(32768)
 
 
 class Segment(msgspec.Struct, frozen=True):
-    """One with no text only shows progress, and reaches no client or service."""
+    """A piece of a transcript. One with no text only shows progress, and reaches no client or service."""
 
     text: str  # with any space that parts it from the one before
     start: float  # in seconds
@@ -123,7 +128,7 @@ class Audio(msgspec.Struct, frozen=True):
 
 
 class DiffusionRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """`None` is the model's default."""
+    """A request for images or a video. `None` in a field means the model's default."""
 
     prompt: str
     seed: int

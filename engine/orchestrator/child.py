@@ -1,25 +1,36 @@
 """The entry point of a child process: python -m continuo.engine.orchestrator.child ROLE SERIAL [FOLDER]
 
-Only the standard library is imported before the parent is being watched, so a child notices its
-parent's death from its first moment, even in the middle of importing torch.
+No child outlives its parent. It imports only the standard library until it is watching the parent, so it notices that
+one's death even in the middle of importing torch.
 """
 
 import ctypes
 import os
+import pkgutil
 import select
 import shutil
 import signal
 import sys
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from continuo.engine.orchestrator.parent_link import ParentLink
 
 _PR_SET_PDEATHSIG = 1
+_LOOPS = {
+    "detokenizer": "detokenizer_loop:run_detokenizer",
+    "plugin": "plugin_loop:run_plugin",
+    "grammar": "grammar_loop:run_grammar_checker",
+}
+_CLEANING_ROLES = ("detokenizer", "janitor")  # these run no code that can hang, so they stay to remove the folder
 
 
-def _exit_with_parent(folder: Path | None) -> None:
+def _exit_with_parent(parent_pid: int, folder: Path | None) -> None:
+    """Waits for the parent's death, removes its private folder, and ends this process."""
     # Standard input is a pipe that closes when the parent ends, unless a fork of the parent still holds it.
-    parent = os.getppid()
-    while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.5)[0]:
+    while os.getppid() == parent_pid and not select.select([sys.stdin], [], [], 0.5)[0]:
         pass
     if folder:
         for link in folder.glob("remove-*"):  # the parent's other folders
@@ -28,18 +39,49 @@ def _exit_with_parent(folder: Path | None) -> None:
     os._exit(0)
 
 
+def run_role(role: str, folder: Path | None, serial: int) -> None:
+    """Greets the front, and runs a role's loop. Returns only after a failure, which it has reported."""
+    from continuo.engine.orchestrator.parent_link import ParentLink
+
+    link = ParentLink(role, folder, serial)
+    try:
+        if folder and role in ("worker", "plugin"):
+            from continuo.engine.pinning.views import keep_views_in
+
+            keep_views_in(folder / f"files-{serial}")
+        if role == "worker":
+            _run_worker(link)
+        else:  # each role imports only what it uses
+            pkgutil.resolve_name(f"continuo.engine.orchestrator.{_LOOPS[role]}")(link)
+    except Exception as error:
+        link.report_failure(error)
+
+
+def _run_worker(link: "ParentLink") -> None:
+    from continuo.engine.orchestrator.ranks import RankError
+    from continuo.engine.orchestrator.worker_loop import run_worker
+
+    try:
+        run_worker(link)
+    except RankError as error:
+        link.report_failure(error, is_secondary=True)
+
+
 def main() -> None:
-    role, serial = sys.argv[1], int(sys.argv[2])
+    role = sys.argv[1]
+    serial = int(sys.argv[2])
     folder = Path(sys.argv[3]) if sys.argv[3:] else None  # a child on another machine has none
-    if role == "worker" and sys.platform == "linux":  # even if native code hangs; the detokenizer then tidies up
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    parent_pid = int(os.environ.pop("CONTINUO_PARENT_PID", os.getppid()))
+    if sys.platform == "linux":  # the kernel's signal works on a child that is stopped, or holds the GIL
+        on_death = signal.SIGCONT if role in _CLEANING_ROLES else signal.SIGKILL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, on_death)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # they are the parent's to act on
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
-    from continuo.engine.orchestrator.roles import run_role
-
+    if role == "janitor":
+        _exit_with_parent(parent_pid, folder)
+    threading.Thread(target=_exit_with_parent, args=(parent_pid, folder), daemon=True).start()
     run_role(role, folder, serial)
-    os._exit(1)  # a loop returns only on failure
+    os._exit(1)
 
 
 if __name__ == "__main__":

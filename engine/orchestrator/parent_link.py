@@ -7,25 +7,46 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import zmq
 
-from continuo.configs.errors import BadInputError
-from continuo.engine.orchestrator.sockets import PARENT_ADDRESS_VARIABLE, ParentAddress, Receiver, Sender, SocketFactory
-from continuo.managers.control_messages import Failure, Heartbeat, Hello, Log, Ready, Usage
+from continuo.configs.errors import BadInputError, InvalidRequestError
+from continuo.engine.orchestrator.sockets import (
+    PARENT_ADDRESS_VARIABLE,
+    ParentAddress,
+    Receiver,
+    Sender,
+    SocketFactory,
+    restore_socket_files,
+)
+from continuo.managers.cluster.grammar_messages import CheckGrammar, LoadGrammarCompiler
+from continuo.managers.control_messages import ON_REQUESTS, ON_TOKENS, Failure, Heartbeat, Hello, Log, Ready, Usage
+from continuo.managers.plugin_messages import LoadPlugin, PluginCommand
 
 _HEARTBEAT_INTERVAL_S = 0.2
+_INBOX_MESSAGES = {
+    "worker": ON_REQUESTS,
+    "detokenizer": ON_TOKENS,
+    "plugin": LoadPlugin | PluginCommand,
+    "grammar": LoadGrammarCompiler | CheckGrammar,
+}
 
 
 class HeartbeatSender:
-    """Sends heartbeats from a thread, but only while work moves, so a stuck main thread falls silent too."""
+    """Sends heartbeats from a thread, but only while work moves, so a stuck main thread falls silent too.
 
-    def __init__(self, sender: Sender, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
+    The thread runs from the child's start, because it also restores socket files that a cleaner has removed.
+    """
+
+    def __init__(self, sender: Sender) -> None:
         self._turns = 0
-        threading.Thread(target=self._run, args=(sender, progress, usage), daemon=True).start()
+        self._probes: tuple[Callable[[], int], Callable[[], Usage]] | None = None
+        threading.Thread(target=self._run, args=(sender,), daemon=True).start()
+
+    def start(self, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
+        self._probes = (progress, usage)
 
     def turn(self) -> None:
         """Records that the child's loop has gone round."""
@@ -39,13 +60,16 @@ class HeartbeatSender:
                 idle()
             self.turn()
 
-    def _run(self, sender: Sender, progress: Callable[[], int], usage: Callable[[], Usage]) -> None:
+    def _run(self, sender: Sender) -> None:
         previous = None
         while True:
-            current = (self._turns, progress())
-            if current != previous:
-                sender.send(Heartbeat(usage()))
-            previous = current
+            restore_socket_files()
+            if self._probes:
+                progress, usage = self._probes
+                current = (self._turns, progress())
+                if current != previous:
+                    sender.send(Heartbeat(usage()))
+                previous = current
             time.sleep(_HEARTBEAT_INTERVAL_S)
 
 
@@ -61,18 +85,18 @@ class _ForwardedLog(logging.Handler):
 class ParentLink:
     """Connects a child to the front, and forwards its log there. `inbox` receives, and `control` sends."""
 
-    def __init__(self, folder: Path | None, serial: int, carries: Any, is_paced: bool = False) -> None:
+    def __init__(self, role: Any, folder: Any, serial: Any, is_paced: bool = False) -> None:
         self.folder = folder
         self.serial = serial
         self.parent = msgspec.json.decode(os.environ.pop(PARENT_ADDRESS_VARIABLE), type=ParentAddress)
         self.sockets = SocketFactory(folder, self.parent.network)
-        self.contact, self.links, self.announce = self.parent, self.sockets, self.announce_ready
-        self.control = self.new_control()
-        self.inbox = self.sockets.receiver(f"inbox-{serial}", carries, is_paced=is_paced)
+        self.control = self._new_sender()
+        self.inbox = self.sockets.receiver(f"inbox-{serial}", _INBOX_MESSAGES[role], is_paced=role == "detokenizer")
+        self._heartbeat = HeartbeatSender(self._new_sender())
         self.control.send(Hello(self.inbox.address, os.getpid()))
         logger = logging.getLogger("continuo")
         logger.setLevel(logging.DEBUG)  # the front filters
-        logger.addHandler(_ForwardedLog(self.new_control()))
+        logger.addHandler(_ForwardedLog(self._new_sender()))
         logger.propagate = False
         gc.disable()  # until `announce_ready`: start-up makes many objects and next to no garbage
 
@@ -80,7 +104,8 @@ class ParentLink:
         self, progress: Callable[[], int] = lambda: 0, usage: Callable[[], Usage] = Usage
     ) -> HeartbeatSender:
         """Starts the heartbeats. `progress` is a count that rises inside a long step."""
-        return HeartbeatSender(self.new_control(), progress, usage)
+        self._heartbeat.start(progress, usage)
+        return self._heartbeat
 
     def announce_ready(self, ready: Ready) -> None:
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
@@ -89,13 +114,13 @@ class ParentLink:
 
     def report_failure(self, error: Exception, is_secondary: bool = False) -> None:
         """Sends the error that ends this child. Bad input needs only its message; a bug keeps its traceback."""
-        is_bad_input = type(error) in (ValueError, BadInputError)
+        is_bad_input = isinstance(error, BadInputError | InvalidRequestError)
         text = str(error) if is_bad_input else f"{type(error).__name__}: {error}"
         trace = "" if is_bad_input else "".join(traceback.format_exception(error))
         self.control.send(Failure(_encodable(text), _encodable(trace), is_bad_input, is_secondary))
         self.sockets.close(linger_ms=1000)
 
-    def new_control(self) -> Sender:
+    def _new_sender(self) -> Sender:
         """Returns a new socket to the front. ZMQ sockets are not thread-safe, so each thread needs its own."""
         return self.sockets.sender(self.parent.control, heals=False)
 

@@ -1,4 +1,4 @@
-"""diffusers' pipelines in three stages. Each loads the pipeline without the others' parts."""
+"""Runs diffusers' pipelines in three stages. Each stage loads the pipeline without the other stages' parts."""
 
 import abc
 import inspect
@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from continuo.configs.errors import BadInputError
 from continuo.engine.plugins.pretrained import load_pretrained
 from continuo.engine.plugins.torch_setup import DType, set_up
 from continuo.managers.plugins import DiffusionRequest, Picture, Progress, Stage, StagedPlugin, Tensors
@@ -29,6 +30,8 @@ class _Cancelled(Exception):
 
 
 class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
+    """One stage of a pipeline. A subclass supplies what differs between pipelines."""
+
     category = "diffusion"
     class_name: ClassVar[str]
     parts: ClassVar[dict[str, tuple[str, ...]]]  # by stage
@@ -43,36 +46,29 @@ class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
         dtype: DType = "auto",
         threads: int | None = None,
     ) -> None:
-        """`model` is a folder, into which the server has fetched `revision`.
+        """Loads a stage's parts from the folder `model`, into which the server has fetched `revision`.
 
         With a list of devices, each of a stage's workers takes the next.
         """
         for library in (_diffusers.utils, transformers):
-            library.logging.set_verbosity_error(), library.logging.disable_progress_bar()
-        own_device = device if isinstance(device, str) else device[stage.worker % len(device)] if device else "auto"
-        self._stage, (self._device, own_dtype) = stage.name, set_up(own_device, dtype, threads, self.gpu_dtype)
-        kind = getattr(diffusers, self.class_name)
-        others = dict.fromkeys(part for name, parts in self.parts.items() if name != stage.name for part in parts)
+            library.logging.set_verbosity_error()
+            library.logging.disable_progress_bar()
+        if not isinstance(device, str):
+            device = device[stage.worker % len(device)] if device else "auto"
+        self._stage = stage.name
+        self._device, chosen_dtype = set_up(device, dtype, threads, self.gpu_dtype)
         try:
-            index = kind.load_config(model)
-            if (found := index.get("_class_name")) != self.class_name:
-                raise ValueError(f"the model is a {found}, and this plugin runs a {self.class_name}")
-            stage_dtype = self._dtype_of(stage.name, own_dtype)
-            models = {
-                part: load_pretrained(model_class, model, self._device, subfolder=part, dtype=stage_dtype)
-                for part in self.parts[stage.name]
-                if (model_class := _model_class(part, index))
-            }
-            self._pipeline = kind.from_pretrained(model, use_safetensors=True, dtype=stage_dtype, **models, **others)
-            self._take_scale(self._pipeline, _diffusers.AutoencoderKL.load_config(model, subfolder="vae"))
+            self._pipeline = self._load(model, self._dtype_of(stage.name, chosen_dtype))
+            self._set_vae_scale(self._pipeline, _diffusers.AutoencoderKL.load_config(model, subfolder="vae"))
         except OSError as error:
-            raise ValueError(f"the model cannot be loaded: {error}") from None
+            raise BadInputError(f"the model cannot be loaded: {error}") from None
         self._pipeline.set_progress_bar_config(disable=True)
 
     def run(self, request: DiffusionRequest, tensors: Tensors) -> Replies:
-        tensors = {name: own.to(self._device) for name, own in tensors.items()}
+        tensors = {name: tensor.to(self._device) for name, tensor in tensors.items()}
         if self._stage == "denoiser":
-            return {"latents": (yield from self._denoise(request, tensors))}
+            latents = yield from self._denoise(request, tensors)
+            return {"latents": latents}
         with torch.no_grad():
             if self._stage == "text_encoder":
                 self._check(request)
@@ -82,10 +78,23 @@ class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
             yield Picture(pixels.tobytes(), pixels.shape[1], pixels.shape[0])
         return None
 
+    def _load(self, folder: str, dtype: torch.dtype) -> Any:
+        """Returns the pipeline, with None for each part that belongs to another stage."""
+        pipeline_class = getattr(diffusers, self.class_name)
+        index = pipeline_class.load_config(folder)
+        found = index.get("_class_name")
+        if found != self.class_name:
+            raise BadInputError(f"the model is a {found}, and this plugin runs a {self.class_name}")
+        parts = dict.fromkeys(part for stage, names in self.parts.items() if stage != self._stage for part in names)
+        for part in self.parts[self._stage]:
+            if model_class := _model_class(part, index):
+                parts[part] = load_pretrained(model_class, folder, self._device, subfolder=part, dtype=dtype)
+        return pipeline_class.from_pretrained(folder, use_safetensors=True, dtype=dtype, **parts)
+
     def _embed(self, request: DiffusionRequest) -> Tensors:
         """Encodes a long prompt a piece at a time. The denoiser attends to any number of embeddings."""
-        prompts = prompt_pieces(request.prompt, self._count_tokens, self._most_tokens())
-        negatives = prompt_pieces(request.negative_prompt or "", self._count_tokens, self._most_tokens())
+        prompts = prompt_pieces(request.prompt, self._count_tokens, self._max_tokens())
+        negatives = prompt_pieces(request.negative_prompt or "", self._count_tokens, self._max_tokens())
         pairs = [
             self._encode(prompt=prompt, negative_prompt=negative, do_classifier_free_guidance=True, device=self._device)
             for prompt, negative in itertools.zip_longest(prompts, negatives, fillvalue="")
@@ -105,8 +114,9 @@ class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
             "height": height,
             "num_inference_steps": request.steps,
             "guidance_scale": request.guidance,
+            **self._extra_options(request),
         }
-        options = {name: own for name, own in (given | self._own_options(request)).items() if own is not None}
+        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         # On the CPU, so that a seed gives the same noise on any device.
         options |= {"generator": torch.Generator().manual_seed(request.seed), "output_type": "latent"}
 
@@ -120,71 +130,78 @@ class _Pipeline(StagedPlugin[DiffusionRequest, Progress | Picture]):
             )[0]
             return latents
 
-        return (yield from _reports_of(denoise))
+        return (yield from _yield_progress(denoise))
 
     def _check_size(self, request: DiffusionRequest, multiple: int) -> None:
         if request.size and any(side % multiple for side in request.size):
-            raise ValueError(f"this model needs a width and a height that are multiples of {multiple}")
+            raise BadInputError(f"this model needs a width and a height that are multiples of {multiple}")
 
     def _dtype_of(self, stage: str, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
     @abc.abstractmethod
-    def _take_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
-        """A pipeline asks its VAE how large the latents are, and two stages have none."""
+    def _set_vae_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
+        """Tells the pipeline how large the latents are. It would ask its VAE, which two of the stages lack."""
 
     @abc.abstractmethod
-    def _check(self, request: DiffusionRequest) -> None: ...
+    def _check(self, request: DiffusionRequest) -> None:
+        """Raises a `BadInputError` for a request that this pipeline cannot serve."""
 
     @abc.abstractmethod
-    def _most_tokens(self) -> int:
-        """Returns how many the text encoder reads at once, special ones included."""
+    def _max_tokens(self) -> int:
+        """Returns how many tokens the text encoder reads at once, special ones included."""
 
     @abc.abstractmethod
-    def _encode(self, **options: Any) -> Any: ...
+    def _encode(self, **options: Any) -> Any:
+        """Returns the embeddings of a prompt and of its negative prompt."""
 
     @abc.abstractmethod
-    def _own_options(self, request: DiffusionRequest) -> dict[str, Any]: ...
+    def _extra_options(self, request: DiffusionRequest) -> dict[str, Any]:
+        """Returns the denoising options that only this pipeline takes."""
 
     @abc.abstractmethod
     def _decode(self, latents: Tensor) -> Any:
-        """PIL images."""
+        """Returns the latents as PIL images."""
 
 
 class StableDiffusion(_Pipeline):
-    class_name, gpu_dtype = "StableDiffusionPipeline", torch.float16
+    class_name = "StableDiffusionPipeline"
+    gpu_dtype = torch.float16
     parts: ClassVar = {
         "text_encoder": ("tokenizer", "text_encoder"),
         "denoiser": ("unet",),
         "vae_decoder": ("vae", "safety_checker", "feature_extractor"),
     }
 
-    def _take_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
+    def _set_vae_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
         pipeline.vae_scale_factor = 2 ** (len(vae_config["block_out_channels"]) - 1)
 
     def _check(self, request: DiffusionRequest) -> None:
         if request.frames is not None:
-            raise ValueError("this model makes images, not videos")
+            raise BadInputError("this model makes images, not videos")
         self._check_size(request, 8)
 
-    def _most_tokens(self) -> int:
+    def _max_tokens(self) -> int:
         return int(self._pipeline.tokenizer.model_max_length)
 
     def _encode(self, **options: Any) -> Any:
         return self._pipeline.encode_prompt(num_images_per_prompt=1, **options)
 
-    def _own_options(self, request: DiffusionRequest) -> dict[str, Any]:
+    def _extra_options(self, request: DiffusionRequest) -> dict[str, Any]:
         return {"num_images_per_prompt": request.count}
 
     def _decode(self, latents: Tensor) -> Any:
-        pipeline, vae = self._pipeline, self._pipeline.vae
+        pipeline = self._pipeline
+        vae = pipeline.vae
         decoded = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
         decoded, blanked = pipeline.run_safety_checker(decoded, self._device, vae.dtype)
-        return pipeline.image_processor.postprocess(decoded, "pil", blanked and [not own for own in blanked])
+        denormalize = blanked and [not is_blanked for is_blanked in blanked]
+        return pipeline.image_processor.postprocess(decoded, "pil", denormalize)
 
 
 class Wan(_Pipeline):
-    class_name, gpu_dtype = "WanPipeline", torch.bfloat16
+    class_name = "WanPipeline"
+    gpu_dtype = torch.bfloat16
     parts: ClassVar = {
         "text_encoder": ("tokenizer", "text_encoder"),
         "denoiser": ("transformer", "transformer_2"),
@@ -194,15 +211,16 @@ class Wan(_Pipeline):
     def _dtype_of(self, stage: str, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if stage == "vae_decoder" else dtype  # its VAE loses much in 16 bits
 
-    def _take_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
+    def _set_vae_scale(self, pipeline: Any, vae_config: dict[str, Any]) -> None:
         pipeline.vae_scale_factor_temporal = vae_config.get("scale_factor_temporal") or 4
         pipeline.vae_scale_factor_spatial = vae_config.get("scale_factor_spatial") or 8
 
     def _check(self, request: DiffusionRequest) -> None:
         if request.frames is None:
-            raise ValueError("this model makes videos, not images")
-        if request.frames % (step := self._pipeline.vae_scale_factor_temporal) != 1:
-            raise ValueError(f"this model needs a number of frames that is one more than a multiple of {step}")
+            raise BadInputError("this model makes videos, not images")
+        step = self._pipeline.vae_scale_factor_temporal
+        if request.frames % step != 1:
+            raise BadInputError(f"this model needs a number of frames that is one more than a multiple of {step}")
         self._check_size(request, 2 * self._pipeline.vae_scale_factor_spatial)
 
     def _count_tokens(self, text: str) -> int:
@@ -210,21 +228,20 @@ class Wan(_Pipeline):
 
         return super()._count_tokens(pipeline_wan.prompt_clean(text))  # type: ignore[no-untyped-call]
 
-    def _most_tokens(self) -> int:
+    def _max_tokens(self) -> int:
         # `encode_prompt` has another default.
         return int(inspect.signature(self._pipeline.__call__).parameters["max_sequence_length"].default)
 
     def _encode(self, **options: Any) -> Any:
-        return self._pipeline.encode_prompt(max_sequence_length=self._most_tokens(), **options)
+        return self._pipeline.encode_prompt(max_sequence_length=self._max_tokens(), **options)
 
-    def _own_options(self, request: DiffusionRequest) -> dict[str, Any]:
+    def _extra_options(self, request: DiffusionRequest) -> dict[str, Any]:
         return {"num_frames": request.frames}
 
     def _decode(self, latents: Tensor) -> Any:
         vae = self._pipeline.vae
-        mean, deviation = (
-            latents.new_tensor(own)[:, None, None, None] for own in (vae.config.latents_mean, vae.config.latents_std)
-        )
+        mean = latents.new_tensor(vae.config.latents_mean)[:, None, None, None]
+        deviation = latents.new_tensor(vae.config.latents_std)[:, None, None, None]
         # Dividing by the reciprocal rounds as the pipeline does.
         decoded = vae.decode(latents / (1 / deviation) + mean, return_dict=False)[0]
         return self._pipeline.video_processor.postprocess_video(decoded, "pil")[0]
@@ -237,29 +254,35 @@ def _model_class(part: str, index: dict[str, Any]) -> Any:
         return None
     libraries = {"diffusers": diffusers, "transformers": transformers}
     module = libraries.get(library) or getattr(diffusers.pipelines, library, None)
-    if (model_class := getattr(module, name, None)) is None:
-        raise ValueError(f"its {part} is a {library}.{name}, which neither diffusers nor transformers has")
+    model_class = getattr(module, name, None)
+    if model_class is None:
+        raise BadInputError(f"its {part} is a {library}.{name}, which neither diffusers nor transformers has")
     return model_class
 
 
-def _reports_of(work: Callable[[Callable[[Progress], None]], Tensor]) -> Generator[Progress, None, Tensor]:
-    """A pipeline reports by callback, so it runs on a thread. Closing the generator stops it at its next step."""
-    news, is_closed = queue.SimpleQueue[Progress | Tensor | BaseException](), threading.Event()
+def _yield_progress(work: Callable[[Callable[[Progress], None]], Tensor]) -> Generator[Progress, None, Tensor]:
+    """Runs `work` on a thread, yields what it reports by callback, and returns its result.
+
+    Closing the generator stops the work at its next report.
+    """
+    outputs = queue.SimpleQueue[Progress | Tensor | BaseException]()
+    is_closed = threading.Event()
 
     def report(progress: Progress) -> None:
         if is_closed.is_set():
             raise _Cancelled
-        news.put(progress)
+        outputs.put(progress)
 
     def run() -> None:
         try:
-            news.put(work(report))
+            outputs.put(work(report))
         except BaseException as error:
-            news.put(error)
+            outputs.put(error)
 
-    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
     try:
-        while isinstance(item := news.get(), Progress):
+        while isinstance(item := outputs.get(), Progress):
             yield item
     finally:
         is_closed.set()

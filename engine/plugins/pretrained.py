@@ -6,20 +6,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-_MOST_NAMED = 3
+from continuo.configs.errors import BadInputError
+
+_MAX_NAMED_TENSORS = 3
 
 
-def load_pretrained(kind: Any, folder: str, device: torch.device, **options: Any) -> Any:
-    """Refuses a checkpoint that lacks a tensor, which both libraries would fill with random numbers."""
+def load_pretrained(model_class: Any, folder: str, device: torch.device, **options: Any) -> Any:
+    """Loads a model onto `device`. It refuses missing tensors, which both libraries would fill with random numbers."""
     name = options.get("subfolder") or "the checkpoint"
     try:
-        model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+        model, report = model_class.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
-        raise ValueError(f"{name} cannot be loaded: {error}") from None
+        raise BadInputError(f"{name} cannot be loaded: {error}") from None
     if missing := sorted(report["missing_keys"]):
-        names = ", ".join(missing[:_MOST_NAMED])
-        raise ValueError(f"{name} lacks {len(missing)} of its tensors, such as {names}")
-    # They are still mapped from the file, so saving over it would change answers.
+        names = ", ".join(missing[:_MAX_NAMED_TENSORS])
+        raise BadInputError(f"{name} lacks {len(missing)} of its tensors, such as {names}")
+    # The tensors are still mapped from the file, so saving over it would change answers.
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         tensor.data = tensor.data.to(device, copy=True)
     return model

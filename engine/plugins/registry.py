@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from continuo.configs.errors import unknown_name
+from continuo.configs.errors import BadInputError, unknown_name
 from continuo.configs.hosting import ModelEntry
 from continuo.configs.pins import PinnedParameter
 from continuo.engine.pinning.plugins import build_pinned
@@ -18,8 +18,8 @@ from continuo.managers.plugins import Category, Plugin, Stage, StagedPlugin
 
 ENGINE = "continuo"  # the name by which a model asks for the engine itself
 _CATEGORIES = {
-    own.name: own
-    for own in (
+    category.name: category
+    for category in (
         Category("llm", plugins.TextRequest, plugins.TextDelta),
         Category("embedding", plugins.EmbeddingRequest, plugins.Vector),
         Category("asr", plugins.TranscriptionRequest, plugins.Segment),
@@ -32,20 +32,26 @@ _CATEGORIES = {
         ),
     )
 }
-_BUILT_IN = {  # each with the extra that it needs
+_BUILT_IN = {  # each plugin's class, and the extra that it needs
     "whisper": ("continuo.engine.plugins.whisper:Whisper", "speech"),
     "piper": ("continuo.engine.plugins.piper:Piper", "speech"),
     "stable-diffusion": ("continuo.engine.plugins.diffusion:StableDiffusion", "diffusion"),
     "wan": ("continuo.engine.plugins.diffusion:Wan", "diffusion"),
 }
-_USUAL = {"llm": ENGINE, "embedding": ENGINE, "asr": "whisper", "tts": "piper", "diffusion": "stable-diffusion"}
+_DEFAULT_PLUGINS = {
+    "llm": ENGINE,
+    "embedding": ENGINE,
+    "asr": "whisper",
+    "tts": "piper",
+    "diffusion": "stable-diffusion",
+}
 
 
 def plugin_name(entry: ModelEntry) -> str | None:
-    """None for a class that is not built in."""
+    """Returns the name of a model's plugin, or None for a `plugin_class` that is not built in."""
     if entry.plugin_class:
         return next((name for name, (path, _) in _BUILT_IN.items() if path == entry.plugin_class), None)
-    return entry.plugin or _USUAL.get(entry.category)
+    return entry.plugin or _DEFAULT_PLUGINS.get(entry.category)
 
 
 def find_category(name: str) -> Category:
@@ -53,54 +59,70 @@ def find_category(name: str) -> Category:
         return _CATEGORIES[name]
     found = _entry_points("continuo.categories")
     if name not in found:
-        raise ValueError(unknown_name("category", name, [*_CATEGORIES, *found]))
-    if not isinstance(category := _resolve(found[name]), Category):
-        raise ValueError(f"{found[name]}, the category {name!r}, is not a continuo.plugins.Category")
+        raise BadInputError(unknown_name("category", name, [*_CATEGORIES, *found]))
+    category = _resolve(found[name])
+    if not isinstance(category, Category):
+        raise BadInputError(f"{found[name]}, the category {name!r}, is not a continuo.plugins.Category")
     return category
 
 
 def parameters_of(entry: ModelEntry, stage: str) -> dict[str, Any]:
-    """By the constructor's names, with a stage's own over the model's."""
+    """Returns a stage's parameters, spelled as the constructor's. The stage's values override the model's."""
     given = entry.parameters | (entry.stages[stage].parameters if stage in entry.stages else {})
     return {name.replace("-", "_"): value for name, value in given.items()}
 
 
 def build_plugin(entry: ModelEntry, stage: Stage | None, pinned: Mapping[str, PinnedParameter]) -> Any:
-    """Only in the plugin's own process: the front never imports it."""
+    """Imports and constructs a model's plugin. Call it only in the plugin's process: the front never imports one."""
+    plugin_class = _find_class(entry, StagedPlugin if stage else Plugin)
+    parameters = parameters_of(entry, stage.name if stage else "")
+    positional = [stage] if stage else []
+
+    def construct(pinned_paths: dict[str, Any]) -> Any:
+        return plugin_class(*positional, **_convert_arguments(plugin_class, positional, parameters | pinned_paths))
+
+    return build_pinned(pinned, construct)
+
+
+def _find_class(entry: ModelEntry, base: type) -> Any:
     name = plugin_name(entry)
     path, extra = _BUILT_IN.get(name or "", (entry.plugin_class, ""))
-    if path is None and name is None:
-        raise ValueError(f"a model of the category {entry.category} needs a plugin or a plugin_class")
-    if path is None and not (path := (found := _entry_points("continuo.plugins")).get(str(name))):
-        raise ValueError(unknown_name("plugin", name, [*_BUILT_IN, *found]))
-    kind, base = _resolve(path, extra), StagedPlugin if stage else Plugin
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise ValueError(f"{path} is not a subclass of continuo.plugins.{base.__name__}")
-    if (category := getattr(kind, "category", entry.category)) != entry.category:
-        raise ValueError(f"{name or path} is a plugin for {category}, not for {entry.category}")
-    given = parameters_of(entry, stage.name if stage else "")
-    first = [stage] if stage else []
-    return build_pinned(pinned, lambda paths: kind(*first, **_arguments(kind, first, given | paths)))
+    if path is None:
+        if name is None:
+            raise BadInputError(f"a model of the category {entry.category} needs a plugin or a plugin_class")
+        registered = _entry_points("continuo.plugins")
+        if name not in registered:
+            raise BadInputError(unknown_name("plugin", name, [*_BUILT_IN, *registered]))
+        path = registered[name]
+    plugin_class = _resolve(path, extra)
+    if not (isinstance(plugin_class, type) and issubclass(plugin_class, base)):
+        raise BadInputError(f"{path} is not a subclass of continuo.plugins.{base.__name__}")
+    category = getattr(plugin_class, "category", entry.category)
+    if category != entry.category:
+        raise BadInputError(f"{name or path} is a plugin for {category}, not for {entry.category}")
+    return plugin_class
 
 
-def _arguments(kind: Any, first: list[Stage], given: dict[str, Any]) -> dict[str, Any]:
-    """Converted to the types that the constructor declares, since an environment variable is always text."""
-    signature = inspect.signature(kind)
+def _convert_arguments(plugin_class: Any, positional: list[Stage], given: dict[str, Any]) -> dict[str, Any]:
+    """Converts parameters to the types that the constructor declares, since an environment variable is always text."""
+    signature = inspect.signature(plugin_class)
     try:
-        signature.bind(*first, **given)
+        signature.bind(*positional, **given)
     except TypeError as error:
-        raise ValueError(
-            f"its parameters are {', '.join([*signature.parameters][len(first) :]) or 'none'}: {error}"
-        ) from None
-    for name, wanted in typing.get_type_hints(kind.__init__, include_extras=True).items():
-        if name in given:
-            is_text = wanted in (str, str | None) and type(given[name]) in (int, float)
-            value = str(given[name]) if is_text else given[name]
-            try:
-                given[name] = msgspec.convert(value, wanted, strict=False, dec_hook=lambda own, text: own(text))
-            except (msgspec.ValidationError, TypeError) as error:
-                raise ValueError(f"the parameter {name} is wrong: {error}") from None
-    return given
+        names = list(signature.parameters)[len(positional) :]
+        raise BadInputError(f"its parameters are {', '.join(names) or 'none'}: {error}") from None
+    converted = dict(given)
+    for name, declared in typing.get_type_hints(plugin_class.__init__, include_extras=True).items():
+        if name not in given:
+            continue
+        value = given[name]
+        if declared in (str, str | None) and type(value) in (int, float):  # YAML read the text as a number
+            value = str(value)
+        try:
+            converted[name] = msgspec.convert(value, declared, strict=False, dec_hook=lambda cls, text: cls(text))
+        except (msgspec.ValidationError, TypeError) as error:
+            raise BadInputError(f"the parameter {name} is wrong: {error}") from None
+    return converted
 
 
 def _entry_points(group: str) -> dict[str, str]:
@@ -108,9 +130,10 @@ def _entry_points(group: str) -> dict[str, str]:
 
 
 def _resolve(path: str, extra: str = "") -> Any:
+    """Imports `package.module:name`. If that fails, the error advises installing `extra`."""
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:  # another package's module may raise anything
         remedy = f'install the extra, with pip install ".[{extra}]"' if extra else "is it installed, or on PYTHONPATH?"
         advice = f"; {remedy}" if isinstance(error, ImportError) else ""
-        raise ValueError(f"{path} cannot be imported: {error!r}{advice}") from None
+        raise BadInputError(f"{path} cannot be imported: {error!r}{advice}") from None

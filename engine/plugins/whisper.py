@@ -18,14 +18,17 @@ from continuo.engine.plugins.whisper_model import Heard, WhisperModel
 from continuo.managers.plugins import SPEECH_RATE, Plugin, Segment, TranscriptionRequest
 from continuo.managers.speech.spans import Span, find_spans, likeliest_clip, within_spans
 
+# Lengths are in samples.
 _WINDOW = 30 * SPEECH_RATE
 _SEARCHED = 8 * SPEECH_RATE  # at a window's end, for a pause
 _PAUSE = SPEECH_RATE // 5
 _TIMING_ERROR = 2 * SPEECH_RATE // 5
 _LEFT_OUT = 3 * SPEECH_RATE  # of speech after a transcript's end, which no timing error explains
-_NO_SPEECH_ABOVE, _UNLIKELY_BELOW = 0.6, -1.0  # OpenAI's thresholds: a probability, and a mean logprob
-_CONFIRMS_BELOW, _OVERRULES_BELOW = 0.5, 0.2  # a clip's no-speech probability
-_CLEAR_ABOVE = 0.7  # the probability of its language
+_NO_SPEECH_ABOVE = 0.6  # OpenAI's threshold for the no-speech probability
+_UNLIKELY_BELOW = -1.0  # OpenAI's threshold for the mean logprob
+_CONFIRMS_BELOW = 0.5  # the no-speech probability of a clip that the detector doubts
+_OVERRULES_BELOW = 0.2  # the same, for a clip that the detector rejects
+_CLEAR_ABOVE = 0.7  # the probability of a clip's language
 
 
 class Whisper(Plugin[TranscriptionRequest, Segment]):
@@ -39,7 +42,7 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
         dtype: DType = "auto",
         threads: int | None = None,
     ) -> None:
-        """`model` is a folder, into which the server has fetched `revision`."""
+        """Loads the folder `model`, into which the server has fetched `revision`."""
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self._model = WhisperModel(model, *set_up(device, dtype, threads, torch.float16))
@@ -49,7 +52,7 @@ class Whisper(Plugin[TranscriptionRequest, Segment]):
 
 
 class _Transcription:
-    """One request. Its spans are counted in samples from the start of its audio."""
+    """Transcribes one request. Its spans are counted in samples from the start of its audio."""
 
     def __init__(self, model: WhisperModel, request: TranscriptionRequest) -> None:
         self._model = model
@@ -101,7 +104,9 @@ class _Transcription:
 
     def _transcribe(self, spans: list[Span]) -> tuple[list[Segment], list[Span]]:
         """Returns the segments, and the spans that Whisper stopped short of."""
-        model, heard, offset = self._model, self._hear(spans), spans[0].start
+        model = self._model
+        heard = self._hear(spans)
+        offset = spans[0].start
         language = model.likeliest_language(heard, self._languages)
         prefix = self._prompt + model.vocabulary.task_ids(language)
         decoded = model.decode(heard, heard.num_samples - spans[-1].margin, prefix, self._request)
@@ -132,17 +137,18 @@ class _Transcription:
 
 
 def _window_end(samples: NDArray[np.float32], start: int) -> int:
-    """Whisper hears 30 seconds at once. A window ends at the quietest moment of its last few, between two words."""
+    """Returns where a window of at most 30 s ends: at the quietest moment of its last seconds, between two words."""
     if len(samples) - start <= _WINDOW:
         return len(samples)
     return _quietest(samples, start + _WINDOW - _SEARCHED, _SEARCHED)
 
 
 def _quietest(samples: NDArray[np.float32], first: int, length: int) -> int:
+    """Returns the middle of the quietest pause-long stretch among `length` samples from `first`."""
     energy = np.square(samples[first : first + length], dtype=np.float64).cumsum()
     return first + int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin()) + _PAUSE // 2
 
 
 def _seconds(position: int) -> float:
-    """Rounds down to hundredths, so that no time is past the audio's end."""
+    """Converts samples to seconds. It rounds down to hundredths, so that no time is past the audio's end."""
     return position * 100 // SPEECH_RATE / 100

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from continuo.configs.errors import BadInputError
 from continuo.engine.plugins.pretrained import load_pretrained
 from continuo.engine.plugins.whisper_vocabulary import Vocabulary
 from continuo.managers.plugins import SPEECH_RATE, TranscriptionRequest
+from continuo.managers.sampling_params import GREEDY_BELOW
 
 _transformers: Any = transformers
 _TICK = SPEECH_RATE // 50  # samples, from one timestamp token to the next
 _LATEST_FIRST_TICK = 50
 _SHORTEST_WORD = 3 * SPEECH_RATE // 10  # less voice than this after a timestamp may be only that timestamp's error
-_GREEDY_BELOW = 1e-3
 
 
 class Heard(NamedTuple):
@@ -48,16 +49,17 @@ class WhisperModel:
         try:
             config = _transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if config.model_type != "whisper":
-                raise ValueError(f"the model is of the type {config.model_type}, not whisper")
+                raise BadInputError(f"the model is of the type {config.model_type}, not whisper")
             self._processor = _transformers.WhisperProcessor.from_pretrained(folder)
         except OSError as error:
-            raise ValueError(f"the model cannot be loaded: {error}") from None
-        kind = _transformers.WhisperForConditionalGeneration
-        self._model = load_pretrained(kind, folder, device, dtype=dtype)
+            raise BadInputError(f"the model cannot be loaded: {error}") from None
+        model_class = _transformers.WhisperForConditionalGeneration
+        self._model = load_pretrained(model_class, folder, device, dtype=dtype)
         self.vocabulary = Vocabulary(self._processor.tokenizer, config, self._model.generation_config)
 
     @torch.inference_mode()
     def hear(self, samples: NDArray[np.float32]) -> Heard:
+        """Runs the encoder, and the decoder's first step."""
         features = self._processor(samples, sampling_rate=SPEECH_RATE, return_tensors="pt").input_features
         states = self._model.get_encoder()(features.to(self._model.device, self._model.dtype)).last_hidden_state
         logits = self._logits(states, [self.vocabulary.start])[0]
@@ -65,7 +67,7 @@ class WhisperModel:
 
     @functools.cached_property
     def knows_silence(self) -> bool:
-        """A model that was tuned only on speech gives a low no-speech figure to anything."""
+        """Whether the no-speech probability can be trusted. A model tuned only on speech gives anything a low one."""
         return self.hear(np.zeros(SPEECH_RATE, np.float32)).no_speech > 0.5
 
     def language_certainty(self, heard: Heard) -> float:
@@ -77,6 +79,7 @@ class WhisperModel:
 
     @torch.inference_mode()
     def decode(self, heard: Heard, voice_end: int, prefix: list[int], request: TranscriptionRequest) -> Decoded:
+        """Generates a window's text and timestamp tokens. The speech in it ends at sample `voice_end`."""
         room = self._model.config.max_target_positions - len(prefix)
         torch.manual_seed(request.params.get("seed", 0))  # so that a call which is run again gives the same segments
         # Whisper's own `generate` adds a loop over windows, and needs a full generation config.
@@ -84,7 +87,7 @@ class WhisperModel:
             self._model,
             encoder_outputs=BaseModelOutput(heard.states),
             decoder_input_ids=torch.tensor([prefix], device=self._model.device),
-            logits_processor=self._rules(len(prefix), voice_end, heard.num_samples),
+            logits_processor=self._logits_processors(len(prefix), voice_end, heard.num_samples),
             max_new_tokens=room,
             eos_token_id=self.vocabulary.end,
             return_dict_in_generate=False,
@@ -104,7 +107,9 @@ class WhisperModel:
 
     def phrases(self, decoded: Decoded, num_samples: int) -> tuple[list[Phrase], Phrase | None]:
         """Returns the phrases between timestamps, and any last one that no timestamp closes."""
-        phrases, words, start = [], [], 0
+        phrases = []
+        words = []
+        start = 0
         for token in decoded.tokens:
             if token < self.vocabulary.first_timestamp:
                 words.append(token)
@@ -112,15 +117,18 @@ class WhisperModel:
             moment = (token - self.vocabulary.first_timestamp) * _TICK
             if words:
                 phrases.append(Phrase(self.vocabulary.text_of(words), start, moment))
-            words, start = [], moment
-        return phrases, Phrase(self.vocabulary.text_of(words), start, max(start, num_samples)) if words else None
+            words = []
+            start = moment
+        if not words:
+            return phrases, None
+        return phrases, Phrase(self.vocabulary.text_of(words), start, max(start, num_samples))
 
     def _logits(self, states: Tensor, tokens: list[int]) -> Tensor:
         ids = torch.tensor([tokens], device=self._model.device)
         logits: Tensor = self._model(encoder_outputs=(states,), decoder_input_ids=ids, use_cache=False).logits
         return logits[0].float()
 
-    def _rules(self, prefix_length: int, voice_end: int, num_samples: int) -> Any:
+    def _logits_processors(self, prefix_length: int, voice_end: int, num_samples: int) -> Any:
         timestamps = _transformers.GenerationConfig(
             eos_token_id=self.vocabulary.end,
             no_timestamps_token_id=self.vocabulary.no_timestamps,
@@ -147,7 +155,8 @@ class _EndWithTheSpeech:
         self._num_samples = num_samples
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        end, first_timestamp = self._vocabulary.end, self._vocabulary.first_timestamp
+        end = self._vocabulary.end
+        first_timestamp = self._vocabulary.first_timestamp
         scores[:, end + 1 : first_timestamp] = -math.inf  # a generation config may not suppress these
         for row, last_two in enumerate(input_ids[:, -2:].tolist()):
             if min(last_two) < first_timestamp:
@@ -163,7 +172,7 @@ class _EndWithTheSpeech:
 
 def _sampling_options(request: TranscriptionRequest) -> dict[str, Any]:
     options = {name: value for name, value in request.params.items() if name != "seed"}
-    if request.temperature < _GREEDY_BELOW:
+    if request.temperature < GREEDY_BELOW:
         return options | {"do_sample": False}
     top_k = max(options.get("top_k", 0), 0)  # transformers' default is 50
     return options | {"do_sample": True, "num_beams": 1, "temperature": request.temperature, "top_k": top_k}

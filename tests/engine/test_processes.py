@@ -9,11 +9,14 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from continuo import Engine, EngineError
+from continuo.engine.orchestrator import child, parent_link, worker_loop
+from continuo.engine.orchestrator.ranks import RankError
 from support.checkpoints import edit_json
 from support.engines import children, is_gone, stats, wait_until
 
@@ -24,6 +27,24 @@ from continuo import Engine
 print("top level", flush=True)
 engine = Engine(sys.argv[1])
 print(len(engine.generate("the", {"max_tokens": 3, "ignore_eos": True})[0].token_ids), flush=True)
+"""
+# It adds a plugin that holds the GIL and a grammar checker, and then forks, so its children's pipes stay open.
+CROWDED_SCRIPT = """
+from continuo.configs.hosting import ModelEntry
+from continuo.engine.client.plugin_client import PluginClient
+from continuo.engine.plugins.registry import find_category
+mark = os.path.join(os.environ["TMPDIR"], "hogging")
+entry = ModelEntry(name="hog", category="llm", plugin_class="support.plugins:Hog", parameters={"mark": mark})
+plugin = PluginClient(entry, find_category("llm"), engine.client.settings, {"": {}})
+engine.generate("the", {"regex": "a"})
+while not os.path.exists(mark):
+    assert not plugin.failure, plugin.failure
+    time.sleep(0.01)
+fork = os.fork()
+if not fork:
+    time.sleep(60)
+    os._exit(0)
+print(fork, flush=True)
 """
 
 
@@ -88,11 +109,13 @@ def test_a_child_killed_while_loading_is_an_error(tiny):
 
 
 def test_close_ends_calls_and_can_be_repeated_even_with_a_long_tmpdir(tiny, tmp_path, monkeypatch):
-    (long := tmp_path / ("d" * 120)).mkdir()
+    long = tmp_path / ("d" * 120)
+    long.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
     with ThreadPoolExecutor(1) as pool:  # the thread that built the engine ends before it is used
         engine = pool.submit(Engine, tiny).result()
-    processes, folder = children(engine), engine.client.orchestrator.folder
+    processes = children(engine)
+    folder = engine.client.orchestrator.folder
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     stream = engine.stream("the", ENDLESS)
     next(stream)
@@ -105,29 +128,41 @@ def test_close_ends_calls_and_can_be_repeated_even_with_a_long_tmpdir(tiny, tmp_
             call()
 
 
-def test_a_dropped_engine_takes_its_children_along(tiny):
-    engine = Engine(tiny)
-    processes = children(engine)
-    assert engine.generate("the", {"max_tokens": 1})
-    del engine
+def test_a_second_engine_gives_the_same_answer_and_takes_its_children_along_when_dropped(tiny, engine):
+    second = Engine(tiny)
+    processes = children(second)
+    assert set(processes) == {"worker", "detokenizer"}
+    params = {"max_tokens": 5, "seed": 1}
+    assert second.generate("the", params)[0].outputs == engine.generate("the", params)[0].outputs
+    assert not any(map(is_gone, processes.values()))
+    del second
     gc.collect()
     assert all(map(is_gone, processes.values()))
 
 
-def test_two_engines_at_once_and_another_after_them(tiny, engine):
-    params = {"max_tokens": 5, "seed": 1}
+def test_another_ranks_failure_is_recognised_by_its_type(monkeypatch):
+    class PeerGoneError(RankError):
+        pass
+
+    link = mock.Mock()
+    monkeypatch.setattr(parent_link, "ParentLink", mock.Mock(return_value=link))
+    secondary = PeerGoneError()
+    namesake = type("RankError", (RuntimeError,), {})()
+    monkeypatch.setattr(worker_loop, "run_worker", mock.Mock(side_effect=[secondary, namesake]))
     for _ in range(2):
-        with Engine(tiny) as other:
-            assert other.generate("the", params)[0].outputs == engine.generate("the", params)[0].outputs
+        child.run_role("worker", None, 0)
+    assert link.report_failure.call_args_list == [mock.call(secondary, is_secondary=True), mock.call(namesake)]
 
 
 def test_only_the_worker_loads_torch(engine):
     def has_torch(process):
         return any("libtorch" in mapping.path for mapping in process.memory_maps())
 
+    engine.generate("the", {"regex": "a"})
     assert {role: has_torch(process) for role, process in children(engine).items()} == {
         "worker": True,
         "detokenizer": False,
+        "grammar checker": False,
     }
 
 
@@ -142,7 +177,8 @@ def test_a_script_needs_no_guard_and_no_close(tiny, engine, scratch):
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stdout.splitlines()) == (0, ["top level", "3", "2", "False"]), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == ["top level", "3", "2", "False"]
     assert_nothing_left([], scratch)
 
 
@@ -154,12 +190,22 @@ def test_a_parent_stopped_during_start_up_leaves_nothing(tiny, scratch, stop):
     assert_nothing_left(processes, scratch)
 
 
-def test_a_parent_killed_under_load_leaves_nothing(tiny, scratch):
-    script, processes = launch(tiny, scratch, SCRIPT + f"engine.generate('the', {ENDLESS})")
-    assert [script.stdout.readline(), script.stdout.readline()] == ["top level\n", "3\n"]
-    for process in processes:
-        if "worker" in process.cmdline():
-            process.suspend()  # so that it cannot notice
-    script.kill()
-    script.wait()
-    assert_nothing_left(processes, scratch)
+def test_no_child_outlives_a_parent_that_has_forked_and_is_killed_under_load(tiny, scratch, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "lib"), prepend=os.pathsep)
+    script, _ = launch(tiny, scratch, SCRIPT + CROWDED_SCRIPT + f"engine.generate('the', {ENDLESS})\ntime.sleep(60)")
+    assert script.stdout.readline() == "top level\n"
+    assert script.stdout.readline() == "3\n"
+    fork = psutil.Process(int(script.stdout.readline()))
+    try:
+        processes = [process for process in script.children() if process != fork]
+        child_roles = [process.cmdline()[4] for process in processes]
+        assert set(child_roles) == {"worker", "detokenizer", "plugin", "grammar", "janitor"}
+        assert len(list(scratch.glob("continuo-*"))) >= 3
+        for process, role in zip(processes, child_roles, strict=True):
+            if role != "plugin":
+                process.suspend()  # so that it cannot notice
+        script.kill()
+        script.wait()
+        assert_nothing_left(processes, scratch)
+    finally:
+        fork.kill()

@@ -1,5 +1,6 @@
 """Structured output. The model is random, so whatever is well formed is the grammar's doing."""
 
+import asyncio
 import json
 import re
 import threading
@@ -7,27 +8,27 @@ import threading
 import jsonschema
 import pytest
 
-from continuo import EngineError, SamplingParams
+from continuo import AsyncEngine, EngineError, SamplingParams
 from continuo.engine.worker.grammars import GrammarCompiler
 from support.checkpoints import EOS, edit_json
-from support.engines import answers, assert_drained, children, inline, stats, wait_until
+from support.engines import answers, assert_drained, children, inline, is_gone, stats, wait_until
 from support.schemas import SCHEMAS, Owner
 
 
 def sampled(count, **more):
-    each = {"max_tokens": 500, "logprobs": 1, **more}
-    return [{"structured_outputs": {"json": SCHEMAS[i % len(SCHEMAS)]}, "seed": i, **each} for i in range(count)]
+    common = {"max_tokens": 500, "logprobs": 1, **more}
+    return [{"structured_outputs": {"json": SCHEMAS[i % len(SCHEMAS)]}, "seed": i, **common} for i in range(count)]
 
 
 def test_each_of_200_generations_that_stops_validates(engine):
     params = sampled(200)
     results = engine.generate(["the"] * 200, params)
-    stopped = [(own, result) for own, result in zip(params, results, strict=True) if result.finish_reason == "stop"]
+    stopped = [(asked, result) for asked, result in zip(params, results, strict=True) if result.finish_reason == "stop"]
     assert len(stopped) > 150
-    assert len({json.dumps(own["structured_outputs"]) for own, _ in stopped}) == len(SCHEMAS)
-    for own, result in stopped:
+    assert len({json.dumps(asked["structured_outputs"]) for asked, _ in stopped}) == len(SCHEMAS)
+    for asked, result in stopped:
         checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
-        jsonschema.validate(json.loads(result.text), own["structured_outputs"]["json"], format_checker=checker)
+        jsonschema.validate(json.loads(result.text), asked["structured_outputs"]["json"], format_checker=checker)
 
 
 @pytest.mark.parametrize(
@@ -54,25 +55,29 @@ def test_each_of_200_generations_that_stops_validates(engine):
 )
 def test_every_kind_of_constraint(engine, params, pattern):
     for output in engine.generate("the", SamplingParams(n=6, seed=0, **params))[0].outputs:
-        assert (bool(re.fullmatch(pattern, output.text)), output.finish_reason) == (True, "stop")
+        assert re.fullmatch(pattern, output.text)
+        assert output.finish_reason == "stop"
 
 
 def test_a_pydantic_class(engine):
     (result,) = engine.chat([{"role": "user", "content": "Hi"}], {"structured_outputs": Owner, "n": 8, "seed": 0})
-    assert [Owner.model_validate_json(own.text) for own in result.outputs if own.finish_reason == "stop"]
+    assert [Owner.model_validate_json(output.text) for output in result.outputs if output.finish_reason == "stop"]
 
 
 def test_allowed_token_ids(engine):
     params = {"allowed_token_ids": [EOS, 31, 32, 420], "min_tokens": 30, "seed": 0, "temperature": 5}
     *tokens, last = engine.generate("the", params)[0].token_ids
-    assert (set(tokens), len(tokens) >= 30, last) == ({31, 32, 420}, True, EOS)
+    assert set(tokens) == {31, 32, 420}
+    assert len(tokens) >= 30
+    assert last == EOS
 
 
 def test_a_model_that_loves_whitespace_still_ends(engine):
     bias = {token: 100 for text in (" ", "\n", "\t", "\n\n") for token in engine.tokenize(text)[1:]}
     schema = {"properties": {"a": {"type": "null"}}, "type": "object", "required": ["a"], "additionalProperties": False}
     (result,) = engine.generate("the", {"guided_json": schema, "logit_bias": bias, "max_tokens": 200})
-    assert (json.loads(result.text), result.finish_reason) == ({"a": None}, "stop")
+    assert json.loads(result.text) == {"a": None}
+    assert result.finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +118,29 @@ def test_a_grammar_that_would_crash_or_stall_the_compiler_is_refused(engine, mon
     assert engine.generate("the", {"regex": "still here"})[0].text == "still here"
 
 
+def test_a_stopped_checker_holds_up_no_plain_request_and_its_work_is_done_again(tiny):
+    async def run(engine):
+        await engine.generate("the", {"regex": "first"})
+        checker = children(engine)["grammar checker"]
+        checker.suspend()
+        # More than asyncio's default pool ever has threads.
+        constrained = [asyncio.create_task(engine.generate("the", {"regex": f"{number}"})) for number in range(40)]
+        await asyncio.sleep(0.1)
+        (plain,) = await engine.generate("the", {"max_tokens": 2, "ignore_eos": True})
+        assert len(plain.token_ids) == 2
+        assert not is_gone(checker)
+        assert not any(task.done() for task in constrained)
+        assert [results[0].text for results in await asyncio.gather(*constrained)] == list(map(str, range(40)))
+        assert is_gone(checker)
+        assert children(engine)["grammar checker"] != checker
+
+    engine = AsyncEngine(tiny, orchestrator="inline", watchdog_timeout=2)
+    try:
+        asyncio.run(run(engine))
+    finally:
+        asyncio.run(engine.close())
+
+
 def test_a_model_with_no_eos_takes_no_grammar(tiny_copy):
     for name in ("config.json", "generation_config.json"):
         edit_json(tiny_copy / name, eos_token_id=None)
@@ -146,12 +174,17 @@ def test_grammars_compose(engine, tiny, settings):
     prompts = ["the fox " * 3] * len(params)
     with inline(tiny, **settings) as other:
         assert answers(other.generate(prompts, params)) == answers(engine.generate(prompts, params))
-        assert stats(other).accepted_drafts if "speculative_config" in settings else stats(other).preemptions
+        if "speculative_config" in settings:
+            assert stats(other).accepted_drafts
+        else:
+            assert stats(other).preemptions
 
 
 def test_a_grammar_and_scores_survive_a_crash(engine):
     params = {"regex": "([a-z]{5},){60}", "seed": 1, "n": 8, "prompt_logprobs": 1}
-    (expected,), texts, restarts = engine.generate("the fox", params), [""] * 8, engine.client.restarts
+    (expected,) = engine.generate("the fox", params)
+    texts = [""] * 8
+    restarts = engine.client.restarts
     for count, delta in enumerate(engine.stream("the fox", params)):
         if count == 0:
             children(engine)["worker"].kill()
@@ -162,7 +195,9 @@ def test_a_grammar_and_scores_survive_a_crash(engine):
 
 
 def test_others_run_while_a_grammar_compiles_and_it_compiles_once(tiny, monkeypatch):
-    released, compile_matcher, compiled = threading.Event(), GrammarCompiler.new_matcher, []
+    released = threading.Event()
+    compile_matcher = GrammarCompiler.new_matcher
+    compiled = []
 
     def slow_in_the_worker(compiler, grammar):
         compiled.append(grammar)

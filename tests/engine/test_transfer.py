@@ -12,8 +12,7 @@ import pytest
 import torch
 import zmq
 
-from continuo.engine.orchestrator.folders import private_folder
-from continuo.engine.orchestrator.sockets import Network, SocketFactory
+from continuo.engine.orchestrator.sockets import Network, SocketFactory, private_folder, restore_socket_files
 from continuo.engine.orchestrator.transport import transport as transport_module
 from continuo.engine.orchestrator.transport.shm_ring import NUM_SLOTS, SLOT_BYTES, ShmRing
 from continuo.engine.orchestrator.transport.transport import TensorTransport
@@ -176,8 +175,7 @@ def test_a_peer_without_the_secret_key_can_neither_send_nor_read():
 
 def test_transports_meet_after_a_cleaner_has_taken_their_sockets(transports):
     shutil.rmtree(Path(transports[0].address.removeprefix("ipc://")).parent)
-    for transport in transports:
-        transport._timeout_s = 10
+    restore_socket_files()  # as a child's heartbeat thread does
     source = torch.arange(12.0).view(3, 4)
     target = torch.zeros(3, 4)
     assert move(transports, [source], [target]).error is None

@@ -26,6 +26,7 @@ BROKEN = {
     "misconfigured": "the parameter pause is wrong",
     "no-folder": "there is no folder <path>",
     "odd": "category",
+    "buggy": "ValueError: invalid literal",
 }
 
 
@@ -44,6 +45,7 @@ def host(tiny, notes):
             plugin("sleeper", "Parrot") | {"lazy": True, "workers": 2},
             plugin("flood", "Flood", notes=notes),
             plugin("misconfigured", "Parrot", pause="long"),
+            plugin("buggy", "Buggy"),
             {"name": "no-folder", "parameters": {"model": "/no/such/folder"}},
         ],
         "embedding": [plugin("lengths", "Lengths")],
@@ -76,10 +78,11 @@ def test_a_request_picks_its_model_and_a_stock_name_means_the_default(host, engi
 def test_a_plugins_chat_streams_with_usage(host):
     asked = {"model": "parrot", "messages": [{"role": "user", "content": "a b"}]}
     *chunks, last = host.openai.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
-    assert [(own.choices[0].delta.content, own.choices[0].finish_reason) for own in chunks] == [
+    assert [(chunk.choices[0].delta.content, chunk.choices[0].finish_reason) for chunk in chunks] == [
+        ("", None),
         ("a ", None),
         ("b ", None),
-        ("", "stop"),
+        (None, "stop"),
     ]
     assert last.usage == host.openai.chat.completions.create(**asked).usage
     assert last.usage.total_tokens == 4
@@ -91,7 +94,8 @@ def test_a_plugins_chat_streams_with_usage(host):
 
 def test_a_model_that_cannot_load_is_reported_by_name_and_the_rest_serve(host):
     health = host.http.get("/health")
-    assert (health.status_code, health.json()["status"]) == (200, "degraded")
+    assert health.status_code == 200
+    assert health.json()["status"] == "degraded"
     assert {name for name, status in health.json()["models"].items() if status == "failed"} == set(BROKEN)
     for name, cause in BROKEN.items():
         assert cause in host.info(name)["error"]
@@ -99,7 +103,13 @@ def test_a_model_that_cannot_load_is_reported_by_name_and_the_rest_serve(host):
     assert "/no/such/folder" in host.log
     assert "/no/such" not in host.http.post("/v1/completions", json={"model": "no-folder", "prompt": "a"}).text
     refusal = host.http.post("/v1/audio/speech", json={"input": "Hi", "model": "tts-1"})
-    assert (refusal.status_code, "mute is not available" in refusal.text) == (503, True)
+    assert refusal.status_code == 503
+    assert "mute is not available" in refusal.text
+
+
+def test_a_plain_value_error_in_a_child_keeps_its_traceback_and_bad_input_has_none(host):
+    assert 'int("not a number")' in host.log
+    assert host.info("misconfigured")["error"].startswith("the parameter pause is wrong")
 
 
 def test_grpc_health_is_true_for_each_service_and_model(host):
@@ -111,24 +121,29 @@ def test_grpc_health_is_true_for_each_service_and_model(host):
 
 
 def test_a_lazy_model_loads_once_on_first_use(host):
-    assert (host.http.get("/health").json()["models"]["sleeper"], host.processes("sleeper")) == ("idle", {})
+    assert host.http.get("/health").json()["models"]["sleeper"] == "idle"
+    assert not host.processes("sleeper")
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(lambda _: say(host, "up", "sleeper"), range(6))) == {"up "}
-    assert (len(host.processes("sleeper")), host.info("sleeper")["restarts"]) == (2, 0)
+    assert len(host.processes("sleeper")) == 2
+    assert host.info("sleeper")["restarts"] == 0
 
 
 @pytest.mark.parametrize("order", ["DIE_ONCE", "HANG_ONCE"])
 def test_a_call_survives_its_process_with_nothing_repeated(host, order):
-    (before,), (other,) = host.processes("parrot").values(), host.processes("slow").values()
+    (before,) = host.processes("parrot").values()
+    (other,) = host.processes("slow").values()
     chunks = host.openai.completions.create(model="parrot", prompt=f"a b {order} c", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == f"a b {order} c "
-    assert (is_gone(before), is_gone(other)) == (True, False)
+    assert is_gone(before)
+    assert not is_gone(other)
 
 
 def test_a_call_that_always_kills_its_process_fails_alone(host):
     words = "word " * 40
     with ThreadPoolExecutor(2) as pool:
-        innocent, deadly = pool.submit(say, host, words, "slow"), pool.submit(say, host, "a DIE", "slow")
+        innocent = pool.submit(say, host, words, "slow")
+        deadly = pool.submit(say, host, "a DIE", "slow")
         with pytest.raises(openai.InternalServerError, match=r"failed 3 times.*killed by signal 9"):
             deadly.result()
         assert innocent.result() == "word1 " * 40
@@ -141,8 +156,10 @@ def test_a_call_that_always_kills_its_process_fails_alone(host):
 def test_a_plugins_error_ends_one_call_and_not_its_process(host, word, status, cause):
     before = host.processes("parrot")
     reply = host.http.post("/v1/completions", json={"prompt": f"a {word}"})
-    assert (reply.status_code, cause in reply.json()["error"]["message"]) == (status, True)
-    assert (say(host, "fine"), host.processes("parrot")) == ("fine ", before)
+    assert reply.status_code == status
+    assert cause in reply.json()["error"]["message"]
+    assert say(host, "fine") == "fine "
+    assert host.processes("parrot") == before
 
 
 def test_calls_take_turns_and_a_client_that_leaves_cancels_its_own(host, notes):
@@ -157,13 +174,14 @@ def test_a_fault_in_cancelling_spares_the_process(host):
     with host.openai.completions.create(model="slow", prompt="SULK " * 5000, stream=True) as endless:
         next(endless)
     wait_until(lambda: "a bug in its clean-up" in host.log)
-    assert (say(host, "fine", "slow"), host.processes("slow")) == ("fine1 ", before)
+    assert say(host, "fine", "slow") == "fine1 "
+    assert host.processes("slow") == before
 
 
 def test_clients_that_stop_reading_hold_back_only_their_own_calls_and_lose_nothing(host, notes):
     with contextlib.ExitStack() as stack:
         bodies = [{"model": "flood", "prompt": str(number), "stream": True} for number in range(10)]
-        first, *_ = (stack.enter_context(host.http.stream("POST", "/v1/completions", json=own)) for own in bodies)
+        first, *_ = (stack.enter_context(host.http.stream("POST", "/v1/completions", json=body)) for body in bodies)
         time.sleep(0.5)
         assert all(len((notes / f"flood-{number}").read_text()) < 200 for number in range(10))  # sockets hold some
         with pytest.raises(openai.InternalServerError, match="failed 3 times"):
@@ -175,7 +193,8 @@ def test_clients_that_stop_reading_hold_back_only_their_own_calls_and_lose_nothi
 def test_a_plugin_gets_checked_parameters_and_must_embed_every_text(host):
     for wrong in ({"max_tokens": "x"}, {"temperature": -5}, {"prompt": ""}):
         reply = host.http.post("/v1/completions", json={"prompt": "a"} | wrong)
-        assert (reply.status_code, reply.json()["error"]["param"]) == (400, *wrong)
+        assert reply.status_code == 400
+        assert reply.json()["error"]["param"] in wrong
     with pytest.raises(openai.InternalServerError, match="gave 1 vectors for 2 texts"):
         host.openai.embeddings.create(model="lengths", input=["a", "SKIP"])
 
@@ -202,7 +221,9 @@ def test_a_first_load_is_supervised_and_its_waiting_requests_are_queued(tmp_path
 
 def test_every_model_is_listed_and_has_its_metrics(host):
     categories = {model.id: model.category for model in host.openai.models.list()}
-    assert (categories["tiny"], categories["lengths"], len(categories)) == ("llm", "embedding", 13)
+    assert categories["tiny"] == "llm"
+    assert categories["lengths"] == "embedding"
+    assert len(categories) == 14
     metrics = host.http.get("/metrics").text
     assert 'continuo:generation_tokens_total{model_name="tiny"}' in metrics
     assert 'continuo:stage_running{model_name="lengths",stage="embedding",worker="lengths-0"}' in metrics
@@ -211,16 +232,18 @@ def test_every_model_is_listed_and_has_its_metrics(host):
 def test_a_server_whose_every_model_fails_exits(tmp_path):
     (tmp_path / "models.yaml").write_text("models: {tts: [{name: mute, plugin_class: 'support.plugins:Unloadable'}]}")
     with ServerProcess("--config", tmp_path / "models.yaml", "--port", 0) as server:
-        assert (server.process.wait(60), "the voice file is missing" in server.log) == (1, True)
+        assert server.process.wait(60) == 1
+        assert "the voice file is missing" in server.log
 
 
 def test_another_package_adds_plugins_a_category_and_a_service(tmp_path, monkeypatch):
-    source, site = shutil.copytree(ROOT / "examples/plugin_package", tmp_path / "source"), tmp_path / "site"
+    source = shutil.copytree(ROOT / "examples/plugin_package", tmp_path / "source")
+    site = tmp_path / "site"
     install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.syspath_prepend(site)
-    own_messages, own_services = grpc.protos_and_services("word_tools/counting.proto")
+    messages, services = grpc.protos_and_services("word_tools/counting.proto")
     models = {
         "tts": [{"name": "beeps", "plugin": "beeper"}],
         "counting": [{"name": "counter", "plugin": "word-counter", "parameters": {"least": 2}}],
@@ -230,11 +253,9 @@ def test_another_package_adds_plugins_a_category_and_a_service(tmp_path, monkeyp
         assert len(speech.content) == 3 * 4800
 
         def count(text, metadata=host.metadata):
-            return own_services.CountingStub(host.channel).Count(
-                own_messages.CountRequest(text=text), metadata=metadata
-            )
+            return services.CountingStub(host.channel).Count(messages.CountRequest(text=text), metadata=metadata)
 
-        assert [(own.word, own.times) for own in count("a b a c b a")] == [("a", 3), ("b", 2)]
+        assert [(reply.word, reply.times) for reply in count("a b a c b a")] == [("a", 3), ("b", 2)]
         assert status_of(lambda: count(" ")) == ("INVALID_ARGUMENT", "the text has no words")
         assert status_of(lambda: count("a", metadata=[]))[0] == "UNAUTHENTICATED"
         assert host.grpc_health("word_tools.Counting") == "SERVING"

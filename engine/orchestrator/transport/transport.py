@@ -15,22 +15,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 import zmq
 
 from continuo.engine.orchestrator.sockets import Sender, SocketFactory
-from continuo.engine.orchestrator.transport.messages import (
-    ChunkReply,
-    ChunkRequest,
-    Piece,
-    SlotFreed,
-    chunk_size,
-    find_mismatch,
-    spans,
-    split_into_chunks,
-)
+from continuo.engine.orchestrator.transport.messages import ChunkReply, ChunkRequest, SlotFreed
 from continuo.engine.orchestrator.transport.shm_ring import SLOT_BYTES, ShmRing, ShmRingReader, Slot, host_id
-from continuo.engine.tensor_rows import Bytes, TensorRows, Wanted
-from continuo.engine.tensor_rows import Outcome as Outcome
+from continuo.engine.tensor_chunks import Piece, chunk_size, find_mismatch, read_chunk, split_into_chunks, write_chunk
+from continuo.engine.tensor_rows import Outcome, TensorRows, Wanted, rows_of_whole_tensors
+from continuo.managers.plugin_messages import TensorLayouts
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +49,6 @@ class _Fetch:
     awaited: set[int] = field(default_factory=set)
     began_at: float = field(default_factory=time.monotonic)
     progressed_at: float = field(default_factory=time.monotonic)
-
-    def write(self, chunk: int, data: Bytes) -> None:
-        for piece, span in spans(self.chunks[chunk]):
-            self.wanted[piece.name].into.write(piece.part, piece.first, piece.count, data[span])
 
 
 class TensorTransport:
@@ -95,11 +84,28 @@ class TensorTransport:
 
     def fetch(self, transfer_id: int, source: str, wanted: Mapping[bytes, Wanted]) -> Future[Outcome]:
         """Starts copying rows from the transport at `source`. After an error, the rows may hold anything."""
-        fetch = _Fetch(source, wanted, split_into_chunks(wanted))
+        fetch = _Fetch(source, wanted, split_into_chunks(wanted, SLOT_BYTES))
         with self._lock:
             self._fetches[transfer_id] = fetch
         self._wake()
         return fetch.done
+
+    def offer_tensors(self, transfer_id: int, tensors: Mapping[str, torch.Tensor]) -> TensorLayouts:
+        """Offers copies of whole tensors, and returns their layouts. The copies are on the host, to free the device."""
+        copies = {
+            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
+        self.offer(transfer_id, rows_of_whole_tensors(copies))
+        return {name: (str(copy.dtype).removeprefix("torch."), tuple(copy.shape)) for name, copy in copies.items()}
+
+    def fetch_tensors(
+        self, transfer_id: int, source: str, layouts: TensorLayouts
+    ) -> tuple[dict[str, torch.Tensor], Outcome]:
+        """Fetches what `offer_tensors` offered, and waits for it."""
+        tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in layouts.items()}
+        wanted = {name: Wanted(rows) for name, rows in rows_of_whole_tensors(tensors).items()}
+        return tensors, self.fetch(transfer_id, source, wanted).result()
 
     def withdraw(self, transfer_id: int) -> None:
         """Ends an offer or a fetch. Once it returns, none of its rows is touched again."""
@@ -168,11 +174,11 @@ class TensorTransport:
             slot = self._ring.take(request.transfer_id)
             if slot is None:
                 return False
-            _read_pieces(offered, request.pieces, self._ring.slots[slot.place])
+            read_chunk(request.pieces, offered, self._ring.slots[slot.place])
             sender.send(ChunkReply(request.transfer_id, request.chunk, slot=slot))
         else:
             data = np.empty(size, np.uint8)
-            _read_pieces(offered, request.pieces, data)
+            read_chunk(request.pieces, offered, data)
             reply = ChunkReply(request.transfer_id, request.chunk, checksum=zlib.crc32(data.data))
             sender.send_with_frame(reply, data.data)
         return True
@@ -202,7 +208,7 @@ class TensorTransport:
         elif reply.slot:
             self._copy_from_slot(fetch, reply, reply.slot)
         elif frame and len(frame) == chunk_size(fetch.chunks[reply.chunk]) and zlib.crc32(frame) == reply.checksum:
-            fetch.write(reply.chunk, np.frombuffer(frame, np.uint8))
+            write_chunk(fetch.chunks[reply.chunk], fetch.wanted, np.frombuffer(frame, np.uint8))
         else:
             self._end_fetch(reply.transfer_id, "a chunk has the wrong length or checksum")
         fetch.progressed_at = time.monotonic()
@@ -216,7 +222,7 @@ class TensorTransport:
             peer.can_open_ring = False
             self._request_chunk(reply.transfer_id, fetch, reply.chunk)
         else:
-            fetch.write(reply.chunk, peer.ring.slots[slot.place])
+            write_chunk(fetch.chunks[reply.chunk], fetch.wanted, peer.ring.slots[slot.place])
             if not peer.ring.still_holds(slot):
                 self._end_fetch(reply.transfer_id, "a slot was taken back before it was read")
         peer.sender.send(SlotFreed(slot))
@@ -240,8 +246,3 @@ class TensorTransport:
         if self._ring and not (self._peers or self._ring.taken):
             self._ring.close()
             self._ring = None
-
-
-def _read_pieces(offered: Mapping[bytes, TensorRows], pieces: list[Piece], out: Bytes) -> None:
-    for piece, span in spans(pieces):
-        offered[piece.name].read(piece.part, piece.first, piece.count, out[span])

@@ -1,5 +1,6 @@
 """Plugins that load at once, and misbehave on request."""
 
+import ctypes
 import os
 import signal
 import time
@@ -9,12 +10,14 @@ from continuo.plugins import Plugin, TextDelta, Vector
 
 
 class Parrot(Plugin):
-    """It says the prompt back, a word at a time. Some words are orders."""
+    """Repeats the prompt, a word at a time. Some words make it misbehave."""
 
     category = "llm"
 
     def __init__(self, suffix: str = "", pause: float = 0.0, notes: Path | None = None):
-        self.suffix, self.pause, self.notes = suffix, pause, notes
+        self.suffix = suffix
+        self.pause = pause
+        self.notes = notes
 
     def run(self, request):
         words = (request.prompt or request.messages[-1]["content"]).split()
@@ -39,7 +42,9 @@ class Parrot(Plugin):
         if word == "DIE" or (word.endswith("ONCE") and not (self.notes / word).exists()):
             (self.notes / word).touch()
             time.sleep(0.1)  # so that what it has said arrives
-            time.sleep(1000) if word == "HANG_ONCE" else os.kill(os.getpid(), signal.SIGKILL)
+            if word == "HANG_ONCE":
+                time.sleep(1000)
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Lengths(Plugin):
@@ -50,7 +55,7 @@ class Lengths(Plugin):
 
 
 class Flood(Plugin):
-    """Up to 100 MB at once. It notes how many pieces it has made."""
+    """Replies with 100 MB as fast as it may, and records how many pieces it has made."""
 
     category = "llm"
 
@@ -73,6 +78,20 @@ class Tardy(Parrot):
             time.sleep(0.02)
 
 
+class Hog(Parrot):
+    """Holds the GIL in native code for good, once it has made a file."""
+
+    def __init__(self, mark: Path):
+        libc = ctypes.PyDLL(None)
+        mark.touch()
+        libc.sleep(1000)
+
+
+class Buggy(Parrot):
+    def __init__(self):
+        int("not a number")
+
+
 class Unloadable(Plugin):
     category = "tts"
 
@@ -84,7 +103,7 @@ class Unloadable(Plugin):
 
 
 class Reciter(Plugin):
-    """It says what its model's file held when it was loaded."""
+    """Replies with what its model's file held when it was loaded."""
 
     category = "llm"
 

@@ -1,0 +1,37 @@
+"""The grammar checker's loop: receive a grammar, compile it within limits, send the verdict."""
+
+import contextlib
+import os
+import resource
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from continuo.engine.orchestrator.parent_link import ParentLink
+from continuo.engine.worker.grammars import GrammarCompiler
+from continuo.managers.cluster.grammar_messages import CheckGrammar, GrammarChecked
+from continuo.managers.control_messages import Ready
+
+_STACK_BYTES = 1 << 20  # less than any of the worker's threads has, so what passes here fits there
+_MEMORY_BYTES = 4 << 30
+
+
+def run_grammar_checker(link: ParentLink) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # llguidance's panics may quote a user's grammar
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError, OSError):  # it may be lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    compiler = GrammarCompiler(link.inbox.receive().model)
+    heartbeat = link.start_heartbeat(progress=lambda: int(10 * time.process_time()))
+    threading.stack_size(_STACK_BYTES)
+    thread = ThreadPoolExecutor(1)
+    thread.submit(compiler.new_matcher, 'start: "a"').exception()  # reading the tokenizer is no grammar's time
+    link.announce_ready(Ready())
+    while True:
+        heartbeat.wait_for(link.inbox)
+        check: CheckGrammar = link.inbox.receive()
+        signal.setitimer(signal.ITIMER_PROF, check.seconds)  # processor time, so that a busy machine refuses no more
+        error = thread.submit(compiler.new_matcher, check.grammar).exception()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        link.control.send(GrammarChecked((str(error) or repr(error)) if error else ""))

@@ -1,1 +1,0 @@
-from continuo.engine.orchestrator.parent_link import HeartbeatSender as HeartbeatSender

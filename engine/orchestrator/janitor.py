@@ -1,0 +1,39 @@
+"""A front loop whose private folder is removed even if this process is killed.
+
+The kernel kills plugins and the grammar checker along with their parent, so they cannot remove it. A janitor does: a
+tiny child that only waits for its parent's death. An engine needs none, because its detokenizer does the same.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from continuo.engine.orchestrator.front_loop import Controller, FrontLoop, Status
+from continuo.engine.orchestrator.process import LocalProcess
+from continuo.engine.orchestrator.sockets import ParentAddress
+
+
+def start_with_janitor(
+    name: str,
+    controller: Controller[Status],
+    reports: Any,
+    perform: Callable[[Any], object],
+    on_end: Callable[[Exception | None], object],
+) -> FrontLoop[Status]:
+    """Starts a `FrontLoop` with these arguments, and a janitor that ends with it."""
+    janitor = None
+
+    def end(error: Exception | None) -> None:
+        if janitor:
+            on_end(error)
+            janitor.kill()
+            janitor.popen.wait()
+
+    loop = FrontLoop(name, controller, reports, perform, end)
+    try:
+        janitor = LocalProcess("janitor", 0, ParentAddress(""), loop.folder)
+    except OSError:
+        loop.close()  # then its thread ends at once, and removes the folder
+        raise
+    finally:
+        loop.start()
+    return loop

@@ -1,1 +1,0 @@
-from continuo.engine.tensor_rows import TensorRows as TensorRows

@@ -1,0 +1,272 @@
+"""Takes a plugin's calls through its stages: which call runs where, and what happens after a failure.
+
+A stage's tensors stay with its worker until the next stage has finished, so only a failed stage is run again. If the
+tensors are lost too, the call starts over. Either way, replies that were delivered are not delivered again.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import msgspec
+
+from continuo.configs.errors import EngineError, InvalidRequestError
+from continuo.managers.cluster.events import Send
+from continuo.managers.plugin_messages import (
+    CallDone,
+    CallReply,
+    GrantCredit,
+    PluginCommand,
+    ReleaseCall,
+    StartCall,
+    TensorHandle,
+    reply_cost,
+)
+
+MAX_ATTEMPTS = 3
+MAX_UNREAD_BYTES = 1 << 20  # of one call; then it waits for its caller
+_CALLS_PER_WORKER = 8  # for a category without stages; a stage's worker runs one
+_WAITING_PER_WORKER = 2  # when a stage has this many waiting, the stage before it starts no more
+
+
+class CallOutput(msgspec.Struct, frozen=True):
+    """The action that hands a caller a reply, the error that ended its call, or None for a good end."""
+
+    call_id: int
+    output: bytes | Exception | None
+
+
+@dataclass(eq=False)
+class PluginWorker:
+    """One process of a plugin, through all its restarts."""
+
+    name: str
+    stage: int
+    ready_child: int | None = None  # None while it loads
+    calls: dict[int, "PluginCall"] = field(default_factory=dict)  # by attempt id
+    probe: "PluginCall | None" = None  # until that has ended, it takes no other call
+    totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # for the metrics
+
+
+@dataclass(eq=False)
+class PluginCall:
+    """One request. It waits in its stage's queue unless it has a `worker`."""
+
+    id: int  # ids rise in order of arrival; a probe's is negative, so it goes first
+    request: bytes
+    queued_at: float
+    stage: int = 0
+    worker: PluginWorker | None = None
+    attempt_id: int = -1
+    tensors: TensorHandle | None = None  # from the stage before
+    tensors_holder: PluginWorker | None = None
+    delivered: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # replies, by stage
+    unread_bytes: int = 0
+    failures: int = 0
+    failed_transfers: int = 0  # since any process last died
+    probed_worker: PluginWorker | None = None  # only a probe has one
+
+    @property
+    def is_paused(self) -> bool:
+        return self.unread_bytes >= MAX_UNREAD_BYTES
+
+
+class PluginCalls:
+    """All the open calls of one plugin. `emit` takes the actions."""
+
+    def __init__(self, workers: list[PluginWorker], is_staged: bool, emit: Callable[[Send | CallOutput], None]) -> None:
+        self._workers = list(workers)
+        self._is_staged = is_staged
+        self._emit = emit
+        self._calls: dict[int, PluginCall] = {}
+        self._queues: list[dict[int, PluginCall]] = [{} for _ in range(workers[-1].stage + 1)]
+        self._attempt_ids = itertools.count()
+        self._probe_ids = itertools.count(-1, -1)
+        self._good_request: bytes | None = None  # the shortest that has been answered in full
+
+    def num_waiting(self, stage: int) -> int:
+        return len(self._queues[stage])
+
+    def add(self, call_id: int, request: bytes, now: float) -> None:
+        call = PluginCall(call_id, request, now)
+        self._calls[call_id] = call
+        self._queues[0][call_id] = call
+
+    def cancel(self, call_id: int) -> None:
+        """Frees whatever any stage holds of a call. A call that has ended is ignored."""
+        call = self._calls.pop(call_id, None)
+        if not call:
+            return
+        self._queues[call.stage].pop(call_id, None)
+        if call.worker:
+            del call.worker.calls[call.attempt_id]
+            self._send(call.worker, ReleaseCall(call.attempt_id))
+        if call.probed_worker:
+            call.probed_worker.probe = None
+        self._release_tensors(call)
+
+    def mark_read(self, call_id: int, num_bytes: int) -> None:
+        """Lets a call send more replies, because its caller has read some."""
+        if call := self._calls.get(call_id):
+            call.unread_bytes -= num_bytes
+            if call.worker:
+                self._send(call.worker, GrantCredit(call.attempt_id, num_bytes))
+
+    def probe(self, worker: PluginWorker, now: float) -> None:
+        """Has a worker answer a request that succeeded earlier, if there is one, before it takes any other call.
+
+        An answer shows that the plugin is sound, so a run of calls that crash it cannot use up its restarts.
+        """
+        if self._good_request is None or worker.probe:
+            return
+        worker.probe = PluginCall(next(self._probe_ids), self._good_request, now, probed_worker=worker)
+        self._calls[worker.probe.id] = worker.probe
+        self._requeue(worker.probe, now)
+
+    def dispatch(self, now: float) -> None:
+        """Starts the waiting calls that have a worker with room, the last stage's first."""
+        for stage in reversed(range(len(self._queues))):
+            for worker in self._workers:
+                if worker.probe and worker.probe.id in self._queues[stage]:
+                    self._try_to_start(worker.probe, now)
+            while not self._is_held_back(stage):
+                call = next((call for call in self._queues[stage].values() if not call.probed_worker), None)
+                if not (call and self._try_to_start(call, now)):
+                    break
+
+    def record_reply(self, worker: PluginWorker, message: CallReply) -> None:
+        call = worker.calls.get(message.attempt_id)
+        if not call:
+            return
+        call.delivered[call.stage] += 1
+        if call.probed_worker is worker:
+            self.cancel(call.id)
+        elif call.probed_worker:  # nobody reads a probe's replies
+            self._send(worker, GrantCredit(call.attempt_id, reply_cost(message.reply)))
+        else:
+            call.unread_bytes += reply_cost(message.reply)
+            self._emit(CallOutput(call.id, message.reply))
+
+    def record_done(self, worker: PluginWorker, message: CallDone, now: float) -> None:
+        call = worker.calls.pop(message.attempt_id, None)
+        if not call:
+            return
+        call.worker = None
+        if message.error and message.blame == "request":
+            self._end(call, InvalidRequestError(message.error))
+        elif message.error and message.blame == "transfer":
+            if call.tensors_holder:  # or else its death explains the failure
+                call.failed_transfers += 1
+            self._retry(call, message.error, now, has_lost_tensors=True)
+        elif message.error:
+            call.failures += 1
+            self._retry(call, message.error, now)
+        elif call.stage == len(self._queues) - 1 or call.probed_worker is worker:
+            if self._good_request is None or len(call.request) < len(self._good_request):
+                self._good_request = call.request
+            self._send(worker, ReleaseCall(message.attempt_id))
+            self._end(call, None)
+        else:
+            self._release_tensors(call)
+            if message.tensors:
+                call.tensors = message.tensors
+                call.tensors_holder = worker
+            call.stage += 1
+            call.queued_at = now
+            self._queues[call.stage][call.id] = call
+
+    def record_crash(self, worker: PluginWorker, cause: str, now: float) -> None:
+        """Queues again the calls that a dead process ran, and those whose tensors it held."""
+        lost = list(worker.calls.values())
+        worker.calls = {}
+        worker.ready_child = None
+        active = [call for call in lost if not call.is_paused]
+        for call in lost:
+            call.worker = None
+            # A paused call can wake beside one that is being tried alone, so only a first failure is shared.
+            if call in active and (len(active) == 1 or not call.failures):
+                call.failures += 1
+            self._retry(call, cause, now)
+        for call in self._calls.values():
+            call.failed_transfers = 0  # a fetch from a dead process can fail before the death is seen
+            if call.tensors_holder is not worker:
+                continue
+            if call.worker:  # it may have fetched them already; if it fails, it starts over
+                call.tensors_holder = None
+            else:
+                self._requeue(call, now, starts_over=True)
+
+    def remove_worker(self, worker: PluginWorker) -> None:
+        """Forgets a worker that has crashed for the last time."""
+        self._workers.remove(worker)
+        if worker.probe:
+            self.cancel(worker.probe.id)
+
+    def _try_to_start(self, call: PluginCall, now: float) -> bool:
+        """Starts a call on the least busy worker that can take it. Returns whether there was one."""
+        able = [worker for worker in self._workers if self._can_take(worker, call)]
+        if not able:
+            return False
+        worker = min(able, key=lambda worker: len(worker.calls))
+        del self._queues[call.stage][call.id]
+        call.worker = worker
+        call.attempt_id = next(self._attempt_ids)
+        worker.calls[call.attempt_id] = call
+        worker.totals["waiting_seconds_total"] += now - call.queued_at
+        credit = MAX_UNREAD_BYTES - call.unread_bytes
+        self._send(worker, StartCall(call.attempt_id, call.request, call.delivered[call.stage], credit, call.tensors))
+        return True
+
+    def _can_take(self, worker: PluginWorker, call: PluginCall) -> bool:
+        if worker.stage != call.stage or worker.ready_child is None:
+            return False
+        is_at_probed_stage = call.probed_worker is not None and call.probed_worker.stage == call.stage
+        if (worker.probe or is_at_probed_stage) and worker.probe is not call:
+            return False
+        if self._is_staged:
+            return not worker.calls
+        # A call whose caller has stopped reading keeps no other waiting.
+        active = [other for other in worker.calls.values() if not other.is_paused]
+        # A call that has failed runs alone, so that it takes no other down with it again.
+        if call.failures or any(other.failures for other in active):
+            return not active
+        return len(active) < _CALLS_PER_WORKER
+
+    def _is_held_back(self, stage: int) -> bool:
+        """Whether the next stage has so many calls waiting that this one should start no more."""
+        num_workers = sum(worker.stage == stage + 1 for worker in self._workers)
+        return num_workers > 0 and len(self._queues[stage + 1]) >= _WAITING_PER_WORKER * num_workers
+
+    def _retry(self, call: PluginCall, cause: str, now: float, has_lost_tensors: bool = False) -> None:
+        if max(call.failures, call.failed_transfers) >= MAX_ATTEMPTS:
+            self._end(call, EngineError(f"this request failed {MAX_ATTEMPTS} times; the last time, {cause}"))
+            return
+        has_lost_holder = call.tensors is not None and call.tensors_holder is None
+        self._requeue(call, now, starts_over=has_lost_tensors or has_lost_holder)
+
+    def _requeue(self, call: PluginCall, now: float, starts_over: bool = False) -> None:
+        """Puts a call back into a queue, ahead of those that arrived after it."""
+        self._queues[call.stage].pop(call.id, None)
+        if starts_over:
+            self._release_tensors(call)
+            call.stage = 0
+        call.queued_at = now
+        ordered = sorted([call, *self._queues[call.stage].values()], key=attrgetter("id"))
+        self._queues[call.stage] = {waiting.id: waiting for waiting in ordered}
+
+    def _end(self, call: PluginCall, error: Exception | None) -> None:
+        self.cancel(call.id)
+        if not call.probed_worker:
+            self._emit(CallOutput(call.id, error))
+
+    def _release_tensors(self, call: PluginCall) -> None:
+        if call.tensors and call.tensors_holder:
+            self._send(call.tensors_holder, ReleaseCall(call.tensors.attempt_id))
+        call.tensors = None
+        call.tensors_holder = None
+
+    def _send(self, worker: PluginWorker, message: PluginCommand) -> None:
+        if worker.ready_child is not None:
+            self._emit(Send(worker.ready_child, message))
