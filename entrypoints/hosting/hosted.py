@@ -113,6 +113,3 @@ class HostedModel(abc.ABC):
     @abc.abstractmethod
     def _status(self) -> str:
         """Returns the status of a model that has been started."""
-
-
-Hosted = HostedModel  # TEMPORARY
