@@ -7,15 +7,11 @@ The tokens and text links are paced. So a caller that lags holds the worker back
 No two children share a link, so a replaced child's messages reach nobody.
 """
 
-from typing import Literal
-
 import msgspec
 
 from continuo.configs.derived import Stage
-from continuo.configs.hosting import ModelEntry
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.pins import PinnedParameter
 from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.messages import Abort, ModelExtras, Submit, TokenBatch
@@ -139,55 +135,6 @@ class TransferDone(msgspec.Struct, tag=True):
     blocks_skipped: int = 0
 
 
-class LoadPlugin(msgspec.Struct, tag=True):
-    entry: ModelEntry
-    stage: str  # empty if its category has none
-    worker: int
-    transfer_timeout: float
-    pinned: dict[str, PinnedParameter]
-
-
-class TensorHandle(msgspec.Struct):
-    """The tensors that a stage has left on its dock."""
-
-    dock: str
-    transfer_id: int
-    layouts: dict[str, tuple[str, tuple[int, ...]]]  # each one's type and shape
-
-
-class StartCall(msgspec.Struct, tag=True):
-    """One attempt at one stage of a plugin's call. `ReleaseTransfer` cancels it, or frees what it has left."""
-
-    transfer_id: int
-    request: bytes
-    skip: int  # the replies that earlier attempts delivered
-    room: int  # once its replies weigh this much, it waits for `GrantCredit`
-    parcel: TensorHandle | None = None
-
-
-class GrantCredit(msgspec.Struct, tag=True):
-    """The caller has read replies of this weight."""
-
-    transfer_id: int
-    room: int
-
-
-class CallReply(msgspec.Struct, tag=True):
-    transfer_id: int
-    reply: bytes
-
-
-def weight_of(reply: bytes) -> int:
-    return len(reply) + 256  # what holding even an empty one costs
-
-
-class CallDone(msgspec.Struct, tag=True):
-    transfer_id: int
-    error: str | None = None
-    blame: Literal["request", "plugin", "parcel"] = "plugin"
-    parcel: TensorHandle | None = None
-
-
 class Hello(msgspec.Struct, tag=True):
     """A child's first message, with the address at which it receives."""
 
@@ -244,10 +191,5 @@ TransferCommand = EncodeImages | ExportKV | ImportKV | ReleaseTransfer
 Work = Submit | Abort | WorkerCommand | TransferCommand
 ON_REQUESTS = LoadModel | Rendezvous | Connect | Work
 ON_TOKENS = LoadTokenizer | TokenBatch
-ON_CALLS = LoadPlugin | StartCall | GrantCredit | ReleaseTransfer
-ChildReport = (
-    Rendezvous | CommandResult | TransferDone | LinkLost | CallReply | CallDone
-)  # what a child's keeper must hear of
 WorkerReport = Rendezvous | CommandResult | TransferDone | LinkLost  # what a worker tells its controller
 LIFECYCLE = Hello | Ready | Heartbeat | Log | Failure  # what any child may send
-ON_CONTROL = LIFECYCLE | ChildReport

@@ -9,7 +9,6 @@ import logging
 import os
 import tempfile
 import threading
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -192,21 +191,11 @@ class _SocketFiles:
     def __init__(self) -> None:
         self._held: dict[Path, tuple[int, SocketFactory]] = {}  # each file's descriptor and maker
         self._lock = threading.Lock()
-        self._is_watching = False
 
     def keep(self, path: Path, maker: SocketFactory) -> None:
         if hasattr(os, "O_PATH"):
             with self._lock:
                 self._held[path] = os.open(path, os.O_PATH), maker
-                if not self._is_watching:
-                    threading.Thread(target=self._watch, name="continuo-sockets", daemon=True).start()
-                    self._is_watching = True
-
-    def _watch(self) -> None:
-        while self._held:
-            time.sleep(0.25)
-            self.restore()
-        self._is_watching = False
 
     def forget(self, path: Path) -> None:
         with self._lock:
