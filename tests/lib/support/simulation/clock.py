@@ -25,13 +25,13 @@ class Clock:
         self.latency = self.pick((0.001, 0.005, 0.02))
         self.chance_of_delay = self.pick((0.0, 0.03, 0.1))
         self.events = []
-        self._serials = itertools.count()
+        self.serials = itertools.count()  # they order events of the same time
 
     def at(self, time, function, *arguments):
-        heapq.heappush(self.events, (time, next(self._serials), function, arguments))
+        heapq.heappush(self.events, (time, next(self.serials), function, arguments))
 
     def after(self, delay, function, *arguments):
-        heapq.heappush(self.events, (self.now + delay, next(self._serials), function, arguments))
+        heapq.heappush(self.events, (self.now + delay, next(self.serials), function, arguments))
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -68,4 +68,4 @@ class Link:
         arrival = clock.now + delay
         if arrival > self._last_arrival:
             self._last_arrival = arrival
-        clock.at(self._last_arrival, receive or self._receive, message)
+        heapq.heappush(clock.events, (self._last_arrival, next(clock.serials), receive or self._receive, (message,)))

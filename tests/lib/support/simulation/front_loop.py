@@ -47,6 +47,10 @@ class FakeFrontLoop:
             self._is_turn_due = True
             self.world.after(self._turn_seconds, self._turn)
 
+    def post_later(self, event):
+        """Adds an event to the next turn, without bringing one about."""
+        self._events.append(event)
+
     def post_exit(self, child_id, code):
         self._exits.append(ChildExited(child_id, code))
         self.tick_soon()

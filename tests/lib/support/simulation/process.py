@@ -27,8 +27,7 @@ class FakeProcess:
         self.has_excuse = False  # something has gone wrong that gives the front a reason to kill it
         self.last_heartbeat = world.now
         self.inbox = deque()
-        self._has_said_hello = False
-        self._is_busy = True
+        self._is_busy = False
         self._loses_messages = False
         self._from_front = Link(world, self.receive)
         self._control = Link(world, self._reach_front)
@@ -47,13 +46,10 @@ class FakeProcess:
     # What the front does to it.
 
     def start(self):
-        self.world.after(0.01 * self.world.random.random(), self._resume)
+        self.world.front.post_later(ChildMessage(self.id, Hello(self.address, self.id + 1)))
 
     def send(self, message):
-        if self._has_said_hello:
-            self._from_front.send(message)
-        else:
-            self.inbox.append(message)
+        self._from_front.send(message)
 
     def stop(self):
         """Ends it. What it has sent still arrives, which is harsher than the real loop."""
@@ -107,9 +103,6 @@ class FakeProcess:
     def wake(self):
         if self._is_busy or not self.is_running:
             return
-        if not self._has_said_hello:
-            self._has_said_hello = True
-            self.report(Hello(self.address, self.id + 1))
         seconds = self.turn()
         if seconds is not None:
             self._is_busy = True

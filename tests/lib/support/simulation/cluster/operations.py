@@ -42,12 +42,12 @@ class Operations:
 
     # What the caller does.
 
-    def send_request(self):
-        self._caller.submit(self.new_request())
+    def send_request(self, is_short=False):
+        self._caller.submit(self._new_request(is_short=is_short))
 
     def send_poison(self, place=None):
         world = self._world
-        request = self.new_request(may_stop_early=False)
+        request = self._new_request(may_stop_early=False)
         place = place or world.pick(("intake", "step") if world.is_pooling else ("intake", "step", "detokenizer"))
         position = world.pick(range(request.sampling.max_tokens))
         poison = Poison(request, place, position, world.pick(POISON_EFFECTS))
@@ -154,7 +154,7 @@ class Operations:
         live = list(self._caller.sequences)
         return world.pick(live if live and world.chance(0.9) else range(self._num_sequences))
 
-    def new_request(self, may_stop_early=True):
+    def _new_request(self, may_stop_early=True, is_short=False):
         world = self._world
         self._num_requests += 1
         seed = self._num_requests + world.pick((0, 1000, 2000))
@@ -169,13 +169,18 @@ class Operations:
         if may_stop_early and world.chance(0.35):
             stop = (world.pick(model.STOP_STRINGS), world.pick(model.STOP_STRINGS))
             text = TextOptions(stop=stop, include_stop_str_in_output=world.chance(0.3))
+        if world.is_pooling or is_short:
+            max_tokens = 1 if world.is_pooling else 2
+            num_choices = 1
+        else:
+            max_tokens = world.pick((1, 2, 3, 4, 5, 6, 9))
+            num_choices = world.pick((1, 1, 1, 1, 2, 3))
         sampling = Sampling(
             seed=seed,
-            max_tokens=1 if world.is_pooling else world.pick((1, 2, 3, 4, 5, 6, 9)),
+            max_tokens=max_tokens,
             stop_token_ids=(model.EOS,) if may_stop_early and world.chance(0.5) else (),
             prompt_logprobs=0 if world.chance(0.05) else None,
         )
-        num_choices = 1 if world.is_pooling else world.pick((1, 1, 1, 1, 2, 3))
         choices = [Choice(self._num_sequences + index, index) for index in range(num_choices)]
         self._num_sequences += num_choices
         return Request(

@@ -36,7 +36,7 @@ class FakeRank(FakeProcess):
         self._result = None  # of the command that it is carrying out
 
     def send(self, message):
-        if self.rank == 0 and isinstance(message, LoadModel | SetWorkerState):
+        if self.rank == 0 and isinstance(message, (LoadModel, SetWorkerState)):
             self.assigned_state = message.state
         super().send(message)
 

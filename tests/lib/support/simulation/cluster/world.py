@@ -101,7 +101,7 @@ class ClusterWorld(World):
             self.draw_schedule(self.operations.disturbances())
 
     def send_request(self):
-        self.operations.send_request()
+        self.operations.send_request(is_short=self.phase == "last request")
 
     def send_last_request(self):
         if self.caller.is_awake:
@@ -140,7 +140,7 @@ class ClusterWorld(World):
         caller = self.caller
         needed = {BASE}
         for child in self.children:
-            if isinstance(child, FakeWorker | FakeEncoder):
+            if isinstance(child, (FakeWorker, FakeEncoder)):
                 state = child.state
                 needed |= names_in(state.files)
                 is_current = child.weights == weights_in(state.files) == caller.weights[-1]
