@@ -55,7 +55,18 @@ def test_the_cluster_keeps_its_promises_and_makes_every_transition(monkeypatch):
     assert seen == pairs_in(requests.TRANSITIONS) | pairs_in(replicas.TRANSITIONS)
 
 
-@pytest.mark.parametrize("kind", ["cluster"])
+def test_plugins_keep_their_promises():
+    endings = [f"call ended: {how}" for how in ("done", "refused", "failed by its own flaw")]
+    others = ["cancel", "slow reader resumed", "poison struck", "transfer", "transfer failed", "gave up"]
+    assert_all_happened([*FAULTS, *endings, *others], run_seeds("plugin", range(1000)))
+
+
+def test_the_grammar_checker_keeps_its_promises():
+    verdicts = [f"verdict: {kind}" for kind in ("valid", "invalid", "slow", "deep")]
+    assert_all_happened([*FAULTS, *verdicts, "check failed: restarts spent"], run_seeds("grammar", range(500)))
+
+
+@pytest.mark.parametrize("kind", ["cluster", "plugin"])
 def test_a_seed_replays_exactly_in_another_process(kind):
     traces = {seed: replay(kind, seed)[0] for seed in range(20)}
     longest = max(traces, key=lambda seed: len(traces[seed]))

@@ -7,8 +7,10 @@ from collections import Counter
 
 from support.simulation.clock import Violation
 from support.simulation.cluster.world import ClusterWorld
+from support.simulation.grammars import GrammarWorld
+from support.simulation.plugins import PluginWorld
 
-WORLDS = {"cluster": ClusterWorld}
+WORLDS = {"cluster": ClusterWorld, "plugin": PluginWorld, "grammar": GrammarWorld}
 DEFAULT_SEEDS = range(2000)  # that the test suite runs on the cluster
 _LINES_SHOWN = 60
 
