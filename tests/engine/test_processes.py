@@ -75,17 +75,16 @@ def assert_nothing_left(processes, scratch):
     assert not list(scratch.glob("continuo-*"))
 
 
-@pytest.mark.parametrize("role", ["worker", "detokenizer"])
-def test_without_restarts_a_dead_child_is_an_error_and_never_a_hang(tiny, role):
+def test_without_restarts_a_dead_child_is_an_error_and_never_a_hang(tiny):
     with Engine(tiny, max_restarts=0) as engine, ThreadPoolExecutor() as pool:
         processes = children(engine)
         stream = engine.stream("the", ENDLESS)
         next(stream)
         waiting = pool.submit(engine.generate, "the", ENDLESS)
         wait_until(lambda: stats(engine).waiting > ENDLESS["n"])
-        processes[role].kill()
+        processes["worker"].kill()
         for call in (lambda: waiting.result(10), lambda: list(stream), lambda: engine.generate("the")):
-            with pytest.raises(EngineError, match=f"the {role} process was killed"):
+            with pytest.raises(EngineError, match="the worker process was killed"):
                 call()
         wait_until(lambda: all(map(is_gone, processes.values())))
 

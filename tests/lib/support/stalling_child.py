@@ -1,4 +1,4 @@
-"""A child that stops halfway through a fetch while a certain file exists. It says so with another."""
+"""A child that stops halfway through a fetch while a certain file exists, and makes a second file to show it."""
 
 import os
 import sys
