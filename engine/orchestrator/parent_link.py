@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import msgspec
 import zmq
@@ -85,7 +85,7 @@ class _ForwardedLog(logging.Handler):
 class ParentLink:
     """Connects a child to the front, and forwards its log there. `inbox` receives, and `control` sends."""
 
-    def __init__(self, role: Any, folder: Any, serial: Any, is_paced: bool = False) -> None:
+    def __init__(self, role: str, folder: Path | None, serial: int) -> None:
         self.folder = folder
         self.serial = serial
         self.parent = msgspec.json.decode(os.environ.pop(PARENT_ADDRESS_VARIABLE), type=ParentAddress)

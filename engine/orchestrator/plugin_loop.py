@@ -1,7 +1,5 @@
 """A plugin process's loop: receive commands, give one call a turn, send its reply."""
 
-from typing import Any
-
 import psutil
 
 from continuo.engine.orchestrator.parent_link import ParentLink
@@ -33,6 +31,3 @@ def run_plugin(link: ParentLink) -> None:
             runner.handle(link.inbox.receive())
         runner.step()
         heartbeat.turn()
-
-
-PluginLoop: Any = None  # only roles.py, which nothing runs now, still names it
