@@ -197,7 +197,8 @@ class Replica:
         elif self.worker_state.id != state.id:
             self._send_command(NumberedCommand(_CATCH_UP_ID, SetWorkerState(state.value), state))
         is_update_applying = command and command.state  # and will be rolled back if it has failed
-        if self._state_error and not is_update_applying and not self._is_changing_state():
+        has_failed = self._state_error and self.worker_state.id == state.id  # a state that was given up is no matter
+        if has_failed and not is_update_applying and not self._is_changing_state():
             cause = f"{self.name} could not catch up with the others: {self._state_error}"
             self.pending_fault = Fault(self.ranks[0], cause, may_be_caused_by_request=False)
 

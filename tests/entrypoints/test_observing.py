@@ -65,7 +65,7 @@ def test_metrics_count_what_happened(server):
     assert engine.metrics()["generation_tokens_total"] == after["generation_tokens_total"]
     assert set(re.findall(r"\$\{prefix\}:(\w+)", DASHBOARD.read_text())) <= {name.split("/")[0] for name in after}
     assert json.loads(DASHBOARD.read_text())["panels"]
-    assert not engine.client.metrics._timings | engine.client.metrics._last_token
+    assert not engine.client.metrics._timings | engine.client.metrics._last_token_at
 
 
 def test_gauges_follow_the_worker_and_counters_outlive_it():
