@@ -216,6 +216,7 @@ class FrontLoop(Generic[Status]):
                 continue
             if (ending := child.ending()) is not None:
                 child.has_exited = True
+                self._list_processes()
                 self._read_control(child_id, events)
                 events.append(ChildExited(child_id, ending))
                 continue
@@ -253,9 +254,9 @@ class FrontLoop(Generic[Status]):
         for link in filter(None, (child.control, child.text)):
             del self._child_of[link.socket]
             self._poller.unregister(link.socket)
+        self._list_processes()  # first, since the kill may reap it and so free its pid
         child.kill()
         self._dying[child_id] = child
-        self._list_processes()
 
     def _list_processes(self) -> None:
         listed = []
@@ -263,7 +264,7 @@ class FrontLoop(Generic[Status]):
             process = {"role": child.name, "pid": child.pid}
             if host := urlsplit(child.inbox_address).hostname:
                 process["host"] = host
-            if child.pid:
+            if child.pid and not child.has_exited:
                 listed.append(process)
         self._processes = tuple(listed)
 

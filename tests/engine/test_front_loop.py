@@ -71,6 +71,20 @@ def test_the_loop_goes_on_while_a_killed_child_lingers_and_its_files_are_removed
     assert not loop.folder.exists()
 
 
+def test_a_child_that_has_exited_is_no_longer_listed():
+    process = SlowToDie()
+    launcher = SimpleNamespace(network=None, start=lambda spawn, parent: process, close=lambda: None)
+    performed = queue.SimpleQueue()
+    loop = FrontLoop("test", Echo(), WorkerReport, performed.put, performed.put, lambda: launcher)
+    loop.start()
+    with contextlib.closing(loop):
+        loop.post(Spawn(0, "worker", "worker"))
+        wait_until(lambda: loop.processes() == [{"role": "worker", "pid": 1}])
+        process.exit_code = 1
+        assert performed.get(timeout=5) == ChildExited(0, 1)
+        assert loop.processes() == []
+
+
 @contextlib.contextmanager
 def no_free_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
