@@ -17,8 +17,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 
 import psutil
@@ -156,8 +156,13 @@ class Faults:
         self._rng = rng
         self.recovery_seconds = defaultdict(list)  # by kind of fault
         self.children = set()  # all that were seen
+        self.num_restarts_due = 0  # that the server must count, which leaves out the grammar checker's
+        self._recent_calls = deque([[], []], maxlen=2)  # those that the last two faults met
 
     def inject(self, number):
+        # The server rightly gives up on a request that fails three times in a row, so none may meet three faults.
+        wait(self._recent_calls[0])
+        self._recent_calls.append([])
         info = server_info(self._port)
         self.children |= {psutil.Process(child["pid"]) for child in info["processes"]}
         sender = None
@@ -174,12 +179,15 @@ class Faults:
             sender.resume()
         self._wait_for_replacement(victim)
         role = re.sub(r"-[0-9]+", "", victim["role"])
+        if role != "grammar checker":
+            self.num_restarts_due += 1
         self.recovery_seconds[f"{role} {how}"].append(time.perf_counter() - began)
 
     def _wait_for_open_requests(self):
         """Returns once some new requests have ended, which shows that work has resumed, and others have not."""
         while True:
             calls = self._load.send(self._requests_per_fault)
+            self._recent_calls[-1] += calls
             for _ in itertools.islice(as_completed(calls), len(calls) // 3):
                 pass
             if not all(call.done() for call in calls):
@@ -200,7 +208,7 @@ class Faults:
         for _ in range(100):
             self._wait_for_open_requests()
             receiver.suspend()
-            self._load.send(4)
+            self._recent_calls[-1] += self._load.send(4)
             time.sleep(0.1)
             is_due = has_inbound()
             if is_due:
@@ -241,7 +249,8 @@ def report(load, faults, info, left_behind):
     print(f"{num_unchanged} requests unchanged, {load.num_hung_up} hung up, {len(load.wrong)} wrong")
     for kind, seconds in sorted(faults.recovery_seconds.items()):
         print(f"{kind}, {len(seconds)} times: back in {statistics.median(seconds):.1f} s, at worst {max(seconds):.1f}")
-    print(f"{sum(map(len, faults.recovery_seconds.values()))} faults, and {info['restarts']} restarts")
+    num_faults = sum(map(len, faults.recovery_seconds.values()))
+    print(f"{num_faults} faults, {faults.num_restarts_due} in replicas, which restarted {info['restarts']} times")
     print(f"The longest pause inside a stream: {max(load.longest_waits):.1f} s")
     done = sum(worker["transfers_total"] for worker in info["workers"])
     failed = sum(worker["transfer_failures_total"] for worker in info["workers"])
@@ -252,7 +261,7 @@ def report(load, faults, info, left_behind):
 
 
 def run(args, model, server_flags):
-    """Returns whether every reply was unchanged, and nothing was left behind."""
+    """Returns whether every reply was unchanged, every restart was counted, and nothing was left behind."""
     rng = random.Random(args.seed)
     requests = [make_request(rng.getrandbits(32), args.max_tokens) for _ in range(args.requests)]
     requests_per_fault = max(args.requests // (args.faults + 1), LEAST_REQUESTS_PER_FAULT)
@@ -267,7 +276,7 @@ def run(args, model, server_flags):
     # Shared memory has no name, so it can be left behind only with a process.
     _, left_behind = psutil.wait_procs(faults.children, timeout=10)
     report(load, faults, info, left_behind)
-    return not (load.wrong or left_behind)
+    return not (load.wrong or left_behind) and info["restarts"] >= faults.num_restarts_due
 
 
 def main():

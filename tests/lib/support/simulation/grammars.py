@@ -28,7 +28,8 @@ class FakeChecker(FakeProcess):
 
     def turn(self):
         world = self.world
-        command, self._command = self._command, None
+        command = self._command
+        self._command = None
         if command and self.is_ready:
             self._check(command.grammar.split()[0])
         elif command and not world.faults.fails_to_load(self):

@@ -72,13 +72,15 @@ class _TraceHandler(logging.Handler):
 @contextlib.contextmanager
 def _controller_log(handler, level):
     logger = logging.getLogger("continuo")
-    handlers, old_level, propagates = logger.handlers, logger.level, logger.propagate
+    old_handlers = logger.handlers
+    old_level = logger.level
+    propagated = logger.propagate
     logger.handlers = [handler]
     logger.setLevel(level)
     logger.propagate = False
     try:
         yield
     finally:
-        logger.handlers = handlers
+        logger.handlers = old_handlers
         logger.setLevel(old_level)
-        logger.propagate = propagates
+        logger.propagate = propagated

@@ -45,10 +45,10 @@ class Operations:
     def send_request(self, is_short=False):
         self._caller.submit(self._new_request(is_short=is_short))
 
-    def send_poison(self, place=None):
+    def send_poison(self):
         world = self._world
         request = self._new_request(may_stop_early=False)
-        place = place or world.pick(("intake", "step") if world.is_pooling else ("intake", "step", "detokenizer"))
+        place = world.pick(("intake", "step") if world.is_pooling else ("intake", "step", "detokenizer"))
         position = world.pick(range(request.sampling.max_tokens))
         poison = Poison(request, place, position, world.pick(POISON_EFFECTS))
         world.poisons[request.sampling.seed] = poison
@@ -96,8 +96,8 @@ class Operations:
         has_weights, has_cache = world.pick(((False, False), (False, False), (False, None), (None, False)))
         self._caller.call(AdminCall("sleep", has_weights=has_weights, has_cache=has_cache, aborts=world.chance(0.3)))
         if world.chance(0.3):
-            self._world.plan(0.1 * world.random.random(), self.wake, None)
-        self._world.plan(0.3 * world.random.random(), self.wake)
+            world.plan(0.1 * world.random.random(), self.wake, None)
+        world.plan(0.3 * world.random.random(), self.wake)
 
     def wake(self, has_cache=True):
         self._caller.call(AdminCall("wake", has_weights=True, has_cache=has_cache))
@@ -108,7 +108,7 @@ class Operations:
     def add(self):
         stage = self._world.pick(("worker", "worker", "prefill", "decode", "encode"))
         self._caller.call(AdminCall("add", target=stage))
-        self._meanwhile()
+        self._change_state_meanwhile()
 
     def drain(self):
         """Drains a replica that may have work, or may have gone already."""
@@ -126,7 +126,7 @@ class Operations:
     def kill(self):
         world = self._world
         world.faults.kill()
-        self._meanwhile()
+        self._change_state_meanwhile()
         if world.chance(0.5):
             world.plan(0.6 * world.random.random(), self._send_stale_text)
 
@@ -135,7 +135,7 @@ class Operations:
         if isinstance(child, FakeWorker):
             child.cut_link()
 
-    def _meanwhile(self):
+    def _change_state_meanwhile(self):
         """Sometimes changes the workers' state while one is loading, since that one must then catch up."""
         world = self._world
         if world.chance(0.15):

@@ -139,8 +139,6 @@ class FakeRank(FakeProcess):
             self.fail(error)
         elif self.is_alive:
             self.announce(Ready(MAX_MODEL_LEN, world.num_blocks if self.state.is_awake else 0, self.address))
-            if isinstance(self, FakeEncoder):  # it has no detokenizer to wait for
-                world.faults.note_recovery(self.group)
             return 0.0 if self.inbox else None
         return None
 
@@ -169,9 +167,15 @@ class FakeRank(FakeProcess):
 
 
 class FakeEncoder(FakeRank):
+    """Encodes images, and offers their features until they are released."""
+
     def __init__(self, world, spawn):
         super().__init__(world, spawn)
         self._queue = {}  # by transfer id
+
+    def announce(self, ready):
+        super().announce(ready)
+        self.world.faults.note_recovery(self.group)  # it has no detokenizer to wait for
 
     def validate(self, command):
         return CommandResult()  # the workers that hold the whole model check an update
