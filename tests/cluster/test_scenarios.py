@@ -150,6 +150,22 @@ def test_an_update_outlasts_two_deaths():
         assert world.caller.results[1] == 1
 
 
+def test_a_replica_that_misses_a_rollback_catches_up_without_a_restart():
+    def script(world):
+        world.disk.flaws = {1: "fails to load"} | dict.fromkeys(range(2, 12), "is refused")
+        for number in world.disk.flaws:  # so one is being validated when the replica comes back
+            world.caller.call(AdminCall("update", world.disk.stage(number, is_checkpoint=False)))
+        world.plan(0.03, world.faults.kill, worker(world, "worker-1 detokenizer"))
+        world.plan(0.03, freeze_briefly, world)
+
+    def freeze_briefly(world):
+        """Holds the rollback back until the front has seen the death."""
+        worker(world, "worker-0").freeze(is_suspended=True, seconds=0.1)
+
+    for world in simulate(script, "replicated", latency=0.001, chance_of_delay=0.0):
+        assert status(world).restarts == 1
+
+
 def test_a_failure_before_the_first_load_is_not_retried():
     world = ClusterWorld(0, topology="single", max_restarts=2)
     world.faults.load_failures = 1
