@@ -64,7 +64,7 @@ def step_milliseconds():
         report = worker.step()
         elapsed = time.perf_counter() - began
         if report:
-            running = report.stats.running + len(report.endings)
+            running = report.stats.running + len(report.finishes)
         if running == RUNNING:
             times.append(1000 * elapsed)
     return times

@@ -26,10 +26,6 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return values
 
 
-def encoding_of(first_bytes: bytes) -> str:
-    return json.detect_encoding(first_bytes)
-
-
 def decode_text(data: bytes, source: str) -> str:
     """Returns UTF-8, UTF-16 or UTF-32 text, with line feeds for its line endings."""
     try:

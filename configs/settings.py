@@ -11,7 +11,7 @@ import msgspec
 from continuo.configs.access import check_access
 from continuo.configs.config_file import open_config
 from continuo.configs.derived import stage_sizes
-from continuo.configs.engine_settings import EngineSettings as EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import unknown_name
 from continuo.configs.numbers import refuse_grouped_digits
 from continuo.configs.server_settings import ServerSettings

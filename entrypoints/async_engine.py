@@ -18,7 +18,7 @@ from continuo.entrypoints.arguments import (
 from continuo.entrypoints.async_session import AsyncSession
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_engine import BaseEngine
-from continuo.entrypoints.own_thread import in_own_thread as in_own_thread
+from continuo.entrypoints.own_thread import in_own_thread
 from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, EmbedOptions, Reranker, RerankOptions

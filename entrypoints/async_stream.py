@@ -20,7 +20,7 @@ class AsyncStream(BaseStream):
     @property
     def handle(self) -> RequestHandle:
         """The request behind the stream, for the server's protocols."""
-        return self._call
+        return self._handle
 
     def __aiter__(self) -> Self:
         return self
@@ -43,10 +43,10 @@ class AsyncStream(BaseStream):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.set)
 
-        self._call.queue.wake = wake
+        self._handle.queue.wake = wake
         try:
             # Tokenising a long text would stall the loop, so it gets a thread. Waiting for a grammar's check does not.
-            while blocker := await asyncio.to_thread(self._call.advance):
+            while blocker := await asyncio.to_thread(self._handle.advance):
                 blocker.add_done_callback(lambda _: wake())
                 await arrived.wait()
                 arrived.clear()
@@ -61,26 +61,26 @@ class AsyncStream(BaseStream):
         assert self._arrived
         try:
             deltas = await self._poll()
-            while not deltas and not self._call.finished:
+            while not deltas and not self._handle.finished:
                 await self._arrived.wait()
                 self._arrived.clear()
                 deltas = await self._poll()
-            if self._call.has_exports(deltas):
-                await asyncio.to_thread(self._call.export, deltas)
+            if self._handle.has_exports(deltas):
+                await asyncio.to_thread(self._handle.export, deltas)
         except BaseException:  # cancellation, or the failure of one of the call's sequences
             self.abort()
             raise
         return deltas
 
     async def _poll(self) -> list[Delta]:
-        if self._call.collector.logprobs_to_come < _QUICK_LOGPROBS:
-            return self._call.poll()
-        return await asyncio.to_thread(self._call.poll)  # a long prompt's logprobs come at once
+        if self._handle.collector.logprobs_to_come < _QUICK_LOGPROBS:
+            return self._handle.poll()
+        return await asyncio.to_thread(self._handle.poll)  # a long prompt's logprobs come at once
 
     async def _results(self, use_tqdm: bool) -> list[Result]:
         """Reads the stream to its end, and returns a result for each prompt."""
         await self.start()
-        with Progress(self._call.collector, use_tqdm) as progress:
+        with Progress(self._handle.collector, use_tqdm) as progress:
             while await self.next_deltas():
                 progress.update()
-        return self._call.collector.results
+        return self._handle.collector.results

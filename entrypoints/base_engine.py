@@ -84,15 +84,15 @@ class BaseStream:
         self._engine = engine  # an engine lives as long as its streams
         client = engine.client
         with client.report_rejection():
-            self._call = client.new_request(prompts, params_list(params, len(prompts)), session_id)
+            self._handle = client.new_request(prompts, params_list(params, len(prompts)), session_id)
         self._unread: deque[Delta] = deque()
         # Leaving a loop over the stream, and so dropping it, stops the work.
-        weakref.finalize(self, self._call.abort).atexit = False
+        weakref.finalize(self, self._handle.abort).atexit = False
 
     @property
     def request_id(self) -> str:
-        return self._call.request_id
+        return self._handle.request_id
 
     def abort(self) -> None:
         """Stops the work. The stream then ends, with the finish reason `abort`."""
-        self._call.abort()
+        self._handle.abort()

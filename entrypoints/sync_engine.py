@@ -69,7 +69,7 @@ class Engine(BaseEngine):
         embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = Stream(self, embedder.inputs, embedder.params)
         stream._results(use_tqdm)
-        return embedder.embeddings(stream._call.collector)
+        return embedder.embeddings(stream._handle.collector)
 
     def rerank(
         self,
@@ -83,7 +83,7 @@ class Engine(BaseEngine):
         reranker = Reranker(self.client.shape, query, documents, options)
         stream = Stream(self, reranker.inputs, reranker.params)
         stream._results(use_tqdm)
-        return reranker.rankings(stream._call.collector)
+        return reranker.rankings(stream._handle.collector)
 
     def session(self, session_id: str | None = None, *, timeout: float | None = None) -> Session:
         """Opens a session, or with an id gives another handle to an open one."""

@@ -22,8 +22,8 @@ class Stream(BaseStream):
     ) -> None:
         super().__init__(engine, prompts, params, session_id)
         self._arrived = threading.Event()
-        self._call.queue.wake = self._arrived.set
-        self._call.start()
+        self._handle.queue.wake = self._arrived.set
+        self._handle.start()
 
     def __iter__(self) -> Self:
         return self
@@ -38,13 +38,13 @@ class Stream(BaseStream):
     def _next_deltas(self) -> list[Delta]:
         """Waits for deltas, and returns all that have arrived. The list is empty only at the end."""
         try:
-            deltas = self._call.poll()
-            while not deltas and not self._call.finished:
+            deltas = self._handle.poll()
+            while not deltas and not self._handle.finished:
                 self._arrived.wait()
                 self._arrived.clear()
-                deltas = self._call.poll()
-            if self._call.has_exports(deltas):
-                self._call.export(deltas)
+                deltas = self._handle.poll()
+            if self._handle.has_exports(deltas):
+                self._handle.export(deltas)
         except BaseException:  # Ctrl-C, or the failure of one of the call's sequences
             self.abort()
             raise
@@ -53,9 +53,9 @@ class Stream(BaseStream):
     def _results(self, use_tqdm: bool) -> list[Result]:
         """Reads the stream to its end, and returns a result for each prompt."""
         try:
-            with Progress(self._call.collector, use_tqdm) as progress:
+            with Progress(self._handle.collector, use_tqdm) as progress:
                 while self._next_deltas():
                     progress.update()
         finally:
             self.abort()
-        return self._call.collector.results
+        return self._handle.collector.results

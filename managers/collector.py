@@ -101,11 +101,11 @@ class OutputCollector:
             if state.parser:
                 if state.parser.is_reasoning and piece.token_id is not None:
                     self.num_reasoning_tokens += 1
-                _apply_parts(state, delta, state.parser.feed(piece.text, piece.ending is not None))
+                _apply_parts(state, delta, state.parser.feed(piece.text, piece.finish is not None))
             state.texts.append(delta.text)
-            if piece.ending:
+            if piece.finish:
                 delta.weight_version = result.weight_version = piece.weight_version
-                self._close(self._open.pop(piece.sequence_id), delta, piece.ending)
+                self._close(self._open.pop(piece.sequence_id), delta, piece.finish)
             deltas.append(delta)
         return deltas
 

@@ -10,9 +10,9 @@ No two children share a link, so a replaced child's messages reach nobody.
 import msgspec
 
 from continuo.configs.derived import Stage
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.messages import Abort, ModelExtras, Submit, TokenBatch
 
@@ -161,7 +161,7 @@ class Ready(msgspec.Struct, tag=True):
 
     max_model_len: int = 0
     num_blocks: int = 0
-    dock: str = ""
+    transport_address: str = ""
 
 
 class LinkLost(msgspec.Struct, tag=True):

@@ -152,14 +152,14 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
 
 
 class TokenBatch(msgspec.Struct, tag=True, omit_defaults=True):
-    """All that happened in the scheduler since its last report. Tokens apply after `opened`, and `endings` last."""
+    """All that happened in the scheduler since its last report. Tokens apply after `opened`, and `finishes` last."""
 
     opened: list[tuple[Choice, TextOptions]] = []
     cached_tokens: dict[int, int] = {}  # by sequence id, when it first runs
     sequence_ids: list[int] = []  # one may come several times
     token_ids: list[int] = []  # one for each of `sequence_ids`
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `token_ids`
-    endings: dict[int, Finish] = {}  # by sequence id
+    finishes: dict[int, Finish] = {}  # by sequence id
     queue_seconds: dict[int, float] = {}  # by sequence id, when it first runs
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by sequence id, from the second token on
     stats: Stats | None = None
@@ -173,7 +173,7 @@ class TextPiece(msgspec.Struct, array_like=True, gc=False):
     text: str
     token_id: int | None = None  # a sequence's last piece may have no token
     logprobs: TokenLogprobs | None = None
-    ending: Finish | None = None
+    finish: Finish | None = None
     num_cached_tokens: int = 0  # the same in each of a sequence's pieces
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first piece of a request's first choice
     weight_version: WeightVersion = 0  # the request tracker sets it, in a sequence's last piece

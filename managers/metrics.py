@@ -60,7 +60,7 @@ _STATS_FIELDS = {  # the counters that follow a field of the worker's `Stats`
     "spec_decode_num_accepted_tokens_total": "accepted_drafts",
 }
 _SEQUENCE_ID = attrgetter("sequence_id")
-_FINISH = attrgetter("ending")
+_FINISH = attrgetter("finish")
 
 
 class Histogram:
@@ -89,7 +89,7 @@ class Metrics:
     def __init__(self) -> None:
         self.counters = dict.fromkeys(COUNTERS, 0)
         self.histograms = {name: Histogram() for name in HISTOGRAMS}
-        self.endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self.finishes = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._stats = Stats()
         self._timings: dict[int, _Timing] = {}
         self._last_token_at: dict[int, float] = {}
@@ -127,7 +127,7 @@ class Metrics:
         stats = self._stats
         gauges = (stats.running, stats.waiting, stats.blocks_in_use / max(stats.num_blocks, 1))
         values: dict[str, float] = dict(zip(GAUGES, gauges, strict=True)) | self.counters
-        values["request_success_total"] = self.endings["stop"] + self.endings["length"]
+        values["request_success_total"] = self.finishes["stop"] + self.finishes["length"]
         for name, histogram in self.histograms.items():
             values |= {f"{name}_sum": histogram.total, f"{name}_count": sum(histogram.counts)}
         return values
@@ -165,11 +165,11 @@ class Metrics:
         self.counters["prefix_cache_hits_total"] += min(piece.num_cached_tokens, timing.prompt_tokens)
 
     def _count_finish(self, piece: TextPiece, now: float) -> None:
-        assert piece.ending is not None
-        if piece.prompt_logprobs or piece.ending.vector:  # its prompt ran, though it may have made no token
+        assert piece.finish is not None
+        if piece.prompt_logprobs or piece.finish.vector:  # its prompt ran, though it may have made no token
             self._count_prefill(piece, now)
         if timing := self._timings.get(piece.sequence_id):
-            self.endings["error" if piece.ending.error else piece.ending.reason] += 1
+            self.finishes["error" if piece.finish.error else piece.finish.reason] += 1
             self.histograms["e2e_request_latency_seconds"].add(now - timing.arrived)
             if timing.first_token is not None:
                 self.histograms["request_decode_time_seconds"].add(now - timing.first_token)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.pins import PinnedParameter
 
 _REPLY_OVERHEAD_BYTES = 256  # what it costs to hold even an empty reply

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.engine.checkpoint.chat_templates import choose_templates, tokenizer_templates
 from continuo.engine.checkpoint.description import cached

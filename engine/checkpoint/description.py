@@ -12,10 +12,10 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.files import is_template, read_text
 from continuo.configs.model import ModelDescription
 from continuo.configs.server_paths import hide_from_clients
-from continuo.configs.settings import EngineSettings
 from continuo.engine.threads import IMPORT_LOCK
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.

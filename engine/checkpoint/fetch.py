@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.derived import adapter_paths
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pins import PinnedFile, PinnedFolder
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.adapters import default_adapters, describe_adapter
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.generation import with_checked_defaults

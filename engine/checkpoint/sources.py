@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from continuo.configs.derived import adapter_paths
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.pins import PinnedFolder
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import given_template
 from continuo.engine.checkpoint.listing import Check, Listing, Selection
 from continuo.engine.checkpoint.locate import accept_any, as_folder, locate

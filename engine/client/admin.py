@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from continuo.configs.derived import Stage
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.files import read_json
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.orchestrator import Orchestrator
 from continuo.engine.weights.staging import Staged, WeightStore

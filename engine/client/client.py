@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from continuo.configs.derived import adapter_paths, sequence_capacity
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.logs import configure_logging
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.engine.client.admin import Admin, change_files
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputDemux

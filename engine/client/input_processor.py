@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from tokenizers import Tokenizer
 
 from continuo.configs.derived import adapter_paths, media_domains
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.marks import Marks
 from continuo.managers.chat.options import PromptOptions

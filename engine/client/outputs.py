@@ -88,10 +88,10 @@ class OutputDemux:
         to_notify = set()
         for piece in batch.pieces:
             if queue := self.routes.get(piece.sequence_id):
-                if piece.ending:
+                if piece.finish:
                     self.routes.pop(piece.sequence_id, None)
                 queue.put(piece)
-                if piece.ending or len(queue.pieces) >= queue.wake_threshold:
+                if piece.finish or len(queue.pieces) >= queue.wake_threshold:
                     to_notify.add(queue)
         for queue in to_notify:
             queue.notify()

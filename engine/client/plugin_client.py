@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, InvalidRequestError, UnavailableError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.pins import PinnedParameter
-from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.janitor import start_with_janitor
 from continuo.managers.cluster.plugin_calls import CancelCall, MarkRead, PluginController, PluginStatus, SubmitCall
 from continuo.managers.cluster.plugin_queue import MAX_UNREAD_BYTES, CallOutput

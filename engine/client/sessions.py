@@ -17,8 +17,8 @@ from typing import Any
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import InvalidRequestError, SessionError
-from continuo.configs.settings import EngineSettings
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputQueue
 from continuo.engine.client.request_handle import RequestContext, RequestHandle
@@ -58,7 +58,7 @@ class _RecordingQueue(OutputQueue):
 
     def put(self, piece: TextPiece) -> None:
         self.recorded.append(piece)
-        if piece.ending:
+        if piece.finish:
             self._on_finish()  # first, so that a reader who sees the end finds the session free
         super().put(piece)
 
@@ -110,7 +110,7 @@ class TurnHandle(RequestHandle):
             with contextlib.suppress(InvalidRequestError):
                 self.start()
         self._over.result()
-        if not self._pieces or not self._pieces[-1].ending:
+        if not self._pieces or not self._pieces[-1].finish:
             return None
         collector = self._new_collector()
         self.export(collector.add(self._pieces), collector)
@@ -140,7 +140,7 @@ class TurnHandle(RequestHandle):
 
     def _on_finish(self) -> None:
         (request,) = self.requests
-        finish = self._pieces[-1].ending
+        finish = self._pieces[-1].finish
         if not self.is_over and finish and not finish.error:
             output_ids = [piece.token_id for piece in self._pieces if piece.token_id is not None]
             self._session.history = History(request.prompt_token_ids + output_ids, request.extras.images, self._tools)

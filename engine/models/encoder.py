@@ -15,7 +15,7 @@ from continuo.engine.models.model import ModelState
 from continuo.kernels.ops import Batch
 
 
-def places_of(
+def position_rows_of(
     shape: ModelConfig, token_ids: NDArray[np.int32], segments: Sequence[tuple[int, int]]
 ) -> NDArray[np.int32]:
     """Returns each token's row in the encoder's table of summed position and token type embeddings.
@@ -53,7 +53,7 @@ class Encoder:
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         ops = self.ops
         adapters = state.adapter_choices(ops, batch)
-        table_rows = batch.positions if state.places is None else state.places[: len(batch.positions)]
+        table_rows = batch.positions if state.position_rows is None else state.position_rows[: len(batch.positions)]
         x = self._embedding(batch, adapters)
         x = ops.norm(x, ops.gather_rows(self._position_table, table_rows), self._first_norm)
         for block in self._blocks:
@@ -64,7 +64,7 @@ class Encoder:
 
 
 def _read_position_table(loader: Loader) -> Tensor:
-    """Returns the sums of the token type and position embeddings, in the order that `places_of` describes."""
+    """Returns the sums of the token type and position embeddings, in the order that `position_rows_of` describes."""
     shape = loader.shape
     offset = shape.position_offset
     stored = loader.read(f"{loader.names.positions}.weight", offset + shape.max_positions, shape.hidden_size).float()

@@ -29,7 +29,7 @@ class ModelState:
     caches: list[KVCache]
     ropes: dict[Rope, Tensor]
     adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.grouped_mlp`
-    places: Tensor | None = None  # [tokens]: rows of an encoder's table of token types and positions
+    position_rows: Tensor | None = None  # [tokens]: rows of an encoder's table of token types and positions
     long_rope_rows: Tensor | None = None  # [tokens]: rows of a LongRoPE table
     image_features: Tensor | None = None  # [tokens, hidden]: the embeddings of this step's image tokens
     image_indices: Tensor | None = None  # [tokens]: rows of `image_features`, or -1 for text

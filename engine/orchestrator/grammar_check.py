@@ -7,10 +7,10 @@ from typing import Any
 
 import zmq
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, UnavailableError
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.calls import PendingCalls
 from continuo.engine.orchestrator.front_loop import FrontLoop
 from continuo.engine.orchestrator.janitor import start_with_janitor

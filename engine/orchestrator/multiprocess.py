@@ -8,8 +8,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
-from continuo.configs.settings import EngineSettings
 from continuo.engine.orchestrator.calls import Listener, PendingCalls
 from continuo.engine.orchestrator.front_loop import FrontLoop
 from continuo.engine.orchestrator.process import Launcher

@@ -122,7 +122,7 @@ class ParentLink:
 
     def _new_sender(self) -> Sender:
         """Returns a new socket to the front. ZMQ sockets are not thread-safe, so each thread needs its own."""
-        return self.sockets.sender(self.parent.control, heals=False)
+        return self.sockets.sender(self.parent.control, reconnect=False)
 
 
 def _encodable(text: str) -> str:

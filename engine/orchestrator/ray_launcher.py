@@ -12,7 +12,7 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.engine.orchestrator.process import LocalProcess, Process
 from continuo.engine.orchestrator.sockets import Network, ParentAddress
 from continuo.engine.ray_cluster import joined_ray

@@ -112,10 +112,10 @@ class SocketFactory:
             self._authenticator.start()
             self._authenticator.configure_curve_callback("*", network)
 
-    def sender(self, address: str, is_paced: bool = False, heals: bool = True) -> Sender:
+    def sender(self, address: str, is_paced: bool = False, reconnect: bool = True) -> Sender:
         """Connects a PUSH socket.
 
-        With `heals=False`, a broken TCP link stops the heartbeats, and the watchdog restarts the process.
+        With `reconnect=False`, a broken TCP link stops the heartbeats, and the watchdog restarts the process.
         """
         with self._new_socket(zmq.PUSH, is_paced) as socket:
             monitor = None
@@ -124,7 +124,7 @@ class SocketFactory:
                 assert self._network
                 socket.curve_serverkey = socket.curve_publickey = self._network.public_key
                 socket.curve_secretkey = self._network.secret_key
-                socket.reconnect_ivl = 100 if heals else -1
+                socket.reconnect_ivl = 100 if reconnect else -1
                 monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{uuid.uuid4().hex}")
             socket.connect(address)
             return Sender(socket, monitor)

@@ -16,10 +16,10 @@ import torch
 from torch import distributed
 from torch.distributed.rendezvous import rendezvous
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
 from continuo.configs.logs import configure_logging
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.fetch import check_ranks, fetch
 from continuo.engine.orchestrator.calls import Listener
 from continuo.engine.orchestrator.inline import InlineOrchestrator

@@ -73,7 +73,7 @@ class _WorkerLoop:
         inbox = self._link.inbox
         is_blocked = False
         while True:
-            if not (self._worker.has_work or is_blocked):  # a blocked worker may still have endings to report
+            if not (self._worker.has_work or is_blocked):  # a blocked worker may still have finishes to report
                 self.heartbeat.wait_for(inbox, idle=self._idle)
             self._receive_all()
             is_blocked = sends_tokens and not (self._detokenizer and self._detokenizer.has_room())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from continuo.configs.errors import BadInputError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.pins import PinnedParameter
 from continuo.configs.server_paths import hide_from_clients
 from continuo.engine.checkpoint import hub

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from continuo.configs.errors import BadInputError, unknown_name
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.pins import PinnedParameter
 from continuo.engine.pinning.plugins import build_pinned
 from continuo.managers import plugins

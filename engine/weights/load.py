@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelConfig
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.engine.models.decoder import Decoder
 from continuo.engine.models.encoder import Encoder
 from continuo.engine.models.families import FAMILIES

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from continuo.configs.adapters import AdapterFiles
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.models.loader import Weights
 from continuo.engine.weights.quantized import QuantizedWeights

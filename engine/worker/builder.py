@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.engine.models.parallel import NO_TP
 from continuo.engine.weights.load import LoadedModel, expected_bytes, load_model
 from continuo.engine.worker.grammars import GrammarCompiler

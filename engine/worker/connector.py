@@ -122,8 +122,8 @@ class KVConnector:
     def after_step(self, batch: TokenBatch | None) -> TokenBatch | None:
         """Offers the exports whose sequences have ended. Returns the step's batch, with any newer figures."""
         if batch and self._exports_by_sequence:
-            for sequence_id, ending in batch.endings.items():
-                if ending.reason != "length":  # an abort may be of an earlier submission of the same id
+            for sequence_id, finish in batch.finishes.items():
+                if finish.reason != "length":  # an abort may be of an earlier submission of the same id
                     continue
                 transfer = self._exports_by_sequence.pop(sequence_id, None)
                 if transfer and transfer.blocks is None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.engine.pinning.models import load_pinned
 from continuo.engine.tensor_rows import TensorRows
 from continuo.engine.weights.load import load_tower

@@ -53,7 +53,7 @@ class PendingRequests:
             self._compile(request)
 
     def abort(self, sequence_id: int) -> None:
-        """Ends a sequence, wherever it is. One held here passes through the scheduler, which reports its ending."""
+        """Ends a sequence, wherever it is. One held here passes through the scheduler, which reports its finish."""
         if self.images and (request := self.images.remove(sequence_id)):
             self._scheduler.add(request)
         for waiting in self._compiling.values():
@@ -87,7 +87,7 @@ class PendingRequests:
     def release_finished(self, report: TokenBatch) -> None:
         """Frees the matchers and image features of the sequences that the report ends."""
         # After a recovery, an id that has ended can be back already.
-        ended = [sequence_id for sequence_id in report.endings if not self._scheduler.has_sequence(sequence_id)]
+        ended = [sequence_id for sequence_id in report.finishes if not self._scheduler.has_sequence(sequence_id)]
         self._masker.remove(ended)
         for sequence_id in ended:
             self._arrival_times.pop(sequence_id, None)

@@ -6,8 +6,8 @@ import weakref
 import numpy as np
 import torch
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.engine.pinning.models import load_pinned
 from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.weights.validate import check_update

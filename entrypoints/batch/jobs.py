@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.files import encoding_of
 from continuo.entrypoints.protocols.bodies import Json, parse_json
 from continuo.entrypoints.protocols.routes import TRANSLATIONS
 
@@ -88,7 +87,7 @@ def _refuse_other_layouts(path: Path, lines: list[str]) -> None:
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as file:
-            encoding = encoding_of(file.peek(4))
+            encoding = json.detect_encoding(file.peek(4))
             errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
             for number, line in enumerate(io.TextIOWrapper(file, encoding, errors), start=1):
                 if text := line.strip().lstrip("\ufeff\x1a").strip():  # joined files have a mark where each began

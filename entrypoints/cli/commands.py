@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import json
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ import continuo
 from continuo.configs.access import api_key, check_tls
 from continuo.configs.config_file import open_config
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.files import decode_text, encoding_of
+from continuo.configs.files import decode_text
 from continuo.configs.hosting import Hosting, load_hosting
 from continuo.configs.settings import load_all_settings, load_settings
 from continuo.configs.terminal import TextPrinter
@@ -145,7 +146,7 @@ def _lines(interactive: bool) -> Iterable[str]:
     """Yields the user's lines that are not blank, until /exit or the end of input."""
     if not interactive:
         piped = cast("io.BufferedReader", sys.stdin.buffer)
-        cast("io.TextIOWrapper", sys.stdin).reconfigure(encoding=encoding_of(piped.peek(4)), newline=None)
+        cast("io.TextIOWrapper", sys.stdin).reconfigure(encoding=json.detect_encoding(piped.peek(4)), newline=None)
     try:
         while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
             if line:

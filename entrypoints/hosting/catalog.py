@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from continuo.configs.derived import sequence_capacity
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.configs.hosting import AUTO_CATEGORY, ENGINE_CATEGORIES, Hosting, ModelEntry
+from continuo.configs.hosting import Hosting
 from continuo.configs.logs import configure_logging
+from continuo.configs.model_entry import AUTO_CATEGORY, ENGINE_CATEGORIES, ModelEntry
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.hosting.admission import AdmissionControl
 from continuo.entrypoints.hosting.engine_model import EngineModel

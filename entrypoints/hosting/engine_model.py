@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from continuo.configs.derived import adapter_paths, sequence_capacity
-from continuo.configs.hosting import AUTO_CATEGORY, Hosting, ModelEntry
+from continuo.configs.hosting import Hosting
+from continuo.configs.model_entry import AUTO_CATEGORY, ModelEntry
 from continuo.configs.settings import AllSettings
 from continuo.engine.threads import in_background
 from continuo.entrypoints.async_engine import AsyncEngine

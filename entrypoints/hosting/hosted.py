@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from continuo.configs.errors import UnavailableError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.engine.working_folder import leave_deleted_folder
 
 SHUTTING_DOWN = "the server shut down before this request finished"

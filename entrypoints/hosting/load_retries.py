@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from continuo.configs.errors import UnavailableError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.managers.cluster.restarts import restart_delay
 

@@ -6,10 +6,10 @@ import threading
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.server_paths import paths_in
-from continuo.configs.settings import EngineSettings
 from continuo.engine.client.plugin_client import PluginClient
 from continuo.engine.plugins.model_sources import PluginSources
 from continuo.engine.plugins.registry import find_category

@@ -10,11 +10,12 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from continuo.configs.derived import Stage
 from continuo.configs.errors import EngineError, ForbiddenError, InvalidRequestError
 from continuo.entrypoints.arguments import Running
-from continuo.entrypoints.async_engine import AsyncEngine, in_own_thread
+from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.uploads import Bucket, Uploads
+from continuo.entrypoints.own_thread import in_own_thread
 from continuo.entrypoints.protocols.bodies import AnyBody, Body, openapi_body
 
 logger = logging.getLogger(__name__)

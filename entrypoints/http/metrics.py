@@ -68,7 +68,7 @@ class PrometheusExporter:
         name = f"{self._prefix}:request_success_total"
         family = CounterMetricFamily(name, "Sequences that ended, by reason.", labels=["model_name", "finished_reason"])
         for model, metrics in metrics_by_model.items():
-            for reason, count in metrics.endings.items():
+            for reason, count in metrics.finishes.items():
                 family.add_metric([model, reason], count)
         return family
 

@@ -7,11 +7,11 @@ from fastapi import FastAPI, Request, Response
 from continuo.configs.errors import ForbiddenError, InvalidRequestError, SessionError
 from continuo.configs.fates import Fates, no_effect
 from continuo.engine.client.sessions import Sessions
-from continuo.entrypoints.async_engine import in_own_thread
 from continuo.entrypoints.http.access import owner_of
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
+from continuo.entrypoints.own_thread import in_own_thread
 from continuo.entrypoints.protocols.bodies import Body, openapi_body
 from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, with_fate
 

@@ -4,7 +4,7 @@ import time
 
 from fastapi import FastAPI, Request, Response
 
-from continuo.configs.hosting import AUTO_CATEGORY
+from continuo.configs.model_entry import AUTO_CATEGORY
 from continuo.configs.server_paths import paths_in, without_paths
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.hosted import HostedModel

@@ -15,8 +15,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from continuo.configs.derived import stage_sizes
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError, EngineError
-from continuo.configs.settings import EngineSettings
 from continuo.managers.cluster.commands import (
     AddReplica,
     Command,
@@ -380,7 +380,7 @@ class ClusterController:
 
 
 def _is_output(piece: TextPiece) -> bool:
-    return piece.token_id is not None or bool(piece.ending and piece.ending.vector)
+    return piece.token_id is not None or bool(piece.finish and piece.finish.vector)
 
 
 def _may_isolate_on(replica: Replica, now: float) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError, EngineError, unknown_name
-from continuo.configs.hosting import ModelEntry, StageEntry
+from continuo.configs.model_entry import ModelEntry, StageEntry
 from continuo.configs.pins import PinnedParameter
-from continuo.configs.settings import EngineSettings
 from continuo.managers.cluster.events import ChildEvent, ChildMessage, Fatal, ProcessAction, Tick
 from continuo.managers.cluster.plugin_queue import CallOutput, PluginCalls, PluginWorker
 from continuo.managers.cluster.restarts import (

@@ -75,10 +75,10 @@ class Quarantine:
     def fail_request(self, culprit: TrackedSequence, cause: str) -> None:
         """Ends every choice of the culprit's request with an error, and clears all other suspects."""
         tracker = self._tracker
-        ending = Finish("abort", error=f"this request was dropped, because each time that it ran, {cause}")
+        finish = Finish("abort", error=f"this request was dropped, because each time that it ran, {cause}")
         for sequence in list(tracker.sequences.values()):
             if sequence.request_number == culprit.request_number:
-                tracker.drop(sequence, ending)
+                tracker.drop(sequence, finish)
         # If this harmless request is answered, the failures were the culprit's and the engine is sound.
         probe_id = next(self._probe_ids)
         probe = Request(prompt_token_ids=[0], choices=[Choice(probe_id)], sampling=Sampling(seed=0, max_tokens=1))

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.derived import Stage, stage_sizes
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.managers.cluster.commands import LoadEngine
 from continuo.managers.cluster.restarts import Fault, RestartPolicy, Watchdog, WatchedChild
 from continuo.managers.cluster.stats import ReplicaStats
@@ -116,7 +116,7 @@ class Replica:
 
     @property
     def transport_addresses(self) -> list[str]:
-        return [rank.ready.dock for rank in self.ranks if rank.ready]
+        return [rank.ready.transport_address for rank in self.ranks if rank.ready]
 
     @property
     def usages(self) -> list[Usage]:

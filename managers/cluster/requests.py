@@ -1,7 +1,7 @@
 """Keeps every live sequence's request and delivered output, from which any worker can take it up again.
 
 A sequence leaves its replica when a child fails, when its prefill is done, or when it is recalled: the worker is told
-to abort it, and that ending goes no further than this tracker. Each time it gets a new epoch, and pieces from an
+to abort it, and that finish goes no further than this tracker. Each time it gets a new epoch, and pieces from an
 earlier epoch are dropped. Restarts, pauses and moves between stages are therefore one mechanism.
 
 `TRANSITIONS` has every legal change of state, and `RequestTracker._move` is the only code that makes one. Being paused
@@ -182,13 +182,13 @@ class RequestTracker:
             if sequence.epoch:
                 piece.num_cached_tokens = 0  # it would count the sequence's earlier work
             is_prefilled = sequence.is_prefill_only and self._undo_prefill_limit(sequence, piece)
-            if not piece.ending:
+            if not piece.finish:
                 assert piece.token_id is not None
                 sequence.token_ids.append(piece.token_id)
                 sequence.delivered_chars += len(piece.text)
                 if is_prefilled:
                     self._leave_prefill(sequence)
-            elif sequence.state is RECALLING and not sequence.is_aborted and piece.ending == _ABORTED:
+            elif sequence.state is RECALLING and not sequence.is_aborted and piece.finish == _ABORTED:
                 self._move(sequence, WAITING)
                 continue
             else:
@@ -223,19 +223,19 @@ class RequestTracker:
                 self._move(sequence, WAITING)
         return [sequence.id for sequence in placed] + self._aborts.pop(replica, [])
 
-    def drop(self, sequence: TrackedSequence, ending: Finish) -> None:
+    def drop(self, sequence: TrackedSequence, finish: Finish) -> None:
         """Ends a sequence now, and has any replica that runs it abort it."""
         if sequence.is_on_replica:
             self._queue_abort(sequence)
-        self.finish(sequence, ending)
+        self.finish(sequence, finish)
 
-    def finish(self, sequence: TrackedSequence, ending: Finish) -> None:
+    def finish(self, sequence: TrackedSequence, finish: Finish) -> None:
         """Ends a sequence that no worker will end. Any text that was held back goes with its last piece."""
         self._move(sequence, FINISHED)
-        if ending.error:  # its tokens may be what brought a detokenizer down
-            piece = TextPiece(sequence.id, sequence.epoch, "", ending=ending)
+        if finish.error:  # its tokens may be what brought a detokenizer down
+            piece = TextPiece(sequence.id, sequence.epoch, "", finish=finish)
         else:
-            batch = TokenBatch(opened=[(sequence.choice(), sequence.request.text)], endings={sequence.id: ending})
+            batch = TokenBatch(opened=[(sequence.choice(), sequence.request.text)], finishes={sequence.id: finish})
             (piece,) = self._detokenizer.process(batch).pieces
         piece.weight_version = self.weight_version
         self._last_pieces.append(piece)
@@ -311,16 +311,16 @@ class RequestTracker:
 
     def _undo_prefill_limit(self, sequence: TrackedSequence, piece: TextPiece) -> bool:
         """Removes an ending that came only from the prefill's limit of one token. Returns whether there was one."""
-        ending = piece.ending
-        if piece.token_id is None or not ending or ending.error or isinstance(ending.stop_reason, int):
+        finish = piece.finish
+        if piece.token_id is None or not finish or finish.error or isinstance(finish.stop_reason, int):
             return False
-        # The detokenizer flushed any held text with the ending, so the token's text is worked out again.
+        # The detokenizer flushed any held text with the finish, so the token's text is worked out again.
         stream = TextStream(self._vocabulary, sequence.choice(), sequence.request.text)
         text = stream.push(piece.token_id)
         if stream.stop_met is not None:
             return False
         piece.text = text
-        piece.ending = None
+        piece.finish = None
         return True
 
     def _leave_prefill(self, sequence: TrackedSequence) -> None:

@@ -1,7 +1,7 @@
 """Sends each waiting sequence to its next stage and replica. A stage that has no replica now is done by another."""
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelConfig
-from continuo.configs.settings import EngineSettings
 from continuo.managers.cluster.balancer import PrefixAwareBalancer
 from continuo.managers.cluster.replicas import Replica
 from continuo.managers.cluster.requests import RequestTracker, TrackedSequence, sibling_groups

@@ -24,13 +24,13 @@ class DetokenizerManager:
             if stream := self._streams.get(sequence_id):
                 stream.prompt_logprobs = prompt_logprobs
         last_index = {
-            sequence_id: index for index, sequence_id in enumerate(batch.sequence_ids) if sequence_id in batch.endings
+            sequence_id: index for index, sequence_id in enumerate(batch.sequence_ids) if sequence_id in batch.finishes
         }
         for index, (sequence_id, token_id) in enumerate(zip(batch.sequence_ids, batch.token_ids, strict=True)):
             stream = self._streams.get(sequence_id)
             if stream is None:
                 continue  # the scheduler ran ahead of a stop string
-            finish = batch.endings[sequence_id] if last_index.get(sequence_id) == index else None
+            finish = batch.finishes[sequence_id] if last_index.get(sequence_id) == index else None
             text = stream.push_stop_token(token_id) if finish and finish.reason == "stop" else stream.push(token_id)
             piece = TextPiece(sequence_id, stream.epoch, text, token_id, batch.logprobs.get(index))
             piece.num_cached_tokens = stream.num_cached_tokens
@@ -42,7 +42,7 @@ class DetokenizerManager:
                 if not finish:
                     reply.overrun.append(sequence_id)
             reply.pieces.append(piece)
-        for sequence_id, finish in batch.endings.items():
+        for sequence_id, finish in batch.finishes.items():
             if stream := self._streams.get(sequence_id):
                 piece = TextPiece(sequence_id, stream.epoch, "", prompt_logprobs=stream.prompt_logprobs)
                 piece.num_cached_tokens = stream.num_cached_tokens
@@ -55,4 +55,4 @@ class DetokenizerManager:
         """Makes `piece` its sequence's last. A stop string takes precedence over the scheduler's reason."""
         stream = self._streams.pop(piece.sequence_id)
         piece.text += stream.flush()
-        piece.ending = finish if stream.stop_met is None else Finish("stop", stream.stop_met)
+        piece.finish = finish if stream.stop_met is None else Finish("stop", stream.stop_met)

@@ -84,10 +84,10 @@ class Scheduler:
             else:
                 heapq.heappush(self._waiting, (sequence.sort_key, sequence.id))
 
-    def abort(self, sequence_id: int, ending: Finish = _ABORTED) -> None:
+    def abort(self, sequence_id: int, finish: Finish = _ABORTED) -> None:
         """Ends a sequence, running or waiting. An unknown id is ignored."""
         if sequence := self._sequences.get(sequence_id):
-            self._finish(sequence, ending)
+            self._finish(sequence, finish)
 
     def schedule(self, in_flight: Step | None = None) -> Step | None:
         """Returns the step that follows `in_flight`, or None if there is nothing to compute."""
@@ -127,24 +127,24 @@ class Scheduler:
         samples = step.samples[valid]
         np.maximum.at(batch.num_computed_tokens, rows, ends)
         np.maximum.at(batch.num_tokens, rows, ends + samples)
-        endings = self._append_tokens(rows[samples], np.flatnonzero(valid[step.samples]), result)
+        finishes = self._append_tokens(rows[samples], np.flatnonzero(valid[step.samples]), result)
         # Others may be waiting for a prompt's blocks. Generated ones are cached together, when they are freed.
         for row in rows[ends <= batch.admitted_length[rows]].tolist():
             self.kv_cache.cache_blocks(batch.by_row[row], int(batch.num_computed_tokens[row]))
         for row in rows[ends + 1 >= batch.release_length[rows]].tolist():
             sequence = batch.by_row[row]
             if sequence.release_length == sequence.max_length:
-                endings.setdefault(row, Finish("length"))
-            elif row not in endings:  # it has outgrown LongRoPE's short factors
+                finishes.setdefault(row, Finish("length"))
+            elif row not in finishes:  # it has outgrown LongRoPE's short factors
                 self._preempt(sequence)
                 sequence.restart_hashes()
-        for row, ending in endings.items():
-            self._finish(batch.by_row[row], ending)
+        for row, finish in finishes.items():
+            self._finish(batch.by_row[row], finish)
 
     def take_report(self) -> TokenBatch | None:
         """Returns all that has happened since the last report, or None if nothing has."""
         report = self.report
-        if not (report.token_ids or report.opened or report.endings or report.cached_tokens or report.queue_seconds):
+        if not (report.token_ids or report.opened or report.finishes or report.cached_tokens or report.queue_seconds):
             return None
         self.report = TokenBatch()
         self._num_generated_tokens += len(report.token_ids)
@@ -268,11 +268,11 @@ class Scheduler:
         return self._batch.add(sequence, match.num_tokens)
 
     def _append_tokens(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Finish]:
-        """Gives each row the token at its index in `result`. Returns the endings that they bring about, by row."""
+        """Gives each row the token at its index in `result`. Returns the finishes that they bring about, by row."""
         token_ids = result.token_ids[indices].tolist()
-        endings: dict[int, Finish] = {}
+        finishes: dict[int, Finish] = {}
         if not self._ending_tokens.isdisjoint(token_ids):
-            endings, kept = self._find_endings(rows, token_ids)
+            finishes, kept = self._find_finishes(rows, token_ids)
             rows = rows[kept]
             indices = indices[kept]
             token_ids = result.token_ids[indices].tolist()
@@ -283,11 +283,11 @@ class Scheduler:
                     report.logprobs[report_index] = result.logprobs[index]
         report.sequence_ids += self._batch.append_tokens(rows, token_ids)
         report.token_ids += token_ids
-        return endings
+        return finishes
 
-    def _find_endings(self, rows: Ints, token_ids: list[int]) -> tuple[dict[int, Finish], Bools]:
-        """Returns the endings that these tokens bring about, by row, and which of the tokens to keep."""
-        endings = {}
+    def _find_finishes(self, rows: Ints, token_ids: list[int]) -> tuple[dict[int, Finish], Bools]:
+        """Returns the finishes that these tokens bring about, by row, and which of the tokens to keep."""
+        finishes = {}
         kept = np.ones(len(rows), bool)
         for index, token_id in enumerate(token_ids):
             if token_id not in self._ending_tokens or not kept[index]:
@@ -295,10 +295,10 @@ class Scheduler:
             row = int(rows[index])
             has_failed = token_id == FAILED_TOKEN
             if has_failed or token_id in self._batch.by_row[row].stop_token_ids:
-                endings[row] = NOT_A_NUMBER if has_failed else Finish("stop", token_id)
+                finishes[row] = NOT_A_NUMBER if has_failed else Finish("stop", token_id)
                 kept[index:] &= rows[index:] != row  # accepted drafts may follow it
                 kept[index] = not has_failed
-        return endings, kept
+        return finishes, kept
 
     def _preempt_for(self, priority: int) -> bool:
         """Preempts the least urgent running sequence if it is less urgent than `priority`. Returns whether it did."""
@@ -313,10 +313,10 @@ class Scheduler:
         self._num_preemptions += 1
         heapq.heappush(self._waiting, (sequence.sort_key, sequence.id))
 
-    def _finish(self, sequence: Sequence, ending: Finish) -> None:
+    def _finish(self, sequence: Sequence, finish: Finish) -> None:
         self._stop_running(sequence)
         del self._sequences[sequence.id]
-        self.report.endings[sequence.id] = ending
+        self.report.finishes[sequence.id] = finish
         if not self._sequences:
             self._waiting.clear()
             self._ending_tokens = {FAILED_TOKEN}

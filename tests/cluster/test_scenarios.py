@@ -60,7 +60,7 @@ def test_an_abort_does_not_wait_for_a_worker_to_come_back():
 
     def check(world):
         assert status(world).is_recovering
-        assert world.caller.endings[100].reason == "abort"
+        assert world.caller.finishes[100].reason == "abort"
 
     for world in simulate(script):
         assert not status(world).is_recovering
@@ -93,7 +93,7 @@ def test_a_poison_request_costs_four_restarts_at_most_even_behind_a_full_batch(t
         submit_poison(world, place)
 
     for world in simulate(script, topology, max_num_seqs=2, num_blocks=64):
-        failed = [sequence_id for sequence_id, ending in world.caller.endings.items() if ending.error]
+        failed = [sequence_id for sequence_id, finish in world.caller.finishes.items() if finish.error]
         assert failed == [POISON_ID]
         assert status(world).restarts in (3, 4)
 
@@ -126,7 +126,7 @@ def test_a_request_survives_every_replica_but_one_falling_silent():
         world.plan(2.0, submit, world, 100)
 
     for world in simulate(script, "wide stages"):
-        assert world.caller.endings[100].reason == "length"
+        assert world.caller.finishes[100].reason == "length"
 
 
 def test_a_replica_that_cannot_load_again_is_left_behind():

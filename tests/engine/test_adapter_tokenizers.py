@@ -8,7 +8,7 @@ from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from continuo.configs.adapters import AdapterFiles
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.engine.checkpoint.adapter_tokenizer import adapter_tokenizers
 from continuo.engine.checkpoint.description import describe
 from support.checkpoints import TOOL, make_adapter

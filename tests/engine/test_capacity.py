@@ -3,8 +3,8 @@ import os
 import pytest
 from msgspec.structs import replace
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
-from continuo.configs.settings import EngineSettings
 from continuo.engine.worker.platforms import cpu
 from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
 from continuo.engine.worker.platforms.resources import free_memory, usable_cores

@@ -40,7 +40,7 @@ def tcp_addresses(engine):
     addresses = []
     for child_id, child in orchestrator._loop._children.items():
         ready = orchestrator._controller.watchdog.children[child_id].ready
-        addresses += [child.inbox_address, child.control.address, ready.dock]
+        addresses += [child.inbox_address, child.control.address, ready.transport_address]
     return [address for address in addresses if address.startswith("tcp")]
 
 

@@ -19,8 +19,8 @@ from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AwqConfig, CompressedTensorsConfig, FbgemmFp8Config, FineGrainedFP8Config, GPTQConfig
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model_files import ModelFiles
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint import quantization_keys as keys
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.quantization import stored_quantization

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.fetch import fetch
 from continuo.engine.tensor_rows import Outcome
 from continuo.engine.worker.commands import run_command

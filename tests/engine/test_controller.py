@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
 from continuo.configs.model_files import ModelFiles, StagedFiles
-from continuo.configs.settings import EngineSettings
 from continuo.managers.cluster.commands import AddReplica, DrainReplica, LoadEngine, UpdateWeights
 from continuo.managers.cluster.controller import ClusterController
 from continuo.managers.cluster.events import (
@@ -57,7 +57,7 @@ class Cluster:
         self.children = {}  # each live one's Spawn, by id
         self.queues = collections.defaultdict(dict)  # by worker: each sequence's choice, and its tokens left
         self.answers = {}
-        self.endings = {}
+        self.finishes = {}
         self.fatal = None
         self.spawn_failure = None
         self.exits_when_killed = True
@@ -98,9 +98,9 @@ class Cluster:
             pieces = []
             for sequence_id, (choice, tokens_left) in list(queue.items())[:MAX_NUM_SEQS]:
                 queue[sequence_id] = choice, tokens_left - 1
-                ending = Finish("length") if tokens_left == 1 else None
-                pieces.append(TextPiece(sequence_id, choice.epoch, "a", 5, ending=ending))
-                if ending:
+                finish = Finish("length") if tokens_left == 1 else None
+                pieces.append(TextPiece(sequence_id, choice.epoch, "a", 5, finish=finish))
+                if finish:
                     del queue[sequence_id]
             if pieces and spawn.replica in detokenizers:
                 self.events.append(TextReceived(detokenizers[spawn.replica], TextBatch(pieces)))
@@ -117,7 +117,7 @@ class Cluster:
             case Send() if action.child in self.children:
                 self._receive(action.child, action.message)
             case Deliver():
-                self.endings |= {piece.sequence_id: piece.ending for piece in action.batch.pieces if piece.ending}
+                self.finishes |= {piece.sequence_id: piece.finish for piece in action.batch.pieces if piece.finish}
             case Resolve():
                 self.answers[action.call_id] = action.result
             case Fatal():
@@ -141,7 +141,7 @@ class Cluster:
             for sequence_id in message.sequence_ids:
                 if sequence_id in self.queues[child]:
                     choice, _ = self.queues[child].pop(sequence_id)
-                    piece = TextPiece(sequence_id, choice.epoch, "", ending=Finish("abort"))
+                    piece = TextPiece(sequence_id, choice.epoch, "", finish=Finish("abort"))
                     self.events.append(TextReceived(child + 1, TextBatch([piece])))
 
 
@@ -161,9 +161,9 @@ def test_a_request_that_kills_the_worker_before_it_is_scheduled_costs_four_resta
     )
     cluster.run(1, submit(range(3 * MAX_NUM_SEQS), max_tokens=40))
     cluster.run(30, submit([99], max_tokens=5))
-    assert "this request was dropped" in cluster.endings[99].error
+    assert "this request was dropped" in cluster.finishes[99].error
     assert cluster.status.restarts == 4
-    assert [cluster.endings[i] for i in range(3 * MAX_NUM_SEQS)] == [Finish("length")] * 3 * MAX_NUM_SEQS
+    assert [cluster.finishes[i] for i in range(3 * MAX_NUM_SEQS)] == [Finish("length")] * 3 * MAX_NUM_SEQS
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -215,7 +215,7 @@ def test_a_restart_waits_for_descriptors_for_as_long_as_they_are_short():
     assert cluster.status.is_recovering
     cluster.spawn_failure = None
     cluster.run(2)
-    assert cluster.endings == {0: Finish("length")}
+    assert cluster.finishes == {0: Finish("length")}
     assert cluster.status.restarts == 1
 
 
@@ -232,7 +232,7 @@ def test_a_restart_waits_for_the_killed_children_while_the_other_replica_serves(
     cluster.exits_when_killed = False
     cluster.die(cluster.child("worker-0"))
     cluster.run(29, submit([0], max_tokens=2))
-    assert cluster.endings == {0: Finish("length")}
+    assert cluster.finishes == {0: Finish("length")}
     assert cluster.status.restarts == 0
     cluster.run(2)  # one that is stuck in a driver is not waited for any longer
     assert cluster.status.restarts == 1

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.engine.worker import builder
 from continuo.engine.worker.platforms import choice, cpu
 from continuo.engine.worker.platforms import cuda as cuda_platform

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from huggingface_hub.errors import EntryNotFoundError
 
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.settings import load_settings
 from continuo.engine.checkpoint import hub as hub_module
 from continuo.engine.checkpoint.fetch import fetch

@@ -30,7 +30,7 @@ print(len(engine.generate("the", {"max_tokens": 3, "ignore_eos": True})[0].token
 """
 # It adds a plugin that holds the GIL and a grammar checker, and then forks, so its children's pipes stay open.
 CROWDED_SCRIPT = """
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.engine.client.plugin_client import PluginClient
 from continuo.engine.plugins.registry import find_category
 mark = os.path.join(os.environ["TMPDIR"], "hogging")

@@ -64,9 +64,9 @@ class Pipeline:
         assert not self.worker.has_work
         outputs = {}
         for sequence_id, pieces in self.pieces.items():
-            assert [bool(piece.ending) for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+            assert [bool(piece.finish) for piece in pieces] == [False] * (len(pieces) - 1) + [True]
             token_ids = [piece.token_id for piece in pieces if piece.token_id is not None]
-            outputs[sequence_id] = token_ids, "".join(piece.text for piece in pieces), pieces[-1].ending
+            outputs[sequence_id] = token_ids, "".join(piece.text for piece in pieces), pieces[-1].finish
         return outputs
 
 
@@ -94,11 +94,11 @@ def test_every_sequence_ends_once_with_its_undisturbed_output(events):
         for _ in range(turns):
             pipeline.turn(lag=sequence_id % 3)
     outputs = pipeline.finish()
-    for sequence_id, (token_ids, text, ending) in undisturbed_outputs().items():
+    for sequence_id, (token_ids, text, finish) in undisturbed_outputs().items():
         if sequence_id in aborted and outputs[sequence_id][2].reason == "abort":
             assert outputs[sequence_id][0] == token_ids[: len(outputs[sequence_id][0])]
         else:
-            assert outputs[sequence_id] == (token_ids, text, ending)
+            assert outputs[sequence_id] == (token_ids, text, finish)
 
 
 def tracker_with_requests():

@@ -18,7 +18,7 @@ from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.engine.checkpoint import sentence_fates as fates
 from continuo.engine.checkpoint.description import describe
 from support.checkpoints import BOS, CORPUS, EOS, edit_json

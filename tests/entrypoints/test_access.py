@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount
 
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.settings import load_all_settings
 from continuo.entrypoints.grpc.guard import Guard
 from continuo.entrypoints.http import access

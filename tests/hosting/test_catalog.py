@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from continuo.configs.errors import QueueFullError
-from continuo.configs.hosting import Hosting, ModelEntry
+from continuo.configs.hosting import Hosting
+from continuo.configs.model_entry import ModelEntry
 from continuo.entrypoints.hosting import load_retries
 from continuo.entrypoints.hosting.catalog import Catalog
 from support.engines import wait_until

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from continuo.configs.errors import EngineError, InvalidRequestError
-from continuo.configs.hosting import Hosting, ModelEntry
+from continuo.configs.hosting import Hosting
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.server_paths import hide_from_clients, without_paths
 from continuo.engine.pinning import pins
 from continuo.entrypoints.hosting.catalog import Catalog

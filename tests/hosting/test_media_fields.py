@@ -15,7 +15,7 @@ from openai.types.audio import SpeechCreateParams, TranscriptionCreateParams
 from openai.types.chat import ChatCompletionContentPartImageParam, chat_completion_content_part_image_param
 from openai.types.responses import ResponseInputImageParam
 
-from continuo.configs.hosting import ModelEntry
+from continuo.configs.model_entry import ModelEntry
 from continuo.engine.media.audio import Encoder, decode
 from continuo.entrypoints.protocols.audio import SpeechBody, TranscriptionBody
 from continuo.entrypoints.protocols.forms import fields_of_form

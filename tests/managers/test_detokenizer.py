@@ -28,11 +28,11 @@ def run(token_ids, tokenizer=BYTES, finish=LENGTH, choice=None, **options):
     manager = DetokenizerManager(Vocabulary(tokenizer))
     batches = [TokenBatch(opened=[(choice or Choice(0), TextOptions(**options))])]
     batches += [TokenBatch(sequence_ids=[0], token_ids=[token_id]) for token_id in token_ids]
-    batches[-1].endings = {0: finish}
+    batches[-1].finishes = {0: finish}
     replies = [manager.process(batch) for batch in batches]
     assert replies[-1].open_sequences == 0
     pieces = [piece for reply in replies for piece in reply.pieces]
-    assert [piece.ending is not None for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    assert [piece.finish is not None for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     return pieces
 
 
@@ -98,8 +98,8 @@ def test_the_cost_of_a_token_is_flat(token):
 )
 def test_text_is_cut_at_the_earliest_stop(text, stops, kept):
     pieces = run(encode(text), stop=tuple(stops))
-    assert (text_of(pieces), pieces[-1].ending.reason) == (kept, "stop")
-    assert pieces[-1].ending.stop_reason in stops
+    assert (text_of(pieces), pieces[-1].finish.reason) == (kept, "stop")
+    assert pieces[-1].finish.stop_reason in stops
 
 
 @given(
@@ -163,8 +163,8 @@ def test_an_abort_flushes_held_text_and_frees_the_state():
     assert (
         manager.process(TokenBatch([(Choice(4), TextOptions(stop=("ab",)))], {}, [4], encode("a"))).open_sequences == 1
     )
-    reply = manager.process(TokenBatch(endings={4: Finish("abort"), 5: Finish("abort")}))
-    assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", ending=Finish("abort"))], 0)
+    reply = manager.process(TokenBatch(finishes={4: Finish("abort"), 5: Finish("abort")}))
+    assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", finish=Finish("abort"))], 0)
 
 
 @given(st.integers(0, 12), st.integers(0, 12))

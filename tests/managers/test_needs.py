@@ -134,7 +134,7 @@ def test_a_failed_checker_is_no_fault_of_the_request(model, tokenizer):
 def test_a_failure_is_typed_by_its_cause_and_not_by_its_text(manager, tokenizer, finish, error):
     request = prepare(manager, "Hi")
     collector = OutputCollector("id", [request], Vocabulary(tokenizer), (0, 0))
-    collector.add([TextPiece(request.choices[0].sequence_id, 0, "", ending=finish)])
+    collector.add([TextPiece(request.choices[0].sequence_id, 0, "", finish=finish)])
     with pytest.raises(EngineError) as failure:
         collector.raise_any_failure()
     assert failure.type is error

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import pytest
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
-from continuo.configs.hosting import ModelEntry
-from continuo.configs.settings import EngineSettings
+from continuo.configs.model_entry import ModelEntry
 from continuo.managers.cluster.plugin_calls import CancelCall, PluginController, SubmitCall
 from continuo.managers.cluster.plugin_queue import CallOutput
 from continuo.managers.control_messages import Ready

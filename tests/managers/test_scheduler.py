@@ -60,7 +60,7 @@ class Harness:
             max_samples += 40
         self.worker = plain_worker(self.scheduler, self.runner, overlap, speculator, max_samples)
         self.outputs = defaultdict(list)
-        self.endings = {}
+        self.finishes = {}
         self.cached = defaultdict(int)
         self.stats = None
         self.next_id = 0
@@ -76,10 +76,10 @@ class Harness:
     def step(self):
         if report := self.worker.step():
             for sequence_id, token_id in zip(report.sequence_ids, report.token_ids, strict=True):
-                assert sequence_id not in self.endings
+                assert sequence_id not in self.finishes
                 self.outputs[sequence_id].append(token_id)
-            assert not report.endings.keys() & self.endings.keys()
-            self.endings |= report.endings
+            assert not report.finishes.keys() & self.finishes.keys()
+            self.finishes |= report.finishes
             self.cached |= report.cached_tokens
             self.stats = report.stats
 
@@ -147,7 +147,7 @@ def test_every_mix_gives_the_same_tokens_and_leaks_nothing(
         for choice in request.choices:
             expected = expected_output(request, choice)
             output = harness.outputs[choice.sequence_id]
-            if harness.endings[choice.sequence_id].reason == "abort":
+            if harness.finishes[choice.sequence_id].reason == "abort":
                 assert choice.sequence_id in aborted
                 expected = expected[: len(output)]
             assert output == expected
@@ -200,7 +200,7 @@ def test_an_aborted_prefill_leaves_only_written_blocks():
     harness.step()
     harness.scheduler.abort(0)
     assert harness.hit(range(200)) == 32
-    assert harness.endings[0].reason == "abort"
+    assert harness.finishes[0].reason == "abort"
 
 
 def test_running_streams_move_while_a_long_prompt_is_read():
@@ -230,7 +230,7 @@ def test_a_lower_priority_value_runs_first():
     for priority in (2, 0, 1, 0):
         harness.add([1, 2], priority=priority)
     harness.finish()
-    assert list(harness.endings) == [1, 3, 2, 0]
+    assert list(harness.finishes) == [1, 3, 2, 0]
 
 
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_blocks": 2}])
@@ -240,7 +240,7 @@ def test_an_urgent_request_takes_a_running_ones_place(scarce):
     harness.step()
     harness.add([5], priority=-1)
     harness.finish()
-    assert list(harness.endings) == [1, 0]
+    assert list(harness.finishes) == [1, 0]
     assert harness.stats.preemptions == 1
 
 
@@ -269,7 +269,7 @@ def test_blocks_pinned_for_an_export_are_not_evicted():
     for first in range(100, 103):
         harness.add([first] * 60, max_tokens=1)
         harness.step()
-    assert len(harness.endings) == 4
+    assert len(harness.finishes) == 4
     kv_cache.unpin(pinned)
     assert harness.hit(range(33)) == 32
 

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from continuo import SamplingParams
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.settings import EngineSettings
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description
 from continuo.engine.client.input_processor import run_blocking

@@ -3,10 +3,10 @@
 import logging
 from dataclasses import dataclass, replace
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.model import ModelConfig
-from continuo.configs.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 

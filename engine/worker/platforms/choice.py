@@ -7,9 +7,9 @@ import shutil
 
 import torch
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
-from continuo.configs.settings import EngineSettings
 from continuo.engine.worker.platforms.base import Platform
 from continuo.engine.worker.platforms.cpu import CpuPlatform
 from continuo.managers.control_messages import DeviceAssignment

@@ -7,9 +7,9 @@ from typing import Any
 import psutil
 import torch
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
-from continuo.configs.settings import EngineSettings
 from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.worker.platforms.capacity import MemoryBudget, gib
 from continuo.engine.worker.platforms.resources import compute_threads, free_memory, trim_heap

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
-from continuo.configs.settings import EngineSettings
 from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.worker.platforms.capacity import MemoryBudget, gib
 from continuo.kernels.cuda.graphs import cuda_capture

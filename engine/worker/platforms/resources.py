@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from continuo.configs.settings import EngineSettings
+from continuo.configs.engine_settings import EngineSettings
 from continuo.managers.control_messages import DeviceAssignment
 
 _ROOT = Path("/")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from continuo.configs.model import ModelConfig
-from continuo.engine.models.encoder import places_of
+from continuo.engine.models.encoder import position_rows_of
 from continuo.engine.models.layers.pooling import Pooler
 from continuo.engine.models.model import ModelState
 from continuo.engine.worker.platforms.capacity import Capacity
@@ -49,13 +49,13 @@ class SegmentInput:
 
     def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, config: ModelConfig) -> None:
         self._places = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
-        state.places = self._places
+        state.position_rows = self._places
         self._config = config
         self._by_row: dict[int, NDArray[np.int32]] = {}
 
     def load(self, step: Step) -> None:
         for admission in step.admissions:
-            self._by_row[admission.row] = places_of(self._config, admission.token_ids, admission.extras.segments)
+            self._by_row[admission.row] = position_rows_of(self._config, admission.token_ids, admission.extras.segments)
         entries = zip(step.rows.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True)
         places = np.concatenate([self._by_row[row][start : start + count] for row, start, count in entries])
         copy_to(self._places[: len(places)], places)

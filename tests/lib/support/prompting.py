@@ -4,8 +4,8 @@ from datetime import datetime
 
 from tokenizers import Tokenizer
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelConfig, ModelDescription
-from continuo.configs.settings import EngineSettings
 from continuo.engine.client.input_processor import InputProcessor, run_blocking
 from continuo.engine.orchestrator.grammar_check import InProcessGrammarChecker
 from continuo.managers.chat.conversation import Conversation

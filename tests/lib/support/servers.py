@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from continuo.configs.hosting import Hosting, ModelEntry
+from continuo.configs.hosting import Hosting
+from continuo.configs.model_entry import ModelEntry
 from continuo.configs.settings import AllSettings
 from continuo.engine.net import claim_port
 from continuo.entrypoints.hosting.catalog import Catalog

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.hosting import ModelEntry
-from continuo.configs.settings import EngineSettings
+from continuo.configs.model_entry import ModelEntry
 from continuo.managers.cluster.plugin_calls import CancelCall, MarkRead, PluginController, SubmitCall
 from continuo.managers.cluster.plugin_queue import MAX_ATTEMPTS, MAX_UNREAD_BYTES
 from continuo.managers.control_messages import Ready

@@ -43,7 +43,7 @@ class Caller:
         self.has_cache = True
         self.flushes = 0
         self.stats = Stats()
-        self.endings = {}  # by sequence id
+        self.finishes = {}  # by sequence id
         self.results = {}  # by call id
         self._versions = {0: 0}  # each weight version's place in `weights`
         self._num_calls = 0
@@ -93,9 +93,9 @@ class Caller:
             if sequence is None:
                 raise Violation(f"sequence {piece.sequence_id} has ended, and then got {piece}")
             sequence.pieces.append(piece)
-            if piece.ending:
+            if piece.finish:
                 del self.sequences[piece.sequence_id]
-                self.endings[piece.sequence_id] = piece.ending
+                self.finishes[piece.sequence_id] = piece.finish
                 self._check_output(piece, sequence)
                 self._world.on_progress()
 

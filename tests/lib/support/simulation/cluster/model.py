@@ -54,7 +54,7 @@ def _undisturbed_run(sampling, text_options, index, weights, is_pooling, aborted
     while finish is None:
         finish = Finish("abort") if len(tokens) == aborted_after else add_token(sampling, index, tokens, weights)
     batch = TokenBatch(
-        opened=[(Choice(0), text_options)], sequence_ids=[0] * len(tokens), token_ids=tokens, endings={0: finish}
+        opened=[(Choice(0), text_options)], sequence_ids=[0] * len(tokens), token_ids=tokens, finishes={0: finish}
     )
     return summarize(DetokenizerManager(VOCABULARY).process(batch).pieces)
 
@@ -62,4 +62,4 @@ def _undisturbed_run(sampling, text_options, index, weights, is_pooling, aborted
 def summarize(pieces):
     """Returns the tokens, text and `Finish` in all of a sequence's pieces."""
     tokens = [piece.token_id for piece in pieces if piece.token_id is not None]
-    return tokens, "".join([piece.text for piece in pieces]), pieces[-1].ending
+    return tokens, "".join([piece.text for piece in pieces]), pieces[-1].finish

@@ -168,10 +168,10 @@ class FakeWorker(FakeRank):
 
     def _finish(self, sequence_id, finish):
         if self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
-            self._open_batch().endings[sequence_id] = finish
+            self._open_batch().finishes[sequence_id] = finish
 
     def _offer(self, batch):
-        for sequence_id, finish in batch.endings.items():
+        for sequence_id, finish in batch.finishes.items():
             export = self._exports.pop(sequence_id, None) if finish.reason == "length" else None
             if export and export.transfer_id not in self.offers:
                 self.offers[export.transfer_id] = self.weights

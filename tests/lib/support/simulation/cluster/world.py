@@ -4,10 +4,10 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelConfig, ModelDescription, Vision
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pooling import Pooling
-from continuo.configs.settings import EngineSettings
 from support.simulation.clock import Violation
 from support.simulation.cluster.adapter import Adapter
 from support.simulation.cluster.caller import Caller
