@@ -14,7 +14,7 @@ from servers import MODEL
 
 from continuo import Engine
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/lib"))
+sys.path.append(str(Path(__file__).parents[1] / "testing"))
 from support.schemas import SCHEMAS
 
 REQUESTS, AT_ONCE, MOST_TOKENS, TARGET = 32, 16, 128, 0.10

@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/lib"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "testing"))
 
 from support.simulation.runner import WORLDS, find_failures, replay
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/lib"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "testing"))
 
 from servers import continuo_command, launched, server_info, wait_until_idle
 

@@ -42,7 +42,7 @@ def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list
     """Its rows: what was run, the result and the verdict. Those written before a failure are kept."""
     report = scratch / f"{part}.jsonl"
     report.touch()
-    paths = [ROOT / "src", ROOT / "tests/lib", scratch / "wheels", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [ROOT / "src", ROOT / "testing", scratch / "wheels", *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "CONTINUO_CACHE": str(scratch / "cache"),

@@ -7,5 +7,5 @@ import pytest
 @pytest.fixture(scope="module", autouse=True)
 def _servers_find_the_test_plugins():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "lib"), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "testing"), prepend=os.pathsep)
         yield

@@ -34,7 +34,7 @@ def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
 )
 def test_every_kernel_compiles_in_bf16_at_real_shapes(chips, flags):
     def compile_for(chip):
-        environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(__file__).parents[1] / "lib")}
+        environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(__file__).parents[2] / "testing")}
         command = [sys.executable, "-m", "support.compile_kernels", str(chip), *flags]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]

@@ -5,7 +5,7 @@ from pathlib import Path
 from continuo import Engine
 from support.engines import answers, assert_drained, inline, random_prompt, wait_until
 
-CONFIGS = Path(__file__).parents[3] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 _COMMON = {"max_tokens": 12, "ignore_eos": True, "seed": 1}
 _FEATURES = [
     {"temperature": 0},
