@@ -98,7 +98,6 @@ class PluginController:
         for name in entry.stages:
             if name not in stages:
                 raise BadInputError(unknown_name("stage", name, stages))
-        self._max_restarts = settings.max_restarts
         self._supervised: list[_Supervised] = []
         for index, stage in enumerate(stages or [""]):
             prefix = f"{entry.name} {stage}" if stage else entry.name
@@ -204,7 +203,7 @@ class PluginController:
         worker.totals["compute_seconds_total"] = supervised.compute_s
         supervised.child = None
         self._watchdog.kill(fault.child)
-        self._calls.record_crash(worker, fault.cause, now)
+        culprit_crashes = self._calls.record_crash(worker, fault.cause, now)
         if gives_up:
             self._restarts_of_removed += policy.restarts
             self._supervised.remove(supervised)
@@ -213,8 +212,8 @@ class PluginController:
         if not self._has_loaded and not fault.child.ready:  # such as a model that is too large for the memory
             fault = fault._replace(is_failed_load=True)
         policy.record_failure(fault, [fault.child], now)
-        if policy.failures >= self._max_restarts:  # its next failure would be its last
-            self._calls.probe(worker, now)
+        # A dropped call's crashes count as one, so that a few such calls cannot use up a sound plugin's restarts.
+        policy.merge_failures(culprit_crashes)
 
     def _state(self) -> Literal["starting", "ok", "recovering"]:
         if not self._has_loaded:

@@ -2,6 +2,7 @@
 
 A stage's tensors stay with its worker until the next stage has finished, so only a failed stage is run again. If the
 tensors are lost too, the call starts over. Either way, replies that were delivered are not delivered again.
+Nothing of a call is kept or run once it has ended.
 """
 
 import itertools
@@ -46,7 +47,6 @@ class PluginWorker:
     stage: int
     ready_child: int | None = None  # None while it loads
     calls: dict[int, "PluginCall"] = field(default_factory=dict)  # by attempt id
-    probe: "PluginCall | None" = None  # until that has ended, it takes no other call
     totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # for the metrics
 
 
@@ -54,7 +54,7 @@ class PluginWorker:
 class PluginCall:
     """One request. It waits in its stage's queue unless it has a `worker`."""
 
-    id: int  # ids rise in order of arrival; a probe's is negative, so it goes first
+    id: int  # ids rise in order of arrival
     request: bytes
     queued_at: float
     stage: int = 0
@@ -66,7 +66,7 @@ class PluginCall:
     unread_bytes: int = 0
     failures: int = 0
     failed_transfers: int = 0  # since any process last died
-    probed_worker: PluginWorker | None = None  # only a probe has one
+    crashed_alone: list[PluginWorker] = field(default_factory=list)  # for each death under no other active call
 
     @property
     def is_paused(self) -> bool:
@@ -83,8 +83,6 @@ class PluginCalls:
         self._calls: dict[int, PluginCall] = {}
         self._queues: list[dict[int, PluginCall]] = [{} for _ in range(workers[-1].stage + 1)]
         self._attempt_ids = itertools.count()
-        self._probe_ids = itertools.count(-1, -1)
-        self._good_request: bytes | None = None  # the shortest that has been answered in full
 
     def num_waiting(self, stage: int) -> int:
         return len(self._queues[stage])
@@ -103,8 +101,6 @@ class PluginCalls:
         if call.worker:
             del call.worker.calls[call.attempt_id]
             self._send(call.worker, ReleaseCall(call.attempt_id))
-        if call.probed_worker:
-            call.probed_worker.probe = None
         self._release_tensors(call)
 
     def mark_read(self, call_id: int, num_bytes: int) -> None:
@@ -114,26 +110,11 @@ class PluginCalls:
             if call.worker:
                 self._send(call.worker, GrantCredit(call.attempt_id, num_bytes))
 
-    def probe(self, worker: PluginWorker, now: float) -> None:
-        """Has a worker answer a request that succeeded earlier, if there is one, before it takes any other call.
-
-        An answer shows that the plugin is sound, so a run of calls that crash it cannot use up its restarts.
-        """
-        if self._good_request is None or worker.probe:
-            return
-        worker.probe = PluginCall(next(self._probe_ids), self._good_request, now, probed_worker=worker)
-        self._calls[worker.probe.id] = worker.probe
-        self._requeue(worker.probe, now)
-
     def dispatch(self, now: float) -> None:
         """Starts the waiting calls that have a worker with room, the last stage's first."""
         for stage in reversed(range(len(self._queues))):
-            for worker in self._workers:
-                if worker.probe and worker.probe.id in self._queues[stage]:
-                    self._try_to_start(worker.probe, now)
-            while not self._is_held_back(stage):
-                call = next((call for call in self._queues[stage].values() if not call.probed_worker), None)
-                if not (call and self._try_to_start(call, now)):
+            while self._queues[stage] and not self._is_held_back(stage):
+                if not self._try_to_start(next(iter(self._queues[stage].values())), now):
                     break
 
     def record_reply(self, worker: PluginWorker, message: CallReply) -> None:
@@ -141,13 +122,8 @@ class PluginCalls:
         if not call:
             return
         call.delivered[call.stage] += 1
-        if call.probed_worker is worker:
-            self.cancel(call.id)
-        elif call.probed_worker:  # nobody reads a probe's replies
-            self._send(worker, GrantCredit(call.attempt_id, reply_cost(message.reply)))
-        else:
-            call.unread_bytes += reply_cost(message.reply)
-            self._emit(CallOutput(call.id, message.reply))
+        call.unread_bytes += reply_cost(message.reply)
+        self._emit(CallOutput(call.id, message.reply))
 
     def record_done(self, worker: PluginWorker, message: CallDone, now: float) -> None:
         call = worker.calls.pop(message.attempt_id, None)
@@ -163,9 +139,7 @@ class PluginCalls:
         elif message.error:
             call.failures += 1
             self._retry(call, message.error, now)
-        elif call.stage == len(self._queues) - 1 or call.probed_worker is worker:
-            if self._good_request is None or len(call.request) < len(self._good_request):
-                self._good_request = call.request
+        elif call.stage == len(self._queues) - 1:
             self._send(worker, ReleaseCall(message.attempt_id))
             self._end(call, None)
         else:
@@ -177,8 +151,11 @@ class PluginCalls:
             call.queued_at = now
             self._queues[call.stage][call.id] = call
 
-    def record_crash(self, worker: PluginWorker, cause: str, now: float) -> None:
-        """Queues again the calls that a dead process ran, and those whose tensors it held."""
+    def record_crash(self, worker: PluginWorker, cause: str, now: float) -> int:
+        """Queues again the calls that a dead process ran, and those whose tensors it held.
+
+        If that ends a call, returns how many of this worker's deaths came under that call alone. Otherwise returns 0.
+        """
         lost = list(worker.calls.values())
         worker.calls = {}
         worker.ready_child = None
@@ -197,12 +174,15 @@ class PluginCalls:
                 call.tensors_holder = None
             else:
                 self._requeue(call, now, starts_over=True)
+        if len(active) != 1:
+            return 0
+        (suspect,) = active
+        suspect.crashed_alone.append(worker)
+        return 0 if suspect.id in self._calls else suspect.crashed_alone.count(worker)
 
     def remove_worker(self, worker: PluginWorker) -> None:
         """Forgets a worker that has crashed for the last time."""
         self._workers.remove(worker)
-        if worker.probe:
-            self.cancel(worker.probe.id)
 
     def _try_to_start(self, call: PluginCall, now: float) -> bool:
         """Starts a call on the least busy worker that can take it. Returns whether there was one."""
@@ -221,9 +201,6 @@ class PluginCalls:
 
     def _can_take(self, worker: PluginWorker, call: PluginCall) -> bool:
         if worker.stage != call.stage or worker.ready_child is None:
-            return False
-        is_at_probed_stage = call.probed_worker is not None and call.probed_worker.stage == call.stage
-        if (worker.probe or is_at_probed_stage) and worker.probe is not call:
             return False
         if self._is_staged:
             return not worker.calls
@@ -258,8 +235,7 @@ class PluginCalls:
 
     def _end(self, call: PluginCall, error: Exception | None) -> None:
         self.cancel(call.id)
-        if not call.probed_worker:
-            self._emit(CallOutput(call.id, error))
+        self._emit(CallOutput(call.id, error))
 
     def _release_tensors(self, call: PluginCall) -> None:
         if call.tensors and call.tensors_holder:

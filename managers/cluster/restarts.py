@@ -179,6 +179,11 @@ class RestartPolicy:
         self.failures += _FAILED_LOAD_WEIGHT if fault.is_failed_load else 1
         self._owes_restart = True
 
+    def merge_failures(self, count: int) -> None:
+        """Counts so many of the recorded failures as one, because they had one cause."""
+        if count > 1:
+            self.failures = max(self.failures - count, 0) + 1
+
     def wait_for_exit(self, killed: Iterable[WatchedChild], now: float) -> None:
         """Makes `is_due` false until these killed children have gone."""
         self._killed = [child for child in (*self._killed, *killed) if child.ending is None]

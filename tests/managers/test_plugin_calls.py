@@ -9,7 +9,7 @@ from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
 from continuo.configs.model_entry import ModelEntry
 from continuo.managers.cluster.plugin_calls import CancelCall, PluginController, SubmitCall
-from continuo.managers.cluster.plugin_queue import CallOutput
+from continuo.managers.cluster.plugin_queue import MAX_ATTEMPTS, CallOutput
 from continuo.managers.control_messages import Ready
 from continuo.managers.plugin_messages import CallDone, CallReply, LoadPlugin, ReleaseCall, StartCall, TensorHandle
 from support.fake_children import FakeChildren
@@ -92,19 +92,43 @@ def test_restarts_back_off_and_the_status_shows_it():
 
 
 @pytest.mark.parametrize("stages", [(), STAGES])
-def test_a_run_of_deadly_calls_cannot_use_up_the_restarts_of_a_sound_plugin(stages):
-    plugin = FakePlugin(stages, max_restarts=2)
-    plugin.submit(b"longer", b"a")
-    *deadly, innocent = plugin.submit(*[b"DIE"] * 6, b"b")
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("is_burst", [False, True])
+def test_a_few_deadly_calls_do_not_use_up_the_restarts_of_a_sound_plugin(stages, workers, is_burst):
+    plugin = FakePlugin(stages, workers)
+    if is_burst:
+        deadly = plugin.submit(*[b"DIE"] * 5, seconds=50)
+    else:
+        deadly = [plugin.submit(b"DIE", seconds=20)[0] for _ in range(5)]
     for outputs in deadly:
         assert "failed 3 times" in str(outputs[-1])
+    (innocent,) = plugin.submit(b"b")
     assert innocent[-2:] == [b"b", None]
-    assert sum(request == b"longer" for _, request in plugin.started) == len(
-        stages or [""]
-    )  # the shortest is the probe
-    assert sorted(plugin.outputs()) == list(range(9))  # and its replies reach nobody
     assert plugin.controller.status().state == "ok"
+    assert len(plugin.controller.status().workers) == workers * len(stages or [""])
     assert not plugin.offers
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("burst", [1, 8])
+def test_each_dropped_call_still_counts_against_the_restart_limit(workers, burst):
+    plugin = FakePlugin(workers=workers, max_restarts=8)
+    plugin.always_dies = True
+
+    def keep_calling():
+        for _ in range(20):
+            plugin.submit(*[b"a"] * burst, seconds=20)
+
+    with pytest.raises(EngineError, match="restarts have not helped"):
+        keep_calling()
+    assert plugin.controller.status().restarts <= workers * 8 * MAX_ATTEMPTS
+
+
+def test_a_call_that_has_ended_is_never_run_again():
+    plugin = FakePlugin(max_restarts=3)
+    plugin.submit(b"private")
+    plugin.submit(b"DIE")
+    assert [started for _, started in plugin.started] == [b"private", b"DIE", b"DIE", b"DIE"]
 
 
 def test_the_other_workers_go_on_when_one_has_spent_its_restarts():

@@ -75,6 +75,7 @@ class FakePlugin(FakeProcess):
 
     def _handle(self, command):
         if isinstance(command, StartCall):
+            self.world.check_start(self, command)
             self._attempts = {command.attempt_id: _Attempt(command, command.credit), **self._attempts}
         elif isinstance(command, GrantCredit):
             if command.attempt_id in self._attempts:
@@ -189,6 +190,11 @@ class PluginWorld(World):
                 yield f"the status has {worker}"
         if self._controller._calls._calls:
             yield f"the controller still has the calls {list(self._controller._calls._calls)}"
+
+    def check_start(self, child, start):
+        call_id = int(start.request)
+        if call_id not in self.calls and call_id not in self._cancelled:
+            raise Violation(f"call {call_id} has ended, and then {child} was told to run it")
 
     def _send_flawed_request(self):
         self.send_request(self.pick(("refused", "raises", *POISON_EFFECTS)))
