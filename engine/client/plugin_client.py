@@ -13,7 +13,7 @@ from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, InvalidRequestError, UnavailableError
 from continuo.configs.model_entry import ModelEntry
 from continuo.configs.pins import PinnedParameter
-from continuo.engine.orchestrator.janitor import start_with_janitor
+from continuo.engine.orchestrator.cleanup_process import start_with_cleanup
 from continuo.managers.cluster.plugin_calls import CancelCall, MarkRead, PluginController, PluginStatus, SubmitCall
 from continuo.managers.cluster.plugin_queue import MAX_UNREAD_BYTES, CallOutput
 from continuo.managers.plugin_messages import PluginReport, reply_cost
@@ -40,7 +40,7 @@ class PluginClient:
         self._call_ids = itertools.count()
         self._listeners: dict[int, Callable[[bytes | Exception | None], None]] = {}  # by call id
         controller = PluginController(entry, category.stages, settings, pinned)
-        self._loop = start_with_janitor("continuo-plugin", controller, PluginReport, self._deliver, self._on_end)
+        self._loop = start_with_cleanup("continuo-plugin", controller, PluginReport, self._deliver, self._on_end)
 
     @property
     def status(self) -> PluginStatus:

@@ -24,7 +24,7 @@ _LOOPS = {
     "plugin": "plugin_loop:run_plugin",
     "grammar": "grammar_loop:run_grammar_checker",
 }
-_CLEANING_ROLES = ("detokenizer", "janitor")  # these run no code that can hang, so they stay to remove the folder
+_CLEANING_ROLES = ("detokenizer", "cleanup")  # these run no code that can hang, so they stay to remove the folder
 
 
 def _exit_with_parent(parent_pid: int, folder: Path | None) -> None:
@@ -77,7 +77,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, on_death)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # they are the parent's to act on
         signal.signal(number, signal.SIG_IGN)
-    if role == "janitor":
+    if role == "cleanup":
         _exit_with_parent(parent_pid, folder)
     threading.Thread(target=_exit_with_parent, args=(parent_pid, folder), daemon=True).start()
     run_role(role, folder, serial)

@@ -1,4 +1,4 @@
-"""The thread in the caller's process that owns some children: it polls, calls their controller, and acts."""
+"""Polls some children's sockets, calls their controller and carries out its actions, on a thread of the caller."""
 
 import contextlib
 import errno
@@ -84,7 +84,7 @@ class FrontLoop(Generic[Status]):
         self._dying: dict[int, ChildProcess] = {}  # killed, but not yet reaped
         self._processes: tuple[dict[str, Any], ...] = ()
         self._posted: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._file_tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self._poller = zmq.Poller()
@@ -93,7 +93,7 @@ class FrontLoop(Generic[Status]):
         self._is_closing = False
         self._has_begun = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._chore_thread = threading.Thread(target=self._run_chores, name=f"{name}-files", daemon=True)
+        self._file_thread = threading.Thread(target=self._run_file_tasks, name=f"{name}-files", daemon=True)
 
     def start(self) -> None:
         """Starts the thread, and returns once the first tick's children have been spawned."""
@@ -109,9 +109,9 @@ class FrontLoop(Generic[Status]):
         self._posted.put(event)
         self._wake()
 
-    def in_background(self, chore: Callable[[], object]) -> None:
+    def in_background(self, task: Callable[[], object]) -> None:
         """Runs slow file work on another thread, in order."""
-        self._chores.put(chore)
+        self._file_tasks.put(task)
 
     def processes(self) -> list[dict[str, Any]]:
         """Returns each child's `role` and `pid`, and on a cluster its `host`."""
@@ -121,7 +121,7 @@ class FrontLoop(Generic[Status]):
         """Kills the children, removes the folder and ends the thread. It is safe to repeat."""
         self._is_closing = True
         self._wake()
-        if self._thread.is_alive() and threading.current_thread() not in (self._thread, self._chore_thread):
+        if self._thread.is_alive() and threading.current_thread() not in (self._thread, self._file_thread):
             self._thread.join()
 
     def _wake(self) -> None:
@@ -135,9 +135,9 @@ class FrontLoop(Generic[Status]):
             cleanup.enter_context(self._wakeup_reader)
             cleanup.enter_context(self._wakeup_writer)
             try:
-                self._chore_thread.start()
-                cleanup.callback(self._chore_thread.join)
-                cleanup.callback(self._chores.put, None)
+                self._file_thread.start()
+                cleanup.callback(self._file_thread.join)
+                cleanup.callback(self._file_tasks.put, None)
                 self.launcher = self._new_launcher()
                 if self.launcher:
                     cleanup.callback(self.launcher.close)
@@ -268,10 +268,10 @@ class FrontLoop(Generic[Status]):
                 listed.append(process)
         self._processes = tuple(listed)
 
-    def _run_chores(self) -> None:
-        while chore := self._chores.get():
+    def _run_file_tasks(self) -> None:
+        while task := self._file_tasks.get():
             try:
-                chore()
+                task()
             except Exception:
                 logger.exception("files could not be removed")
 

@@ -13,7 +13,7 @@ from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
 from continuo.engine.orchestrator.calls import PendingCalls
 from continuo.engine.orchestrator.front_loop import FrontLoop
-from continuo.engine.orchestrator.janitor import start_with_janitor
+from continuo.engine.orchestrator.cleanup_process import start_with_cleanup
 from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.managers.cluster.grammar_checks import GrammarCheckController, RequestCheck, VerdictUsed
 from continuo.managers.cluster.grammar_messages import GrammarChecked
@@ -54,7 +54,7 @@ class GrammarChecker:
                 raise EngineError("the engine is closed")
             if self._loop is None:
                 try:
-                    self._loop = start_with_janitor(
+                    self._loop = start_with_cleanup(
                         "continuo-grammars", self._controller, GrammarChecked, self._calls.resolve, self._on_end
                     )
                 except (OSError, zmq.ZMQError) as error:

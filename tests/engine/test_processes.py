@@ -198,7 +198,7 @@ def test_no_child_outlives_a_parent_that_has_forked_and_is_killed_under_load(tin
     try:
         processes = [process for process in script.children() if process != fork]
         child_roles = [process.cmdline()[4] for process in processes]
-        assert set(child_roles) == {"worker", "detokenizer", "plugin", "grammar", "janitor"}
+        assert set(child_roles) == {"worker", "detokenizer", "plugin", "grammar", "cleanup"}
         assert len(list(scratch.glob("continuo-*"))) >= 3
         for process, role in zip(processes, child_roles, strict=True):
             if role != "plugin":

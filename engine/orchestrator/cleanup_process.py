@@ -1,7 +1,7 @@
-"""A front loop whose private folder is removed even if this process is killed.
+"""Starts a front loop whose private folder is removed even if this process is killed.
 
-The kernel kills plugins and the grammar checker along with their parent, so they cannot remove it. A janitor does: a
-tiny child that only waits for its parent's death. An engine needs none, because its detokenizer does the same.
+The kernel kills plugins and the grammar checker along with their parent, so they cannot remove it. A cleanup
+process does: a tiny child that only waits for its parent's death. An engine needs none, since its detokenizer does so.
 """
 
 from collections.abc import Callable
@@ -12,25 +12,25 @@ from continuo.engine.orchestrator.process import LocalProcess
 from continuo.engine.orchestrator.sockets import ParentAddress
 
 
-def start_with_janitor(
+def start_with_cleanup(
     name: str,
     controller: Controller[Status],
     reports: Any,
     perform: Callable[[Any], object],
     on_end: Callable[[Exception | None], object],
 ) -> FrontLoop[Status]:
-    """Starts a `FrontLoop` with these arguments, and a janitor that ends with it."""
-    janitor = None
+    """Starts a `FrontLoop` with these arguments, and a cleanup process that ends with it."""
+    cleanup_process = None
 
     def end(error: Exception | None) -> None:
-        if janitor:
+        if cleanup_process:
             on_end(error)
-            janitor.kill()
-            janitor.popen.wait()
+            cleanup_process.kill()
+            cleanup_process.popen.wait()
 
     loop = FrontLoop(name, controller, reports, perform, end)
     try:
-        janitor = LocalProcess("janitor", 0, ParentAddress(""), loop.folder)
+        cleanup_process = LocalProcess("cleanup", 0, ParentAddress(""), loop.folder)
     except OSError:
         loop.close()  # then its thread ends at once, and removes the folder
         raise
