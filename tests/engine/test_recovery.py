@@ -91,6 +91,14 @@ def test_a_request_that_keeps_killing_a_child_fails_alone(tiny):
 
 
 @pytest.mark.usefixtures("faulty")
+def test_a_stuck_step_is_a_hang_but_a_long_step_is_not(tiny):
+    with Engine(tiny, max_restarts=0, watchdog_timeout=1.5) as engine:
+        assert engine.generate([faults.DAWDLES], {"max_tokens": 1})[0].token_ids
+        with pytest.raises(EngineError, match=r"the worker process made no progress for 1\.5 s"):
+            engine.generate([faults.STICKS])
+
+
+@pytest.mark.usefixtures("faulty")
 @pytest.mark.slow
 def test_an_exception_and_a_stuck_step_are_faults_but_a_long_step_is_not(tiny, caplog):
     with Engine(tiny, max_restarts=3, watchdog_timeout=1) as engine:
