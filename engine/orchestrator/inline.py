@@ -29,6 +29,8 @@ _IDLE_TURN_S = 0.2  # a turn with no work tells other ranks that this one is the
 
 
 class InlineOrchestrator:
+    """Runs the worker and the detokenizer on a thread of the caller's process."""
+
     folder = None
 
     def __init__(self, listener: Listener) -> None:

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessOrchestrator:
+    """Connects a client to a `ClusterController`, which a `FrontLoop` drives."""
+
     def __init__(self, settings: EngineSettings, listener: Listener) -> None:
         """Starts the children at once, so that they import while the caller reads the checkpoint."""
         self._listener = listener

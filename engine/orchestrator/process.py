@@ -104,7 +104,7 @@ class ChildProcess:
     def __init__(
         self, spawn: Spawn, sockets: SocketFactory, folder: Path, launcher: Launcher | None, reports: Any
     ) -> None:
-        """`reports` is the union of the messages that the child may send on its control link."""
+        """Starts the child. `reports` is the union of the messages that it may send on its control link."""
         self.name = spawn.name
         self.pid = 0
         self.inbox_address = ""  # from its `Hello`

@@ -47,6 +47,8 @@ class ParentAddress(msgspec.Struct, frozen=True):
 
 
 class Sender:
+    """Encodes structs and sends them on a PUSH socket."""
+
     def __init__(self, socket: zmq.Socket[bytes], monitor: zmq.Socket[bytes] | None) -> None:
         self.socket = socket
         self._monitor = monitor
@@ -73,6 +75,8 @@ class Sender:
 
 
 class Receiver:
+    """Receives structs on a PULL socket, and decodes them."""
+
     def __init__(self, socket: zmq.Socket[bytes], carries: Any, path: Path | None = None) -> None:
         self._path = path
         self.socket = socket

@@ -71,11 +71,14 @@ class Membership:
 
 
 class SpmdOrchestrator(InlineOrchestrator):
+    """Runs one rank's worker inline, in step with the other ranks."""
+
     def __init__(self, listener: Listener, membership: Membership, leads: bool) -> None:
-        """With `leads`, this is a server's rank 0. Otherwise every rank has a caller."""
+        """Joins the ranks. With `leads`, this is a server's rank 0; otherwise every rank has a caller."""
         super().__init__(listener)
         self._membership = membership
-        self._ranks = ranks = membership.ranks
+        ranks = membership.ranks
+        self._ranks = ranks
         self._lockstep: Lockstep | None = None
         self._shared_random: random.Random | None = None  # so that all ranks make the same request ids
         if leads:

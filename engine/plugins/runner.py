@@ -58,7 +58,7 @@ class PluginRunner:
     def __init__(
         self, setup: LoadPlugin, transport: StageTransport | None, send: Callable[[PluginReport], None]
     ) -> None:
-        """`transport` is None for a category without stages."""
+        """Loads the plugin. `transport` is None for a category without stages."""
         category = find_category(setup.entry.category)
         stage = Stage(setup.stage, setup.worker) if setup.stage else None
         self._plugin = build_plugin(setup.entry, stage, setup.pinned)

@@ -7,8 +7,10 @@ from continuo.configs.errors import InvalidRequestError, QueueFullError, Shuttin
 
 
 class AdmissionControl:
+    """Counts the open sequences of all a server's models."""
+
     def __init__(self, running_capacity: Callable[[], int], max_queued: int) -> None:
-        """`running_capacity` gives how many sequences can run at once, which changes as workers come and go."""
+        """Sets the limit. `running_capacity` gives how many sequences can run now, as workers come and go."""
         self._running_capacity = running_capacity
         self._max_queued = max_queued
         self.open_sequences = 0

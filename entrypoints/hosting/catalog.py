@@ -178,7 +178,7 @@ class Catalog:
             self._logged_statuses[model.name] = status
 
     def _running_capacity(self) -> int:
-        """The models share one queue, whose limit follows the largest of them."""
+        """Returns the largest model's capacity, which the limit of their shared queue follows."""
         return max(model.sequence_capacity or self._default_capacity for model in self.models)
 
     def _matches(self, category: str, name: str) -> list[HostedModel]:
@@ -199,7 +199,7 @@ class Catalog:
 
 
 def _takes_category(entry: ModelEntry, category: str) -> bool:
-    """An engine with no stated category takes both kinds of request, and explains the one that it cannot answer."""
+    """Whether an entry takes a category's requests. An engine with no stated category takes both of its kinds."""
     return entry.category == category or (entry.category == AUTO_CATEGORY and category in ENGINE_CATEGORIES)
 
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class EngineModel(HostedModel):
+    """Starts an `AsyncEngine`, and answers a category's requests with it."""
+
     def __init__(self, entry: ModelEntry, hosting: Hosting) -> None:
         super().__init__(entry)
         self._hosting = hosting

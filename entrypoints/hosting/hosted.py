@@ -14,6 +14,8 @@ _POLL_S = 0.01
 
 
 class HostedModel(abc.ABC):
+    """Loads one entry's model, reports its status, and runs its requests."""
+
     def __init__(self, entry: ModelEntry) -> None:
         self.entry = entry
         self.name = entry.name

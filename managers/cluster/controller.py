@@ -67,7 +67,7 @@ class ClusterController:
     _resizer: Resizer
 
     def __init__(self, settings: EngineSettings, new_salt: Callable[[], str]) -> None:
-        """`new_salt` returns a cache salt that nobody can guess."""
+        """Prepares the policy, and starts nothing. `new_salt` returns a cache salt that nobody can guess."""
         self._settings = settings
         self._new_salt = new_salt
         # Without prefix caching, workers still cache blocks so as to transfer them. Salts then keep requests apart.

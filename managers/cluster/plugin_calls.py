@@ -46,6 +46,8 @@ class MarkRead(msgspec.Struct, frozen=True):
 
 
 class CancelCall(msgspec.Struct, frozen=True):
+    """The caller has left."""
+
     call_id: int
 
 
@@ -94,7 +96,10 @@ class PluginController:
         settings: EngineSettings,
         pinned: Mapping[str, dict[str, PinnedParameter]],
     ) -> None:
-        """`stages` are those of the plugin's category. `pinned` has each stage's models, under "" if there are none."""
+        """Plans the workers of each of the category's `stages`, and starts none.
+
+        `pinned` has each stage's models, under "" if there are no stages.
+        """
         for name in entry.stages:
             if name not in stages:
                 raise BadInputError(unknown_name("stage", name, stages))

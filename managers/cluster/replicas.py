@@ -38,6 +38,8 @@ _CATCH_UP_ID = -1  # of a command that no update waits for
 
 
 class ReplicaState(enum.Enum):
+    """How far a replica's processes have got."""
+
     DOWN = enum.auto()  # some of its processes have yet to be started
     LOADING = enum.auto()
     READY = enum.auto()

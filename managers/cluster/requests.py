@@ -33,6 +33,8 @@ from continuo.managers.vocabulary import Vocabulary
 
 
 class SequenceState(enum.Enum):
+    """Where a sequence is, between its submission and its last piece."""
+
     NEW = enum.auto()
     BLOCKED_BY_UPDATE = enum.auto()  # it arrived during an update, and must run on the new weights
     WAITING = enum.auto()  # for a replica, or while paused for its reader
@@ -97,7 +99,7 @@ class RequestTracker:
     """Tracks sequences from their submission to their last piece. Each `take_` method empties a queue of results."""
 
     def __init__(self, vocabulary: Vocabulary, reports_turns: bool = False) -> None:
-        """With `reports_turns`, sessions' finished sequences are kept for `take_finished_turns`."""
+        """Starts empty. With `reports_turns`, it keeps sessions' finished sequences for `take_finished_turns`."""
         self.sequences: dict[int, TrackedSequence] = {}
         self.waiting: dict[int, TrackedSequence] = {}  # WAITING, and not paused
         self.blocked: dict[int, TrackedSequence] = {}

@@ -89,7 +89,8 @@ def test_health_through_a_whole_life(tiny):
             wait_until(lambda: health(url) == "draining")
             server.process.send_signal(signal.SIGHUP)  # unlike SIGTERM, a second one does not end the drain
             refusal = httpx.post(url + COMPLETIONS, json=SHORT)
-            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            assert refusal.status_code == 503
+            assert refusal.headers["retry-after"] == "1"
             last_children["worker"].resume()
             assert texts([first, *lines]) == expected
         assert server.process.wait(20) == 0
@@ -185,7 +186,8 @@ def test_what_would_be_multiplied_is_limited(tiny, monkeypatch):
             ("logprobs", 5),
         ]:
             reply = http.post(COMPLETIONS, json=LONG | {"stream": False, name: value})
-            assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+            assert reply.status_code == 400
+            assert reply.json()["error"]["param"] == name
         assert_drained(engine)
 
 
@@ -223,7 +225,8 @@ def test_a_full_queue_gets_429_until_there_is_room(tiny):
         assert http.post(COMPLETIONS, json=SHORT | {"n": 303}).status_code == 400
         with http.stream("POST", COMPLETIONS, json=LONG | {"n": 301}):
             refusal = http.post(COMPLETIONS, json=SHORT | {"prompt": ["a", "b"]})
-            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert refusal.status_code == 429
+            assert refusal.headers["retry-after"] == "1"
             assert http.get("/health").status_code == 200
         assert_drained(engine)
         assert http.post(COMPLETIONS, json=SHORT | {"n": 300}).status_code == 200

@@ -162,7 +162,7 @@ def test_a_plugins_error_ends_one_call_and_not_its_process(host, word, status, c
     assert host.processes("parrot") == before
 
 
-def test_calls_take_turns_and_a_client_that_leaves_cancels_its_own(host, notes):
+def test_calls_take_turns_and_a_client_that_leaves_cancels_its_call(host, notes):
     with host.openai.completions.create(model="slow", prompt="left " * 5000, stream=True) as endless:
         next(endless)
         assert say(host, "quick", "slow") == "quick1 "
