@@ -12,8 +12,8 @@ from continuo.configs.errors import EngineError, UnavailableError
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
 from continuo.engine.orchestrator.calls import PendingCalls
-from continuo.engine.orchestrator.front_loop import FrontLoop
 from continuo.engine.orchestrator.cleanup_process import start_with_cleanup
+from continuo.engine.orchestrator.front_loop import FrontLoop
 from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.managers.cluster.grammar_checks import GrammarCheckController, RequestCheck, VerdictUsed
 from continuo.managers.cluster.grammar_messages import GrammarChecked
