@@ -3,10 +3,14 @@
 Clients beyond the limit wait in the kernel's backlog, where they take no descriptor. While any wait, replies close
 their connections and idle connections are dropped, so that those clients get a turn. uvicorn's own
 `limit_concurrency` would not do: it accepts a connection in order to refuse it.
+
+The backlog is first in, first out, so a request for /health waits its turn too.
 """
 
 import asyncio
 import contextlib
+import logging
+import math
 import socket
 import ssl
 import time
@@ -15,17 +19,23 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+logger = logging.getLogger(__name__)
+
 _ACCEPTS_AT_ONCE = 32  # a busy server's turns of the event loop are long
 _IDLE_S = 5.0
+_WARNING_INTERVAL_S = 60.0
 
 
 class Acceptor:
+    """Takes connections from a listening socket while there is room for them."""
+
     def __init__(self, limit: int, connections: Collection[Any]) -> None:
         """`connections` is uvicorn's live set of protocol objects."""
         self._limit = limit
         self._connections = connections
         self._opening: set[asyncio.Task[None]] = set()  # accepted, and not yet in that set, as in a TLS handshake
         self._idle_since: dict[tuple[Any, Any], float] = {}  # by connection and its last request
+        self._warned_at = -math.inf
         self.is_paused = False  # a client is waiting, and there is no room for it
 
     def start(
@@ -73,6 +83,13 @@ class Acceptor:
     def _pause(self) -> None:
         self._loop.remove_reader(self._listener)
         self.is_paused = True
+        now = time.monotonic()
+        if now - self._warned_at >= _WARNING_INTERVAL_S:
+            self._warned_at = now
+            logger.warning(
+                "new clients must wait, since %d connections are open; raise the limit on open files (ulimit -Hn)",
+                len(self._connections) + len(self._opening),
+            )
 
     async def _open(self, client: socket.socket) -> None:
         with contextlib.suppress(OSError):  # a failed handshake; the transport has closed the socket

@@ -69,7 +69,7 @@ def test_more_clients_than_descriptors_only_wait_for_a_restart(tiny):
         assert httpx.get(f"{url}/server_info").json()["restarts"] == 1
 
 
-def test_idle_connections_give_way_to_a_waiting_client(monkeypatch):
+def test_idle_connections_give_way_to_a_waiting_client(monkeypatch, caplog):
     monkeypatch.setattr(server, "connection_budget", lambda: 2)
     with serving(stub_catalog()) as url, contextlib.ExitStack() as stack:
         used = connect(stack, url, HEALTH)
@@ -81,6 +81,7 @@ def test_idle_connections_give_way_to_a_waiting_client(monkeypatch):
         assert read_reply(waiting)[0] == 200
         assert used.recv(1) == b""
         assert unused.recv(1) == b""
+    assert caplog.text.count("new clients must wait, since 2 connections are open") == 1
 
 
 def test_a_busy_connection_is_closed_after_its_reply_while_a_client_waits(monkeypatch):
