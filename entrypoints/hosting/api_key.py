@@ -8,6 +8,8 @@ RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
 class ApiKey:
+    """Checks credentials against the server's key, in constant time."""
+
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()  # digests are compared, so not even its length shows
 

@@ -27,6 +27,8 @@ _MAX_UNTRANSCRIBED_BYTES = 300 * SPEECH_RATE * _BYTES_PER_SAMPLE  # five minutes
 
 
 class Event(NamedTuple):
+    """Something that the client is told during a conversation."""
+
     kind: Literal["speech_started", "speech_ended", "transcript", "sentence", "audio", "turn_ended", "interrupted"]
     text: str = ""
     audio: bytes = b""
@@ -34,6 +36,8 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The models and options that a client chose for a conversation."""
+
     asr_model: str = ""
     llm_model: str = ""
     tts_model: str = ""
@@ -45,8 +49,10 @@ class Setup:
 
 
 class Conversation:
+    """Transcribes each of a user's turns, generates an answer, and speaks it."""
+
     def __init__(self, catalog: Catalog, setup: Setup, send: Callable[[Event], Awaitable[None]]) -> None:
-        """`send` delivers an event to the client. A cancellation must not cut it short."""
+        """Starts with no history. `send` delivers an event to the client, and a cancellation must not cut it short."""
         self._catalog = catalog
         self._setup = setup
         self._send = send

@@ -22,6 +22,8 @@ _DENOISING_PERCENT = 90  # of a job's progress
 
 @dataclass(eq=False)
 class Video:
+    """One job, with its progress and its file."""
+
     model: str
     request: DiffusionRequest
     fps: int
@@ -39,6 +41,8 @@ class Video:
 
 
 class Videos:
+    """Starts video jobs, and keeps them by id."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self.jobs: dict[str, Video] = {}  # oldest first
