@@ -48,6 +48,8 @@ def build_model(entry: ModelEntry, hosting: Hosting) -> HostedModel:
 
 
 class Catalog:
+    """Starts a server's models, routes requests to them, and closes them."""
+
     def __init__(self, hosting: Hosting, build: BuildModel = build_model) -> None:
         """Starts every model that is not lazy, and returns before they have loaded."""
         configure_logging(hosting.engine.log_level)

@@ -3,7 +3,7 @@
 import abc
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from continuo.configs.errors import UnavailableError
 from continuo.configs.model_entry import ModelEntry
@@ -19,6 +19,7 @@ class HostedModel(abc.ABC):
     def __init__(self, entry: ModelEntry) -> None:
         self.entry = entry
         self.name = entry.name
+        self.num_retries = 0  # loads after a failure, since it last answered a request
         self._has_begun = False
         self._has_loaded = False
         self._start_failure: str | None = None
@@ -54,8 +55,11 @@ class HostedModel(abc.ABC):
         return self.status in ("idle", "starting")
 
     @property
-    def has_failed_to_load(self) -> bool:
-        """Whether the model failed before anything saw it loaded, so that it has served no request."""
+    def may_be_retried(self) -> bool:
+        """Whether it has failed, and a new model may take its place.
+
+        By default only one that never loaded may, since a new model would lack its weight updates and sessions.
+        """
         return self.status == "failed" and not self._has_loaded
 
     @property
@@ -72,6 +76,10 @@ class HostedModel(abc.ABC):
 
     def workers(self) -> list[dict[str, Any]]:
         return []
+
+    def take_over(self, failed: Self) -> None:
+        """Takes what must outlast the failed model that this one replaces. Call it before `start`."""
+        self.num_retries = failed.num_retries
 
     def start(self) -> None:
         """Starts loading the model, and returns before the load ends."""

@@ -1,4 +1,8 @@
-"""Tries again to load a model whose first load failed, as when the Hub was out of reach or a volume came late."""
+"""Loads a failed model again after a delay.
+
+A first load may have failed because the Hub was out of reach or a volume came late. A plugin may have used up its
+restarts on a run of calls that crash it.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +16,7 @@ from continuo.managers.cluster.restarts import restart_delay
 
 logger = logging.getLogger(__name__)
 
-# A child's back-off, with minutes for seconds: from 6 s up to 5 min. What stops a first load takes longer to mend.
+# A child's back-off, with minutes for seconds: from 6 s up to 5 min. What fails a whole model takes longer to pass.
 _DELAY_SCALE = 60
 
 
@@ -26,43 +30,40 @@ class LoadRetries:
         self._models = models
         self._build = build
         self._max_attempts = max_attempts
-        self._retried: set[int] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # each model's latest attempt, by its index
 
     def tick(self) -> None:
-        """Schedules the attempts for any model that has newly failed to load. Call it on the event loop."""
+        """Schedules the next attempt for each failed model that has one left. Call it on the event loop."""
         for index, model in enumerate(self._models):
-            if model.has_failed_to_load and index not in self._retried:
-                self._retried.add(index)
-                task = asyncio.create_task(self._retry(index))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+            is_scheduled = index in self._tasks and not self._tasks[index].done()
+            if not is_scheduled and model.may_be_retried and model.num_retries < self._max_attempts:
+                self._tasks[index] = asyncio.create_task(self._retry(index))
 
     def close(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
 
     async def _retry(self, index: int) -> None:
-        for attempt in range(1, self._max_attempts + 1):
-            await asyncio.sleep(_DELAY_SCALE * restart_delay(attempt))
-            failed = self._models[index]
-            model = await self._load(failed.entry)
-            self._models[index] = model
-            await asyncio.to_thread(failed.close)
-            if not model.has_failed_to_load:
-                return
+        failed = self._models[index]
+        failed.num_retries += 1
+        await asyncio.sleep(_DELAY_SCALE * restart_delay(failed.num_retries))
+        model = await self._load_in_place_of(failed)
+        self._models[index] = model
+        await asyncio.to_thread(failed.close)
+        if model.failure:
             logger.warning(
                 "the %s model %s failed to load again (attempt %d of %d): %s",
                 model.category,
                 model.name,
-                attempt,
+                model.num_retries,
                 self._max_attempts,
                 model.failure,
             )
 
-    async def _load(self, entry: ModelEntry) -> HostedModel:
+    async def _load_in_place_of(self, failed: HostedModel) -> HostedModel:
         """Returns a new model once it has loaded or failed."""
-        model = self._build(entry)
+        model = self._build(failed.entry)
+        model.take_over(failed)
         try:
             with contextlib.suppress(UnavailableError):
                 await model.wait_until_loaded()

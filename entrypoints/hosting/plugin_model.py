@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Self
 
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError, InvalidRequestError
@@ -29,6 +29,7 @@ class PluginModel(HostedModel):
         self._settings = settings
         self._client: PluginClient | None = None
         self._sources = PluginSources(entry)
+        self._earlier_restarts = 0  # of the failed models that this one has replaced
         self._pinning = threading.Lock()  # a lazy model's first use waits for its local files
         self._starting = threading.Lock()  # so that no process starts after `close`
 
@@ -38,7 +39,19 @@ class PluginModel(HostedModel):
 
     @property
     def restarts(self) -> int:
-        return self._client.status.restarts if self._client else 0
+        return self._earlier_restarts + (self._client.status.restarts if self._client else 0)
+
+    @property
+    def may_be_retried(self) -> bool:
+        """Whether it has failed. A plugin has no state but its files, which `take_over` keeps."""
+        return self.status == "failed"
+
+    def take_over(self, failed: Self) -> None:
+        super().take_over(failed)
+        self._earlier_restarts = failed.restarts
+        if failed._has_loaded:  # it must answer with the same weights, whatever has happened to its folders
+            self._has_loaded = True
+            self._sources, failed._sources = failed._sources, self._sources
 
     def processes(self) -> list[dict[str, Any]]:
         return self._client.processes() if self._client else []
@@ -57,6 +70,7 @@ class PluginModel(HostedModel):
             async with contextlib.aclosing(self._client.run(request)) as replies:
                 async for reply in replies:
                     num_replies += 1
+                    self.num_retries = 0
                     yield reply
         except InvalidRequestError as error:
             if paths := paths_in(str(error)):  # the client's copy of the message lacks them

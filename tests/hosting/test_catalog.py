@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import time
 
 import httpx
 import pytest
@@ -17,6 +18,14 @@ from support.servers import ServerProcess, StubModel, serving, stub_catalog
 
 FIRST = ModelEntry(name="first", category="llm")
 SECOND = ModelEntry(name="second", category="llm")
+FRAGILE_PLUGIN = """
+import os
+from support.plugins import Reciter
+
+class Fragile(Reciter):
+    def run(self, request):
+        return os._exit(1) if request.prompt == "DIE" else super().run(request)
+"""
 
 
 def model_class_with(problems, attempts):
@@ -85,12 +94,51 @@ def test_attempts_back_off_and_end_at_the_restart_limit(monkeypatch, caplog):
     assert [model.name for model in attempts] == ["first"] + ["second"] * 4
 
 
-def test_a_model_that_failed_after_it_loaded_is_not_loaded_anew():
+def test_a_model_with_state_that_failed_after_it_loaded_is_not_loaded_anew():
     (model,) = stub_catalog().models
     assert model.status == "ok"
     model._start_failure = "it ran out of restarts"
     assert model.status == "failed"
-    assert not model.has_failed_to_load
+    assert not model.may_be_retried
+
+
+def test_a_plugin_that_dies_on_every_call_fails_and_is_tried_again_with_the_same_files(tmp_path, monkeypatch):
+    def ask(prompt):
+        return httpx.post(f"{url}/v1/completions", json={"model": "fragile", "prompt": prompt}, timeout=60)
+
+    def status():
+        return httpx.get(f"{url}/health").json()["models"]["fragile"]
+
+    def crash_until_it_fails():
+        refusal = ask("DIE")
+        assert refusal.status_code == 503
+        assert "restarts have not helped" in refusal.text
+        assert status() == "failed"
+
+    monkeypatch.setattr(load_retries, "restart_delay", lambda _: 0.01)
+    (tmp_path / "fragile.py").write_text(FRAGILE_PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    words = tmp_path / "model" / "words.txt"
+    words.parent.mkdir()
+    words.write_text("first")
+    parameters = {"model": str(words.parent)}
+    fragile = ModelEntry(name="fragile", category="llm", plugin_class="fragile:Fragile", parameters=parameters)
+    idle = ModelEntry(name="idle", category="llm", plugin_class="support.plugins:Parrot", lazy=True)
+    hosting = Hosting.of_entries([idle, fragile], {"max_restarts": 1})
+    with contextlib.closing(Catalog(hosting)) as catalog, serving(catalog) as url:
+        assert ask("the").json()["choices"][0]["text"] == "first"
+        words.write_text("other")
+        crash_until_it_fails()
+        wait_until(lambda: status() == "ok")
+        assert ask("the").json()["choices"][0]["text"] == "first"
+
+        crash_until_it_fails()
+        wait_until(lambda: status() == "ok")  # since that answer gave it its attempt back
+        crash_until_it_fails()
+        time.sleep(0.3)  # some ticks
+        assert all(task.done() for task in catalog._retries._tasks.values())
+        assert status() == "failed"
+        assert catalog.models[1].restarts == 3
 
 
 def test_three_engines_load_at_once_with_an_empty_cache(tiny, tmp_path, monkeypatch):
