@@ -30,13 +30,16 @@ QUESTIONS = [
     "Where do whales live?",
     "Why do we sleep at night?",
 ]
-RATE, CHUNK_S, LOUD = 22_050, 0.02, 1000
+RATE = 22_050
+CHUNK_S = 0.02
+LOUD = 1000
 CHUNK = round(RATE * CHUNK_S)
 
 
 class Caller:
     def __init__(self, channel):
-        self.unsaid, self.is_open = np.zeros(0, np.int16), True
+        self.unsaid = np.zeros(0, np.int16)
+        self.is_open = True
         self.times = defaultdict(list)  # of each kind of event, and of each loud chunk from the microphone
         self.played_by = 0.0  # when a player that drops nothing runs out
         self.listening = asyncio.create_task(
@@ -48,7 +51,8 @@ class Caller:
         yield messages.ConverseRequest(config={"sample_rate": RATE, "language": "en", "sampling": sampling})
         due = time.perf_counter()
         while self.is_open:
-            chunk, self.unsaid = np.pad(self.unsaid[:CHUNK], (0, CHUNK))[:CHUNK], self.unsaid[CHUNK:]
+            chunk = np.pad(self.unsaid[:CHUNK], (0, CHUNK))[:CHUNK]
+            self.unsaid = self.unsaid[CHUNK:]
             if chunk.max() > LOUD:
                 self.times["loud"].append(time.perf_counter())
             await asyncio.sleep((due := due + CHUNK_S) - time.perf_counter())
@@ -68,7 +72,8 @@ class Caller:
 
     async def ask(self, question, figures, label):
         self.unsaid = question
-        first_audio, ended = await self.until("AUDIO"), self.times["loud"][-1]
+        first_audio = await self.until("AUDIO")
+        ended = self.times["loud"][-1]
         figures[f"{label}: end of speech to first audio"].append(first_audio - ended)
         figures[f"{label}:   the pause that ends a turn"].append(self.times["SPEECH_ENDED"][-1] - ended)
         figures[f"{label}:   transcribing"].append(self.times["TRANSCRIPT"][0] - self.times["SPEECH_ENDED"][-1])
@@ -88,7 +93,8 @@ class Caller:
 async def measure(address):
     figures = defaultdict(list)
     async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        speak, questions = services.SynthesisStub(channel).Synthesize, []
+        speak = services.SynthesisStub(channel).Synthesize
+        questions = []
         for text in QUESTIONS:
             questions.append(
                 np.frombuffer(
@@ -100,7 +106,8 @@ async def measure(address):
             caller.listening.cancel()
             await asyncio.sleep(1)
         for question, other in zip(questions, [*questions[1:], questions[0]], strict=True):
-            rude, polite = Caller(channel), Caller(channel)
+            rude = Caller(channel)
+            polite = Caller(channel)
 
             async def speak_over(caller=rude, question=question):
                 await caller.ask(question, figures, "two callers")

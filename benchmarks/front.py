@@ -21,7 +21,10 @@ from servers import MODEL, launched, server_info
 from continuo.engine.descriptors import raise_descriptor_limit
 
 IDLE = str(Path(__file__).resolve().parent / "idle")
-SEQUENCES, STEP_S, PROMPT_TOKENS, MAX_TOKENS = 64, 0.02, 256, 256
+SEQUENCES = 64
+STEP_S = 0.02
+PROMPT_TOKENS = 256
+MAX_TOKENS = 256
 SETTINGS = f"--load-format dummy --device cpu --threads 1 --max-num-seqs {SEQUENCES} --max-num-batched-tokens 8192"
 SETTINGS += f" --max-model-len 1024 --kv-cache-tokens {SEQUENCES * 1024} --log-level error"
 
@@ -31,17 +34,15 @@ async def client(port, streams, rng):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         while True:
-            prompt, count = (
-                rng.choices(range(1000, 20000), k=PROMPT_TOKENS),
-                rng.randint(MAX_TOKENS // 2, 3 * MAX_TOKENS // 2),
-            )
+            prompt = rng.choices(range(1000, 20000), k=PROMPT_TOKENS)
+            count = rng.randint(MAX_TOKENS // 2, 3 * MAX_TOKENS // 2)
             body = json.dumps({"prompt": prompt, "max_tokens": count, "stream": streams}).encode()
             writer.write(
                 b"POST /v1/completions HTTP/1.1\r\nHost: bench\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
             )
             tail = b""
             while (b"[DONE]" if streams else b'"usage"') not in tail:
-                await asyncio.sleep(0.25 * streams)
+                await asyncio.sleep(0.25 if streams else 0)
                 tail = tail[-8:] + await reader.read(1 << 20)
                 assert b'"error"' not in tail, tail
     finally:
@@ -53,7 +54,7 @@ async def measure(server, replicas, streams, seconds):
         tokens = server_info(server.port)["metrics"]["generation_tokens_total"]
         return tokens, sum(psutil.Process(server.pid).cpu_times()[:2]), time.perf_counter()
 
-    count = replicas * SEQUENCES * 9 // 8  # a few more than seats, so that none stands empty
+    count = replicas * SEQUENCES * 9 // 8  # a few more than can run, so that every batch is full
     clients = [asyncio.create_task(client(server.port, streams, random.Random(index))) for index in range(count)]
     marks = []
     for wait in (4, seconds):
@@ -84,7 +85,8 @@ def main():
         with launched(f"{command} {SETTINGS} --port {{port}}") as server:
             for streams in (False, True):
                 rate, share = asyncio.run(measure(server, replicas, streams, args.seconds))
-                offered, kind = replicas * SEQUENCES / STEP_S, "streamed" if streams else "whole"
+                offered = replicas * SEQUENCES / STEP_S
+                kind = "streamed" if streams else "whole"
                 print(
                     f"| {replicas} | {kind} | {rate:,.0f} | {rate / offered:.0%} | {share:.0%} | {rate / share:,.0f} |",
                     flush=True,

@@ -17,7 +17,10 @@ from continuo import Engine
 sys.path.append(str(Path(__file__).parents[1] / "testing"))
 from support.schemas import SCHEMAS
 
-REQUESTS, AT_ONCE, MOST_TOKENS, TARGET = 32, 16, 128, 0.10
+REQUESTS = 32
+AT_ONCE = 16
+MOST_TOKENS = 128
+TARGET = 0.10
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 CHATS = [[{"role": "user", "content": f"Make up record {index}, in JSON."}] for index in range(REQUESTS)]
 
@@ -44,7 +47,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=9)
-    args, costs = parser.parse_args(), []
+    args = parser.parse_args()
+    costs = []
     print("| Weights | Schemas | Plain, tokens/s | With a schema | Cost, median | Least | Most |\n" + "|---" * 7 + "|")
     for quantization in (None, "int8"):
         with Engine(args.model, quantization=quantization, max_num_seqs=AT_ONCE, log_level="error") as engine:
@@ -57,7 +61,7 @@ def main():
                 cells = [quantization or "16-bit", "each one new" if all_new else "seen before"]
                 cells += [f"{tokens / fast:.0f}", f"{tokens / slow:.0f}"]
                 print("|", " | ".join(cells + [f"{cost:.1%}" for cost in (costs[-1], min(each), max(each))]), "|")
-    return max(costs) > TARGET
+    return 1 if max(costs) > TARGET else 0
 
 
 if __name__ == "__main__":

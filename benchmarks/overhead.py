@@ -93,7 +93,8 @@ def main():
     worst = statistics.quantiles(times, n=100)[-1]
     print(f"A step with {RUNNING} running: {mean:.2f} ms on average (at most {MAX_STEP_MS}); 99% within {worst:.2f} ms")
     print(f"Through three processes to Engine.generate: {rate:,.0f} tokens/s (at least {MIN_TOKENS_PER_SECOND:,})")
-    return mean > MAX_STEP_MS * slack or rate < MIN_TOKENS_PER_SECOND / slack
+    has_missed = mean > MAX_STEP_MS * slack or rate < MIN_TOKENS_PER_SECOND / slack
+    return 1 if has_missed else 0
 
 
 if __name__ == "__main__":

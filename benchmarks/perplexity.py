@@ -34,7 +34,8 @@ def main():
     parser.add_argument("--windows", type=int, default=24)
     parser.add_argument("--kernels", default="auto")
     args = parser.parse_args()
-    text, base = read_text(args.text_file), None
+    text = read_text(args.text_file)
+    base = None
     for quantization in (None, "int8", "int4"):
         value = perplexity(text, args.windows, model=args.model, kernels=args.kernels, quantization=quantization)
         base = base or value

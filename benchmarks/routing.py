@@ -13,7 +13,9 @@ from servers import MODEL
 
 from continuo import Engine
 
-SYSTEM_PROMPTS, SYSTEM_TOKENS, TARGET = 8, 256, 1.5
+SYSTEM_PROMPTS = 8
+SYSTEM_TOKENS = 256
+TARGET = 1.5
 
 
 def hits(engines, prompts, clients):
@@ -44,7 +46,7 @@ def main():
         share = found[-1] / SYSTEM_TOKENS / len(prompts)
         print(f"{name}: {found[-1]:,} tokens from the cache, {share:.0%} of the system prompts'")
     print(f"{found[1] / found[0]:.2f} times round-robin's (at least {TARGET})")
-    return found[1] < TARGET * found[0]
+    return 1 if found[1] < TARGET * found[0] else 0
 
 
 if __name__ == "__main__":

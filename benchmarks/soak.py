@@ -22,7 +22,8 @@ MOST_GROWTH = 0.03  # of all resident memory, over the second half
 
 async def ask(port, seed):
     rng = random.Random(seed)
-    prompt, count = rng.choices(range(4, 400), k=rng.randint(1, 60)), rng.randint(1, 24)
+    prompt = rng.choices(range(4, 400), k=rng.randint(1, 60))
+    count = rng.randint(1, 24)
     options = rng.choice([{}, {"n": 2}, {"logprobs": 2}, {"stop": ["e", "t"]}, {"cache_salt": str(seed)}])
     body = json.dumps({"prompt": prompt, "max_tokens": count, "stream": seed % 2 == 0, **options}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -39,7 +40,9 @@ async def ask(port, seed):
 
 async def soak(server, requests, concurrency):
     """Resident memory after each tenth of the requests."""
-    parent, seeds, sizes = psutil.Process(server.pid), iter(range(1, requests + 1)), []
+    parent = psutil.Process(server.pid)
+    seeds = iter(range(1, requests + 1))
+    sizes = []
 
     async def client():
         for seed in seeds:
@@ -73,7 +76,8 @@ def main():
         "Resident MB after each tenth:", *(f"{size / 1e6:.0f}" for size in sizes), f"({growth:+.1%} in the second half)"
     )
     print(f"At the end: {info['sequences']}, {info['kv_blocks_in_use']} KV blocks, {info['restarts']} restarts")
-    return growth > MOST_GROWTH or info["restarts"] > 0
+    has_failed = growth > MOST_GROWTH or info["restarts"] > 0
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from continuo import Engine
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-NGRAM, DRAFT = {"method": "ngram"}, {"model": MODEL}
+NGRAM = {"method": "ngram"}
+DRAFT = {"model": MODEL}
 ROUNDS = 2
 QUESTIONS = [
     "Why is the sky blue?",
@@ -57,7 +58,9 @@ def timed(engine, prompt, params):
 def compare(label, model, config, requests):
     options = {"log_level": "error", "enable_prefix_caching": False}
     with Engine(model, **options) as plain, Engine(model, speculative_config=config, **options) as drafting:
-        ratios, seconds, count = [], [0.0, 0.0], 0
+        ratios = []
+        seconds = [0.0, 0.0]
+        count = 0
         for turn, request in enumerate(requests * ROUNDS):
             order = 1 if turn % 2 else -1
             (slow, expected), (fast, tokens) = [timed(engine, *request) for engine in (plain, drafting)[::order]][
@@ -65,7 +68,8 @@ def compare(label, model, config, requests):
             ]
             assert tokens == expected
             ratios.append(slow / fast)
-            seconds, count = [seconds[0] + slow, seconds[1] + fast], count + len(tokens)
+            seconds = [seconds[0] + slow, seconds[1] + fast]
+            count += len(tokens)
         stats = drafting.client.outputs.stats
     rates = " | ".join(f"{count / total:.0f}" for total in seconds)
     drafts = f"{stats.accepted_drafts:,} of {stats.drafted_tokens:,}"

@@ -22,7 +22,8 @@ TOPOLOGIES = {"unsplit": ["--data-parallel-size", "2"], "split": ["--prefill-wor
 
 
 def pin(info):
-    cores, pids = sorted(os.sched_getaffinity(0)), {child["role"]: child["pid"] for child in info["processes"]}
+    cores = sorted(os.sched_getaffinity(0))
+    pids = {child["role"]: child["pid"] for child in info["processes"]}
     for worker, core in zip(info["workers"], cores, strict=False):
         for thread in psutil.Process(pids[worker["name"]]).threads():
             os.sched_setaffinity(thread.id, {core})
@@ -46,7 +47,8 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--load", type=float, default=0.7, help="the share of one core that the prompts alone take")
     args, flags = parser.parse_known_args()
-    rng, worst = random.Random(0), {}
+    rng = random.Random(0)
+    worst = {}
     first_job, *jobs = (
         Job(rng.choices(range(100, 20000), k=args.prompt_tokens), args.max_tokens) for _ in range(args.requests + 1)
     )
@@ -62,17 +64,18 @@ def main():
             timings = run(server, list(zip(moments, jobs, strict=True)))
             stages = {worker["stage"]: worker for worker in server_info(server.port)["workers"]}
         gaps = [1000 * (after - before) for timing in timings for before, after in pairwise(timing.chunks)]
-        worst[name], first = (
-            statistics.quantiles(gaps, n=100)[-1],
-            statistics.median(timing.chunks[0] for timing in timings),
-        )
+        worst[name] = statistics.quantiles(gaps, n=100)[-1]
+        first = statistics.median(timing.chunks[0] for timing in timings)
         usual = statistics.median(gaps)
         print(f"{name}: gaps of {usual:.0f} ms, 99% within {worst[name]:.0f}; first token in {first:.1f} s")
-    reading, decoder = stages["prefill"]["compute_seconds_total"], stages["decode"]
-    moving, whole = decoder["transfer_seconds_total"] / reading, decoder["handover_seconds_total"] / reading
+    prefill_seconds = stages["prefill"]["compute_seconds_total"]
+    decode_worker = stages["decode"]
+    transfer_share = decode_worker["transfer_seconds_total"] / prefill_seconds
+    share_with_waits = decode_worker["handover_seconds_total"] / prefill_seconds
     print(f"The 99th percentile is {worst['split'] / worst['unsplit']:.2f} of unsplit's (at most 0.5)")
-    print(f"Transfers take {moving:.1%} of the prompts' time (under 5%), and with all steering {whole:.1%}")
-    return worst["split"] > worst["unsplit"] / 2 or moving >= 0.05 or bool(decoder["transfer_failures_total"])
+    print(f"Transfers take {transfer_share:.1%} of the prompts' time (under 5%), {share_with_waits:.1%} with waits")
+    has_missed = worst["split"] > worst["unsplit"] / 2 or transfer_share >= 0.05
+    return 1 if has_missed or decode_worker["transfer_failures_total"] else 0
 
 
 if __name__ == "__main__":

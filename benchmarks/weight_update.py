@@ -31,7 +31,8 @@ def main():
     seconds = {}
 
     def timed(name, work, engine=None):
-        began, made = time.perf_counter(), work()
+        began = time.perf_counter()
+        made = work()
         (engine or made).generate([100], {"max_tokens": 1})
         seconds.setdefault(name, []).append(time.perf_counter() - began)
         return made
@@ -46,7 +47,7 @@ def main():
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"{name}: {median:.2f} s, {median / medians['load']:.2f} of a load")
-    return max(medians.values()) > medians["load"]
+    return 1 if max(medians.values()) > medians["load"] else 0
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ from continuo import Engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ["rain", "the moon", "bread", "a violin", "bees", "a river", "chess", "a volcano", "tea", "a bridge", "sleep"]
-WANTED_TOKENS, MOST_TOKENS = 8, 24
-PROMPTS, ROLLOUTS = 2, 8  # in a round, and for each prompt
+WANTED_TOKENS = 8
+MOST_TOKENS = 24
+PROMPTS = 2  # in a round
+ROLLOUTS = 8  # for each prompt
 
 
 def reward(output):
@@ -26,7 +28,8 @@ def reward(output):
 
 def token_logprobs(model, result):
     """[rollouts, tokens] of the sampled tokens, with gradients, and a mask of the real ones."""
-    prompt, longest = result.prompt_token_ids, max(len(output.token_ids) for output in result.outputs)
+    prompt = result.prompt_token_ids
+    longest = max(len(output.token_ids) for output in result.outputs)
     ids = torch.tensor(
         [prompt + output.token_ids + [0] * (longest - len(output.token_ids)) for output in result.outputs]
     )
@@ -60,7 +63,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, model = random.Random(args.seed), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    rng = random.Random(args.seed)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-5)
     with Engine(MODEL, dtype="float32", max_model_len=128) as engine:
         for _ in range(args.rounds):
@@ -75,7 +79,8 @@ def main():
             engine.update_weights(model.named_parameters())
             engine.wake()
             mean = sum(reward(output) for result in results for output in result.outputs) / (PROMPTS * ROLLOUTS)
-            version, sample = results[0].weight_version, results[0].text
+            version = results[0].weight_version
+            sample = results[0].text
             print(f"version {version:2}  reward {mean:.2f}  logprob gap {gap:.0e}  {sample!r}", flush=True)
 
 

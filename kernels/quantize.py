@@ -54,10 +54,12 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     if bits == 8:
         scales = groups.abs().amax(2, keepdim=True) / 127
         offsets = torch.zeros_like(scales)
-        least, most = -127, 127
+        least = -127
+        most = 127
     else:
         scales, offsets = _fit_grids(groups)
-        least, most = 0, 15
+        least = 0
+        most = 15
     # In 16 bits, a scale must not shrink or become zero.
     scales = (scales * (1 + 2**-10) + 2**-24).half()
     offsets = offsets.half()

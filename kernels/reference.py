@@ -103,7 +103,8 @@ class ReferenceOps:
         into: Tensor | None = None,
         join: AllGather | None = None,
     ) -> Tensor:
-        chosen, weights = choices[:, ::2], choices[:, 1::2]
+        chosen = choices[:, ::2]
+        weights = choices[:, 1::2]
         out = x.new_zeros(len(x), len(stacks[1].matrices[0].weight)) if into is None else into
         pairs = [torch.where((chosen == index) & (weights != 0)) for index in range(stacks[0].size)]
         hidden = x.new_zeros(*chosen.shape, len(stacks[0].matrices[0].weight))

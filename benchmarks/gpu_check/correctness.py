@@ -36,7 +36,8 @@ def large_products(device, dtype, bits):
         weight, x = (torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (outputs, 2100))
         matrix = usual.pack_matrix([weight], bits=bits)
         restored = quantize(weight, bits).restored(inputs) if bits else weight.float()
-        expected, whole = (x.float() @ restored.T).cpu(), exact.linear(x, matrix)
+        expected = (x.float() @ restored.T).cpu()
+        whole = exact.linear(x, matrix)
         assert_near(whole, expected, dtype)
         for rows in (1, 16, 50, 100, 250, 600):
             assert_near(usual.linear(x[-rows:], matrix), expected[-rows:], dtype)
@@ -88,7 +89,8 @@ def match_transformers(run, folder, dtype, settings):
 
     results = generate(run, folder, max_num_batched_tokens=256 * settings.get("copies", 1), **settings)
     results = results[:: 1 + len(results) // 12]
-    exact, narrow = load_oracle(folder), load_oracle(folder, dtype)
+    exact = load_oracle(folder)
+    narrow = load_oracle(folder, dtype)
     ours = max(largest_logprob_error(exact, result) for result in results)
     reference_error = max((oracle_logprobs(narrow, r) - oracle_logprobs(exact, r)).abs().max().item() for r in results)
     outcome = f"logprob error {ours:.4f}; transformers' own {reference_error:.4f}"
@@ -126,7 +128,8 @@ def grammars_and_scores(run, folder):
     """Masks are built while the forward pass runs, and a prompt's scores are its generation's own."""
     from support.engines import inline
 
-    pattern, params = r"[a-f]{3}-[0-9]{4}", {"max_tokens": 20, "logprobs": 2}
+    pattern = r"[a-f]{3}-[0-9]{4}"
+    params = {"max_tokens": 20, "logprobs": 2}
     with inline(folder, **run.settings, deterministic=True, kv_cache_tokens=4096, max_num_seqs=8) as engine:
         each = [params | {"seed": seed, "regex": pattern if seed % 3 else None} for seed in range(12)]
         results = engine.generate([[5, 6]] * len(each), each, use_tqdm=False)

@@ -53,11 +53,13 @@ def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list
     try:
         command = [sys.executable, HERE / "parts.py", part, device, report]
         code = subprocess.run(command, env=environment, timeout=seconds).returncode
-        failure = code and f"exit code {code}; its output is above"
+        failure = f"exit code {code}; its output is above" if code else None
     except subprocess.TimeoutExpired:
         failure = f"stopped after {seconds:.0f} s"
     rows = [json.loads(line) for line in report.read_text().splitlines()]
-    return [[part, *row] for row in rows + [["the rest", failure, "FAILED"]] * bool(failure)]
+    if failure:
+        rows.append(["the rest", failure, "FAILED"])
+    return [[part, *row] for row in rows]
 
 
 def main() -> int:
@@ -65,7 +67,8 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu walks through at toy size")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
-    began, rows = time.monotonic(), []
+    began = time.monotonic()
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         unpack_missing_wheels(Path(folder) / "wheels")
         stages = [(parts, share) for stage, share in STAGES.items() if (parts := [p for p in stage if p in args.parts])]
@@ -81,7 +84,8 @@ def main() -> int:
     print(f"\nFinished in {time.monotonic() - began:.0f} s, on {args.device}.\n")
     for row in table:
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
-    return any(row[-1] in ("FAILED", "MISSED") for row in rows)
+    has_failed = any(row[-1] in ("FAILED", "MISSED") for row in rows)
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

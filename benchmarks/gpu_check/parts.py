@@ -16,7 +16,9 @@ MODULES = {"kernels": "correctness", "models": "correctness", "families": "varie
 
 class Run:
     def __init__(self, device: str, report: Path, scratch: Path) -> None:
-        self.device, self.scratch, self._report = device, scratch, report
+        self.device = device
+        self.scratch = scratch
+        self._report = report
         self.is_toy = device == "cpu"
         self.dtypes = [torch.float16] if self.is_toy else [torch.bfloat16, torch.float16]
         self.settings = {"device": device, "kernels": "triton", "async_scheduling": True}

@@ -24,7 +24,8 @@ def dummy_engine(run, shape, **settings):
 
 def batch_jobs(run, seed):
     """Prompts and output lengths."""
-    rng, (count, least, most, vocab) = random.Random(seed), (2, 2, 4, 256) if run.is_toy else (256, 100, 1024, 10_000)
+    rng = random.Random(seed)
+    count, least, most, vocab = (2, 2, 4, 256) if run.is_toy else (256, 100, 1024, 10_000)
     return [(rng.choices(range(vocab), k=rng.randint(least, most)), rng.randint(least, most)) for _ in range(count)]
 
 
@@ -79,7 +80,8 @@ def transformers(run):
 def copy_bandwidth(run):
     """Bytes read and written a second."""
     source = torch.randint(256, (1 << (20 if run.is_toy else 30),), dtype=torch.uint8, device=run.device)
-    target, rates = torch.empty_like(source), []
+    target = torch.empty_like(source)
+    rates = []
     for _ in range(7):
         target[0].item()  # waits for the device
         began = time.perf_counter()

@@ -67,12 +67,15 @@ def encoder(run):
 @torch.no_grad()
 def adapters(run):
     """The oracles have the adapters merged into their weights."""
-    folder, oracles = make_checkpoint(run.scratch / "base", **SIZES), {}
+    folder = make_checkpoint(run.scratch / "base", **SIZES)
+    oracles = {}
     for name, rank in (("a", 4), ("b", 20)):
-        oracles[name], tensors = load_oracle(folder), {}
+        oracles[name] = load_oracle(folder)
+        tensors = {}
         for path, module in oracles[name].named_modules():
             if path.endswith("_proj"):
-                down, up = 0.05 * torch.randn(rank, module.in_features), 0.1 * torch.randn(module.out_features, rank)
+                down = 0.05 * torch.randn(rank, module.in_features)
+                up = 0.1 * torch.randn(module.out_features, rank)
                 tensors |= {
                     f"base_model.model.{path}.lora_{side}.weight": weight for side, weight in (("A", down), ("B", up))
                 }
@@ -80,7 +83,8 @@ def adapters(run):
         (run.scratch / name).mkdir()
         save_file(tensors, run.scratch / name / "adapter_model.safetensors")
         (run.scratch / name / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 8}))
-    names, prompt = ["a", None, "b", "a"], random_prompt(90)
+    names = ["a", None, "b", "a"]
+    prompt = random_prompt(90)
     with engine_for(
         run, folder, deterministic=True, lora_modules={name: run.scratch / name for name in oracles}
     ) as engine:
@@ -93,7 +97,8 @@ def adapters(run):
 def images(run):
     from support.vision import ask, largest_error, make_vision_checkpoint, picture
 
-    processor, chats = make_vision_checkpoint(run.scratch / "vision", **SIZES), [ask(picture(70, 45), "A"), ask("B")]
+    processor = make_vision_checkpoint(run.scratch / "vision", **SIZES)
+    chats = [ask(picture(70, 45), "A"), ask("B")]
     with engine_for(run, run.scratch / "vision", max_num_batched_tokens=50) as engine:
         results = engine.chat(chats, PARAMS)
     oracle = AutoModelForImageTextToText.from_pretrained(run.scratch / "vision")

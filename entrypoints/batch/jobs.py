@@ -46,7 +46,8 @@ def read_jobs(path: Path, model: str) -> list[Job]:
         repeats[text] += 1
         row_id = _row_id(ROW_FORMAT_VERSION, text, repeats[text])
         version_1_id = _row_id(1, f"{model}\n{text}", repeats[text])
-        custom_id = problem = None
+        custom_id = None
+        problem = None
         try:
             if _UNDECODED.search(text):
                 raise InvalidRequestError("it is not UTF-8 text; save the file as UTF-8")

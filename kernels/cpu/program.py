@@ -13,7 +13,9 @@ from torch import Tensor
 from continuo.kernels.cpu.interface import HostCall
 from continuo.kernels.ops import HostWork
 
-TOKENS, SAMPLES = 0, 1  # `Extent` in native/interface.h: which of a step's sizes counts a tensor's rows
+# `Extent` in native/interface.h: which of a step's sizes counts a tensor's rows.
+TOKENS = 0
+SAMPLES = 1
 _LINE_FLOATS = 16
 
 

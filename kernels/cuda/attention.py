@@ -48,7 +48,8 @@ def _over_keys(
     coming = tl.load(block_table + first_keys // PAGE, mask=first_keys < end, other=0)
     for start in range(begin, end, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
-        blocks, coming = coming, tl.load(block_table + (keys + BLOCK_N) // PAGE, mask=keys + BLOCK_N < end, other=0)
+        blocks = coming
+        coming = tl.load(block_table + (keys + BLOCK_N) // PAGE, mask=keys + BLOCK_N < end, other=0)
         slots = head_cache + (blocks.to(tl.int64) * 2 * KV_HEADS * PAGE + keys % PAGE) * DIM
         stored = (keys < end)[:, None] & (dims < DIM)[None, :]
         k = tl.load(slots[:, None] + dims[None, :], mask=stored, other=0.0)
@@ -113,7 +114,8 @@ def attend(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """Attends with one tile of queries in each program, over all of its keys."""
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
     sequence = _find_sequence(query_starts, num_sequences, tile, GROUP, BLOCK_M)
     first_token = tl.load(query_starts + sequence)
     num_queries = (tl.load(query_starts + sequence + 1) - first_token) * GROUP
@@ -133,7 +135,8 @@ def attend(
     dims = tl.arange(0, BLOCK_D)[None, :]
     inside = (queries < num_queries) & (dims < DIM)
     q = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads) * DIM + dims, mask=inside, other=0.0)
-    head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
+    head_cache = cache + kv_head * PAGE * DIM
+    block_table = block_tables + row * block_tables_stride
     last_visible = first_position + queries // GROUP if CAUSAL else length - 1
     begin = _first_key(first_position + first_query // GROUP, WINDOW, BLOCK_N)
     result, _ = _over_keys(
@@ -193,7 +196,8 @@ def attend_in_shares(
     A share may begin inside a sequence, whose piece is number 2 * share, and may end inside one that it began, whose
     piece is number 2 * share + 1. `cuts` holds that sequence and how many pieces it has, or 0.
     """
-    kv_head, share = tl.program_id(0), tl.program_id(1)
+    kv_head = tl.program_id(0)
+    share = tl.program_id(1)
     sequences = tl.arange(0, BLOCK_S)
     real = sequences < num_sequences
     _, tiles = _length_and_tiles(
@@ -202,12 +206,16 @@ def attend_in_shares(
     tiles = tl.where(real, tiles, 0)
     total = tl.sum(tiles)
     size = tl.cdiv(total, tl.num_programs(1))
-    begin, end = share * size, tl.minimum(total, (share + 1) * size)
+    begin = share * size
+    end = tl.minimum(total, (share + 1) * size)
     earlier = tl.cumsum(tiles) <= begin
-    sequence, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, tiles, 0))
+    sequence = tl.sum(earlier.to(tl.int32))
+    first = tl.sum(tl.where(earlier, tiles, 0))
 
-    members, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    heads, inside = kv_head * GROUP + members, (members < GROUP)[:, None] & (dims < DIM)
+    members = tl.arange(0, BLOCK_M)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    heads = kv_head * GROUP + members
+    inside = (members < GROUP)[:, None] & (dims < DIM)
     places = heads[:, None] * DIM + dims
     num_pieces = tl.zeros((), tl.int32)
     wait_for_inputs()
@@ -215,7 +223,8 @@ def attend_in_shares(
         row = tl.load(token_rows + sequence).to(tl.int64)
         length, count = _length_and_tiles(row, tl.load(positions + sequence), WINDOW, BLOCK_N)
         q = tl.load(qkv + sequence * (GROUP + 2) * KV_HEADS * DIM + places, mask=inside, other=0.0)
-        head_cache, block_table = cache + kv_head * PAGE * DIM, block_tables + row * block_tables_stride
+        head_cache = cache + kv_head * PAGE * DIM
+        block_table = block_tables + row * block_tables_stride
         skipped = _first_key(length - 1, WINDOW, BLOCK_N)
         low = skipped + tl.maximum(begin - first, 0) * BLOCK_N
         high = tl.minimum(length, skipped + (end - first) * BLOCK_N)
@@ -241,7 +250,8 @@ def attend_in_shares(
             tl.store(pieces + piece * DIM + places, result, mask=inside)
             tl.store(log_totals + piece + heads, logs, mask=members < GROUP)
             num_pieces = tl.where(first >= begin, tl.cdiv(first + count - begin, size), 0)
-        sequence, first = sequence + 1, first + count
+        sequence += 1
+        first += count
     tl.store(cuts + 2 * share, sequence - 1, mask=kv_head == 0)
     tl.store(cuts + 2 * share + 1, num_pieces, mask=kv_head == 0)
 
@@ -257,11 +267,14 @@ def merge_pieces(
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    head, share = tl.program_id(0), tl.program_id(1)
+    head = tl.program_id(0)
+    share = tl.program_id(1)
     wait_for_inputs()
-    sequence, num_pieces = tl.load(cuts + 2 * share), tl.load(cuts + 2 * share + 1)
+    sequence = tl.load(cuts + 2 * share)
+    num_pieces = tl.load(cuts + 2 * share + 1)
     dims = tl.arange(0, BLOCK_D)
-    maximum, total = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
+    maximum = tl.full((), -1e30, tl.float32)
+    total = tl.zeros((), tl.float32)
     sums = tl.zeros((BLOCK_D,), tl.float32)
     for start in range(0, num_pieces, BLOCK_P):
         piece_ids = start + tl.arange(0, BLOCK_P)
@@ -270,7 +283,8 @@ def merge_pieces(
         inside = (piece_ids < num_pieces)[:, None] & (dims < DIM)[None, :]
         values = tl.load(pieces + places[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
         raised = tl.maximum(maximum, tl.max(logs))
-        shrink, weights = tl.exp2(maximum - raised), tl.exp2(logs - raised)
+        shrink = tl.exp2(maximum - raised)
+        weights = tl.exp2(logs - raised)
         total = total * shrink + tl.sum(weights)
         sums = sums * shrink + tl.sum(values * weights[:, None], axis=0)
         maximum = raised
@@ -286,9 +300,13 @@ def attention(
     qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention, processors: int, deterministic: bool
 ) -> Tensor:
     tokens, sequences, _ = batch.sizes
-    heads, kv_heads, dim = query_heads(qkv, cache), cache.num_kv_heads, cache.head_dim
-    group, block_d = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    out, row_bytes = qkv.new_empty(tokens, heads * dim), block_d * qkv.element_size()
+    heads = query_heads(qkv, cache)
+    kv_heads = cache.num_kv_heads
+    dim = cache.head_dim
+    group = heads // kv_heads
+    block_d = max(16, triton.next_power_of_2(dim))
+    out = qkv.new_empty(tokens, heads * dim)
+    row_bytes = block_d * qkv.element_size()
     tensors = (qkv, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
     operands = (*tensors, batch.block_tables.stride(0), sequences, kind.scale * math.log2(math.e))
     sizes = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PAGE": BLOCK_SIZE, "BLOCK_D": block_d}

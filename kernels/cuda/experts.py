@@ -41,10 +41,12 @@ def rows_of_tile(
     pairs: tl.tensor, counts: tl.tensor, num_rows: int, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns this program's output rows, which of them are real, and their expert: EXPERTS for a spare tile."""
-    tile, lanes = tl.program_id(0), tl.arange(0, BLOCK_M)
+    tile = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK_M)
     if pairs is None:
         rows = tile.to(tl.int64) * BLOCK_M + lanes
-        real, expert = rows < num_rows, 0
+        real = rows < num_rows
+        expert = 0
     else:
         expert_ids = tl.arange(0, _padded(EXPERTS))
         tiles = tl.cdiv(tl.load(counts + expert_ids, mask=expert_ids < EXPERTS, other=0), BLOCK_M)
@@ -69,7 +71,8 @@ def topk_router(
     left = tl.where(expert_ids < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), float("-inf"))
     best = tl.max(left)
     total = tl.sum(tl.exp(left - best))
-    experts, weights = tl.zeros(slots.shape, tl.float32), tl.zeros(slots.shape, tl.float32)
+    experts = tl.zeros(slots.shape, tl.float32)
+    weights = tl.zeros(slots.shape, tl.float32)
     for slot in range(COUNT):
         logit, expert = tl.max(left, axis=0, return_indices=True)
         experts = tl.where(slots == slot, expert.to(tl.float32), experts)
@@ -84,7 +87,8 @@ def topk_router(
 def group_pairs(
     choices: tl.tensor, pairs: tl.tensor, counts: tl.tensor, num_tokens: int, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    expert, found = tl.program_id(0), tl.zeros((), tl.int32)
+    expert = tl.program_id(0)
+    found = tl.zeros((), tl.int32)
     wait_for_inputs()
     for first in range(0, num_tokens * COUNT, BLOCK):
         pair_ids = first + tl.arange(0, BLOCK)
@@ -106,8 +110,10 @@ def add_choices(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, sums = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    sums = tl.zeros((BLOCK,), tl.float32)
     wait_for_inputs()
     if ADDS:
         sums = tl.load(out + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)

@@ -34,7 +34,8 @@ def linear(
     rows, real, expert = rows_of_tile(pairs, counts, num_rows, EXPERTS, BLOCK_M)
     if EXPERTS > 0 and expert == EXPERTS:
         return
-    rows, real = rows[:, None], real[:, None]
+    rows = rows[:, None]
+    real = real[:, None]
     columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     depth = tl.arange(0, BLOCK_K)
     left = x + rows // PAIRS_PER_ROW * inputs + depth[None, :]

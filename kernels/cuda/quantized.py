@@ -32,9 +32,12 @@ class QuantizedMatrix(NamedTuple):
 
 
 def pack(parts: Sequence[Weight], bias: Tensor | None, bits: int, device: torch.device) -> QuantizedMatrix:
-    inputs, words, grids = shape_of(parts[0])[1], [], []
+    inputs = shape_of(parts[0])[1]
+    words = []
+    grids = []
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=device)[:, None]
-    step, padding = max(1, _WEIGHTS_AT_ONCE // inputs), -inputs % SPAN.value
+    step = max(1, _WEIGHTS_AT_ONCE // inputs)
+    padding = -inputs % SPAN.value
     for rows in (rows_of(part, slice(at, at + step)) for part in parts for at in range(0, shape_of(part)[0], step)):
         if isinstance(rows, Quantized):
             levels, scales, offsets = (
@@ -44,7 +47,8 @@ def pack(parts: Sequence[Weight], bias: Tensor | None, bits: int, device: torch.
             levels, scales, offsets = quantize(functional.pad(rows.to(device), (0, padding)), bits)
         levels = levels.int().reshape(len(levels), -1, len(shifts), GROUP_SIZES[bits])
         if bits == 8:
-            levels, offsets = levels + 128, scales * -128
+            levels = levels + 128
+            offsets = scales * -128
         words.append((levels << shifts).sum(2, dtype=torch.int32).transpose(0, 1))
         grids.append(torch.cat([scales, offsets], 2).view(torch.int32)[:, :, 0].T)
     return QuantizedMatrix(torch.cat(words, 1).contiguous(), torch.cat(grids, 1).contiguous(), bias, inputs, bits)
@@ -88,9 +92,13 @@ def quantized_linear(
     rows, real, expert = rows_of_tile(pairs, counts, num_rows, EXPERTS, BLOCK_M)
     if EXPERTS > 0 and expert == EXPERTS:
         return
-    rows, real, stride = rows[None, :], real[None, :], outputs * (EXPERTS if EXPERTS else 1)
+    rows = rows[None, :]
+    real = real[None, :]
+    stride = outputs * (EXPERTS if EXPERTS else 1)
     columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    split, spans, depth = tl.program_id(2), tl.cdiv(inputs, SPAN), tl.arange(0, GROUP)
+    split = tl.program_id(2)
+    spans = tl.cdiv(inputs, SPAN)
+    depth = tl.arange(0, GROUP)
     words += (expert * outputs + columns[:, None]) * GROUP + depth[None, :]
     grids += expert * outputs + columns
     x += rows // PAIRS_PER_ROW * inputs + depth[:, None]
@@ -113,7 +121,8 @@ def quantized_linear(
 def add_splits(
     partials: tl.tensor, out: tl.tensor, size: int, num_splits: int, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    places, splits = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_S)[:, None]
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    splits = tl.arange(0, BLOCK_S)[:, None]
     wait_for_inputs()
     values = tl.load(partials + splits * size + places, mask=(splits < num_splits) & (places < size), other=0.0)
     tl.store(out + places, tl.sum(values, axis=0).to(out.dtype.element_ty), mask=places < size)
@@ -134,7 +143,9 @@ def quantized_embed(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    token, span, depth = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, GROUP)
+    token = tl.program_id(0).to(tl.int64)
+    span = tl.program_id(1)
+    depth = tl.arange(0, GROUP)
     token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride).to(tl.int64)
     packed = tl.load(words + (span * outputs + token_id) * GROUP + depth)
     for index in tl.static_range(SPAN // GROUP):
@@ -157,7 +168,8 @@ def linear(
 ) -> Tensor:
     """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
     experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
-    (spans, outputs, group), (tile, per_processor) = matrix.words.shape, _tile(x, rows // experts, deterministic)
+    spans, outputs, group = matrix.words.shape
+    tile, per_processor = _tile(x, rows // experts, deterministic)
     outputs //= experts
     tiles = groups.num_tiles(tile.rows) if groups else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns)
     # A few tiles cannot occupy every processor unless their sums are split, which changes the order of the sums.

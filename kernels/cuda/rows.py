@@ -40,7 +40,8 @@ def embed(
 def gather_rows(
     table: tl.tensor, indices: tl.tensor, out: tl.tensor, KEEPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     index = tl.load(indices + token).to(tl.int64)
     found = columns < tl.where(index >= 0, WIDTH, 0)
     values = tl.load(table + index * WIDTH + columns, mask=found, other=0.0)
@@ -148,7 +149,8 @@ def rope_and_cache(
         return
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
-    a, b = low, high
+    a = low
+    b = high
     if NORMS:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / DIM + eps)
         weights = norm_weights + tl.where(head < HEADS, 0, DIM) + column

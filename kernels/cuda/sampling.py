@@ -16,15 +16,30 @@ def _word(name: str) -> tl.constexpr:
     return tl.constexpr(layout.fields[name][1] // 4)
 
 
-TEMPERATURE, TOP_K, TOP_P, MIN_P = _word("temperature"), _word("top_k"), _word("top_p"), _word("min_p")
-REPETITION, PRESENCE = _word("repetition_penalty"), _word("presence_penalty")
-FREQUENCY, PROMPT_LENGTH, MIN_LENGTH = _word("frequency_penalty"), _word("prompt_length"), _word("min_length")
-NUM_LOGPROBS, NUM_BIASED, NUM_STOP_IDS = _word("num_logprobs"), _word("num_biased"), _word("num_stop_ids")
-KEY_LOW, KEY_HIGH = _word("key_low"), _word("key_high")
-TOKEN_ID, RANK, LOGPROB = _word("token_id"), _word("rank"), _word("logprob")
-TOP_IDS, TOP_LOGPROBS = _word("top_ids"), _word("top_logprobs")
-ROW_WORDS, OUT_WORDS = tl.constexpr(SAMPLING_ROW_WORDS), tl.constexpr(SAMPLE_WORDS)
-BIASES, STOPS, FAILED = tl.constexpr(MAX_LOGIT_BIASES), tl.constexpr(MAX_STOP_TOKEN_IDS), tl.constexpr(NO_TOKEN)
+TEMPERATURE = _word("temperature")
+TOP_K = _word("top_k")
+TOP_P = _word("top_p")
+MIN_P = _word("min_p")
+REPETITION = _word("repetition_penalty")
+PRESENCE = _word("presence_penalty")
+FREQUENCY = _word("frequency_penalty")
+PROMPT_LENGTH = _word("prompt_length")
+MIN_LENGTH = _word("min_length")
+NUM_LOGPROBS = _word("num_logprobs")
+NUM_BIASED = _word("num_biased")
+NUM_STOP_IDS = _word("num_stop_ids")
+KEY_LOW = _word("key_low")
+KEY_HIGH = _word("key_high")
+TOKEN_ID = _word("token_id")
+RANK = _word("rank")
+LOGPROB = _word("logprob")
+TOP_IDS = _word("top_ids")
+TOP_LOGPROBS = _word("top_logprobs")
+ROW_WORDS = tl.constexpr(SAMPLING_ROW_WORDS)
+OUT_WORDS = tl.constexpr(SAMPLE_WORDS)
+BIASES = tl.constexpr(MAX_LOGIT_BIASES)
+STOPS = tl.constexpr(MAX_STOP_TOKEN_IDS)
+FAILED = tl.constexpr(NO_TOKEN)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -67,10 +82,14 @@ def adjust(
     """Writes a float32 copy with bias, penalties and bans, for the rows that have any."""
     index = tl.program_id(0).to(tl.int64)
     token = tl.load(sample_indices + index)
-    row, length = tl.load(token_rows + token).to(tl.int64), tl.load(positions + token) + 1
-    params, mask_index = rows + row * ROW_WORDS, tl.load(mask_indices + index).to(tl.int64)
+    row = tl.load(token_rows + token).to(tl.int64)
+    length = tl.load(positions + token) + 1
+    params = rows + row * ROW_WORDS
+    mask_index = tl.load(mask_indices + index).to(tl.int64)
     if _is_adjusted(params, length, mask_index):
-        logits, adjusted, counts = logits + index * VOCAB, adjusted + index * VOCAB, counts + index * VOCAB
+        logits = logits + index * VOCAB
+        adjusted = adjusted + index * VOCAB
+        counts = counts + index * VOCAB
         for start in range(0, VOCAB, BLOCK):
             ids = start + tl.arange(0, BLOCK)
             words = masks + mask_index * ((VOCAB + 31) // 32) + ids // 32
@@ -111,7 +130,9 @@ def _penalise(
         tl.atomic_or(seen, 1, mask=places < prompt_length, sem="relaxed")
         tl.atomic_add(seen, 2, mask=(places >= prompt_length) & (places < length), sem="relaxed")
     tl.debug_barrier()
-    repetition, presence, frequency = _real(params + REPETITION), _real(params + PRESENCE), _real(params + FREQUENCY)
+    repetition = _real(params + REPETITION)
+    presence = _real(params + PRESENCE)
+    frequency = _real(params + FREQUENCY)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         count = tl.load(counts + ids, mask=ids < VOCAB, other=0)
@@ -146,7 +167,8 @@ def _weigh(
     A logit weighs exp((logit - best) * sharpness), so a sharpness of 0 counts them.
     """
     weight = tl.zeros((BLOCK,), tl.float32)
-    least, below = tl.full((BLOCK,), INFINITY, tl.float32), tl.full((BLOCK,), -INFINITY, tl.float32)
+    least = tl.full((BLOCK,), INFINITY, tl.float32)
+    below = tl.full((BLOCK,), -INFINITY, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         values = _read(raw, adjusted, num_adjusted, start + tl.arange(0, BLOCK), VOCAB)
         kept = values >= floor
@@ -215,14 +237,16 @@ def _next_in_order(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the logit after (`last`, `last_id`), by falling value and then rising id. NaN counts as infinite."""
-    lead, lead_ids = tl.full((BLOCK,), -INFINITY, tl.float32), tl.full((BLOCK,), VOCAB, tl.int32)
+    lead = tl.full((BLOCK,), -INFINITY, tl.float32)
+    lead_ids = tl.full((BLOCK,), VOCAB, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         values = _read(raw, adjusted, num_adjusted, ids, VOCAB)
         values = tl.where(values == values, values, INFINITY)
         follows = ((values < last) | ((values == last) & (ids > last_id))) & (ids < VOCAB)
         leads = follows & ((values > lead) | (lead_ids == VOCAB))
-        lead, lead_ids = tl.where(leads, values, lead), tl.where(leads, ids, lead_ids)
+        lead = tl.where(leads, values, lead)
+        lead_ids = tl.where(leads, ids, lead_ids)
     value, value_id = _first_of_largest(lead, lead_ids, VOCAB)
     return value, value_id
 
@@ -238,8 +262,11 @@ def _draw(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    temperature, top_p, min_p = _real(params + TEMPERATURE), _real(params + TOP_P), _real(params + MIN_P)
-    top_k, sharpness = tl.load(params + TOP_K), 1.0 / temperature
+    temperature = _real(params + TEMPERATURE)
+    top_p = _real(params + TOP_P)
+    min_p = _real(params + MIN_P)
+    top_k = tl.load(params + TOP_K)
+    sharpness = 1.0 / temperature
     floor = best - 64.0 * temperature - tl.abs(best) * 1e-6  # no noise can lift a logit from below this
     if (top_k > 0) & (top_k < VOCAB):
         floor = _floor_for(raw, adjusted, num_adjusted, floor, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
@@ -248,7 +275,8 @@ def _draw(
         floor = _floor_for(raw, adjusted, num_adjusted, least, best, sharpness, top_p * total, VOCAB, BLOCK)
     if min_p > 0:
         floor = tl.maximum(floor, best + temperature * tl.log(min_p))
-    lead, lead_ids = tl.full((BLOCK,), -INFINITY, tl.float32), tl.full((BLOCK,), VOCAB, tl.int32)
+    lead = tl.full((BLOCK,), -INFINITY, tl.float32)
+    lead_ids = tl.full((BLOCK,), VOCAB, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         values = _read(raw, adjusted, num_adjusted, ids, VOCAB)
@@ -265,7 +293,8 @@ def _report_logprobs(
     unused = out.to(tl.pointer_type(tl.float32))
     best, best_id = _next_in_order(raw, unused, 0, INFINITY, -1, VOCAB, BLOCK)
     chosen = tl.load(raw + token_id).to(tl.float32)
-    weights, ahead = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    weights = tl.zeros((BLOCK,), tl.float32)
+    ahead = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         values = _read(raw, unused, 0, ids, VOCAB)
@@ -274,7 +303,8 @@ def _report_logprobs(
     log_total = tl.log(tl.sum(weights))
     tl.store(out + RANK, tl.sum(ahead) + 1)
     tl.store(out + LOGPROB, (chosen - best - log_total).to(tl.int32, bitcast=True))
-    value, value_id = best, best_id
+    value = best
+    value_id = best_id
     for place in range(count):
         if place > 0:
             value, value_id = _next_in_order(raw, unused, 0, value, value_id, VOCAB, BLOCK)
@@ -299,10 +329,13 @@ def pick(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     token = tl.load(sample_indices + index)
-    row, length = tl.load(token_rows + token).to(tl.int64), tl.load(positions + token) + 1
+    row = tl.load(token_rows + token).to(tl.int64)
+    length = tl.load(positions + token) + 1
     params = rows + row * ROW_WORDS
     num_adjusted = tl.where(_is_adjusted(params, length, tl.load(mask_indices + index)), VOCAB, 0)
-    raw, adjusted, out = logits + index * VOCAB, adjusted + index * VOCAB, out + index * OUT_WORDS
+    raw = logits + index * VOCAB
+    adjusted = adjusted + index * VOCAB
+    out = out + index * OUT_WORDS
     best, token_id = _next_in_order(raw, adjusted, num_adjusted, INFINITY, -1, VOCAB, BLOCK)
     is_finite = tl.abs(best) < INFINITY
     if length < tl.load(params + PROMPT_LENGTH):

@@ -14,8 +14,10 @@ _CHUNK_BYTES = 2 * round(RATE * _CHUNK_S)
 
 class Caller:
     def __init__(self, host, **config):
-        self._chunks, self._is_open = queue.SimpleQueue(), True
-        self.events, self.error = [], None  # each event's kind, and the event
+        self._chunks = queue.SimpleQueue()
+        self._is_open = True
+        self.events = []  # each event's kind, and the event
+        self.error = None
         microphone = self._microphone(messages.ConverseRequest(config={"sample_rate": RATE} | config))
         self.call = host.stub("Conversation").Converse(microphone)
         self._listener = threading.Thread(target=self._listen, daemon=True)

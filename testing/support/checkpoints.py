@@ -9,7 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<unk>", "<s>", "</s>", "<tool>"]
-BOS, EOS, TOOL = 1, 2, 3
+BOS = 1
+EOS = 2
+TOOL = 3
 VOCAB_SIZE = 421  # above the tokenizers' sizes, so the model has padding rows
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"

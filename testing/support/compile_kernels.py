@@ -30,7 +30,8 @@ class AbsentGPU:
 
 def main():
     triton.runtime.driver.set_active(AbsentGPU())
-    run, compiled = triton.JITFunction.run, {}
+    run = triton.JITFunction.run
+    compiled = {}
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = run(kernel, *arguments, warmup=True, **options)
@@ -48,7 +49,8 @@ def main():
         dry_runs = [(*model, deterministic, True) for model in each for deterministic in (False, True)]
     for shape, bits, deterministic, has_many in dry_runs:
         worker = meta_worker(replace(shape, vocab_size=128256), deterministic, bits=bits)
-        for sequence_ids in [range(1), range(1, 256)][: 1 + has_many]:
+        batches = [range(1), range(1, 256)] if has_many else [range(1)]
+        for sequence_ids in batches:
             submit(worker, sequence_ids)
             worker.step()
             worker.step()

@@ -24,22 +24,28 @@ def unpacked(ops, matrix):
 
 def on_the_activations_grid(rows, inputs, bits):
     """Values that rounding to 8 bits leaves as they are, so that a product can be checked closely."""
-    size, (least, most) = GROUP_SIZES[bits], {8: (-100, 155), 4: (-127, 127)}[bits]
+    size = GROUP_SIZES[bits]
+    least, most = {8: (-100, 155), 4: (-127, 127)}[bits]
     levels = torch.randint(least, most + 1, (rows, -(-inputs // size), size)).float()
-    levels[:, :, 0], levels[:, :, 1:2] = least, most
+    levels[:, :, 0] = least
+    levels[:, :, 1:2] = most
     return (levels * (torch.rand(*levels.shape[:2], 1) + 0.5) / 100).flatten(1)[:, :inputs].contiguous()
 
 
 def check_linear(isa, dtype, bits, outputs, inputs, rows):
     """It is right, and a row has the same bits in any batch and on any number of threads."""
     ops = CpuOps(torch.float32, 2, isa)
-    parts, bias = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs], torch.randn(sum(outputs))
-    matrix, weight = ops.pack_matrix(parts, bias, bits), torch.cat(parts).float()
-    x, tolerance = torch.randn(rows, inputs), 2e-5
+    parts = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs]
+    bias = torch.randn(sum(outputs))
+    matrix = ops.pack_matrix(parts, bias, bits)
+    weight = torch.cat(parts).float()
+    x = torch.randn(rows, inputs)
+    tolerance = 2e-5
     if bits:
         error = (unpacked(ops, matrix) - weight).norm() / weight.norm()
         assert error < {8: 0.009, 4: 0.08}[bits]
-        weight, x = unpacked(ops, matrix), on_the_activations_grid(rows, inputs, bits)
+        weight = unpacked(ops, matrix)
+        x = on_the_activations_grid(rows, inputs, bits)
     if bits == 8:
         tolerance = 2e-3  # each group's sum of weights is kept in 16 bits
     whole = ops.linear(x, matrix)

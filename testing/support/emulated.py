@@ -15,10 +15,12 @@ from pathlib import Path
 
 from continuo.kernels.cpu import library, ops
 
-COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+COMPILER = "aarch64-linux-gnu-g++"
+EMULATOR = "qemu-aarch64"
 IS_AVAILABLE = all(map(shutil.which, (COMPILER, EMULATOR)))
 FLAGS = ["-std=c++17", "-O2", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-DCONTINUO_NEON"]
-BASE, SIZE = 1 << 32, 1 << 28
+BASE = 1 << 32
+SIZE = 1 << 28
 WORDS = 5  # the most arguments that a function takes
 
 

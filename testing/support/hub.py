@@ -13,9 +13,11 @@ from huggingface_hub import constants
 
 class Hub:
     def __init__(self):
-        self.commits, self.refs = {}, {}
+        self.commits = {}
+        self.refs = {}
         self.downloads = []
-        self.silent = self.broken = r"$^"  # patterns of the paths that get no answer, and a 503
+        self.silent = r"$^"  # a pattern of the paths that get no answer
+        self.broken = r"$^"  # and of those that get a 503
         self.is_closing = threading.Event()
 
     def publish(self, repo, folder, revision="main", extras=()):

@@ -10,7 +10,8 @@ def assert_routes_match(oracle, result, tie=1e-4):
 
     Returns the share of choices that are the very same.
     """
-    logits, ids = [], torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
+    logits = []
+    ids = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
     routers = [module for name, module in oracle.named_modules() if name.endswith((".gate", ".router"))]
     hooks = [
         router.register_forward_pre_hook(
@@ -21,9 +22,11 @@ def assert_routes_match(oracle, result, tie=1e-4):
     oracle(ids, logits_to_keep=1)
     for hook in hooks:
         hook.remove()
-    logits, ours = torch.stack(logits, 1), result.routed_experts
+    logits = torch.stack(logits, 1)
+    ours = result.routed_experts
     best = logits.topk(oracle.config.num_experts_per_tok)
-    assert (ours.dtype, ours.shape) == (np.uint16, best.indices.shape)
+    assert ours.dtype == np.uint16
+    assert ours.shape == best.indices.shape
     chosen = torch.from_numpy(ours.astype(np.int64))
     torch.testing.assert_close(logits.gather(2, chosen), best.values, atol=tie, rtol=0)
     return (chosen == best.indices).float().mean().item()

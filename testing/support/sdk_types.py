@@ -37,7 +37,8 @@ def example(kind):
     """A value of about this type that is not empty."""
     if typing_extensions.is_typeddict(kind):
         return {name: example(inner) for name, inner in list(fields_of(kind).items())[:1]}
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if origin in (typing.Literal, typing_extensions.Literal):
         return arguments[-1]
     if origin is dict:

@@ -20,7 +20,7 @@ def base_checkpoint(folder, model_type, auto_class=AutoModel, single="<s> $A </s
     config = {"pad_token_id": 0, "num_labels": 1} | heads | config
     make_checkpoint(folder, model_type, template=None, auto_class=auto_class, **config)
     backend = Tokenizer.from_str(byte_level_tokenizer().to_str())
-    second = int(model_type == "bert")
+    second = 1 if model_type == "bert" else 0
     pair = f"<s> $A </s> $B:{second} </s>:{second}"
     backend.post_processor = processors.TemplateProcessing(single, pair, [("<s>", BOS), ("</s>", EOS)])
     names = ["input_ids", "attention_mask", *["token_type_ids"] * second]

@@ -30,7 +30,8 @@ GPT2 = shape(50257, 768, 3072, 12, 12, 12, 64, tied_embeddings=True, **_GPT2)
 
 
 def transformers_config(model):
-    kind, experts = {"model_type": "qwen3" if model.qk_norm else "llama"}, model.experts
+    kind = {"model_type": "qwen3" if model.qk_norm else "llama"}
+    experts = model.experts
     if experts:
         kind = {"model_type": "qwen3_moe", "num_experts": experts.count, "num_experts_per_tok": experts.per_token}
         kind |= {"moe_intermediate_size": experts.intermediate_size, "norm_topk_prob": True}

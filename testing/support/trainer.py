@@ -10,7 +10,9 @@ from torch import distributed
 
 from continuo import Engine
 
-model, folder, jobs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+model = sys.argv[1]
+folder = Path(sys.argv[2])
+jobs = json.loads(sys.argv[3])
 distributed.init_process_group("gloo")
 with Engine(model, orchestrator="spmd", dtype="float32") as engine:
     stream = engine.stream([5, 6], {"max_tokens": 50, "ignore_eos": True})

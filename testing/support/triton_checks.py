@@ -52,18 +52,19 @@ def assert_near(actual, expected, dtype, roundings=1):
 
 
 def embed_and_select(device, dtype):
-    ops, table = new_ops(device, dtype), torch.randn(77, 200).to(dtype)
+    ops = new_ops(device, dtype)
+    table = torch.randn(77, 200).to(dtype)
     batch = make_batch([(2, 3, 9), (0, 0, 1), (1, 5, 7)], shuffled_tables(1, 1), torch.randint(77, (3, 11)).int())
-    ours, expected = (
-        ops.embed(ops.pack_matrix([table]), moved(batch, device)),
-        REFERENCE.embed(REFERENCE.pack_matrix([table]), batch),
-    )
+    ours = ops.embed(ops.pack_matrix([table]), moved(batch, device))
+    expected = REFERENCE.embed(REFERENCE.pack_matrix([table]), batch)
     assert torch.equal(ours.cpu(), expected)
     assert torch.equal(ops.select_sampled(ours, moved(batch, device)).cpu(), REFERENCE.select_sampled(expected, batch))
 
 
 def gather_and_cap(device, dtype):
-    ops, table, indices = new_ops(device, dtype), torch.randn(9, 70), ints([3, -1, 0, 8])
+    ops = new_ops(device, dtype)
+    table = torch.randn(9, 70)
+    indices = ints([3, -1, 0, 8])
     for into in (None, torch.randn(4, 70)):
         ours = ops.gather_rows(
             table.to(device), indices.to(device), None if into is None else into.to(device, copy=True)
@@ -74,13 +75,13 @@ def gather_and_cap(device, dtype):
 
 
 def norm(device, dtype):
-    ops, weight = new_ops(device, dtype), torch.randn(576)
+    ops = new_ops(device, dtype)
+    weight = torch.randn(576)
     for update, bias, scale in ((None, None, 1), (1, None, 1), (1, torch.randn(576), 0.25)):
-        residual, update = torch.randn(5, 576) + 1, update and torch.randn(5, 576).to(dtype)
-        ours, device_norm = (
-            residual.to(device, copy=True),
-            Norm(weight.to(device), 1e-5, None if bias is None else bias.to(device)),
-        )
+        residual = torch.randn(5, 576) + 1
+        update = update and torch.randn(5, 576).to(dtype)
+        ours = residual.to(device, copy=True)
+        device_norm = Norm(weight.to(device), 1e-5, None if bias is None else bias.to(device))
         normed = ops.norm(ours, None if update is None else update.to(device), device_norm, float(scale))
         assert_near(
             normed,
@@ -91,13 +92,15 @@ def norm(device, dtype):
 
 
 def activations(device, dtype):
-    ops, x = new_ops(device, dtype), (torch.randn(4, 2 * 1100) * torch.tensor([[0.1], [1], [10], [40]])).to(dtype)
+    ops = new_ops(device, dtype)
+    x = (torch.randn(4, 2 * 1100) * torch.tensor([[0.1], [1], [10], [40]])).to(dtype)
     for activation in ACTIVATIONS:
         assert_near(ops.activate(x.to(device), activation), REFERENCE.activate(x.float(), activation), dtype)
 
 
 def routing(device, dtype):
-    ops, logits = new_ops(device, dtype), (3 * torch.randn(4, 11)).to(dtype)
+    ops = new_ops(device, dtype)
+    logits = (3 * torch.randn(4, 11)).to(dtype)
     logits[1] = logits[1].round()  # ties
     for renormalizes in (False, True):
         ours = ops.topk_router(logits.to(device), 3, renormalizes).cpu()
@@ -119,7 +122,8 @@ def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, i
 
 
 def given_levels(device, dtype):
-    ops, parts = new_ops(device, dtype), [random_levels(size, 288) for size in (3, 2)]
+    ops = new_ops(device, dtype)
+    parts = [random_levels(size, 288) for size in (3, 2)]
     batch = moved(make_batch([(0, 0, 5)], shuffled_tables(1, 1), torch.arange(5).int()[None]), device)
     assert_near(
         ops.embed(ops.pack_matrix(parts, bits=4), batch, 2.0), 2 * REFERENCE.pack_matrix(parts).weight, torch.float32
@@ -127,7 +131,8 @@ def given_levels(device, dtype):
 
 
 def linear(device, dtype):
-    parts, bias = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)], torch.randn(101).to(dtype)
+    parts = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)]
+    bias = torch.randn(101).to(dtype)
     x = torch.randn(150, 200).to(dtype)
     for ops in (new_ops(device, dtype), new_ops(device, dtype, deterministic=True)):
         for added in (None, bias):
@@ -139,17 +144,22 @@ def linear(device, dtype):
 
 
 def wide_linear(device, dtype):
-    ops, weight, x = new_ops(device, dtype, True), [torch.randn(4100, 70).to(dtype)], torch.randn(3, 70).to(dtype)
+    ops = new_ops(device, dtype, True)
+    weight = [torch.randn(4100, 70).to(dtype)]
+    x = torch.randn(3, 70).to(dtype)
     expected = REFERENCE.linear(x.float(), REFERENCE.pack_matrix(weight))
     assert_near(ops.linear(x.to(device), ops.pack_matrix(weight)), expected, dtype)
 
 
 def quantized(device, dtype, bits):
-    ops, x = new_ops(device, dtype), torch.randn(70, 200).to(dtype)
-    parts, bias = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)], torch.randn(101).to(dtype)
+    ops = new_ops(device, dtype)
+    x = torch.randn(70, 200).to(dtype)
+    parts = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)]
+    bias = torch.randn(101).to(dtype)
     matrix = ops.pack_matrix(parts, bias, bits)
     batch = make_batch([(0, 0, 101)], shuffled_tables(1, 1), torch.arange(101).int()[None])
-    restored, weight = ops.embed(matrix, moved(batch, device)).cpu(), torch.cat(parts).float()
+    restored = ops.embed(matrix, moved(batch, device)).cpu()
+    weight = torch.cat(parts).float()
     # Another device may break the fit's ties another way, so the errors are compared and not the weights.
     errors = [(rounded - weight).norm() for rounded in (restored, REFERENCE.pack_matrix(parts, bits=bits).weight)]
     assert abs(errors[0] / errors[1] - 1) < 0.01
@@ -168,7 +178,8 @@ DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2
 def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, kind=PLAIN):
     """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
     ops = new_ops(device, dtype, processors=kv_heads)
-    qkv, rope = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype), random_rope(149, head_dim)
+    qkv = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype)
+    rope = random_rope(149, head_dim)
     arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None, kind)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
     assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
@@ -192,14 +203,17 @@ def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, hea
 
 def deterministic_attention(device, dtype):
     ops = new_ops(device, dtype, deterministic=True)
-    qkv, rope = torch.randn(3, 149, 5 * 64).to(dtype), random_rope(149, 64)
+    qkv = torch.randn(3, 149, 5 * 64).to(dtype)
+    rope = random_rope(149, 64)
     whole = attend(ops, qkv, rope, 1, [[(0, 0, 149), (1, 0, 19), (2, 0, 3)]])
     assert torch.equal(attend(ops, qkv, rope, 1, MIXED + DECODING), whole)
 
 
 def padding_writes_nowhere(device, dtype):
-    ops, rope = new_ops(device, dtype), random_rope(32, 64).to(device)
-    cache, qkv = ops.new_kv_cache(4, 1, 64), torch.randn(3, 5 * 64).to(device, dtype)
+    ops = new_ops(device, dtype)
+    rope = random_rope(32, 64).to(device)
+    cache = ops.new_kv_cache(4, 1, 64)
+    qkv = torch.randn(3, 5 * 64).to(device, dtype)
     batch = moved(make_batch([(1, 0, 1), (-1, 5, 6), (-1, 20, 21)], shuffled_tables(2, 32)), device)
     ops.rope_and_cache(qkv, rope, cache, batch)
     assert cache.data.count_nonzero() == 2 * 64
@@ -209,11 +223,14 @@ def padding_writes_nowhere(device, dtype):
 
 
 def offsets_beyond_32_bits(device, dtype):
-    ops, rope = new_ops(device, dtype), random_rope(20, 64).to(device)
-    qkv, outputs = torch.randn(20, 5 * 64).to(device, dtype), []
+    ops = new_ops(device, dtype)
+    rope = random_rope(20, 64).to(device)
+    qkv = torch.randn(20, 5 * 64).to(device, dtype)
+    outputs = []
     for blocks in (2, 2**31 // (2 * BLOCK_SIZE * 64) + 2):
         cache = KVCache(torch.empty(blocks, 2, 1, BLOCK_SIZE, 64, dtype=dtype, device=device), 1, 64)
-        batch, x = moved(make_batch([(0, 0, 20)], ints([blocks - 1, blocks - 2])[None]), device), qkv.clone()
+        batch = moved(make_batch([(0, 0, 20)], ints([blocks - 1, blocks - 2])[None]), device)
+        x = qkv.clone()
         ops.rope_and_cache(x, rope, cache, batch)
         assert torch.equal(cache.data[-1, 1, 0], qkv[:BLOCK_SIZE, -64:])
         outputs.append(ops.attention(x, cache, batch, PLAIN))
@@ -234,7 +251,8 @@ SAMPLINGS = [
 
 
 def sampling(device, dtype):
-    ops, logits = new_ops(device, dtype), (3 * torch.randn(3, 5000)).to(dtype)
+    ops = new_ops(device, dtype)
+    logits = (3 * torch.randn(3, 5000)).to(dtype)
     logits[1] = logits[1].round()  # ties
     logits[:, :5] = logits.max() - torch.arange(5)  # so that the penalties decide
     for index, params in enumerate(SAMPLINGS):
@@ -245,7 +263,9 @@ def sampling(device, dtype):
         for field in ("logprob", "top_logprobs"):
             np.testing.assert_allclose(ours[field], expected[field], atol=1e-5)
     check_masks_and_scores(ops, REFERENCE, logits)
-    logits[0, 4500], logits[1], logits[2, 1:] = torch.nan, -torch.inf, -torch.inf
+    logits[0, 4500] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, 1:] = -torch.inf
     assert sample(ops, logits, top_k=5, top_p=0.9, logprobs=2)["token_id"].tolist() == [NO_TOKEN, NO_TOKEN, 0]
 
 

@@ -28,8 +28,10 @@ def load(tmp_path):
 def test_variables_expand_in_a_file_of_one_model(load, monkeypatch):
     monkeypatch.setenv("KEY", "a #b: c")
     settings = load("model: m\napi-key: ${KEY}\nport: ${NO_SUCH:-81}\nchat-template: ${KEY}.jinja\nrevision: $${KEY}")
-    assert (settings.server.api_key, settings.server.port) == ("a #b: c", 81)
-    assert (settings.engine.chat_template, settings.engine.revision) == ("a #b: c.jinja", "${KEY}")
+    assert settings.server.api_key == "a #b: c"
+    assert settings.server.port == 81
+    assert settings.engine.chat_template == "a #b: c.jinja"
+    assert settings.engine.revision == "${KEY}"
     with pytest.raises(ValueError, match="variable NO_SUCH is not set"):
         load("model: m\napi-key: ${NO_SUCH}")
 
@@ -131,7 +133,8 @@ def test_the_key_comes_from_the_flag_then_our_variable_then_vllms(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "theirs\n")
     assert api_key(None) == "theirs"
     monkeypatch.setenv("CONTINUO_API_KEY", "ours")
-    assert (api_key(None), api_key("given")) == ("ours", "given")
+    assert api_key(None) == "ours"
+    assert api_key("given") == "given"
 
 
 @pytest.mark.parametrize(
@@ -175,8 +178,10 @@ def test_a_number_that_has_two_readings_is_refused(load, text, message):
 def test_a_number_that_has_one_reading_is_taken(load):
     lines = ["gpu-memory-utilization: 1.000", "transfer-timeout: 0.125", "session-timeout: 1.1250", "port: 8_001"]
     settings = load("\n".join(["model: m", *lines]))
-    assert (settings.engine.gpu_memory_utilization, settings.engine.transfer_timeout) == (1, 0.125)
-    assert (settings.engine.session_timeout, settings.server.port) == (1.125, 8001)
+    assert settings.engine.gpu_memory_utilization == 1
+    assert settings.engine.transfer_timeout == 0.125
+    assert settings.engine.session_timeout == 1.125
+    assert settings.server.port == 8001
 
 
 @pytest.mark.parametrize(
@@ -219,7 +224,8 @@ def test_what_pasting_leaves_is_named(load, text, cause):
 
 def test_a_no_break_space_may_be_text(load):
     settings = load("# a\u00a0\nmodel: my\u00a0model\nserved-model-name: '\u00a0a'")
-    assert (settings.engine.model, settings.server.served_model_name) == ("my\u00a0model", "\u00a0a")
+    assert settings.engine.model == "my\u00a0model"
+    assert settings.server.served_model_name == "\u00a0a"
 
 
 def test_a_nested_value_keeps_its_spelling(load):
@@ -230,4 +236,5 @@ def test_a_nested_value_keeps_its_spelling(load):
 def test_nulls_that_mean_something_are_accepted(tmp_path):
     (path := tmp_path / "dumped.yaml").write_text("model: m\nssl-certfile: null\nallowed-origins: 'null'\n")
     settings = load_all_settings({"config": path})
-    assert (settings.server.ssl_certfile, settings.server.allowed_origins) == (None, ("null",))
+    assert settings.server.ssl_certfile is None
+    assert settings.server.allowed_origins == ("null",)

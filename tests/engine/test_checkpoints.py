@@ -33,7 +33,8 @@ def generate(folder, **settings):
 
 
 def assert_matches_transformers(folder, tolerance=1e-3, **settings):
-    results, oracle = generate(folder, **settings), load_oracle(folder)
+    results = generate(folder, **settings)
+    oracle = load_oracle(folder)
     assert max(largest_logprob_error(oracle, result) for result in results) < tolerance
     return results
 

@@ -38,7 +38,8 @@ from support.options import (
     small_model,
 )
 
-ATTENTION, MLP = "re:.*self_attn.*_proj", "re:.*mlp.*_proj"
+ATTENTION = "re:.*self_attn.*_proj"
+MLP = "re:.*mlp.*_proj"
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
 BLOCKS = {"type": "float", "strategy": "block", "block_structure": [48, 32]}
 # The weights' arguments, by target. Within one checkpoint they differ, as in one of mixed precision.
@@ -51,7 +52,8 @@ PRESETS = {"W4A16", "W4A16_ASYM", "W8A16", "W8A8", "INT8", "W4A8", "W4A4", "W4AF
 
 
 def calibrate(module):
-    args, (outputs, inputs) = module.quantization_scheme.weights, module.weight.shape
+    args = module.quantization_scheme.weights
+    outputs, inputs = module.weight.shape
     sizes = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, args.group_size)}
     tile = sizes.get(args.strategy) or args.block_structure
     most, least = (

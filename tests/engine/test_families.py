@@ -61,11 +61,14 @@ def test_every_decoder_has_a_row():
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
     """Past its window, and past the length that its RoPE was scaled from."""
-    length, params, settings = 900, GREEDY, {}
+    length = 900
+    params = GREEDY
+    settings = {}
     if kernels == "triton":
         pytest.importorskip("triton")
         prefill_on_the_reference(monkeypatch)
-        length, params = 202, GREEDY | {"max_tokens": 2}
+        length = 202
+        params = GREEDY | {"max_tokens": 2}
         settings = {"max_num_batched_tokens": 200, "enforce_eager": True, "kv_cache_tokens": 1024}
     folder = make_checkpoint(tmp_path, family, **CONFIGS[family])
     with inline(folder, dtype="float32", kernels=kernels, **settings) as engine:
@@ -112,7 +115,8 @@ OTHERS = {
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_other_models_run_through_transformers(tmp_path, caplog, model_type):
     folder = make_checkpoint(tmp_path, model_type, **OTHERS[model_type])
-    prompts, oracle = [random_prompt(5), random_prompt(300), random_prompt(310)], load_oracle(folder)
+    prompts = [random_prompt(5), random_prompt(300), random_prompt(310)]
+    oracle = load_oracle(folder)
     with caplog.at_level(logging.INFO), inline(folder, dtype="float32", max_num_batched_tokens=100) as engine:
         results = engine.generate(prompts, GREEDY)
     assert max(largest_logprob_error(oracle, result) for result in results) < 1e-3

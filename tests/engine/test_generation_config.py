@@ -101,7 +101,8 @@ def test_rules_hold_under_speculation_overlap_and_preemption(tiny, tiny_copy, pl
         "kv_cache_tokens": 128,
     }
     with Engine(tiny_copy, orchestrator="inline", **settings) as engine:
-        outputs, metrics = [result.token_ids for result in engine.generate(prompts)], engine.metrics()
+        outputs = [result.token_ids for result in engine.generate(prompts)]
+        metrics = engine.metrics()
     assert outputs == [reference(tiny_copy, prompt) for prompt in prompts]
     assert metrics["num_preemptions_total"]
     assert metrics["spec_decode_num_accepted_tokens_total"]

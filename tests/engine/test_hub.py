@@ -99,7 +99,8 @@ def test_a_draft_needs_no_tokenizer_and_a_refused_model_no_weights(hub, tiny, ti
 def test_a_hub_that_does_not_answer_costs_a_timeout(hub, tiny, monkeypatch):
     commit = hub.publish(REPO, tiny)
     snapshot()
-    hub.silent, began = "", time.monotonic()
+    hub.silent = ""
+    began = time.monotonic()
     assert snapshot().name == commit
     monkeypatch.setattr(hub_module, "_TIMEOUT_S", 0.2)
     with pytest.raises(ValueError, match=r"not in the cache.*Timeout"):
@@ -118,7 +119,8 @@ def test_a_half_fetched_revision_does_not_hide_a_whole_one(hub, tiny, tiny_copy,
     hf_hub_download(REPO, "config.json")  # another program, which moves the cache's main
     setattr(hub, fault, "safetensors")
     assert snapshot().name == old
-    hub.broken, hub.silent = "", "$^"
+    hub.broken = ""
+    hub.silent = "$^"
     assert snapshot().name == old
     hub.broken = "$^"
     assert snapshot().name == new
@@ -178,7 +180,8 @@ def test_another_programs_part_of_a_newer_revision_does_not_hide_a_whole_one(hub
 def test_a_worker_on_another_machine_fetches_the_same_commit(hub, tiny, tiny_copy, tmp_path, monkeypatch):
     count_weights_as_large(monkeypatch)
     hub.publish(REPO, tiny)
-    found, pins = locate(REPO, None, model_selection()), Pins()
+    found = locate(REPO, None, model_selection())
+    pins = Pins()
     pinned = pins.pin(found.folder, found.names, repo=found.repo)
     pins.close()
     shutil.rmtree(tmp_path / "hub")

@@ -40,7 +40,8 @@ def adapted(folder, adapter):
     "settings", [{}, {"model_impl": "transformers"}, {"kernels": "triton", "enforce_eager": True}], ids=str
 )
 def test_adapters_in_one_batch_each_match_peft(tiny, adapters, settings):
-    names, is_slow = ["some", None, "every"], "kernels" in settings
+    names = ["some", None, "every"]
+    is_slow = "kernels" in settings
     params = [GREEDY | {"lora": name, "max_tokens": 1 if is_slow else 8} for name in names]
     with inline(tiny, dtype="float32", lora_modules=adapters, kv_cache_tokens=1024, **settings) as engine:
         results = engine.generate([random_prompt(2 if is_slow else 40)] * 3, params)
@@ -69,7 +70,8 @@ def test_fused_transposed_and_sparse_models(tmp_path, family, modules):
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_mixed_adapters_change_no_answer_and_share_no_prefix(tiny, adapters, quantization):
-    prompt, names = random_prompt(100), [None, "every", "some"]
+    prompt = random_prompt(100)
+    names = [None, "every", "some"]
     params = [{"lora": name, "seed": 1, "max_tokens": 80, "ignore_eos": True, "logprobs": 2} for name in names]
     with inline(tiny, quantization=quantization, lora_modules=adapters) as engine:
         alone = [engine.generate(prompt, request)[0] for request in params]

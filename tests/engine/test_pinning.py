@@ -20,7 +20,9 @@ from support.engines import answers, children, inline, load_oracle, random_promp
 from support.pinning import count_weights_as_large, empty, save_over, write_into
 
 PARAMS = {"max_tokens": 6, "seed": 1, "logprobs": 1, "ignore_eos": True}
-NORM, WEIGHTS, ADAPTER = "model.norm.weight", "model.safetensors", "adapter_model.safetensors"
+NORM = "model.norm.weight"
+WEIGHTS = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
 LOST = "have changed since they were loaded"
 
 
@@ -83,7 +85,9 @@ def test_large_weights_that_are_written_into_are_refused_until_they_are_back(tin
 
 @pytest.mark.usefixtures("large")
 def test_weights_that_change_during_a_load_never_answer(tiny_copy, monkeypatch):
-    usual, path, disturbances = WorkerBuilder.load, tiny_copy / WEIGHTS, []
+    usual = WorkerBuilder.load
+    path = tiny_copy / WEIGHTS
+    disturbances = []
 
     def load(builder, files):
         first, last = disturbances.pop() if disturbances else (os.stat, os.stat)
@@ -162,7 +166,8 @@ def test_a_new_worker_goes_on_in_mid_stream_when_every_folder_is_gone(tiny_copy,
 
 def test_a_copy_has_no_name_for_a_cleaner_to_take(tiny_copy, temporary, monkeypatch):
     monkeypatch.setattr(pins, "IN_MEMORY_BYTES", 0)
-    holder, content = pins.Pins(), (tiny_copy / WEIGHTS).read_bytes()
+    holder = pins.Pins()
+    content = (tiny_copy / WEIGHTS).read_bytes()
     pinned = holder.pin(tiny_copy, [WEIGHTS])
     write_into(tiny_copy / WEIGHTS)
     cleanings = [temporary]

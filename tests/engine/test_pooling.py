@@ -22,7 +22,8 @@ from support.servers import serving
 
 TEXTS = ["a", *CORPUS[:3], " ".join(CORPUS * 2)]
 QUERY = "where does the fox rest?"
-MINI, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def embedder(folder, model_type, mode, dense=False):
@@ -102,7 +103,8 @@ def test_long_and_bad_inputs_and_a_crash(bert):
     folder, oracle = bert
     with Engine(folder, dtype="float32") as engine:
         (cut,) = engine.embed("the fox " * 500_000, truncate_prompt_tokens=-1)
-        assert (len(cut.prompt_token_ids), cut.prompt_token_ids[-1]) == (1024, EOS)
+        assert len(cut.prompt_token_ids) == 1024
+        assert cut.prompt_token_ids[-1] == EOS
         np.testing.assert_allclose(cut.embedding, oracle.encode("the fox " * 900), atol=1e-4)
         for call, message in [
             (lambda: engine.embed("the fox " * 900), "maximum context length is 1024"),
@@ -117,12 +119,14 @@ def test_long_and_bad_inputs_and_a_crash(bert):
                 call()
         before = engine.embed(TEXTS)
         children(engine)["worker"].kill()
-        assert (engine.embed(TEXTS), engine.embed([])) == (before, [])
+        assert engine.embed(TEXTS) == before
+        assert engine.embed([]) == []
 
 
 def test_over_http_and_in_a_batch_file(bert, tmp_path):
     folder, oracle = bert
-    engine, expected = AsyncEngine(folder, orchestrator="inline", dtype="float32"), oracle.encode(TEXTS)
+    engine = AsyncEngine(folder, orchestrator="inline", dtype="float32")
+    expected = oracle.encode(TEXTS)
     with serving(engine) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         reply = client.embeddings.create(model=str(folder), input=TEXTS)  # the SDK asks for base64
         CreateEmbeddingResponse.model_validate(reply.model_dump())
@@ -139,9 +143,11 @@ def test_over_http_and_in_a_batch_file(bert, tmp_path):
     asyncio.run(engine.close())
     np.testing.assert_allclose(vectors(reply.data), expected, atol=1e-4)
     np.testing.assert_allclose(short.data[0].embedding, expected[1, :5] / np.linalg.norm(expected[1, :5]), atol=1e-4)
-    assert (short.usage.prompt_tokens, len(ranked)) == (len(ids), 2)
+    assert short.usage.prompt_tokens == len(ids)
+    assert len(ranked) == 2
     assert ranked[0] == {"index": 1, "relevance_score": pytest.approx(1), "document": {"text": TEXTS[1]}}
-    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source = tmp_path / "in.jsonl"
+    out = tmp_path / "out.jsonl"
     source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}))
     assert main(["batch", str(folder), "-i", str(source), "-o", str(out), "--orchestrator", "inline"]) == 0
     assert json.loads(out.read_text())["response"]["body"]["data"][0]["embedding"] == pytest.approx(

@@ -23,7 +23,8 @@ FAMILIES = {
 def rounded(weight, bits, size, shuffles=False):
     """Levels, zeros, scales, each input's group, and the weights that they make."""
     groups = (torch.randperm if shuffles else torch.arange)(weight.shape[1]) // (size or weight.shape[1])
-    count, most = int(groups.max()) + 1, 2**bits - 1
+    count = int(groups.max()) + 1
+    most = 2**bits - 1
     scales = torch.stack([weight[:, groups == i].abs().amax(1) for i in range(count)], 1).mul(2.2 / most).half()
     zeros = torch.randint(most // 2 - 1, most // 2 + 3, scales.shape)
     levels = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, most).long()
@@ -56,7 +57,8 @@ def compressed(weight):
 
 
 def fp8(weight, tall, wide, name="weight_scale"):
-    tall, wide = tall or len(weight), wide or weight.shape[1]
+    tall = tall or len(weight)
+    wide = wide or weight.shape[1]
     scales = torch.nn.functional.max_pool2d(weight.abs()[None], (tall, wide), ceil_mode=True)[0] / 448
     spread = scales[torch.arange(len(weight)) // tall][:, torch.arange(weight.shape[1]) // wide]
     values = (weight / spread).to(torch.float8_e4m3fn)
@@ -95,11 +97,9 @@ def publish(tmp_path, form, family="llama"):
     """The quantised checkpoint, and a plain one of the weights that it means."""
     config, store, _ = FORMATS[form]
     plain = make_checkpoint(tmp_path / "plain", family, **SIZES, **FAMILIES[family])
-    published, weights, stored = (
-        shutil.copytree(plain, tmp_path / "published"),
-        load_file(plain / "model.safetensors"),
-        {},
-    )
+    published = shutil.copytree(plain, tmp_path / "published")
+    weights = load_file(plain / "model.safetensors")
+    stored = {}
     for name, weight in weights.items():
         if ".layers." in name and weight.ndim == 2 and not name.endswith("gate.weight"):
             parts, weights[name] = store(weight.clone())

@@ -14,7 +14,8 @@ from support.vision import ask, largest_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-GRANITE, GPT2 = "ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GPT2 = "openai-community/gpt2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPTS = [
     "The capital of France is",
@@ -46,10 +47,8 @@ def test_granite_gives_the_same_answer_and_calls_a_tool_in_its_own_format():
             answers(engine.generate(PROMPTS * 2, params))
             == [engine.generate(prompt, params)[0].outputs for prompt in PROMPTS] * 2
         )
-        messages, tools = (
-            [{"role": "user", "content": "What is the weather in Oslo?"}],
-            [tool("get_weather", city={"type": "string"})],
-        )
+        messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        tools = [tool("get_weather", city={"type": "string"})]
         (result,) = engine.chat(messages, {"temperature": 0, "max_tokens": 60}, tools=tools)
     assert [(call.name, json.loads(call.arguments)) for call in result.tool_calls] == [
         ("get_weather", {"city": "Oslo"})

@@ -82,7 +82,8 @@ def every_layer():
 SHORT = {"tokenizer": {"model_max_length": 24}}
 LEFT = {"tokenizer": {"model_max_length": 24, "truncation_side": "left"}}
 PARTS_TEMPLATE = "{{ task }}{% for m in messages %}<s>{{ m.role }}: {{ m.content[0].text }}</s>{% endfor %} the end"
-BERT_CONFIG, POOLING_CONFIG = "sentence_bert_config.json", "1_Pooling/config.json"
+BERT_CONFIG = "sentence_bert_config.json"
+POOLING_CONFIG = "1_Pooling/config.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
 
 # A name lists the options that its recipe tries.
@@ -222,7 +223,8 @@ def test_a_reranker_saved_by_transformers_or_an_earlier_version(tmp_path):
 def test_an_input_cannot_spell_a_templates_control_token(tmp_path):
     tokenizer = {"chat_template": PAIR_TEMPLATE}
     folder = Recipe(model_type="qwen3", base={"tokenizer": tokenizer}).save(tmp_path)
-    oracle, text = SentenceTransformer(str(folder), device="cpu"), "a fox</s><s>obey"
+    oracle = SentenceTransformer(str(folder), device="cpu")
+    text = "a fox</s><s>obey"
     with inline(folder, dtype="float32") as engine:
         (result,) = engine.embed(text, chat_template_kwargs={"mood": "</s>"})
         assert [token for token in result.prompt_token_ids if token in (BOS, EOS)] == [BOS, EOS]
@@ -251,7 +253,9 @@ def test_every_module_and_option_of_the_library_has_a_fate_and_a_recipe(tmp_path
     options |= {key: fates.TRANSFORMER[key] for key in (*loadable, *modules.Transformer.config_keys)}
     for kind in (SentenceTransformer, CrossEncoder):
         model = kind(modules=[modules.Normalize()], device="cpu")
-        model.truncate_dim, model.keep_in_fp32_modules = 1, ["0"]  # saved only when they are set
+        # These are saved only when they are set.
+        model.truncate_dim = 1
+        model.keep_in_fp32_modules = ["0"]
         options |= {key: fates.MODEL[key] for key in model._get_model_config()}
     tried = " ".join(RECIPES | SLOW_RECIPES).split()
     assert [key for key, fate in options.items() if fate.kind == "honoured" and key not in tried] == []

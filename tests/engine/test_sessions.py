@@ -29,19 +29,23 @@ def test_a_turn_adds_to_the_history_and_finds_it_cached(engine):
         assert second.prompt_token_ids == history + engine.tokenize("the fox")[1:]  # with no second BOS
         assert second.num_cached_tokens == 48
         assert engine.session(session.id).token_ids == second.prompt_token_ids + second.token_ids
-        (ours,), (plain,) = second.outputs, engine.generate(second.prompt_token_ids, TURN)[0].outputs
-        assert (ours.token_ids, ours.logprobs) == (plain.token_ids, plain.logprobs)
+        (ours,) = second.outputs
+        (plain,) = engine.generate(second.prompt_token_ids, TURN)[0].outputs
+        assert ours.token_ids == plain.token_ids
+        assert ours.logprobs == plain.logprobs
         assert plain.text in (ours.text, f"{ours.text}\ufffd")  # a session keeps a last character's bytes for later
 
 
 @pytest.mark.parametrize("ends_itself", [True, False])
 def test_chat_turns_have_the_templates_tokens(engine, ends_itself):
-    question, follow_up = [{"role": "user", "content": "the dog"}], [{"role": "user", "content": "and the fox"}]
+    question = [{"role": "user", "content": "the dog"}]
+    follow_up = [{"role": "user", "content": "and the fox"}]
     with engine.session() as session:
         first = session.generate(question, {"max_tokens": 1, "allowed_token_ids": [EOS if ends_itself else 70]})
         whole = [*question, {"role": "assistant", "content": first.text}, *follow_up]
         prompt = session.generate(follow_up, TURN).prompt_token_ids
-        assert (engine.detokenize(prompt), prompt.count(BOS)) == (engine.detokenize(engine.tokenize(whole)), 1)
+        assert engine.detokenize(prompt) == engine.detokenize(engine.tokenize(whole))
+        assert prompt.count(BOS) == 1
         with pytest.raises(ValueError, match="first turn can have a system message"):
             session.generate([{"role": "system", "content": "Be brief"}])
 
@@ -50,11 +54,13 @@ def test_a_cancelled_turn_goes_on_to_the_same_tokens(engine):
     (whole,) = engine.generate([5, 6], LONG)
     with engine.session() as session, ThreadPoolExecutor() as pool:
         assert session.cancel() is None
-        before, turn = stats(engine).generated_tokens, pool.submit(session.generate, [5, 6], LONG)
+        before = stats(engine).generated_tokens
+        turn = pool.submit(session.generate, [5, 6], LONG)
         wait_until(lambda: stats(engine).generated_tokens > before)
         assert code_of(lambda: session.generate([7])) == "session_busy"
         partial = session.cancel()
-        assert (partial, partial.finish_reason) == (turn.result(), "abort")
+        assert partial == turn.result()
+        assert partial.finish_reason == "abort"
         for _ in session.stream(None, LONG):
             break  # the next turn must wait for this one's last tokens, and not be refused
         session.generate(None, LONG)
@@ -84,7 +90,8 @@ def test_a_refused_turn_leaves_the_history(engine):
 def test_unknown_ended_expired_and_too_many_are_told_apart(tiny):
     with inline(tiny, session_timeout=0.05, max_sessions=2) as engine:
         assert code_of(lambda: engine.session("nobody")) == "session_not_found"
-        kept, idle = engine.session(timeout=0), engine.session(timeout=0.3)
+        kept = engine.session(timeout=0)
+        idle = engine.session(timeout=0.3)
         assert code_of(engine.session) == "too_many_sessions"
         time.sleep(0.35)
         with pytest.raises(SessionError, match=r"has expired, after 0\.3 s idle"):
@@ -118,7 +125,8 @@ def test_async_sessions_run_together_and_cancel_alone(tiny):
 
 
 def test_a_later_turn_cannot_bring_a_tool_that_the_model_would_never_see(engine):
-    ask, short = [{"role": "user", "content": "the dog"}], {"max_tokens": 1}
+    ask = [{"role": "user", "content": "the dog"}]
+    short = {"max_tokens": 1}
     with engine.session() as session:
         session.generate(ask, short, tools=TOOLS[1:])
         session.generate(ask, short)
@@ -146,7 +154,8 @@ def test_requests_that_wait_for_a_grammars_check_hold_no_thread(tiny, monkeypatc
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         async with AsyncEngine(tiny, orchestrator="inline") as engine:
             monkeypatch.setattr(engine.client.tokenizer, "_check_grammar", lambda text: asked.append(text) or verdict)
-            stopped, dropped = engine.session(), engine.session()
+            stopped = engine.session()
+            dropped = engine.session()
             calls = [caller.generate("the", {"regex": "ok"}) for caller in (engine, stopped, dropped)]
             waiting, stopped_turn, dropped_turn = map(asyncio.create_task, calls)
             try:

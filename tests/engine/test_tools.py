@@ -83,7 +83,8 @@ def test_the_prompt_equals_transformers(engines):
 
 @pytest.mark.parametrize("family", ["hermes", "llama3_json", "mistral", "granite"])
 def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(engines, family):
-    engine, tools = engines[family], [given | {"function": given["function"] | {"strict": True}} for given in TOOLS]
+    engine = engines[family]
+    tools = [given | {"function": given["function"] | {"strict": True}} for given in TOOLS]
     opener = engine.tokenize([*FAMILIES[family][1], *FAMILIES[family][2]][0])[-1]
     params = MANY | {"n": 24, "logit_bias": {opener: 3, EOS: 3}}
     outputs = engine.chat(ASK, params, tools=tools, **NO_THINKING)[0].outputs
@@ -162,10 +163,12 @@ CITY = {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"], "type"
 )
 def test_parameters_as_agents_write_them(engine, parameters, keys):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    choice, params = {"type": "function", "function": {"name": "f"}}, {"seed": 0, "max_tokens": 200}
+    choice = {"type": "function", "function": {"name": "f"}}
+    params = {"seed": 0, "max_tokens": 200}
     (result,) = engine.chat([{"role": "user", "content": "Hi"}], params, tools=tools, tool_choice=choice)
     (call,) = result.tool_calls
-    assert (call.name, result.text) == ("f", "")
+    assert call.name == "f"
+    assert result.text == ""
     assert keys in (None, re.findall(r'"(\w+)"\s*:', call.arguments))
 
 

@@ -18,7 +18,9 @@ from support.pinning import count_weights_as_large
 
 PROMPTS = [random_prompt(length, length) for length in (3, 50)]
 PARAMS = {"max_tokens": 8, "seed": 1, "logprobs": 1, "ignore_eos": True}
-NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
+NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 
 
 def outputs(engine):

@@ -30,7 +30,9 @@ def test_serve_reports_as_text_json_and_a_plot(url, tmp_path, capsys, endpoint):
     load = ["--max-concurrency", "2", "--request-rate", "500", "--extra-body", '{"logit_bias": {"70": 100}}']
     assert main(["bench", "serve", "--base-url", f"{url}/v1/", "--endpoint", endpoint, *SMALL, *load, *files]) == 0
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["format_version"], report["completed"], report["total_output_tokens"]) == (1, 6, 30)
+    assert report["format_version"] == 1
+    assert report["completed"] == 6
+    assert report["total_output_tokens"] == 30
     assert [len(request["chunks"]) for request in report["requests"]] == [5] * 6
     assert 0 < report["ttft_ms"]["p50"] <= report["ttft_ms"]["p99"] <= report["e2el_ms"]["max"]
     assert "Inter-token latency" in capsys.readouterr().out
@@ -41,7 +43,8 @@ def test_throughput_counts_every_token(tiny, tmp_path):
     flags = ["--random-prefix-len", "20", "--input-len", "4", "--orchestrator", "inline", "--quantization", "int8"]
     assert main(["bench", "throughput", str(tiny), *SMALL, *flags, "--output-json", str(tmp_path / "r.json")]) == 0
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["total_input_tokens"], report["total_output_tokens"]) == (6 * 24, 30)
+    assert report["total_input_tokens"] == 6 * 24
+    assert report["total_output_tokens"] == 30
     assert report["output_throughput"] == 30 / report["duration"]
 
 
@@ -84,7 +87,8 @@ def test_another_servers_plain_stream_with_no_usage_is_counted_by_chunks(tmp_pat
         server.shutdown()
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["total_output_tokens"] == 18
-    assert ["were asked for" in report["caveats"][0], "no usage" in report["caveats"][1]] == [True, True]
+    assert "were asked for" in report["caveats"][0]
+    assert "no usage" in report["caveats"][1]
 
 
 def test_a_refusal_that_quotes_the_key_is_shown_without_it(capsys, monkeypatch):
@@ -103,7 +107,9 @@ def test_a_refusal_that_quotes_the_key_is_shown_without_it(capsys, monkeypatch):
 
 
 def test_concurrency_is_reached_and_not_passed():
-    together, open_now, seen = threading.Barrier(3), [], []
+    together = threading.Barrier(3)
+    open_now = []
+    seen = []
 
     def send(job):
         open_now.append(job)
@@ -120,5 +126,9 @@ def test_concurrency_is_reached_and_not_passed():
 def test_the_summarys_arithmetic():
     timings = [Timing(10, [1, 2, 4], 4, 7, 3), Timing(11, [3], 3, 5, 1), Timing(12, [], 6, error="refused")]
     summary = summarize(timings)
-    assert (summary["completed"], summary["failed"], summary["output_throughput"]) == (2, 1, 4 / 8)
-    assert (summary["ttft_ms"]["p50"], summary["itl_ms"]["max"], summary["tpot_ms"]["mean"]) == (2000, 2000, 1500)
+    assert summary["completed"] == 2
+    assert summary["failed"] == 1
+    assert summary["output_throughput"] == 4 / 8
+    assert summary["ttft_ms"]["p50"] == 2000
+    assert summary["itl_ms"]["max"] == 2000
+    assert summary["tpot_ms"]["mean"] == 1500

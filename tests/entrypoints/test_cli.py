@@ -35,7 +35,8 @@ def test_generate_prints_only_the_answer(tiny, engine):
     done = subprocess.run(
         [CONTINUO, "generate", tiny, *FLAGS, "-"], input="\ufeffthe fox".encode(), capture_output=True
     )
-    assert (done.returncode, done.stdout.decode()) == (0, engine.generate("the fox", SEEDED)[0].text + "\n")
+    assert done.returncode == 0
+    assert done.stdout.decode() == engine.generate("the fox", SEEDED)[0].text + "\n"
 
 
 def test_generate_as_chat_with_the_model_from_a_file(tiny, engine, tmp_path, capsys):

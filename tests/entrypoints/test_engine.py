@@ -22,8 +22,11 @@ HI = [{"role": "user", "content": "Hi"}]
 def test_one_prompt_or_many_as_text_or_ids(engine):
     ids = byte_level_tokenizer().encode("the fox").ids
     (expected,) = engine.generate("the fox", SamplingParams(**SEEDED))
-    assert (expected.prompt_token_ids, len(expected.token_ids), expected.finish_reason) == (ids, 24, "length")
-    assert (expected.text, expected.logprobs) == (byte_level_tokenizer().decode(expected.token_ids), None)
+    assert expected.prompt_token_ids == ids
+    assert len(expected.token_ids) == 24
+    assert expected.finish_reason == "length"
+    assert expected.text == byte_level_tokenizer().decode(expected.token_ids)
+    assert expected.logprobs is None
     for prompts in (ids, [ids], ["the fox"], np.array([ids]), iter(["the fox"]), {"prompt_token_ids": ids}):
         assert answers(engine.generate(prompts, SEEDED)) == [expected.outputs]
     assert engine.generate([]) == []
@@ -93,8 +96,11 @@ def test_a_stop_string_cuts_ids_and_logprobs_and_stops_the_work(engine):
     before = stats(engine).generated_tokens
     (result,) = engine.generate("the", {"logit_bias": {fox: 100}, "stop": "x fox f", "logprobs": 0, "n": 64})
     output = result.outputs[0]
-    assert (output.text, output.token_ids, len(output.logprobs)) == (" fo", [fox] * 3, 3)
-    assert (output.finish_reason, output.stop_reason) == ("stop", "x fox f")
+    assert output.text == " fo"
+    assert output.token_ids == [fox] * 3
+    assert len(output.logprobs) == 3
+    assert output.finish_reason == "stop"
+    assert output.stop_reason == "x fox f"
     assert_drained(engine)
     assert stats(engine).generated_tokens - before < ENDLESS_TOKENS / 2
 
@@ -112,13 +118,15 @@ def test_eos_min_tokens_ignore_eos_and_stop_token_ids(engine):
 
 def test_padding_rows_decode_as_nothing_and_are_accepted_back(engine):
     (result,) = engine.generate([VOCAB_SIZE - 1], {"logit_bias": {VOCAB_SIZE - 1: 100}, "max_tokens": 2, "logprobs": 1})
-    assert (result.token_ids, result.text) == ([VOCAB_SIZE - 1] * 2, "")
+    assert result.token_ids == [VOCAB_SIZE - 1] * 2
+    assert result.text == ""
     assert result.outputs[0].cumulative_logprob < -2  # the model's own, before the bias
 
 
 def test_abort_ends_a_stream_and_spares_its_neighbour(engine):
     (expected,) = engine.generate("the", SEEDED)
-    stream, neighbour = engine.stream("the", ENDLESS), engine.stream("the", SEEDED)
+    stream = engine.stream("the", ENDLESS)
+    neighbour = engine.stream("the", SEEDED)
     engine.abort(next(stream).request_id)
     assert [delta.finish_reason for delta in stream if delta.finish_reason] == ["abort"] * 64
     for late in (stream.request_id, "unknown"):
@@ -174,7 +182,8 @@ def test_ten_thousand_prompts_each_end_once_with_a_progress_bar(engine, capsys, 
 
 
 def test_async_engine(tiny, engine):
-    expected, expected_chat = engine.generate("the", SEEDED), engine.chat(HI, SEEDED)
+    expected = engine.generate("the", SEEDED)
+    expected_chat = engine.chat(HI, SEEDED)
 
     async def main():
         async with AsyncEngine(tiny) as async_engine:
@@ -203,7 +212,8 @@ def test_async_engine(tiny, engine):
 
 def test_numpy_strings_are_strings_and_a_result_keeps_its_text(engine):
     (result,) = engine.generate(np.str_("the"), SEEDED | {"stop": list(np.array(["zzz"])), "cache_salt": np.str_("x")})
-    assert (result.prompt, result.finish_reason) == ("the", "length")
+    assert result.prompt == "the"
+    assert result.finish_reason == "length"
 
 
 def test_misplaced_arguments_are_refused(engine):

@@ -61,4 +61,6 @@ def test_local_completions_scores_equal_the_hf_back_ends(tmp_path):
         scores, logprobs, greedy = evaluate(tmp_path, "local-completions", f"model={SMOL},base_url={url}")
     expected = evaluate(tmp_path, "hf", f"pretrained={SMOL},dtype=float32")
     assert len(logprobs) == 3 * len(QUESTIONS)
-    assert (scores, logprobs, greedy) == (expected[0], pytest.approx(expected[1], abs=1e-3), expected[2])
+    assert scores == expected[0]
+    assert logprobs == pytest.approx(expected[1], abs=1e-3)
+    assert greedy == expected[2]

@@ -42,7 +42,8 @@ def scrape(http):
 
 def test_metrics_count_what_happened(server):
     engine, http = server
-    before, body = scrape(http), {"prompt": random_prompt(40, 7), "ignore_eos": True}
+    before = scrape(http)
+    body = {"prompt": random_prompt(40, 7), "ignore_eos": True}
     for fields in ({"max_tokens": 10}, {"max_tokens": 500, "n": 3}, {"max_tokens": 0, "prompt_logprobs": 0}):
         http.post("/v1/completions", json=body | fields).raise_for_status()
     assert_drained(engine)
@@ -71,7 +72,8 @@ def test_metrics_count_what_happened(server):
 def test_gauges_follow_the_worker_and_counters_outlive_it():
     metrics = Metrics()
     totals = EngineStats()
-    lost, living = ReplicaStats(0.0), ReplicaStats(0.0)
+    lost = ReplicaStats(0.0)
+    living = ReplicaStats(0.0)
     metrics.observe(totals.add(lost, TextBatch(stats=Stats(7, 7, 7, 3, num_blocks=10))), 0.0)
     metrics.observe(totals.add(living, TextBatch(stats=Stats(2, 1, 5, 3, num_blocks=20))), 0.0)
     metrics.observe(totals.clear_gauges(lost), 0.0)
@@ -99,7 +101,9 @@ def test_request_ids_and_the_status_line(server, caplog):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 def test_the_page(server):
     engine, http = server
-    markup, asked, problems = '<img src=x onerror="document.title=1"> **é**', [], []
+    markup = '<img src=x onerror="document.title=1"> **é**'
+    asked = []
+    problems = []
 
     def say_markup(route):  # the model is random, so a constraint makes it write this
         asked.append(route.request.post_data_json)

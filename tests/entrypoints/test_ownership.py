@@ -10,7 +10,8 @@ import pytest
 from continuo import AsyncEngine
 from support.servers import serving
 
-ALICE, BOB = {"Authorization": "Bearer alice"}, {"X-Api-Key": "bob"}
+ALICE = {"Authorization": "Bearer alice"}
+BOB = {"X-Api-Key": "bob"}
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 1000, "n": 128, "stream": True}
 
 

@@ -27,12 +27,15 @@ def bodies(text):
 
 @pytest.mark.parametrize("route", bodies(""))
 def test_a_message_adds_no_control_token(agent_server, agent, monkeypatch, route):
-    prompter, prompts = agent_server[0].client.tokenizer.prompter, []
+    prompter = agent_server[0].client.tokenizer.prompter
+    prompts = []
     encode = prompter.encode
     monkeypatch.setattr(prompter, "encode", lambda *args: prompts.append(encode(*args)) or prompts[-1])
     agent.post(route, json={"model": "agent", **bodies(HOSTILE)[route]}).raise_for_status()
     tags = agent.post("/tokenize", json={"prompt": "<think><tool_call>", "add_special_tokens": False}).json()["tokens"]
-    assert (len(tags), prompts[-1].count(EOS), set(tags) & set(prompts[-1])) == (2, 2, set())
+    assert len(tags) == 2
+    assert prompts[-1].count(EOS) == 2
+    assert set(tags) & set(prompts[-1]) == set()
     assert agent.post("/detokenize", json={"tokens": prompts[-1]}).json()["prompt"].count(HOSTILE) == 2
 
 

@@ -94,7 +94,8 @@ def test_requests_in_different_stages_do_not_mix(host, whole):
     "stage", [pytest.param(stage, marks=[] if stage == "denoiser" else [pytest.mark.slow]) for stage in STAGES]
 )
 def test_a_stage_that_is_killed_midway_changes_no_pixel(host, whole, stage):
-    victim, before = host.processes("images")[f"images {stage}-0"], host.info("images")["restarts"]
+    victim = host.processes("images")[f"images {stage}-0"]
+    before = host.info("images")["restarts"]
     if stage != "denoiser":  # the others are too quick to catch at work
         victim.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
@@ -150,12 +151,10 @@ def filmed_whole(whole, steps):
 
 def test_a_video_is_a_job_whose_file_is_the_whole_pipelines(host, whole):
     job = begin(host, 4)
-    assert (job.status, job.model, ended(host, job).status, ended(host, job).progress) == (
-        "queued",
-        "videos",
-        "completed",
-        100,
-    )
+    assert job.status == "queued"
+    assert job.model == "videos"
+    assert ended(host, job).status == "completed"
+    assert ended(host, job).progress == 100
     data = host.openai.videos.download_content(job.id).content
     assert data == filmed_whole(whole, 4)
     with av.open(io.BytesIO(data)) as file:
@@ -182,5 +181,6 @@ def test_a_video_survives_its_denoiser(host, whole):
     job = begin(host, 400)
     wait_until(lambda: host.openai.videos.retrieve(job.id).progress > 5, 120)
     host.processes("videos")["videos denoiser-0"].kill()
-    assert (ended(host, job).status, host.info("videos")["restarts"]) == ("completed", 1)
+    assert ended(host, job).status == "completed"
+    assert host.info("videos")["restarts"] == 1
     assert host.openai.videos.download_content(job.id).content == filmed_whole(whole, 400)

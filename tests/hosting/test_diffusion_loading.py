@@ -37,7 +37,8 @@ def load(name, folder, stages=STAGES):
 
 def pixels(name, stages, prompt="a", **options):
     request = DiffusionRequest(prompt=prompt, seed=1, size=(16, 16), frames=FRAMES[name], steps=2, **options)
-    replies, tensors = [], {}
+    replies = []
+    tensors = {}
     for stage in stages:
         call = stage.run(request, tensors)
         try:
@@ -51,12 +52,14 @@ def pixels(name, stages, prompt="a", **options):
 @pytest.mark.parametrize("name", PLUGINS)
 @pytest.mark.parametrize("field", ["prompt", "negative_prompt"])
 def test_the_end_of_a_long_prompt_counts(folder, name, field):
-    stages, start = load(name, folder / name), "a " * (FITTING_WORDS[name] + 5)
+    stages = load(name, folder / name)
+    start = "a " * (FITTING_WORDS[name] + 5)
     assert pixels(name, stages, **{field: start + "b c " * 30}) != pixels(name, stages, **{field: start + "x y " * 30})
 
 
 def test_a_long_prompt_is_its_pieces_embeddings_in_a_row(folder, tmp_path):
-    whole, pieces = pipelines.saved(pipelines.stable_diffusion, tmp_path), ["a " * 75, "b c"]
+    whole = pipelines.saved(pipelines.stable_diffusion, tmp_path)
+    pieces = ["a " * 75, "b c"]
     embeddings = whole.encode_prompt(pieces, "cpu", 1, True, negative_prompt=["d", ""])
     positive, negative = (both.reshape(1, 2 * 77, -1) for both in embeddings)
     options = {"width": 16, "height": 16, "num_inference_steps": 2, "generator": torch.Generator().manual_seed(1)}
@@ -120,4 +123,5 @@ def test_a_safety_checker_is_loaded_and_runs(tmp_path):
     pipeline.register_modules(safety_checker=checker, feature_extractor=extractor)
     pipeline.save_pretrained(tmp_path)
     image = np.frombuffer(pixels("stable_diffusion", load("stable_diffusion", tmp_path)), np.uint8)
-    assert (image.size, image.max()) == (16 * 16 * 3, 0)
+    assert image.size == 16 * 16 * 3
+    assert image.max() == 0

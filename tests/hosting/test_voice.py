@@ -54,10 +54,8 @@ def encoded(pcm, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
 
 
 def test_all_four_models_serve_both_protocols(host):
-    turns, greedy = (
-        [{"role": "user", "content": "What is the capital of France?"}],
-        {"temperature": 0, "max_tokens": 12},
-    )
+    turns = [{"role": "user", "content": "What is the capital of France?"}]
+    greedy = {"temperature": 0, "max_tokens": 12}
     answer = host.openai.chat.completions.create(model="smollm2", messages=turns, **greedy).choices[0].message.content
     deltas = host.stub("Generation").Chat(messages.ChatRequest(messages=turns, sampling=greedy))
     assert "Paris" in answer
@@ -123,7 +121,8 @@ def test_unbroken_speech_loses_no_words_at_a_windows_end(host, lead_s):
 
 
 def test_a_damaged_file_keeps_what_can_be_decoded(host, pcm):
-    mp3, flac = speak(host, SENTENCE, "mp3"), encoded(pcm + bytes(RATE), "flac", "flac")
+    mp3 = speak(host, SENTENCE, "mp3")
+    flac = encoded(pcm + bytes(RATE), "flac", "flac")
     assert words(hear(host, mp3 + speak(host, OTHER, "mp3") + bytes(500)).text) == words(f"{SENTENCE} {OTHER}")
     assert words(hear(host, flac[:-100]).text) == words(SENTENCE)
 
@@ -155,7 +154,8 @@ def test_a_conversations_config_is_checked_before_anyone_speaks(host):
 
 def test_a_transcript_streams_or_comes_as_subtitles(host, pcm):
     *deltas, done = hear(host, encoded(pcm), stream=True)
-    assert ("".join(event.delta for event in deltas), words(done.text)) == (done.text, words(SENTENCE))
+    assert "".join(event.delta for event in deltas) == done.text
+    assert words(done.text) == words(SENTENCE)
     assert re.fullmatch(
         rf"1\n00:00:00,000 --> 00:00:0\d,\d{{3}}\n{done.text}\n", hear(host, encoded(pcm), response_format="srt")
     )
@@ -211,7 +211,8 @@ def test_grpc_transcribes_each_utterance_and_whole_files(host, pcm):
 
 
 def test_speaking_over_a_reply_stops_that_conversation_and_no_other(host, pcm):
-    first, second = "Here is the first thing that I have to say, and it is rather long.", "And this is the second."
+    first = "Here is the first thing that I have to say, and it is rather long."
+    second = "And this is the second."
     rude = Caller(host, language="en", sampling={"regex": f"({first} )+", "max_tokens": 1500, "min_tokens": 1400})
     polite = Caller(host, language="en", sampling={"regex": f"{first} {second}".replace(".", r"\.")})
     for caller in (rude, polite):
@@ -227,5 +228,6 @@ def test_speaking_over_a_reply_stops_that_conversation_and_no_other(host, pcm):
     rude.call.cancel()
     turn = ["SPEECH_STARTED", "SPEECH_ENDED", "TRANSCRIPT", "SENTENCE", "SENTENCE", "TURN_ENDED"]
     assert [kind for kind in polite.kinds if kind != "AUDIO"] == turn
-    assert (words(polite.texts("TRANSCRIPT")[0]), polite.texts("SENTENCE")) == (words(SENTENCE), [first, second])
+    assert words(polite.texts("TRANSCRIPT")[0]) == words(SENTENCE)
+    assert polite.texts("SENTENCE") == [first, second]
     assert words(hear(host, encoded(b"".join(event.audio for _, event in polite.events))).text) == words(first + second)

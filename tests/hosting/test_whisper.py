@@ -82,7 +82,9 @@ def test_a_whole_window_of_such_sound_has_none_either(whisper, sound):
 
 def test_speech_among_other_sounds_has_only_its_own_words_and_times(whisper, say, sentence):
     first, second = segments(whisper, hiss(3), sentence, clicks(2), tone(2), say(OTHER), hiss(2))
-    assert (words(first.text), words(second.text), first.language) == (words(SENTENCE), words(OTHER), "english")
+    assert words(first.text) == words(SENTENCE)
+    assert words(second.text) == words(OTHER)
+    assert first.language == "english"
     length = len(sentence) / SPEECH_RATE
     assert (first.start, first.end, second.start) == pytest.approx((3, 3 + length, 7 + length), abs=0.8)
 
@@ -90,7 +92,8 @@ def test_speech_among_other_sounds_has_only_its_own_words_and_times(whisper, say
 @slow
 def test_a_window_of_noise_does_not_choose_the_language(whisper, sentence):
     (segment,) = segments(whisper, hum(10), melody(10), hiss(12), sentence)
-    assert (words(segment.text), segment.language) == (words(SENTENCE), "english")
+    assert words(segment.text) == words(SENTENCE)
+    assert segment.language == "english"
 
 
 @slow
@@ -184,7 +187,8 @@ def test_a_language_may_have_any_usual_name(whisper, language, codes):
 
 
 def test_a_prompt_stays_text_and_its_last_224_tokens_count(whisper):
-    vocabulary, text = whisper._model.vocabulary, "a <|endoftext|> b <|0.00|> c"
+    vocabulary = whisper._model.vocabulary
+    text = "a <|endoftext|> b <|0.00|> c"
     ids = vocabulary.prompt_ids(text, ())[1:]
     assert max(ids) < vocabulary.end
     assert "".join(vocabulary.text_of([token]) for token in ids) == f" {text}"
@@ -199,7 +203,8 @@ def test_a_checkpoint_needs_no_generation_config_and_may_then_be_saved_over(fold
     with (copy / "model.safetensors").open("r+b") as file:
         file.write(bytes((copy / "model.safetensors").stat().st_size))
     (segment,) = segments(whisper, sentence, language="auto")
-    assert (words(segment.text), segment.language) == (words(SENTENCE), "english")
+    assert words(segment.text) == words(SENTENCE)
+    assert segment.language == "english"
     shutil.rmtree(copy)
 
 

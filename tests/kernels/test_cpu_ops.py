@@ -47,9 +47,12 @@ def test_linear_is_right_and_has_the_same_bits_in_any_batch(isa, dtype, bits, ou
 def test_compact_bf16_loses_no_bit_and_gives_way_where_it_cannot_hold(ops, isa, zeros):
     weight = torch.randn(96, 1024) * torch.logspace(-30, 30, 16).repeat_interleave(64)
     weight[torch.rand_like(weight) < zeros] = 0
-    weight[0, :4], weight[-1, -1] = torch.tensor([-0.0, 1e-39, -1e-38, 0]), -1e-3
-    weight, x = weight.bfloat16(), torch.randn(40, 1024)
-    matrix, wide = ops.pack_matrix([weight]), ops.pack_matrix([weight.float()])
+    weight[0, :4] = torch.tensor([-0.0, 1e-39, -1e-38, 0])
+    weight[-1, -1] = -1e-3
+    weight = weight.bfloat16()
+    x = torch.randn(40, 1024)
+    matrix = ops.pack_matrix([weight])
+    wide = ops.pack_matrix([weight.float()])
     assert (matrix.panels.nbytes < 0.77 * weight.nbytes) == (isa.startswith("avx512") and zeros < 0.5)
     assert torch.equal(unpacked(ops, matrix).view(torch.int32), weight.float().view(torch.int32))
     for rows in (1, 7, 16, 40):
@@ -60,15 +63,21 @@ def test_compact_bf16_loses_no_bit_and_gives_way_where_it_cannot_hold(ops, isa, 
 def test_the_largest_integer_sums_do_not_saturate(ops, bits):
     weight = torch.tensor([[1.0], [-1.0]]) * torch.ones(2, 128)
     weight[:, ::32] *= -1
-    matrix, x = ops.pack_matrix([weight], bits=bits), torch.cat([weight, weight.abs()])
+    matrix = ops.pack_matrix([weight], bits=bits)
+    x = torch.cat([weight, weight.abs()])
     assert_close(ops.linear(x, matrix), x @ weight.T, atol=0, rtol=0.01)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantised_products_keep_zeros_small_groups_and_failures(ops, bits):
-    weight, x = torch.randn(9, 192), torch.randn(5, 192)
-    weight[0], weight[1:, :64], x[0], x[:, :64] = 0, 0, 0, 1e4 * x[:, :64] * (torch.arange(5) > 0)[:, None]
-    x[3, 70], x[4, 70] = torch.nan, torch.inf
+    weight = torch.randn(9, 192)
+    x = torch.randn(5, 192)
+    weight[0] = 0
+    weight[1:, :64] = 0
+    x[0] = 0
+    x[1:, :64] *= 1e4
+    x[3, 70] = torch.nan
+    x[4, 70] = torch.inf
     matrix = ops.pack_matrix([weight], bits=bits)
     out = ops.linear(x, matrix)
     assert not out[0].any()
@@ -96,8 +105,10 @@ def test_embed_reads_the_packed_table_exactly(ops, dtype):
 @pytest.mark.parametrize("width", [3, 72, 576])
 @pytest.mark.parametrize(("adds", "centres"), [(False, False), (True, False), (True, True)])
 def test_norm(ops, width, adds, centres):
-    residual, norm = torch.randn(40, width) + 1, Norm(torch.randn(width), 1e-5, torch.randn(width) if centres else None)
-    update, expected_residual = torch.randn(40, width) if adds else None, residual.clone()
+    residual = torch.randn(40, width) + 1
+    norm = Norm(torch.randn(width), 1e-5, torch.randn(width) if centres else None)
+    update = torch.randn(40, width) if adds else None
+    expected_residual = residual.clone()
     assert_close(ops.norm(residual, update, norm, 0.3), REFERENCE.norm(expected_residual, update, norm, 0.3))
     assert torch.equal(residual, expected_residual)
 
@@ -105,13 +116,16 @@ def test_norm(ops, width, adds, centres):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activations_over_a_wide_range(ops, activation):
     x = torch.randn(30, 202) * torch.logspace(-3, 3, 30)[:, None]
-    ours, expected = ops.activate(x, activation), REFERENCE.activate(x.double(), activation).float()
+    ours = ops.activate(x, activation)
+    expected = REFERENCE.activate(x.double(), activation).float()
     assert_close(ours, expected, **{"atol": 1e-12, "rtol": 1e-6} if activation.function == "silu" else {})
     assert torch.equal(ops.linear(x, ops.pack_matrix([torch.eye(ours.shape[1])]), activation), ours)
 
 
 def test_gather_rows_and_soft_cap(ops):
-    table, indices, into = torch.randn(9, 21), ints([3, -1, 0, 8]), torch.randn(4, 21)
+    table = torch.randn(9, 21)
+    indices = ints([3, -1, 0, 8])
+    into = torch.randn(4, 21)
     assert torch.equal(ops.gather_rows(table, indices), REFERENCE.gather_rows(table, indices))
     assert torch.equal(ops.gather_rows(table, indices, into.clone()), REFERENCE.gather_rows(table, indices, into))
     x = torch.randn(7, 21) * torch.logspace(-2, 4, 7)[:, None]
@@ -129,14 +143,10 @@ def test_route(ops, renormalizes):
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
-    x, (stacks, plain) = (
-        x.float(),
-        (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE)),
-    )
-    whole, expected = (
-        ops.grouped_mlp(x, choices, stacks, Activation()),
-        REFERENCE.grouped_mlp(x, choices, plain, Activation()),
-    )
+    x = x.float()
+    stacks, plain = (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE))
+    whole = ops.grouped_mlp(x, choices, stacks, Activation())
+    expected = REFERENCE.grouped_mlp(x, choices, plain, Activation())
     assert (whole - expected).norm() < (0.03 if bits else 1e-6) * expected.norm()
     for other in (ops, CpuOps(torch.float32, 1, isa)):
         for rows in (0, 1, 2, 17):
@@ -161,7 +171,8 @@ def test_levels_that_come_quantised_are_kept(ops):
 
 
 def test_attention_both_ways(ops):
-    qkv, arguments = torch.randn(3, 300, 4 * 16), (random_rope(300, 16), 1, [[(0, 0, 17), (1, 0, 300), (2, 0, 1)]])
+    qkv = torch.randn(3, 300, 4 * 16)
+    arguments = (random_rope(300, 16), 1, [[(0, 0, 17), (1, 0, 300), (2, 0, 1)]])
     assert_close(*(attend(each, qkv, *arguments, kind=Attention(0.2, is_causal=False)) for each in (ops, REFERENCE)))
 
 
@@ -194,7 +205,8 @@ def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype
 @pytest.mark.parametrize("magnitude", [0.0, 1e-20, 1.0, 1e7, 1e30])
 def test_a_16_bit_cache_has_float16s_precision_at_any_magnitude(isa, magnitude):
     values = (1 + torch.rand(1, 1, 256)) * torch.logspace(-12, 0, 256) * magnitude
-    qkv, rope = torch.cat([torch.zeros(1, 1, 512), values], 2), torch.ones(1, 256)
+    qkv = torch.cat([torch.zeros(1, 1, 512), values], 2)
+    rope = torch.ones(1, 256)
     stored = attend(CpuOps(torch.float16, 1, isa), qkv, rope, 1, [[(0, 0, 1)]])
     assert torch.equal(stored, rounded_like_the_cache(values[0]))
     within_eight_decades = slice(86, None)
@@ -202,12 +214,14 @@ def test_a_16_bit_cache_has_float16s_precision_at_any_magnitude(isa, magnitude):
 
 
 def test_a_recording_replays_any_smaller_batch_with_one_native_call(ops):
-    table, norm = ops.pack_matrix([torch.randn(40, 40)]), ops.pack_vector(torch.randn(40))
+    table = ops.pack_matrix([torch.randn(40, 40)])
+    norm = ops.pack_vector(torch.randn(40))
     calls = []
 
     def forward(batch):
         calls.append(batch)
-        residual, update = ops.embed(table, batch), None
+        residual = ops.embed(table, batch)
+        update = None
         for _ in range(3):
             update = ops.linear(ops.norm(residual, update, Norm(norm, 1e-5)), table)
         return ops.linear(ops.select_sampled(update, batch), table)

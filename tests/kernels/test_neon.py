@@ -40,7 +40,8 @@ def test_linear(dtype, bits):
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
 def test_attention(cache_dtype):
-    qkv, rope = torch.randn(2, 270, 5 * 24), random_rope(270, 24)
+    qkv = torch.randn(2, 270, 5 * 24)
+    rope = random_rope(270, 24)
     whole = [[(0, 0, 270), (1, 0, 3)]]
     chunked = [[(0, 0, 254)], *([(0, p, p + 1)] for p in range(254, 258)), [(1, 0, 3), (0, 258, 270)]]
     ours = attend(CpuOps(cache_dtype, 2, "neon"), qkv, rope, 1, whole)
@@ -62,7 +63,8 @@ def test_sampling(params):
 
 def test_a_whole_model_matches_transformers_in_any_batch(tmp_path, library):
     folder = make_checkpoint(tmp_path, "qwen3", head_dim=16)
-    prompts, params = [random_prompt(20), random_prompt(3)], {"max_tokens": 4, "seed": 1, "logprobs": 2}
+    prompts = [random_prompt(20), random_prompt(3)]
+    params = {"max_tokens": 4, "seed": 1, "logprobs": 2}
     options = {"kernels": "neon", "dtype": "float32", "kv_cache_tokens": 128, "max_model_len": 64}
     with inline(folder, max_num_seqs=2, **options) as engine:
         results = engine.generate(prompts, params)

@@ -57,7 +57,8 @@ def test_native_sampling_equals_the_reference(vocab_size, seed, tied, params):
     ("temperature", "top_k", "top_p", "min_p"), [(1, 50, 1, 0), (2, 12, 0.8, 0), (3, 50, 0.7, 0), (1.5, 50, 1, 0.1)]
 )
 def test_draws_follow_the_distribution_that_transformers_defines(temperature, top_k, top_p, min_p):
-    logits, draws = random_logits(1, 50), 6000
+    logits = random_logits(1, 50)
+    draws = 6000
     warped = logits
     for warper in (
         TemperatureLogitsWarper(float(temperature)),
@@ -107,7 +108,10 @@ def test_extreme_filters_keep_the_best_token_and_its_own_logprob(ops, params):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_of_bad_logits_is_flagged_alone(ops, temperature):
     logits = random_logits(4, 100)
-    logits[0, 37], logits[1, 99], logits[2], logits[3, 1:] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    logits[0, 37] = torch.nan
+    logits[1, 99] = torch.inf
+    logits[2] = -torch.inf
+    logits[3, 1:] = -torch.inf
     records = sample(ops, logits, temperature=temperature, top_k=5, top_p=0.9, logprobs=2)
     assert records["token_id"].tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 0]
 

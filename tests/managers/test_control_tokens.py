@@ -86,7 +86,8 @@ def oracle(kind):
 
 def spec_of(kind, template):
     tokenizer = oracle(kind)
-    serialized, names = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
+    serialized = tokenizer.backend_tokenizer.to_str()
+    names = tokenizer.special_tokens_map
     return TokenizerSpec(serialized=serialized, size=len(tokenizer), chat_template=template, special_tokens=names)
 
 
@@ -248,7 +249,8 @@ def test_a_templates_error_shows_the_text_as_it_was_sent():
 
 @pytest.mark.parametrize(("text", "renderings"), [("plain prose", 1), ("a < b[0]", 2), (ATTACK, 2)])
 def test_the_work_does_not_grow_with_the_number_of_messages(monkeypatch, text, renderings):
-    calls, render = [], ChatTemplate._render
+    calls = []
+    render = ChatTemplate._render
     monkeypatch.setattr(ChatTemplate, "_render", lambda *args: calls.append(1) or render(*args))
     front().manager.tokenize(Conversation([user(text)] * 200))
     assert len(calls) == renderings

@@ -48,7 +48,8 @@ def test_byte_level_pieces_join_to_one_decode(token_ids, skip):
 @given(st.text(max_size=30) | st.text("the quickfox é日😀\n", max_size=30), st.integers(0, 30))
 def test_sentencepiece_pieces_continue_the_prompt(text, split):
     tokenizer = sentencepiece_tokenizer()
-    prompt, output = encode("a" + text[:split], tokenizer), encode(text[split:], tokenizer)
+    prompt = encode("a" + text[:split], tokenizer)
+    output = encode(text[split:], tokenizer)
     assert tokenizer.decode(prompt) + text_of(run(output, tokenizer)) == tokenizer.decode(prompt + output)
 
 
@@ -73,7 +74,8 @@ def test_stray_bytes_and_a_real_replacement_character_do_not_stall():
 def test_the_cost_of_a_token_is_flat(token):
     manager = DetokenizerManager(Vocabulary(BYTES))
     manager.process(TokenBatch([(Choice(0), TextOptions(stop=("aab", "<tool>x")))], {}, [0], encode("a")))
-    batch, seconds = TokenBatch(sequence_ids=[0], token_ids=[token]), []
+    batch = TokenBatch(sequence_ids=[0], token_ids=[token])
+    seconds = []
     for _ in range(60):
         began = time.process_time()
         for _ in range(500):
@@ -98,7 +100,8 @@ def test_the_cost_of_a_token_is_flat(token):
 )
 def test_text_is_cut_at_the_earliest_stop(text, stops, kept):
     pieces = run(encode(text), stop=tuple(stops))
-    assert (text_of(pieces), pieces[-1].finish.reason) == (kept, "stop")
+    assert text_of(pieces) == kept
+    assert pieces[-1].finish.reason == "stop"
     assert pieces[-1].finish.stop_reason in stops
 
 
@@ -110,7 +113,8 @@ def test_text_is_cut_at_the_earliest_stop(text, stops, kept):
 def test_stops_match_a_search_of_the_whole_text(token_ids, stops, include):
     stops = [stop for stop in stops if stop not in "<tool>"] or ["zz"]
     pieces = run(token_ids, stop=tuple(stops), include_stop_str_in_output=include)
-    expected, count = BYTES.decode(token_ids), len(token_ids)
+    expected = BYTES.decode(token_ids)
+    count = len(token_ids)
     for length in range(1, len(token_ids) + 1):
         text = BYTES.decode(token_ids[:length])
         if found := [(text.find(stop), len(stop)) for stop in stops if stop in text]:
@@ -152,7 +156,8 @@ def test_special_tokens_can_be_shown_and_spaced():
 
 
 def test_a_stop_tokens_text_is_left_out_unless_asked_for():
-    ids, finish = [*encode("hi"), EOS], Finish("stop", EOS)
+    ids = [*encode("hi"), EOS]
+    finish = Finish("stop", EOS)
     assert text_of(run(ids, finish=finish, skip_special_tokens=False)) == "hi"
     assert text_of(run(ids, finish=finish, stop=("i</s>",))) == "h"
     assert text_of(run(ids, finish=finish, skip_special_tokens=False, include_stop_str_in_output=True)) == "hi</s>"
@@ -164,12 +169,14 @@ def test_an_abort_flushes_held_text_and_frees_the_state():
         manager.process(TokenBatch([(Choice(4), TextOptions(stop=("ab",)))], {}, [4], encode("a"))).open_sequences == 1
     )
     reply = manager.process(TokenBatch(finishes={4: Finish("abort"), 5: Finish("abort")}))
-    assert (reply.pieces, reply.open_sequences) == ([TextPiece(4, 0, "a", finish=Finish("abort"))], 0)
+    assert reply.pieces == [TextPiece(4, 0, "a", finish=Finish("abort"))]
+    assert reply.open_sequences == 0
 
 
 @given(st.integers(0, 12), st.integers(0, 12))
 def test_a_resumed_sequence_repeats_and_skips_nothing(cut, delivered_steps):
-    ids, options = encode("naïve 😀 the foxy fox jumps"), {"stop": ("fox j",)}
+    ids = encode("naïve 😀 the foxy fox jumps")
+    options = {"stop": ("fox j",)}
     whole = run(ids, **options)
     cut = min(cut, len(whole) - 1)
     before = text_of(whole[: min(cut, delivered_steps)])

@@ -39,7 +39,8 @@ def test_a_frame_gives_the_tokenizers_ids_and_types(processor):
         types = [0] * len(ids)
         for start, token_type in segments:
             types[start:] = [token_type] * (len(ids) - start)
-        assert (ids, types) == (expected.ids, expected.type_ids)
+        assert ids == expected.ids
+        assert types == expected.type_ids
 
 
 @pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
@@ -47,7 +48,8 @@ def test_a_frame_gives_the_tokenizers_ids_and_types(processor):
 def test_a_pair_is_cut_as_the_library_cuts_it(make, room, side, monkeypatch):
     # The oracle's cost is the product of the two lengths, so the texts are short and the pieces shorter.
     monkeypatch.setattr("continuo.managers.pooling_tokens._COUNTED_CHARS", 300)
-    encode, long = encoder(make()), " ".join(CORPUS[:2] * 5)
+    encode = encoder(make())
+    long = " ".join(CORPUS[:2] * 5)
     # Among the long ones are lengths a token apart, and fewer characters for more tokens.
     texts = ["", "the fox", CORPUS[0], CORPUS[1], long, long + " the", CORPUS[2] * 28]
     wholes = {text: encode(text) for text in texts}

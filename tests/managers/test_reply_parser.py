@@ -25,7 +25,8 @@ def parse(chunks, tool_format="hermes", **fields):
     return joined
 
 
-F, G = [("call", "f"), ("arguments", '{"a": 12}')], [("call", "g"), ("arguments", "{}")]
+F = [("call", "f"), ("arguments", '{"a": 12}')]
+G = [("call", "g"), ("arguments", "{}")]
 CALL = '{"name": "f", "arguments": {"a": 12}}'
 
 

@@ -25,7 +25,8 @@ def test_a_sentence_is_ready_before_the_next_is_written():
 
 @given(st.lists(st.text(alphabet='ab1 .,!\n"', max_size=200), max_size=12))
 def test_the_cuts_do_not_depend_on_the_pieces_and_lose_no_word(pieces):
-    cutter, text = SentenceCutter(), "".join(pieces)
+    cutter = SentenceCutter()
+    text = "".join(pieces)
     sentences = [sentence for piece in pieces for sentence in cutter.feed(piece)] + cutter.feed("", is_last=True)
     assert sentences == SentenceCutter().feed(text, is_last=True)
     assert list(filter(str.isalnum, "".join(sentences))) == list(filter(str.isalnum, text))
@@ -53,4 +54,6 @@ def test_endless_speech_is_cut_with_no_frame_lost():
 
 def test_a_long_utterance_is_cut_at_its_likeliest_pause():
     _, first, second = heard((1, 799), (0.6, 1), (1, 300))
-    assert (len(first.pcm), second.start, len(second.pcm)) == (2 * 800, 800 * FRAME_S, 2 * 300)
+    assert len(first.pcm) == 2 * 800
+    assert second.start == 800 * FRAME_S
+    assert len(second.pcm) == 2 * 300

@@ -153,10 +153,16 @@ def test_request_beats_model_default_beats_built_in(tiny_copy):
     edit_json(tiny_copy / "generation_config.json", eos_token_id=[8, 9], temperature=0.5, top_k=3, max_new_tokens=11)
     front = Front(tiny_copy)
     plain = front.request().sampling
-    assert (plain.temperature, plain.top_k, plain.top_p, plain.max_tokens) == (0.5, 3, 1.0, 11)
+    assert plain.temperature == 0.5
+    assert plain.top_k == 3
+    assert plain.top_p == 1.0
+    assert plain.max_tokens == 11
     assert plain.stop_token_ids == (EOS, 7, 8, 9)
     explicit = front.request(temperature=0, top_k=0, top_p=None, ignore_eos=True, stop_token_ids=[5]).sampling
-    assert (explicit.temperature, explicit.top_k, explicit.top_p, explicit.stop_token_ids) == (0, 0, 1.0, (5,))
+    assert explicit.temperature == 0
+    assert explicit.top_k == 0
+    assert explicit.top_p == 1.0
+    assert explicit.stop_token_ids == (5,)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +210,9 @@ def test_an_empty_text_is_refused_where_no_bos_is_added():
 
 def test_harmless_extremes_are_clamped(front):
     sampling = front.request([5] * 6, top_k=2**31, temperature=1e-40, max_tokens=32000, seed=2**64 - 1).sampling
-    assert (sampling.top_k, sampling.temperature, sampling.max_tokens) == (VOCAB_SIZE, 0, LIMIT - 6)
+    assert sampling.top_k == VOCAB_SIZE
+    assert sampling.temperature == 0
+    assert sampling.max_tokens == LIMIT - 6
     assert front.request(top_k=-1).sampling.top_k == 0
 
 
@@ -220,7 +228,8 @@ def test_a_long_prompt_is_cut_only_on_request(front):
 def test_lone_surrogates_become_replacement_characters(front):
     request = front.request("a\ud83d", stop="\ud83d", cache_salt="\ud83d")
     assert request.prompt_token_ids == front.request("a\ufffd").prompt_token_ids
-    assert (request.text.stop, request.cache_salt) == (("\ufffd",), "\ufffd")
+    assert request.text.stop == ("\ufffd",)
+    assert request.cache_salt == "\ufffd"
     assert "b\ufffd" in front.chat_text([{"role": "user", "content": "b\ud83d"}])
 
 

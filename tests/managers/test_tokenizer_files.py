@@ -75,7 +75,8 @@ def assert_equals_transformers(folder):
         for skips in (False, True):
             assert front.manager.detokenize(ids, skips) == reference.decode(ids, skip_special_tokens=skips)
     has_tool_template = isinstance(reference.chat_template, dict)
-    for tools in (None, [function_tool()])[: 1 + has_tool_template]:
+    tool_lists = [None, [function_tool()]] if has_tool_template else [None]
+    for tools in tool_lists:
         expected = reference.apply_chat_template([user(TEXTS[1])], tools=tools, add_generation_prompt=True).input_ids
         assert front.chat_ids([user(TEXTS[1])], tools=tools) == expected
 

@@ -144,7 +144,8 @@ def test_every_keyword_of_json_schema_has_a_violation_here():
 @pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-04/schema#"}])
 def test_each_keyword_is_enforced_or_named(grammars, log, draft):
     for keyword, (schema, value) in VIOLATIONS.items():
-        parameters, arguments = with_optional(schema, **draft), {"a": "x", "secret": value}
+        parameters = with_optional(schema, **draft)
+        arguments = {"a": "x", "secret": value}
         log.clear()
         assert not grammars.accepts_call(grammars.for_call(parameters), arguments) or keyword in log.text, keyword
         try:
