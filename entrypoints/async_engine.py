@@ -18,7 +18,7 @@ from continuo.entrypoints.arguments import (
 from continuo.entrypoints.async_session import AsyncSession
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_engine import BaseEngine
-from continuo.entrypoints.own_thread import in_own_thread
+from continuo.entrypoints.threads import run_in_new_thread
 from continuo.managers.messages import WeightVersion
 from continuo.managers.outputs import Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, EmbedOptions, Reranker, RerankOptions
@@ -95,25 +95,25 @@ class AsyncEngine(BaseEngine):
         self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """See `Engine.update_weights`. The tensors are read on another thread."""
-        return await in_own_thread(self.client.admin.update_from_tensors, named_tensors, running, weight_version)
+        return await run_in_new_thread(self.client.admin.update_from_tensors, named_tensors, running, weight_version)
 
     async def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
         """See `Engine.update_weights_from_disk`."""
-        return await in_own_thread(self.client.admin.update_from_disk, path, running, weight_version)
+        return await run_in_new_thread(self.client.admin.update_from_disk, path, running, weight_version)
 
     async def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
         """See `Engine.sleep`."""
-        await in_own_thread(self.client.admin.set_awake, tags, False, running)
+        await run_in_new_thread(self.client.admin.set_awake, tags, False, running)
 
     async def wake(self, tags: Tags = None) -> None:
         """See `Engine.wake`."""
-        await in_own_thread(self.client.admin.set_awake, tags, True)
+        await run_in_new_thread(self.client.admin.set_awake, tags, True)
 
     async def flush_cache(self) -> None:
         """See `Engine.flush_cache`."""
-        await in_own_thread(self.client.admin.flush_cache)
+        await run_in_new_thread(self.client.admin.flush_cache)
 
     async def tokenize(
         self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]

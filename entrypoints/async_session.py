@@ -6,7 +6,7 @@ from typing import Self, Unpack
 from continuo.entrypoints.arguments import ChatOptions, Messages, Prompt, single_prompt
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_session import BaseSession
-from continuo.entrypoints.own_thread import in_own_thread
+from continuo.entrypoints.threads import run_in_new_thread
 from continuo.managers.outputs import Result
 from continuo.managers.sampling_params import Params
 
@@ -30,7 +30,7 @@ class AsyncSession(BaseSession):
     async def cancel(self) -> Result | None:
         """See `Session.cancel`."""
         await asyncio.sleep(0)  # a turn's task may have been made, and not yet have run
-        return await in_own_thread(self._sessions.cancel(self.id))
+        return await run_in_new_thread(self._sessions.cancel(self.id))
 
     async def end(self) -> None:
         """See `Session.end`."""

@@ -103,7 +103,7 @@ class Ops(Protocol[Matrix]):
         If one part is quantised already then all are, `bits` is 4, and their levels are kept.
         """
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
+    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
         """Packs each member as `pack_matrix` does, for `grouped_mlp`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -134,15 +134,15 @@ class Ops(Protocol[Matrix]):
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
+        matrices: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: AllGather | None = None,
+        all_gather: AllGather | None = None,
     ) -> Tensor:
         """Returns each row's weighted sum of second(activation(first(x))) over its choices, added to any `into`.
 
         `choices` is as `topk_router` gives it. A choice of weight 0 is skipped, and only chosen matrices are read.
-        `join` widens the first products' results, which it gets as [rows, choices * outputs], in no set order.
+        `all_gather` widens the first products' results, which it gets as [rows, choices * outputs], in no set order.
         """
 
     def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:

@@ -52,7 +52,7 @@ class ReferenceOps:
             weight = quantize(weight, bits).restored(weight.shape[1])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PlainMatrix]:
+    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PlainMatrix]:
         return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -98,22 +98,23 @@ class ReferenceOps:
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[MatrixGroup[PlainMatrix], MatrixGroup[PlainMatrix]],
+        matrices: tuple[MatrixGroup[PlainMatrix], MatrixGroup[PlainMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: AllGather | None = None,
+        all_gather: AllGather | None = None,
     ) -> Tensor:
+        first, second = matrices
         chosen = choices[:, ::2]
         weights = choices[:, 1::2]
-        out = x.new_zeros(len(x), len(stacks[1].matrices[0].weight)) if into is None else into
-        pairs = [torch.where((chosen == index) & (weights != 0)) for index in range(stacks[0].size)]
-        hidden = x.new_zeros(*chosen.shape, len(stacks[0].matrices[0].weight))
-        for (rows, slots), first in zip(pairs, stacks[0].matrices, strict=True):
-            hidden[rows, slots] = self.linear(x[rows], first)
-        if join:
-            hidden = torch.unflatten(join(hidden.flatten(1)), 1, (chosen.shape[1], -1))
-        for (rows, slots), second in zip(pairs, stacks[1].matrices, strict=True):
-            out[rows] += weights[rows, slots, None] * self.linear(hidden[rows, slots], second, activation)
+        out = x.new_zeros(len(x), len(second.matrices[0].weight)) if into is None else into
+        pairs = [torch.where((chosen == index) & (weights != 0)) for index in range(first.size)]
+        hidden = x.new_zeros(*chosen.shape, len(first.matrices[0].weight))
+        for (rows, slots), matrix in zip(pairs, first.matrices, strict=True):
+            hidden[rows, slots] = self.linear(x[rows], matrix)
+        if all_gather:
+            hidden = torch.unflatten(all_gather(hidden.flatten(1)), 1, (chosen.shape[1], -1))
+        for (rows, slots), matrix in zip(pairs, second.matrices, strict=True):
+            out[rows] += weights[rows, slots, None] * self.linear(hidden[rows, slots], matrix, activation)
         return out
 
     def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:

@@ -47,7 +47,7 @@ STAGE_COUNTERS = {
     "waiting_seconds_total": "Time that sequences spent in its queue, or waited for it to make room.",
     "compute_seconds_total": "Time in its steps.",
     "transfer_seconds_total": "Time that tensors took to reach it.",
-    "handover_seconds_total": "The same, with the steering and the wait for room.",
+    "handover_seconds_total": "The same, with the control messages and the wait for free blocks.",
     "transfer_bytes_total": "Bytes that it fetched.",
     "transfer_blocks_skipped_total": "KV blocks that were not sent, since it had them.",
     "transfers_total": "Transfers that reached it.",

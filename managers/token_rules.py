@@ -25,25 +25,25 @@ class TokenRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     thinking: ThinkingBudget | None = None
 
 
-class Verdict(NamedTuple):
+class TokenLimits(NamedTuple):
     forced: Sequence[int]  # if there are any, the token is one of them
     banned: Sequence[int]
 
 
-def verdict(rules: TokenRules, token_ids: Sequence[int], prompt_length: int) -> Verdict:
+def token_limits(rules: TokenRules, token_ids: Sequence[int], prompt_length: int) -> TokenLimits:
     """Returns the tokens that the rules force or ban after `token_ids`."""
     length = len(token_ids)
     if rules.thinking and _is_spent(rules.thinking, token_ids, prompt_length):
-        return Verdict([rules.thinking.closing_id], ())
+        return TokenLimits([rules.thinking.closing_id], ())
     if forced := dict(rules.forced_at).get(length):
-        return Verdict(forced, ())
+        return TokenLimits(forced, ())
     banned = [*rules.suppressed, *dict(rules.suppressed_at).get(length, ())]
     for word in rules.bad_words:
         if word[-2] == token_ids[-1] and tuple(token_ids[1 - len(word) :]) == word[:-1]:
             banned.append(word[-1])
     if 0 < rules.no_repeat_ngram_size <= length:
         banned += _repeating(token_ids, rules.no_repeat_ngram_size)
-    return Verdict((), banned)
+    return TokenLimits((), banned)
 
 
 def _is_spent(budget: ThinkingBudget, token_ids: Sequence[int], prompt_length: int) -> bool:

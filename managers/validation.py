@@ -50,7 +50,7 @@ def as_list(name: str, value: Any, wanted: str, most: int | None = None) -> Sequ
     return items
 
 
-def _is_whole(value: object) -> bool:
+def _is_integer(value: object) -> bool:
     if isinstance(value, float):
         return value.is_integer()
     return isinstance(value, Integral) and not isinstance(value, bool)
@@ -64,7 +64,7 @@ class Fields:
 
     def integer(self, name: str, default: int, low: int, high: int | None = None) -> int:
         value = self.values.get(name, default)
-        if not (_is_whole(value) and low <= value and (high is None or value <= high)):
+        if not (_is_integer(value) and low <= value and (high is None or value <= high)):
             bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
             raise _refuse(name, f"an integer {bounds}", value)
         return int(value)
@@ -190,7 +190,7 @@ class Validator:
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
             return list(ids)
         for value in ids:
-            if not (_is_whole(value) and 0 <= value < self._vocab_size):
+            if not (_is_integer(value) and 0 <= value < self._vocab_size):
                 raise _refuse(name, f"made of token ids from 0 to {self._vocab_size - 1}", value)
         return [int(value) for value in ids]
 

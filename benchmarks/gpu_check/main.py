@@ -39,7 +39,7 @@ def unpack_missing_wheels(target: Path) -> None:
 
 
 def run_part(part: str, device: str, scratch: Path, seconds: float) -> list[list[str]]:
-    """Its rows: what was run, the result and the verdict. Those written before a failure are kept."""
+    """Runs a part and returns its rows: what was run, the result and the status. A failure keeps earlier rows."""
     report = scratch / f"{part}.jsonl"
     report.touch()
     paths = [ROOT / "src", ROOT / "testing", scratch / "wheels", *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -78,7 +78,7 @@ def main() -> int:
             with ThreadPoolExecutor() as pool:
                 running = [pool.submit(run_part, part, args.device, Path(folder), seconds) for part in parts]
             rows += [row for future in running for row in future.result()]
-    table = [["Part", "What", "Result", "Verdict"], *rows]
+    table = [["Part", "What", "Result", "Status"], *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     print(f"\nFinished in {time.monotonic() - began:.0f} s, on {args.device}.\n")

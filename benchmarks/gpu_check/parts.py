@@ -23,10 +23,10 @@ class Run:
         self.dtypes = [torch.float16] if self.is_toy else [torch.bfloat16, torch.float16]
         self.settings = {"device": device, "kernels": "triton", "async_scheduling": True}
 
-    def report(self, what: str, result: str, verdict: str = "") -> None:
-        print(what, result, verdict, sep=": ", flush=True)
+    def report(self, what: str, result: str, status: str = "") -> None:
+        print(what, result, status, sep=": ", flush=True)
         with self._report.open("a") as file:
-            print(json.dumps([what, result, verdict]), file=file)
+            print(json.dumps([what, result, status]), file=file)
 
     def report_speed(self, what: str, result: str, met: bool) -> None:
         """The targets are for an H100."""

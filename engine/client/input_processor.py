@@ -96,10 +96,10 @@ class InputProcessor:
                     answer = time.monotonic() - excused_seconds
                 case CheckGrammar(grammar):
                     began = time.monotonic()
-                    verdict = self._check_grammar(grammar)
-                    while not verdict.done():
-                        yield verdict
-                    answer = verdict.result()
+                    check = self._check_grammar(grammar)
+                    while not check.done():
+                        yield check
+                    answer = check.result()
                     # A longer wait than one grammar may take, as for the checker's restart, is not the request's fault.
                     excused_seconds += max(time.monotonic() - began - MAX_GRAMMAR_SECONDS, 0)
 

@@ -26,10 +26,10 @@ def decode_unterminated(data: bytes) -> Image.Image | None:
     try:
         image = _open(data + _FILLERS[0] + trailer)
         pixels = image.tobytes()
-        is_whole = all(_open(data + filler + trailer).tobytes() == pixels for filler in _FILLERS[1:])
+        is_complete = all(_open(data + filler + trailer).tobytes() == pixels for filler in _FILLERS[1:])
     except OSError:
         return None
-    return image if is_whole else None
+    return image if is_complete else None
 
 
 def _open(data: bytes) -> Image.Image:

@@ -77,8 +77,8 @@ class LoadContext:
         )
         if not pairs:
             return Linear(self.ops, matrix)
-        downs = self.ops.pack_stack([[down] for down, _ in pairs])
-        ups = self.ops.pack_stack([[select_rows(up, rows)] for _, up in pairs])
+        downs = self.ops.pack_group([[down] for down, _ in pairs])
+        ups = self.ops.pack_group([[select_rows(up, rows)] for _, up in pairs])
         return Linear(self.ops, matrix, lora=(downs, ups))
 
     def with_all_gather(self, linear: Linear, outputs: int) -> Linear:
@@ -167,7 +167,7 @@ class Loader:
 
     def matrix_group(self, members: list[list[Weight]], modules: Iterable[str]) -> MatrixGroup[Any]:
         """Packs one fused matrix for each expert. `modules` are the names that they may have been read from."""
-        return self.ops.pack_stack(*self._in_one_format(members, modules))
+        return self.ops.pack_group(*self._in_one_format(members, modules))
 
     def table(self, weight: Weight) -> Any:
         """Packs the embedding or the head."""

@@ -15,8 +15,8 @@ from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.uploads import Bucket, Uploads
-from continuo.entrypoints.own_thread import in_own_thread
 from continuo.entrypoints.protocols.bodies import AnyBody, Body, openapi_body
+from continuo.entrypoints.threads import run_in_new_thread
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,9 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
         if upload.num_missing:
             return json_response({"success": True, "missing_buckets": upload.num_missing}, 202)
         running = "abort" if upload.aborts else "drain"
-        update = in_own_thread(engine.client.admin.update_from_staged, upload.staged, running, upload.weight_version)
+        update = run_in_new_thread(
+            engine.client.admin.update_from_staged, upload.staged, running, upload.weight_version
+        )
         return await _reply(engine, update)
 
     @router.post("/release_memory_occupation", openapi_extra=openapi_body(MemoryBody, samples=False))
@@ -99,13 +101,13 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
     async def add_worker(request: Request) -> Response:
         engine, body = await read(request, AddBody)
         with _as_invalid_request():
-            name = await in_own_thread(engine.client.admin.add_worker, body.stage)
+            name = await run_in_new_thread(engine.client.admin.add_worker, body.stage)
         return json_response({"success": True, "name": name})
 
     @router.post("/drain_worker", openapi_extra=openapi_body(DrainBody, samples=False))
     async def drain_worker(request: Request) -> Response:
         engine, body = await read(request, DrainBody)
-        name = await in_own_thread(engine.client.admin.drain_worker, body.name)
+        name = await run_in_new_thread(engine.client.admin.drain_worker, body.name)
         return json_response({"success": True, "name": name})
 
     app.include_router(router)

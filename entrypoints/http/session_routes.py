@@ -11,9 +11,9 @@ from continuo.entrypoints.http.access import owner_of
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
-from continuo.entrypoints.own_thread import in_own_thread
 from continuo.entrypoints.protocols.bodies import Body, openapi_body
 from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, with_fate
+from continuo.entrypoints.threads import run_in_new_thread
 
 
 class OpenBody(Body, kw_only=True):
@@ -94,7 +94,7 @@ async def _abort_turn(sessions: Sessions, session_id: str) -> bool:
     if not turn or turn.is_over:
         return False
     wait_for_end = sessions.cancel(session_id)
-    await in_own_thread(wait_for_end)  # a turn may wait long for its grammar's check
+    await run_in_new_thread(wait_for_end)  # a turn may wait long for its grammar's check
     return True
 
 

@@ -149,7 +149,7 @@ class _PluginGeneration(Generation):
         self.totals = _PluginTotals(self.request_id)
         self._replies = replies
         self._unread: list[TextDelta | Vector] = []
-        self._has_news = asyncio.Event()  # a reply is unread, or the reader has ended
+        self._is_readable = asyncio.Event()  # a reply is unread, or the reader has ended
         self._has_room = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
         self._is_aborted = False
@@ -158,18 +158,18 @@ class _PluginGeneration(Generation):
     async def start(self, streams: bool) -> None:
         """Waits for the first reply, since only the plugin can say whether it refuses the request."""
         self._reader = asyncio.create_task(self._read())
-        self._reader.add_done_callback(lambda _: self._has_news.set())
+        self._reader.add_done_callback(lambda _: self._is_readable.set())
         if self._is_aborted:
             self._reader.cancel()
-        await self._has_news.wait()
+        await self._is_readable.wait()
         if self._error and not self._unread:
             raise self._error
 
     async def next_deltas(self) -> list[Delta]:
         assert self._reader
         while self._unread or not self._reader.done():
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._is_readable.wait()
+            self._is_readable.clear()
             replies = self._unread
             self._unread = []
             self._has_room.set()
@@ -192,7 +192,7 @@ class _PluginGeneration(Generation):
             async with contextlib.aclosing(self._replies):
                 async for reply in self._replies:
                     self._unread.append(reply)
-                    self._has_news.set()
+                    self._is_readable.set()
                     if len(self._unread) >= _MAX_READ_AHEAD:
                         self._has_room.clear()
                         await self._has_room.wait()

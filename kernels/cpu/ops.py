@@ -91,7 +91,7 @@ class CpuOps:
             self._arena.take_back_last()
         return matrix
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PanelMatrix]:
+    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PanelMatrix]:
         return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -152,12 +152,12 @@ class CpuOps:
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[MatrixGroup[PanelMatrix], MatrixGroup[PanelMatrix]],
+        matrices: tuple[MatrixGroup[PanelMatrix], MatrixGroup[PanelMatrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: AllGather | None = None,
+        all_gather: AllGather | None = None,
     ) -> Tensor:
-        first, second = stacks
+        first, second = matrices
         count = choices.shape[1] // 2
         width = second.matrices[0].outputs
         shared: dict[str, Any] = {
@@ -167,10 +167,10 @@ class CpuOps:
             "activation": _activation_args(activation),
             "adds_to_out": into is not None,
         }
-        if not join:
+        if not all_gather:
             return self._rowwise("grouped_mlp", x, width, into, first=first, second=second, **shared)
         hidden_width = count * first.matrices[0].outputs
-        hidden = join(self._rowwise("grouped_mlp", x, hidden_width, first=first, second=None, **shared))
+        hidden = all_gather(self._rowwise("grouped_mlp", x, hidden_width, first=first, second=None, **shared))
         return self._rowwise("grouped_mlp", hidden, width, into, first=None, second=second, **shared)
 
     def on_host(self, x: Tensor, width: int, work: HostWork) -> Tensor:

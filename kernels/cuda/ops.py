@@ -62,7 +62,7 @@ class TritonOps:
             piece.copy_(as_floats(part))
         return PlainMatrix(weight, bias)
 
-    def pack_stack(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
+    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
         return MatrixGroup((self.pack_matrix([part for parts in members for part in parts], bits=bits),), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -111,23 +111,24 @@ class TritonOps:
         self,
         x: Tensor,
         choices: Tensor,
-        stacks: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
+        matrices: tuple[MatrixGroup[Matrix], MatrixGroup[Matrix]],
         activation: Activation | None = None,
         into: Tensor | None = None,
-        join: AllGather | None = None,
+        all_gather: AllGather | None = None,
     ) -> Tensor:
         count = choices.shape[1] // 2
-        size = stacks[0].size
+        first, second = matrices
+        size = first.size
         pairs = x.new_empty((size, len(x)), dtype=torch.int32)
         counts = x.new_empty(size, dtype=torch.int32)
         options = {"COUNT": count, "BLOCK": _BLOCK, "launch_pdl": starts_early()}
         experts.group_pairs[(size,)](choices, pairs, counts, len(x), **options)
         groups = experts.Groups(pairs, counts, len(x) * count)
-        hidden = self._product(x, stacks[0].matrices[0], None, groups)
-        if join:
-            joined = join(hidden.view(len(x), count * hidden.shape[1]))
-            hidden = joined.view(len(hidden), joined.shape[1] // count)
-        results = self._product(hidden, stacks[1].matrices[0], activation, groups)
+        hidden = self._product(x, first.matrices[0], None, groups)
+        if all_gather:
+            gathered = all_gather(hidden.view(len(x), count * hidden.shape[1]))
+            hidden = gathered.view(len(hidden), gathered.shape[1] // count)
+        results = self._product(hidden, second.matrices[0], activation, groups)
         out = self._empty(len(x), results.shape[1]) if into is None else into
         experts.add_choices[_blocks(out)](results, choices, out, ADDS=into is not None, WIDTH=out.shape[1], **options)
         return out

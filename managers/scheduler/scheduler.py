@@ -251,8 +251,8 @@ class Scheduler:
         """Returns whether one of `rows` is computing this block of the sequence. Waiting computes a prefix once."""
         batch = self._batch
         is_at_block = batch.num_computed_tokens[rows] // BLOCK_SIZE == index
-        will_fill_it = batch.admitted_length[rows] // BLOCK_SIZE > index
-        candidates = rows[is_at_block & will_fill_it].tolist()
+        will_fill_block = batch.admitted_length[rows] // BLOCK_SIZE > index
+        candidates = rows[is_at_block & will_fill_block].tolist()
         digest = sequence.block_hashes(index + 1)[index]
         return any(batch.by_row[row].block_hashes(index + 1)[index] == digest for row in candidates)
 

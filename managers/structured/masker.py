@@ -16,7 +16,7 @@ from continuo.managers.messages import Finish, Request
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.sequence import Sequence
 from continuo.managers.scheduler.step import Step, TokenMasks
-from continuo.managers.token_rules import Verdict, verdict
+from continuo.managers.token_rules import TokenLimits, token_limits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -38,7 +38,7 @@ class _MaskedEntry(NamedTuple):
     entry: int  # its index in the step
     sequence: Sequence
     matcher: "LLMatcher | None"  # having read all that comes before this entry's token
-    ruling: Verdict | None
+    limits: TokenLimits | None
 
 
 class GrammarMasker:
@@ -74,12 +74,12 @@ class GrammarMasker:
         matchers = [(item.matcher, row) for row, item in enumerate(masked) if item.matcher is not None]
         if matchers:
             self._fill_masks(matchers, bits)
-        for mask, (entry, sequence, matcher, ruling) in zip(bits, masked, strict=True):
+        for mask, (entry, sequence, matcher, limits) in zip(bits, masked, strict=True):
             allowed = self._constraints[sequence.id].allowed
             if allowed is not None:
                 mask &= allowed
-            if ruling:
-                _narrow(mask, self._bits(ruling.forced) if ruling.forced else ~self._bits(ruling.banned))
+            if limits:
+                _narrow(mask, self._bits(limits.forced) if limits.forced else ~self._bits(limits.banned))
             sampling = sequence.sampling
             num_output_tokens = step.starts[entry] + step.counts[entry] - sequence.prompt_length
             if num_output_tokens < sampling.min_tokens or sampling.prolongs_grammar:
@@ -117,9 +117,9 @@ class GrammarMasker:
             elif matcher is not None and constraint.num_matched_tokens < len(sequence.token_ids):
                 matcher.consume_tokens(sequence.token_ids[constraint.num_matched_tokens :].tolist())
                 constraint.num_matched_tokens = len(sequence.token_ids)
-            ruling = _apply_rules(step, entry, sequence)
-            if matcher is not None or constraint.allowed is not None or ruling:
-                masked.append(_MaskedEntry(entry, sequence, matcher, ruling))
+            limits = _apply_rules(step, entry, sequence)
+            if matcher is not None or constraint.allowed is not None or limits:
+                masked.append(_MaskedEntry(entry, sequence, matcher, limits))
         return masked
 
     def _bits(self, token_ids: Collection[int]) -> Bits:
@@ -137,7 +137,7 @@ def _narrow(mask: Bits, wanted: Bits) -> None:
         mask[:] = narrowed
 
 
-def _apply_rules(step: Step, entry: int, sequence: Sequence) -> Verdict | None:
+def _apply_rules(step: Step, entry: int, sequence: Sequence) -> TokenLimits | None:
     """Returns the tokens that a sequence's rules force or ban at this entry, if there are any."""
     rules = sequence.sampling.rules
     if rules is None:
@@ -146,5 +146,5 @@ def _apply_rules(step: Step, entry: int, sequence: Sequence) -> Verdict | None:
     if step.drafts is not None and step.drafts[entry] >= 0:
         num_drafts = step.starts[entry] + 1 - len(token_ids)
         token_ids = token_ids + array("i", step.drafts[entry + 1 - num_drafts : entry + 1].tolist())
-    ruling = verdict(rules, token_ids, sequence.prompt_length)
-    return ruling if ruling.forced or ruling.banned else None
+    limits = token_limits(rules, token_ids, sequence.prompt_length)
+    return limits if limits.forced or limits.banned else None

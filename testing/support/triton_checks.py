@@ -112,10 +112,10 @@ def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, i
     """One expert has more than a tile of rows. A row has the same bits alone."""
     ops = new_ops(device, dtype, deterministic=True, processors=processors)
     x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
-    stacks, plain = (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE))
-    whole = ops.grouped_mlp(x.to(device), choices.to(device), stacks, Activation())
+    groups, plain = (tuple(backend.pack_group(group, bits) for group in members) for backend in (ops, REFERENCE))
+    whole = ops.grouped_mlp(x.to(device), choices.to(device), groups, Activation())
     assert_near(whole, REFERENCE.grouped_mlp(x.float(), choices, plain, Activation()), dtype, roundings=3)
-    few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), stacks, Activation())
+    few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), groups, Activation())
     assert torch.equal(ops.grouped_mlp(*few), whole[5:7])
     added = new_ops(device, dtype, processors=processors).grouped_mlp(*few, into=whole[:2].clone())
     assert_near(added, (whole[:2].float() + whole[5:7].float()).cpu(), dtype, roundings=3)

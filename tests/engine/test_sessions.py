@@ -147,13 +147,15 @@ def test_a_later_turn_can_bring_a_tool_where_the_template_lists_them_last(tiny):
 
 
 def test_requests_that_wait_for_a_grammars_check_hold_no_thread(tiny, monkeypatch):
-    verdict = Future()
+    grammar_check = Future()
     asked = []
 
     async def main():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         async with AsyncEngine(tiny, orchestrator="inline") as engine:
-            monkeypatch.setattr(engine.client.tokenizer, "_check_grammar", lambda text: asked.append(text) or verdict)
+            monkeypatch.setattr(
+                engine.client.tokenizer, "_check_grammar", lambda text: asked.append(text) or grammar_check
+            )
             stopped = engine.session()
             dropped = engine.session()
             calls = [caller.generate("the", {"regex": "ok"}) for caller in (engine, stopped, dropped)]
@@ -168,7 +170,7 @@ def test_requests_that_wait_for_a_grammars_check_hold_no_thread(tiny, monkeypatc
                 assert plain.prompt_token_ids == [5]  # the dropped turn left no trace
                 assert not waiting.done()
             finally:
-                verdict.set_result("")
+                grammar_check.set_result("")
             assert (await waiting)[0].text == "ok"
             assert await stopping == await stopped_turn
 

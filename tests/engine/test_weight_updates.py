@@ -207,9 +207,9 @@ def test_a_trainer_may_write_over_the_first_checkpoint(tiny_copy, tmp_path, monk
     with inline(tiny_copy) as engine:
         shutil.copy(changed / "model.safetensors", tiny_copy)
         engine.sleep()
-        for needs_it in (engine.wake, lambda: engine.update_weights({NORM: tensors[NORM]})):
+        for read_old_weights in (engine.wake, lambda: engine.update_weights({NORM: tensors[NORM]})):
             with pytest.raises(ValueError, match="have changed since they were loaded"):
-                needs_it()
+                read_old_weights()
         engine.update_weights(tensors)  # all of them, so the folder is no longer read
         shutil.rmtree(tiny_copy)
         engine.update_weights({NORM: tensors[NORM]})

@@ -11,7 +11,7 @@ from support.templates import TOOLS
 ASK = [{"role": "user", "content": "Weather?"}]
 PLAIN = {"model": "agent", "thinking": {"type": "disabled"}}
 SEEDED = {"extra_body": {"seed": 2}}
-OWN_TOOLS = [{"name": tool["function"]["name"], "input_schema": tool["function"]["parameters"]} for tool in TOOLS]
+ANTHROPIC_TOOLS = [{"name": tool["function"]["name"], "input_schema": tool["function"]["parameters"]} for tool in TOOLS]
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
 
@@ -49,17 +49,17 @@ def test_text_stop_sequences_and_counting(messages):
 
 
 def test_a_tool_round_trip(messages, agent):
-    asked = both_ways(messages, messages=ASK, tools=OWN_TOOLS, tool_choice={"type": "any"}, max_tokens=600)
+    asked = both_ways(messages, messages=ASK, tools=ANTHROPIC_TOOLS, tool_choice={"type": "any"}, max_tokens=600)
     assert {block.type for block in asked.content} == {"tool_use"}
     assert asked.stop_reason == "tool_use"
     results = [{"type": "tool_result", "tool_use_id": block.id, "content": "Sunny"} for block in asked.content]
     history = [*ASK, {"role": "assistant", "content": asked.content}, {"role": "user", "content": results}]
-    answer = both_ways(messages, messages=history, tools=OWN_TOOLS, max_tokens=8)
+    answer = both_ways(messages, messages=history, tools=ANTHROPIC_TOOLS, max_tokens=8)
     calls = [{"id": block.id, "function": {"name": block.name, "arguments": block.input}} for block in asked.content]
     same = [*ASK, {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "Sunny"}] * len(calls)]
     tools = [
         {"type": "function", "function": {"name": tool["name"], "parameters": tool["input_schema"]}}
-        for tool in OWN_TOOLS
+        for tool in ANTHROPIC_TOOLS
     ]
     chat = {"messages": same, "tools": tools, "max_tokens": 8, "seed": 2, "reasoning_effort": "none"}
     expected = agent.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"]
@@ -67,7 +67,7 @@ def test_a_tool_round_trip(messages, agent):
 
 
 def test_a_cut_call_still_has_an_object(messages):
-    options = {"messages": ASK, "tools": OWN_TOOLS, "tool_choice": {"type": "tool", "name": "get_weather"}}
+    options = {"messages": ASK, "tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "tool", "name": "get_weather"}}
     whole = both_ways(messages, max_tokens=200, **options)
     cut = both_ways(messages, max_tokens=whole.usage.output_tokens - 12, **options)
     assert cut.stop_reason == "max_tokens"
@@ -92,7 +92,7 @@ def test_what_claude_code_sends(agent_server, agent):
             {"type": "text", "text": "Be."},
         ]
         turns = [*ASK, {"role": "system", "content": "the lazy dog " * 20}, *ASK]
-        tools = [*OWN_TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
+        tools = [*ANTHROPIC_TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
         body = {"system": system, "messages": turns, "tools": tools, "max_tokens": 32000, "stop_sequences": ["e"]}
         return agent.post("/v1/messages?beta=true", json=body | {"metadata": {"user_id": "u"}, "seed": 1}).json()
 

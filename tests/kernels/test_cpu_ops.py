@@ -144,23 +144,23 @@ def test_route(ops, renormalizes):
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
     x = x.float()
-    stacks, plain = (tuple(backend.pack_stack(group, bits) for group in members) for backend in (ops, REFERENCE))
-    whole = ops.grouped_mlp(x, choices, stacks, Activation())
+    groups, plain = (tuple(backend.pack_group(group, bits) for group in members) for backend in (ops, REFERENCE))
+    whole = ops.grouped_mlp(x, choices, groups, Activation())
     expected = REFERENCE.grouped_mlp(x, choices, plain, Activation())
     assert (whole - expected).norm() < (0.03 if bits else 1e-6) * expected.norm()
     for other in (ops, CpuOps(torch.float32, 1, isa)):
         for rows in (0, 1, 2, 17):
             assert torch.equal(
-                other.grouped_mlp(x[3 : 3 + rows], choices[3 : 3 + rows], stacks, Activation()), whole[3 : 3 + rows]
+                other.grouped_mlp(x[3 : 3 + rows], choices[3 : 3 + rows], groups, Activation()), whole[3 : 3 + rows]
             )
-    assert_close(ops.grouped_mlp(x, choices, stacks, Activation(), into=x.clone()), x + whole)
+    assert_close(ops.grouped_mlp(x, choices, groups, Activation(), into=x.clone()), x + whole)
 
 
 def test_only_the_chosen_experts_are_read(ops):
     x, _, members = random_mixture(2, 3, 1, 32, 32)
     for first_or_second in members:
         first_or_second[0][0].fill_(torch.nan)
-    out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_stack, members)), Activation())
+    out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_group, members)), Activation())
     assert out[0].isfinite().all()
     assert not out[1].any()
 

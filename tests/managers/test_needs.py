@@ -120,10 +120,10 @@ def test_a_checkers_restart_does_not_use_up_the_searchs_time(model, tokenizer, m
 
 
 def test_a_failed_checker_is_no_fault_of_the_request(model, tokenizer):
-    verdict = Future()
-    work = input_processor(model, tokenizer, LIMIT, lambda grammar: verdict).prepare(["Hi"], [{"regex": "a"}])
-    assert next(work) is verdict
-    verdict.set_exception(EngineError("the engine is closed"))
+    grammar_check = Future()
+    work = input_processor(model, tokenizer, LIMIT, lambda grammar: grammar_check).prepare(["Hi"], [{"regex": "a"}])
+    assert next(work) is grammar_check
+    grammar_check.set_exception(EngineError("the engine is closed"))
     with pytest.raises(EngineError, match="closed"):
         next(work)
 

@@ -48,7 +48,7 @@ class AdapterHeads:
         # `grouped_mlp` runs two products, so the first passes its input on.
         identity = torch.eye(base.weight.shape[1], dtype=base.weight.dtype)
         matrices = [[select_rows(head.weight, rows)] for head in kept]
-        self._matrices = (ops.pack_stack([[identity]] * len(kept)), ops.pack_stack(matrices))
+        self._matrices = (ops.pack_group([[identity]] * len(kept)), ops.pack_group(matrices))
         has_head = torch.tensor([False, *(head is not None for head in heads)])
         indices = (has_head.cumsum(0) - 1).clamp(min=0)
         self._choices = torch.stack([indices, has_head], 1).to(ops.device, torch.float32)  # by an adapter's number

@@ -46,7 +46,7 @@ class MoE:
         if routes:
             routes.record(ops, self._moe_index, choices)
         all_gather = self._all_gather_gate_up if self._tp.size > 1 else None
-        out = ops.grouped_mlp(x, choices, self._matrices, self._activation, join=all_gather)
+        out = ops.grouped_mlp(x, choices, self._matrices, self._activation, all_gather=all_gather)
         return self._tp.all_gather(ops, out, x.shape[1])
 
     def _all_gather_gate_up(self, gate_up: Tensor) -> Tensor:

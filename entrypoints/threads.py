@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def in_own_thread(work: Callable[..., T], *arguments: Any) -> T:
+async def run_in_new_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Runs `work` on a new thread. In the small default pool it could hold up the very requests that it waits for."""
     pool = ThreadPoolExecutor(1, "continuo-control")
     try:
