@@ -32,7 +32,7 @@ def tokens_per_second(server, name, turn):
 
 
 def race(commands, workloads, rounds):
-    """For each workload: our median rate, the peer's, and the median of the rounds' ratios."""
+    """Returns, for each workload, our median rate, the peer's, and the median of the rounds' ratios."""
     rates = {name: ([], []) for name in workloads}
     for turn in range(rounds):
         for side, command in enumerate(commands):

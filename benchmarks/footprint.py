@@ -1,4 +1,4 @@
-"""Start-up time, memory, and how the engine bears a long queue or a long prompt.
+"""Measures start-up time, memory, and how the engine bears a long queue or a long prompt.
 
 python benchmarks/footprint.py [FLAGS OF continuo serve]
 """

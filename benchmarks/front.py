@@ -30,7 +30,7 @@ SETTINGS += f" --max-model-len 1024 --kv-cache-tokens {SEQUENCES * 1024} --log-l
 
 
 async def client(port, streams, rng):
-    """It reads bytes and parses none, so as to leave the cores to the server."""
+    """Sends requests until it is cancelled. It parses no reply, so as to leave the cores to the server."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         while True:

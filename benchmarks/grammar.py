@@ -1,4 +1,4 @@
-"""What a JSON schema costs in batch throughput: python benchmarks/grammar.py
+"""Measures what a JSON schema costs in batch throughput: python benchmarks/grammar.py
 
 Each round runs 32 chats, 16 at a time, over ten varied schemas. The same prompts also run with no schema, held to the
 same output lengths. Where each schema is new, compiling it counts.
@@ -32,7 +32,7 @@ def timed(engine, params):
 
 
 def one_round(engine, seed, all_new):
-    """Seconds without schemas, seconds with them, and the tokens that each made."""
+    """Returns the seconds without schemas, seconds with them, and the tokens that each made."""
     schemas = [SCHEMAS[index % len(SCHEMAS)] for index in range(REQUESTS)]
     if all_new:
         schemas = [schema | {"title": f"{seed} {index}"} for index, schema in enumerate(schemas)]

@@ -1,4 +1,4 @@
-"""Perplexity with 16-bit, int8 and int4 weights: python benchmarks/perplexity.py TEXT_FILE
+"""Measures perplexity with 16-bit, int8 and int4 weights: python benchmarks/perplexity.py TEXT_FILE
 
 The method is llama-perplexity's, so the two can be compared on one file: the text is cut into windows of 512
 tokens, and the second half of each is scored.

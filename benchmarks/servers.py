@@ -34,7 +34,7 @@ def continuo_command(model: str, *flags: str) -> str:
 
 @contextlib.contextmanager
 def launched(command: str) -> Iterator[Running]:
-    """`{port}` in the command is filled in."""
+    """Starts a server, and yields it once it answers. `{port}` in the command is filled in."""
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
     arguments = [word.replace("{port}", str(port)) for word in shlex.split(command)]
@@ -73,7 +73,7 @@ def server_info(port: int) -> dict:
 
 
 def wait_until_idle(port: int) -> None:
-    """Every table of sequences, in every process, must empty, and every KV block and slot be free."""
+    """Waits until every process's table of sequences is empty, and every KV block and slot is free."""
     deadline = time.monotonic() + 30
     while _holds_work(info := server_info(port)):
         if time.monotonic() > deadline:

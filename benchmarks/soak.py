@@ -1,4 +1,4 @@
-"""Many requests at once, for long, on a tiny model: memory must stay flat, and nothing may be held at the end."""
+"""Sends a tiny model many requests for a long time: memory must stay flat, and nothing may be held at the end."""
 
 import argparse
 import asyncio
@@ -39,7 +39,7 @@ async def ask(port, seed):
 
 
 async def soak(server, requests, concurrency):
-    """Resident memory after each tenth of the requests."""
+    """Sends the requests, and returns the resident memory after each tenth of them."""
     parent = psutil.Process(server.pid)
     seeds = iter(range(1, requests + 1))
     sizes = []

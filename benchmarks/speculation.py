@@ -1,4 +1,4 @@
-"""One request at a time, with speculation and without: python benchmarks/speculation.py
+"""Times one request at a time, with speculation and without: python benchmarks/speculation.py
 
 Two engines take turns on the same requests, and their tokens must be equal.
 """
@@ -31,7 +31,7 @@ def chat(text):
 
 
 def edits():
-    """Real code, to be given back with one change."""
+    """Yields requests to repeat real code with one change."""
     for function, old in ((statistics.median, "data"), (statistics.fmean, "total"), (random.Random.triangular, "low")):
         code = inspect.getsource(function)
         request = f"```python\n{code}```\nRename `{old}` to `value` in this code. Reply with the whole code."
@@ -43,7 +43,7 @@ def questions(temperature):
 
 
 def noise(turns, temperature=8.0):
-    """A flat draw from 30 tokens: pairs recur, so drafts are on offer all along, and next to none is right."""
+    """Returns requests that draw evenly from 30 tokens, so that drafts are always on offer and hardly ever right."""
     bias = dict.fromkeys(range(1000, 1030), 100)
     params = {"temperature": temperature, "top_k": 30, "logit_bias": bias, "max_tokens": 128, "ignore_eos": True}
     return [(random.Random(turn).choices(list(bias), k=200), params | {"seed": turn}) for turn in range(turns)]

@@ -18,12 +18,12 @@ HONOURED = Fate("honoured")
 
 
 def no_effect(reason: str) -> Fate:
-    """`reason` says why no value can change an answer."""
+    """Returns the fate of a key that is accepted and ignored. `reason` says why no value can change an answer."""
     return Fate("no effect", reason)
 
 
 def refused(reason: str = "", unless: tuple[Any, ...] = ()) -> Fate:
-    """`reason` is shown to the user, so it says what to do instead."""
+    """Returns the fate of a key that is refused. The user sees `reason`, so it says what to do instead."""
     return Fate("refused", reason, unless)
 
 

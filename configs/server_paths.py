@@ -52,7 +52,7 @@ def _split(message: str) -> tuple[str, list[str]]:
 
 
 def _is_path(text: str) -> bool:
-    """Whether a match is a file path, and not a route or one word between slashes, as in a grammar."""
+    """Returns whether a match is a file path, and not a route or one word between slashes, as in a grammar."""
     if not text.startswith("/"):
         return True
     first, _, rest = text[1:].partition("/")

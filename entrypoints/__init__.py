@@ -1,1 +1,1 @@
-"""What users call."""
+"""The ways in for users: the Python API, the command line, and the HTTP and gRPC servers."""

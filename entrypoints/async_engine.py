@@ -35,7 +35,7 @@ class AsyncEngine(BaseEngine):
         *,
         use_tqdm: bool = True,
     ) -> list[Result]:
-        """See `Engine.generate`."""
+        """Completes one prompt or many, as `Engine.generate` does."""
         return await AsyncStream(self, prompt_list(prompts), sampling_params)._results(use_tqdm)
 
     async def chat(
@@ -46,7 +46,7 @@ class AsyncEngine(BaseEngine):
         use_tqdm: bool = True,
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
-        """See `Engine.chat`."""
+        """Answers one conversation or many, as `Engine.chat` does."""
         conversations = conversation_list(messages, options)
         return await AsyncStream(self, conversations, sampling_params)._results(use_tqdm)
 
@@ -56,7 +56,7 @@ class AsyncEngine(BaseEngine):
         sampling_params: Params = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncStream:
-        """See `Engine.stream`; read it with `async for`."""
+        """Returns a stream of one output, as `Engine.stream` does. Read it with `async for`."""
         prompt = single_prompt(prompt, options)
         return AsyncStream(self, [prompt], sampling_params)
 
@@ -67,7 +67,7 @@ class AsyncEngine(BaseEngine):
         use_tqdm: bool = True,
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
-        """See `Engine.embed`."""
+        """Returns a vector for each text, as `Engine.embed` does."""
         embedder = Embedder(self.client.shape, prompt_list(prompts), options)
         stream = AsyncStream(self, embedder.inputs, embedder.params)
         await stream._results(use_tqdm)
@@ -81,56 +81,56 @@ class AsyncEngine(BaseEngine):
         use_tqdm: bool = True,
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
-        """See `Engine.rerank`."""
+        """Scores each document against the query, as `Engine.rerank` does."""
         reranker = Reranker(self.client.shape, query, documents, options)
         stream = AsyncStream(self, reranker.inputs, reranker.params)
         await stream._results(use_tqdm)
         return reranker.rankings(stream.handle.collector)
 
     def session(self, session_id: str | None = None, *, timeout: float | None = None) -> AsyncSession:
-        """See `Engine.session`."""
+        """Opens a session, as `Engine.session` does."""
         return AsyncSession(self, session_id, timeout)
 
     async def update_weights(
         self, named_tensors: Any, *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
-        """See `Engine.update_weights`. The tensors are read on another thread."""
+        """Replaces some or all weights, as `Engine.update_weights` does. The tensors are read on another thread."""
         return await run_in_new_thread(self.client.admin.update_from_tensors, named_tensors, running, weight_version)
 
     async def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "drain", weight_version: WeightVersion | None = None
     ) -> WeightVersion:
-        """See `Engine.update_weights_from_disk`."""
+        """Replaces all weights with a checkpoint's, as `Engine.update_weights_from_disk` does."""
         return await run_in_new_thread(self.client.admin.update_from_disk, path, running, weight_version)
 
     async def sleep(self, tags: Tags = None, *, running: Running = "drain") -> None:
-        """See `Engine.sleep`."""
+        """Frees the memory of the weights or the KV cache, as `Engine.sleep` does."""
         await run_in_new_thread(self.client.admin.set_awake, tags, False, running)
 
     async def wake(self, tags: Tags = None) -> None:
-        """See `Engine.wake`."""
+        """Takes back the memory that `sleep` freed, as `Engine.wake` does."""
         await run_in_new_thread(self.client.admin.set_awake, tags, True)
 
     async def flush_cache(self) -> None:
-        """See `Engine.flush_cache`."""
+        """Empties the prefix cache, as `Engine.flush_cache` does."""
         await run_in_new_thread(self.client.admin.flush_cache)
 
     async def tokenize(
         self, prompt: str | Messages, *, lora: str | None = None, **options: Unpack[ChatOptions]
     ) -> list[int]:
-        """See `Engine.tokenize`."""
+        """Returns a prompt's token ids, as `Engine.tokenize` does."""
         return await asyncio.to_thread(self.client.tokenizer.tokenize, single_prompt(prompt, options), model=lora)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        """See `Engine.detokenize`."""
+        """Returns the text of token ids, as `Engine.detokenize` does."""
         return await asyncio.to_thread(self.client.tokenizer.detokenize, token_ids)
 
     async def abort(self, request_id: str | None = None) -> None:
-        """See `Engine.abort`."""
+        """Stops one call or every call, as `Engine.abort` does."""
         self.client.abort(request_id)
 
     async def close(self) -> None:
-        """See `Engine.close`."""
+        """Frees the model and stops the child processes, as `Engine.close` does."""
         await asyncio.to_thread(self.client.close)
 
     async def __aenter__(self) -> Self:

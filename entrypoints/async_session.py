@@ -17,23 +17,23 @@ class AsyncSession(BaseSession):
     async def generate(
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> Result:
-        """See `Session.generate`."""
+        """Runs one turn, as `Session.generate` does."""
         (result,) = await self.stream(prompt, sampling_params, **options)._results(use_tqdm=False)
         return result
 
     def stream(
         self, prompt: Prompt | Messages | None = None, sampling_params: Params = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream:
-        """See `Session.stream`; read it with `async for`."""
+        """Runs one turn as a stream, as `Session.stream` does. Read it with `async for`."""
         return AsyncStream(self._engine, [single_prompt(prompt, options)], sampling_params, self.id)
 
     async def cancel(self) -> Result | None:
-        """See `Session.cancel`."""
+        """Stops the latest turn and returns its output, as `Session.cancel` does."""
         await asyncio.sleep(0)  # a turn's task may have been made, and not yet have run
         return await run_in_new_thread(self._sessions.cancel(self.id))
 
     async def end(self) -> None:
-        """See `Session.end`."""
+        """Closes the session, as `Session.end` does."""
         self._end()
 
     async def __aenter__(self) -> Self:

@@ -22,12 +22,12 @@ ROLLOUTS = 8  # for each prompt
 
 
 def reward(output):
-    """1 for an answer that ends by itself at the wanted length, and less the further it is from that."""
+    """Returns 1 for an answer that ends by itself at the wanted length, and less the further it is from that."""
     return max(0.0, 1 - abs(len(output.token_ids) - WANTED_TOKENS) / (MOST_TOKENS - WANTED_TOKENS + 1))
 
 
 def token_logprobs(model, result):
-    """[rollouts, tokens] of the sampled tokens, with gradients, and a mask of the real ones."""
+    """Returns the logprobs of the sampled tokens as [rollouts, tokens], with gradients, and a mask of the real ones."""
     prompt = result.prompt_token_ids
     longest = max(len(output.token_ids) for output in result.outputs)
     ids = torch.tensor(
@@ -39,7 +39,7 @@ def token_logprobs(model, result):
 
 
 def train(model, optimizer, results):
-    """One step. Returns the largest gap between the engine's logprobs and the trainer's."""
+    """Takes one training step. Returns the largest gap between the engine's logprobs and the trainer's."""
     gap = 0.0
     for result in results:
         rewards = torch.tensor([reward(output) for output in result.outputs])

@@ -11,19 +11,19 @@ T = TypeVar("T")
 
 
 class CheckGrammar(NamedTuple):
-    """The answer is why the grammar does not compile, or "" if it does."""
+    """Asks for a grammar to be compiled. The answer is why the grammar does not compile, or "" if it does."""
 
     grammar: str
 
 
 class ReadImage(NamedTuple):
-    """The answer is an `ImageFile`, or a string that says why the image cannot be used."""
+    """Asks for an image. The answer is an `ImageFile`, or a string that says why the image cannot be used."""
 
     source: Any  # a URL or a PIL image, unchecked
 
 
 class ReadClock(NamedTuple):
-    """The answer is a monotonic time in seconds, which bounds a long search."""
+    """Asks for a monotonic time in seconds, which bounds a long search."""
 
 
 class ImageFile(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernels against the reference ops, and whole models against transformers."""
+"""Checks the kernels against the reference ops, and whole models against transformers."""
 
 import logging.handlers
 import random
@@ -30,7 +30,7 @@ def kernels(run):
 
 
 def large_products(device, dtype, bits):
-    """These sizes reach every tile. With --deterministic, the tiles must agree to the bit."""
+    """Checks matrix products at sizes that reach every tile. With --deterministic, the tiles must agree to the bit."""
     usual, exact = (new_ops(device, dtype, deterministic, processors=132) for deterministic in (False, True))
     for outputs, inputs in ((1024, 3072), (6144, 1024), (28672, 4096)):
         weight, x = (torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (outputs, 2100))
@@ -84,7 +84,7 @@ def generate(run, folder, copies=1, **settings):
 
 
 def match_transformers(run, folder, dtype, settings):
-    """The oracle is transformers in float32. Its own error in 16 bits sets the scale for ours."""
+    """Compares logprobs with transformers' in float32. Its own error in 16 bits sets the scale for ours."""
     from support.engines import largest_logprob_error, load_oracle, oracle_logprobs
 
     results = generate(run, folder, max_num_batched_tokens=256 * settings.get("copies", 1), **settings)
@@ -108,7 +108,7 @@ def same_bits_in_any_batch(run, folder):
 
 
 def same_bits_at_full_size(run):
-    """Kernels overlap most in a graph, so a race between them would show here too."""
+    """Checks batch invariance at a real size. Kernels overlap most in a graph, so a race would show here too."""
     from speed import batch_jobs, dummy_engine
 
     from support.engines import answers
@@ -125,7 +125,7 @@ def same_bits_at_full_size(run):
 
 
 def grammars_and_scores(run, folder):
-    """Masks are built while the forward pass runs, and a prompt's scores are its generation's own."""
+    """Checks masks, which are built during the forward pass, and that a prompt's scores equal its generation's."""
     from support.engines import inline
 
     pattern = r"[a-f]{3}-[0-9]{4}"

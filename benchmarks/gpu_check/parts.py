@@ -29,7 +29,7 @@ class Run:
             print(json.dumps([what, result, status]), file=file)
 
     def report_speed(self, what: str, result: str, met: bool) -> None:
-        """The targets are for an H100."""
+        """Reports a speed, and judges it only on an H100, which the targets are for."""
         judged = not self.is_toy and "H100" in torch.cuda.get_device_name()
         self.report(what, result, ("met" if met else "MISSED") if judged else "no target here")
 

@@ -1,4 +1,4 @@
-"""Speed on random weights in the shapes of real models."""
+"""Measures speed on random weights in the shapes of real models."""
 
 import json
 import random
@@ -23,7 +23,7 @@ def dummy_engine(run, shape, **settings):
 
 
 def batch_jobs(run, seed):
-    """Prompts and output lengths."""
+    """Returns prompts and output lengths."""
     rng = random.Random(seed)
     count, least, most, vocab = (2, 2, 4, 256) if run.is_toy else (256, 100, 1024, 10_000)
     return [(rng.choices(range(vocab), k=rng.randint(least, most)), rng.randint(least, most)) for _ in range(count)]
@@ -57,7 +57,7 @@ def throughput(run):
 
 
 def transformers(run):
-    """The first requests of the same work, as one padded batch. With all of them its cache would not fit."""
+    """Times transformers on the first requests, as one padded batch. With all of them its cache would not fit."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(**shapes.transformers_config(TOY if run.is_toy else shapes.QWEN3_0_6B))
@@ -78,7 +78,7 @@ def transformers(run):
 
 
 def copy_bandwidth(run):
-    """Bytes read and written a second."""
+    """Returns the bytes read and written a second."""
     source = torch.randint(256, (1 << (20 if run.is_toy else 30),), dtype=torch.uint8, device=run.device)
     target = torch.empty_like(source)
     rates = []
@@ -93,7 +93,8 @@ def copy_bandwidth(run):
 
 
 def latency(run):
-    shape, count = (TOY, 4) if run.is_toy else (shapes.LLAMA_3_1_8B, 512)
+    shape = TOY if run.is_toy else shapes.LLAMA_3_1_8B
+    count = 4 if run.is_toy else 512
     bandwidth = copy_bandwidth(run)
 
     def measure(quantization):

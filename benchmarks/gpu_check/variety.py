@@ -1,4 +1,4 @@
-"""Every kind of model against transformers: the families, the slower path, adapters, encoders and images."""
+"""Checks every kind of model against transformers: the families, the slower path, adapters, encoders and images."""
 
 import json
 
@@ -66,7 +66,7 @@ def encoder(run):
 
 @torch.no_grad()
 def adapters(run):
-    """The oracles have the adapters merged into their weights."""
+    """Checks LoRA adapters against oracles that have them merged into their weights."""
     folder = make_checkpoint(run.scratch / "base", **SIZES)
     oracles = {}
     for name, rank in (("a", 4), ("b", 20)):

@@ -12,7 +12,7 @@ from continuo.engine.checkpoint.selection import model_selection, weight_names
 
 
 def accept_any(folder: Path) -> None:
-    """The `Check` that refuses nothing."""
+    """Accepts any model. This is the default `Check`."""
 
 
 def locate(model: str, revision: str | None, selection: Selection, check: Check = accept_any) -> Found:

@@ -83,7 +83,7 @@ class TurnHandle(RequestHandle):
         return self._over.done()
 
     def advance(self) -> Future[Any] | None:
-        """See `RequestHandle.advance`. The turn's reader and `outcome` may both call it, and get the same error."""
+        """Runs `RequestHandle.advance`. The turn's reader and `outcome` may both call it, and get the same error."""
         with self._advancing:
             if self._refusal:
                 raise self._refusal

@@ -219,7 +219,7 @@ def _pack(context: LoadContext, name: str, module: nn.Linear, bits: int | None) 
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """The attention function that is registered with transformers. It returns no attention weights."""
+    """Runs our attention when transformers calls it. It returns no attention weights."""
     return module.continuo_attend(module, query, key, value, options | {"attention_mask": attention_mask}), None
 
 

@@ -46,7 +46,7 @@ class View:
         return folder
 
     def add_allowing_loss(self, pinned: PinnedFolder) -> tuple[Path, str | None]:
-        """Like `add`, but links a file whose pinned contents are gone as it is now, and returns a message about it."""
+        """Adds a folder as `add` does. If pinned contents are gone, it links the current file and returns a message."""
         origin = Path(os.fsdecode(pinned.origin))
         folder = self._root / str(len(self._origins)) / (origin.name or "root")
         folder.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""What each command does. Heavy imports wait until a command runs, so that `--help` is instant."""
+"""The functions that run the commands. Heavy imports wait until a command runs, so that `--help` is instant."""
 
 import argparse
 import contextlib
@@ -132,7 +132,7 @@ def _exit_on_signals() -> None:
 
 
 def _is_torchruns_child() -> bool:
-    """Whether torchrun started this process. One that a rank started has the same variables, but is no rank."""
+    """Returns whether torchrun started this process. A rank's own child has the same variables, but is no rank."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return False
     import psutil

@@ -76,7 +76,7 @@ class RefuseOtherSites:
         return any(pattern and fnmatch.fnmatchcase(host, pattern) for pattern in self._host_patterns)
 
     def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
-        """Whether a request with an unknown `Host` may come from a page that used DNS rebinding."""
+        """Returns whether a request with an unknown `Host` may come from a page that used DNS rebinding."""
         if self._has_tls:  # a browser has checked the name against the certificate
             return False
         if self._is_local and not _is_proxied(scope, headers):  # nothing else brings a public name to loopback
@@ -105,7 +105,7 @@ def _is_from_page_without_tls(scope: Scope, headers: Headers) -> bool:
 
 
 def _is_private(host: str) -> bool:
-    """Whether the host is an address, or a name that no public DNS server controls."""
+    """Returns whether the host is an address, or a name that no public DNS server controls."""
     is_ipv4 = host.replace(".", "").isdigit()
     return is_ipv4 or ":" in host or "." not in host or host.endswith(_PRIVATE_SUFFIXES)
 

@@ -52,7 +52,8 @@ def linear(
 
 def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int, groups: Groups | None = None) -> Tensor:
     """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
-    experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
+    experts = len(groups.counts) if groups else 1
+    rows = groups.num_pairs if groups else len(x)
     outputs = len(matrix.weight) // experts
     inputs = matrix.weight.shape[1]
     out = x.new_empty(rows, outputs)

@@ -167,7 +167,8 @@ def linear(
     x: Tensor, matrix: QuantizedMatrix, processors: int, deterministic: bool, groups: Groups | None = None
 ) -> Tensor:
     """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
-    experts, rows = (len(groups.counts), groups.num_pairs) if groups else (1, len(x))
+    experts = len(groups.counts) if groups else 1
+    rows = groups.num_pairs if groups else len(x)
     spans, outputs, group = matrix.words.shape
     tile, per_processor = _tile(x, rows // experts, deterministic)
     outputs //= experts

@@ -30,7 +30,7 @@ def shuffled_tables(rows, length):
 
 
 def make_batch(spans, block_tables, token_ids=None):
-    """`spans` holds (row, first position, end) for each sequence. Each one's last token is sampled."""
+    """Returns a batch with a sequence for each (row, first position, end) in `spans`. Its last token is sampled."""
     ends = np.cumsum([end - start for _, start, end in spans])
     return Batch(
         token_rows=ints(row for row, start, end in spans for _ in range(start, end)),
@@ -70,7 +70,7 @@ def token_masks(allowed, vocab_size):
 
 
 def check_masks_and_scores(ops, reference, logits):
-    """`logits` has three rows."""
+    """Checks masked sampling and prompt scores against the reference. `logits` has three rows."""
     last = logits.shape[1] - 1
     allowed = [[0, 31, 32, last], None, [token for token in range(last) if token != logits[2].argmax()]]
     bans = {"min_tokens": 5, "stop_token_ids": (0, 31, 32, last), "logit_bias": {7: 100.0}, "repetition_penalty": 1.5}
@@ -109,7 +109,7 @@ def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN):
 
 
 def random_mixture(tokens, experts, count, width, inner, dtype=torch.float32):
-    """Activations, choices of which a few have no weight, and each expert's two matrices."""
+    """Returns activations, choices of which a few have no weight, and each expert's two matrices."""
     chosen = torch.rand(tokens, experts).argsort(1)[:, :count]
     weights = torch.rand(tokens, count) * (torch.rand(tokens, count) > 0.1)
     weights[:, 0] += 0.1

@@ -38,7 +38,7 @@ def byte_level_tokenizer():
 
 @functools.cache
 def sentencepiece_tokenizer():
-    """Llama 2's kind: ▁ for a space, byte fallback, and the first space stripped."""
+    """Returns a tokenizer like Llama 2's: ▁ for a space, byte fallback, and the first space stripped."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     trained.train_from_iterator(CORPUS[:2], trainers.BpeTrainer(vocab_size=120))
@@ -93,7 +93,7 @@ def edit_json(path, drop=(), **changes):
 
 
 def make_adapter(folder, model, **config):
-    """A random LoRA adapter for `model`, which it changes."""
+    """Saves a random LoRA adapter for `model`, and changes `model` in doing so."""
     import peft
 
     torch.manual_seed(1)

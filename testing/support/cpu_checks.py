@@ -23,7 +23,7 @@ def unpacked(ops, matrix):
 
 
 def on_the_activations_grid(rows, inputs, bits):
-    """Values that rounding to 8 bits leaves as they are, so that a product can be checked closely."""
+    """Returns values that rounding to 8 bits leaves as they are, so that a product can be checked closely."""
     size = GROUP_SIZES[bits]
     least, most = {8: (-100, 155), 4: (-127, 127)}[bits]
     levels = torch.randint(least, most + 1, (rows, -(-inputs // size), size)).float()
@@ -33,7 +33,7 @@ def on_the_activations_grid(rows, inputs, bits):
 
 
 def check_linear(isa, dtype, bits, outputs, inputs, rows):
-    """It is right, and a row has the same bits in any batch and on any number of threads."""
+    """Checks that a product is right, and that a row has the same bits in any batch and on any number of threads."""
     ops = CpuOps(torch.float32, 2, isa)
     parts = [(torch.randn(size, inputs) / inputs**0.5).to(dtype) for size in outputs]
     bias = torch.randn(sum(outputs))

@@ -56,7 +56,7 @@ def on_own_hosts(test):
 
 
 class RayNode(contextlib.AbstractContextManager):
-    """The first is the head. Leaving the block kills the node and all that it has started."""
+    """A Ray node. The first is the head. Leaving the block kills the node and all that it has started."""
 
     def __init__(self, index, cpus):
         self._folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))

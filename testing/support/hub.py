@@ -21,7 +21,7 @@ class Hub:
         self.is_closing = threading.Event()
 
     def publish(self, repo, folder, revision="main", extras=()):
-        """`extras` names further files, which hold junk."""
+        """Adds a commit with the files in `folder`. `extras` names further files, which hold junk."""
         paths = [path for path in folder.rglob("*") if path.is_file()]
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -30,7 +30,7 @@ class Hub:
         return commit
 
     def answer(self, method, path):
-        """The status, the headers and the body."""
+        """Returns the status, the headers and the body."""
         if re.search(self.silent, path):
             self.is_closing.wait()
         if re.search(self.broken, path):

@@ -55,7 +55,7 @@ def error_against(oracle, folder, **settings):
 
 
 def edit_tensors(path, changes):
-    """None removes a tensor."""
+    """Applies `changes` to a safetensors file. None removes a tensor."""
     tensors = {name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None}
     save_file(tensors, path.with_suffix(".new"), {"format": "pt"})
     path.with_suffix(".new").replace(path)

@@ -7,7 +7,7 @@ from continuo.engine.pinning import pins
 
 
 def count_weights_as_large(monkeypatch):
-    """So that a tiny model's are only held open, as a real one's are."""
+    """Lowers the size limits, so that a tiny model's weights are only held open, as a real model's are."""
     monkeypatch.setattr(pins, "IN_MEMORY_BYTES", 50_000)
     monkeypatch.setattr(pins, "COPIED_BYTES", 0)
 
@@ -24,7 +24,7 @@ def write_into(path):
 
 
 def save_over(path):
-    """As `write_into`, but by a new file that takes the old one's name."""
+    """Changes a file as `write_into` does, but through a new file that takes the old one's name."""
     new = shutil.copy(path, path.with_name("new"))
     write_into(new)
     new.replace(path)

@@ -54,7 +54,7 @@ def wan():
 
 
 def saved(build, folder):
-    """The pipeline as diffusers loads it from the folder."""
+    """Saves a pipeline, and returns it as diffusers loads it from the folder."""
     build().save_pretrained(folder)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)

@@ -6,7 +6,7 @@ import torch
 
 @torch.no_grad()
 def assert_routes_match(oracle, result, tie=1e-4):
-    """Each chosen expert has the logit that transformers has at that rank, so only near-ties may differ.
+    """Checks that each chosen expert has the logit that transformers has at that rank, so only near-ties may differ.
 
     Returns the share of choices that are the very same.
     """

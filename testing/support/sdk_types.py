@@ -12,7 +12,7 @@ def fields_of(kind):
 
 
 def leaves(kind):
-    """The types inside unions and lists. A literal gives its values."""
+    """Returns the types inside unions and lists. A literal gives its values."""
     if typing.get_origin(kind) in (typing.Literal, typing_extensions.Literal):
         return list(typing.get_args(kind))
     if arguments := typing.get_args(kind):
@@ -21,7 +21,7 @@ def leaves(kind):
 
 
 def objects_at(kind, *path):
-    """The TypedDicts that this path of fields leads to."""
+    """Returns the TypedDicts that this path of fields leads to."""
     found = [kind]
     for name in path:
         found = [leaf for outer in found for leaf in leaves(fields_of(outer).get(name))]
@@ -34,7 +34,7 @@ def type_names(kind):
 
 
 def example(kind):
-    """A value of about this type that is not empty."""
+    """Returns a value of about this type that is not empty."""
     if typing_extensions.is_typeddict(kind):
         return {name: example(inner) for name, inner in list(fields_of(kind).items())[:1]}
     origin = typing.get_origin(kind)

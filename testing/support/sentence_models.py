@@ -15,7 +15,7 @@ PAIR_TEMPLATE = (
 
 
 def base_checkpoint(folder, model_type, auto_class=AutoModel, single="<s> $A </s>", tokenizer=None, **config):
-    """`single` is the tokenizer's frame for one text, and `tokenizer` has more of its keywords."""
+    """Saves a tiny model. `single` is the tokenizer's frame for one text, and `tokenizer` has its other keywords."""
     heads = {"num_key_value_heads": None if "bert" in model_type else 2, "head_dim": 12}
     config = {"pad_token_id": 0, "num_labels": 1} | heads | config
     make_checkpoint(folder, model_type, template=None, auto_class=auto_class, **config)
@@ -34,5 +34,5 @@ def vectors(results):
 
 
 def scores(rankings):
-    """In the documents' order."""
+    """Returns the scores in the documents' order."""
     return [ranking.relevance_score for ranking in sorted(rankings, key=lambda ranking: ranking.index)]

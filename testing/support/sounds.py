@@ -28,7 +28,7 @@ def tone(seconds, hertz=440):
 
 
 def hum(seconds, hertz=120):
-    """The voice detector takes its onset for speech."""
+    """Returns a hum, whose onset the voice detector takes for speech."""
     sound = sum(tone(seconds, hertz * harmonic) / harmonic for harmonic in range(1, 8))
     return sound / np.abs(sound).max()
 

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its reference op. The suite runs these in the interpreter, and gpu-check on a GPU."""
+"""Checks each Triton kernel against its reference op. The suite interprets them, and gpu-check uses a GPU."""
 
 from functools import partial
 
@@ -33,7 +33,7 @@ if triton.knobs.runtime.interpret:
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     def dot_in_one_order(builder, a, b, sums, *precision):
-        """As on a tensor core. The interpreter's own is BLAS, which on some processors treats a tile's rows unalike."""
+        """Multiplies in one order, as a tensor core does. The interpreter's BLAS may vary it by row."""
         left, right = (operand.data.astype(sums.data.dtype) for operand in (a, b))
         return TensorHandle(np.einsum("ik,kj", left, right) + sums.data, sums.dtype.scalar)
 
@@ -46,7 +46,7 @@ def new_ops(device, dtype, deterministic=False, processors=8):
 
 
 def assert_near(actual, expected, dtype, roundings=1):
-    """Each row is within so many roundings to `dtype` of the reference, by norm. NaN fails."""
+    """Checks that each row is within so many roundings to `dtype` of the reference, by norm. NaN fails."""
     error = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert error.max() <= max(roundings * torch.finfo(dtype).eps, 1e-5), f"relative error {error.max():.2e}"
 
@@ -109,7 +109,7 @@ def routing(device, dtype):
 
 
 def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, inner=24, processors=1):
-    """One expert has more than a tile of rows. A row has the same bits alone."""
+    """Checks `grouped_mlp` where one expert has more than a tile of rows, and that a row has the same bits alone."""
     ops = new_ops(device, dtype, deterministic=True, processors=processors)
     x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
     groups, plain = (tuple(backend.pack_group(group, bits) for group in members) for backend in (ops, REFERENCE))
@@ -176,7 +176,7 @@ DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2
 
 
 def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, kind=PLAIN):
-    """Prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
+    """Checks prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
     ops = new_ops(device, dtype, processors=kv_heads)
     qkv = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype)
     rope = random_rope(149, head_dim)
@@ -186,7 +186,7 @@ def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIX
 
 
 def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, head_dim=16, processors=(1, 12)):
-    """Shares that hold several sequences, and a sequence in more pieces than are merged at once."""
+    """Checks shares that hold several sequences, and a sequence in more pieces than are merged at once."""
     torch.manual_seed(0)
     tables = shuffled_tables(len(lengths), max(lengths))
     qkv = torch.randn(len(lengths), 4 * kv_heads * head_dim).to(device, dtype)

@@ -19,7 +19,7 @@ TEMPLATE = (
 
 
 def make_vision_checkpoint(folder, dtype=torch.float32, **text):
-    """Returns its processor. A tile has 32 pixels a side, 16 patches and 4 tokens."""
+    """Saves a tiny random Idefics3, and returns its processor. A tile has 32 pixels a side, 16 patches and 4 tokens."""
     tokenizer = AutoTokenizer.from_pretrained(make_checkpoint(folder, template=TEMPLATE, **text))
     tokenizer.add_special_tokens({"pad_token": "<unk>"})
     images = Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
@@ -50,7 +50,7 @@ def data_url(image):
 
 
 def ask(*contents):
-    """One user's message, of texts and PIL images."""
+    """Returns a conversation with one user's message, of texts and PIL images."""
     parts = [
         {"type": "text", "text": item} if isinstance(item, str) else {"type": "image", "image": item}
         for item in contents

@@ -82,7 +82,7 @@ def with_peft(folder, adapter):
 
 
 def assert_each_equals_peft(tmp_path, folder, cases, *settings):
-    """In one batch, with the base model, whose answer must not change by a bit."""
+    """Checks each adapter against PEFT, in one batch with the base model, whose answer must not change by a bit."""
     adapters = {name: train(tmp_path / name, load_oracle(folder), **options) for name, options in cases.items()}
     oracles = {name: with_peft(folder, adapter) for name, adapter in adapters.items()}
     params = [GREEDY | {"lora": name} for name in [None, *adapters]]

@@ -21,7 +21,7 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 
 
 def prefill_on_the_reference(monkeypatch):
-    """The interpreter is too slow for a long prompt, so the reference fills its cache, and it takes the last tokens."""
+    """Has the reference ops compute all but a long prompt's last tokens, since Triton's interpreter is too slow."""
     load = builder.load_model
 
     def load_both(settings, files, platform, *rest):

@@ -41,7 +41,7 @@ def test_every_key_that_transformers_has_has_a_fate():
 
 
 def word(tiny, token_ids):
-    """Some of the output's text that stands alone."""
+    """Returns some of the output's text that stands alone."""
     texts = AutoTokenizer.from_pretrained(tiny).batch_decode([[token_id] for token_id in token_ids[3:]])
     return next(text for text in texts if text.isascii() and text.isalpha())
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # about the 
 
 
 def seen(source):
-    """The pixels that reach a worker."""
+    """Returns the pixels that reach a worker."""
     read = ImageReader((), 10_000)(data_url(source) if isinstance(source, bytes) else source)
     image = decode(read.data)
     assert image.size == (read.width, read.height)
@@ -33,7 +33,7 @@ def seen_by_transformers(data):
 
 
 def exif_of(*entries):
-    """Each entry is a tag, a type, a count and four bytes."""
+    """Returns EXIF data. Each entry is a tag, a type, a count and four bytes."""
     table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
     return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
 

@@ -32,7 +32,7 @@ def rounded(weight, bits, size, shuffles=False):
 
 
 def words(values, bits, order=None):
-    """Each row in 32-bit words. `order` lists which of a word's values each place holds, from the lowest bits."""
+    """Packs each row into 32-bit words. `order` lists which value each place holds, from the lowest bits."""
     by_word = values.reshape(len(values), -1, 32 // bits)
     return sum(by_word[:, :, index] << bits * place for place, index in enumerate(order or range(32 // bits))).int()
 
@@ -94,7 +94,7 @@ FORMATS = {
 
 
 def publish(tmp_path, form, family="llama"):
-    """The quantised checkpoint, and a plain one of the weights that it means."""
+    """Returns the quantised checkpoint, and a plain one of the weights that it means."""
     config, store, _ = FORMATS[form]
     plain = make_checkpoint(tmp_path / "plain", family, **SIZES, **FAMILIES[family])
     published = shutil.copytree(plain, tmp_path / "published")

@@ -60,7 +60,7 @@ def classifier(model_type="bert", base=None, transformer=None, **rest):
 
 
 def judge(model_type="qwen3", base=None, keywords=None, ids=(7, 9), **rest):
-    """A reranker that reads a template, and compares two tokens' logits."""
+    """Builds a reranker that reads a template, and compares two tokens' logits."""
     tokenizer = {"chat_template": PAIR_TEMPLATE, "model_max_length": 50}
     base = {"auto_class": AutoModelForCausalLM, "tokenizer": tokenizer} | (base or {})
     processing = {"chat_template": {"add_generation_prompt": True, "mood": " café"} | (keywords or {})}
@@ -173,7 +173,7 @@ SLOW_RECIPES = {
 
 
 def texts_for(oracle):
-    """In a template a user's special token stays text, where the library would make a token of it."""
+    """Returns the texts to compare, without PAD if there is a template: only we would keep it as text."""
     return [text.replace(PAD, "") for text in TEXTS] if oracle.supports("message") else TEXTS
 
 

@@ -92,7 +92,7 @@ def post(http, path, **fields):
 
 
 def answer(http, path, **fields):
-    """What the model read and wrote, without ids, times, the cache's part and the settings that are repeated."""
+    """Returns what the model read and wrote, without ids, times, the cache's part and repeated settings."""
     reply = post(http, path, **fields)
     assert reply.status_code == 200, (fields, reply.text)
     if fields.get("stream"):

@@ -22,7 +22,7 @@ def messages(agent):
 
 
 def both_ways(messages, /, **options):
-    """The whole reply, once it has been checked against the streamed one."""
+    """Returns the whole reply, once it has been checked against the streamed one."""
     options = PLAIN | SEEDED | options
     whole = Message.model_validate(messages.create(**options).model_dump())
     for event in messages.create(stream=True, **options):

@@ -26,7 +26,7 @@ def without_ids(response):
 
 
 def both_ways(responses, **options):
-    """The whole reply, once it has been checked against the streamed one."""
+    """Returns the whole reply, once it has been checked against the streamed one."""
     whole = Response.model_validate(responses.create(**options).model_dump(by_alias=True))
     stream = responses.create(stream=True, **options)
     events = [EVENT.validate_python(event.model_dump(by_alias=True)) for event in stream]

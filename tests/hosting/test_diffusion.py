@@ -143,7 +143,7 @@ def ended(host, job):
 
 
 def filmed_whole(whole, steps):
-    """The encoder is lossy but repeatable, so equal files need equal frames."""
+    """Returns the whole pipeline's MP4. The encoder is lossy but repeatable, so equal files need equal frames."""
     options = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": steps, "output_type": "pil"}
     (frames,) = whole["wan"]("a wave", generator=torch.Generator().manual_seed(3), **options).frames
     return mp4([Picture(frame.tobytes(), 32, 32) for frame in frames], VIDEO["fps"])

@@ -52,7 +52,7 @@ def front():
 
 
 def outcome(front, messages=None, params=None, **options):
-    """What the worker would get, or the refusal's text."""
+    """Returns what the worker would get, or the refusal's text."""
     try:
         request = front.request(Conversation(messages or [user("a")], **options), **params or {})
     except InvalidRequestError as error:

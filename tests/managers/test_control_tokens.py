@@ -41,7 +41,7 @@ INSPECTING = FOR_EACH_MESSAGE.replace(
 
 
 def unigram_tokenizer():
-    """Its control tokens are pieces too, so the model alone finds them in text."""
+    """Returns a tokenizer whose control tokens are pieces too, so the model alone finds them in text."""
     pieces = [(text, 0.0) for text in ("<unk>", *CONTROLS) if len(text) > 1]
     pieces += [(f"<0x{byte:02X}>", -9.0) for byte in range(256)]
     pieces += [(text, -5.0) for text in ("\u2581", "\u2581the", "hi", *map(chr, range(33, 127)))]
@@ -106,7 +106,7 @@ def expected_ids(kind, messages, template=CHATML, **options):
 
 
 def conversation_with(text):
-    """`text` is in every place that is not the operator's or the model's."""
+    """Returns a conversation with `text` in every place that is not the operator's or the model's."""
     result = {"role": "tool", "tool_call_id": text, "content": text}
     messages = [user(text, name=text), {"role": f"a{text}", "content": "b"}, call(text, {text: [text]}), result]
     tools = [function_tool(description=text, parameters={"properties": {text: {"enum": [text]}}})]

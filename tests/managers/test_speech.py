@@ -33,7 +33,7 @@ def test_the_cuts_do_not_depend_on_the_pieces_and_lose_no_word(pieces):
 
 
 def heard(*stretches):
-    """Each stretch is a probability and a number of frames. A frame's bytes are its number."""
+    """Returns the events for stretches of (probability, number of frames). A frame's bytes are its number."""
     finder = UtteranceFinder(10 * FRAME_S)
     probabilities = [probability for probability, count in stretches for _ in range(count)]
     events = [finder.feed(number.to_bytes(2), probability) for number, probability in enumerate(probabilities)]

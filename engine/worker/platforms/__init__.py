@@ -1,1 +1,1 @@
-"""What differs between devices."""
+"""The code that differs between a CPU and a GPU: kernels, defaults and memory."""

@@ -36,7 +36,7 @@ class CpuPlatform:
         self._process = psutil.Process()
 
     def set_device(self) -> None:
-        """Does nothing, since there is only one."""
+        """Does nothing, since the CPU is a single device."""
 
     def check_weights_fit(self, needed: int) -> None:
         free = free_memory()
