@@ -55,7 +55,7 @@ class ImageReader:
         if not header.lower().endswith(";base64"):
             raise ValueError("a data: URL must be like data:image/png;base64,…")
         try:
-            return base64.b64decode(payload, altchars=b"-_")
+            return base64.b64decode(payload + "==", altchars=b"-_")  # URL-safe encoders often omit the padding
         except ValueError as error:
             raise ValueError(f"its base64 is not valid: {error}") from None
 

@@ -80,9 +80,15 @@ def test_base64_may_have_line_breaks_and_either_alphabet(encode):
     assert ImageReader((), 10_000)("data:image/png;base64," + encode(data).decode()).data == data
 
 
-def test_base64_without_its_padding_is_refused():
-    with pytest.raises(ValueError, match="its base64 is not valid: Incorrect padding"):
-        seen("data:image/png;base64,YQ")
+@pytest.mark.parametrize("extra", [b"", b"\0", b"\0\0"])
+def test_base64_may_lack_its_padding(extra):
+    data = file_of(PICTURE) + extra
+    assert ImageReader((), 10_000)("data:image/png;base64," + base64.b64encode(data).decode().rstrip("=")).data == data
+
+
+def test_base64_of_an_impossible_length_is_refused():
+    with pytest.raises(ValueError, match="its base64 is not valid"):
+        seen("data:image/png;base64,YWJjZ")
 
 
 def test_sixteen_bits_are_scaled_and_keep_their_transparency():
