@@ -97,7 +97,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             return args
     # No command was named, so this prints help, the version or an error. Looking the version up is slow.
     top.add_argument("--version", action="version", version=continuo.__version__)
-    return top.parse_args(argv or ["--help"])
+    if not argv:
+        top.print_help()
+        top.exit(2)
+    return top.parse_args(argv)
 
 
 def _resolve_operands(parser: _Parser, args: argparse.Namespace) -> None:

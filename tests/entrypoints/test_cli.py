@@ -31,6 +31,12 @@ def test_help_imports_nothing_heavy(command):
     assert not imported & {"torch", "transformers", "fastapi", "numpy"}
 
 
+def test_no_command_prints_the_help_and_is_a_usage_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "usage: continuo" in capsys.readouterr().out
+
+
 def test_generate_prints_only_the_answer(tiny, engine):
     done = subprocess.run(
         [CONTINUO, "generate", tiny, *FLAGS, "-"], input="\ufeffthe fox".encode(), capture_output=True
