@@ -107,6 +107,7 @@ def test_spawned_ranks_update_together_and_outlive_the_loss_of_one(tiny):
         assert answers(engine.generate([5], grammar)) == answers(alone.generate([5], grammar))
         stream = engine.stream([5], long)
         processes = children(engine)
+        checker = processes.pop("grammar checker")
         deltas = [next(stream)]
         processes["worker rank 1"].kill()
         deltas += stream
@@ -114,6 +115,7 @@ def test_spawned_ranks_update_together_and_outlive_the_loss_of_one(tiny):
             assert [delta.token_ids[0] for delta in deltas if delta.index == output.index] == output.token_ids
         assert engine.client.restarts == 1
         assert all(map(is_gone, processes.values()))
+        assert not is_gone(checker)
         assert_drained(engine)
 
 

@@ -190,7 +190,7 @@ def test_every_field_of_an_image_part_has_a_fate():
         assert fields_of(kind) <= set(IMAGE_PART_FATES)
 
     def sources(part):
-        return take_images([{"role": "user", "content": [part]}])[1]
+        return take_images([{"role": "user", "content": [part]}], "<image>")[1]
 
     for name, fate in IMAGE_PART_FATES.items():
         outside = {"type": "input_image", "image_url": "data:,", name: "something"}
