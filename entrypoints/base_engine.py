@@ -40,7 +40,7 @@ class BaseEngine:
         weakref.finalize(self, self.client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
-    def _in_background(cls, settings: AllSettings, sources: "Sources | None" = None) -> Self:
+    def load_in_background(cls, settings: AllSettings, sources: "Sources | None" = None) -> Self:
         """Returns an engine that is still loading, for a server that must answer meanwhile."""
         engine = cls.__new__(cls)
         engine._attach(EngineClient(settings.engine, serves=True, sources=sources), settings.server)

@@ -15,7 +15,7 @@ from continuo.engine.orchestrator.calls import PendingCalls
 from continuo.engine.orchestrator.cleanup_process import start_with_cleanup
 from continuo.engine.orchestrator.front_loop import FrontLoop
 from continuo.engine.worker.grammars import GrammarCompiler
-from continuo.managers.cluster.grammar_checks import GrammarCheckController, RequestCheck, VerdictUsed
+from continuo.managers.cluster.grammar_checks import GrammarCheckController, RequestCheck, ResultUsed
 from continuo.managers.cluster.grammar_messages import GrammarChecked
 
 
@@ -32,9 +32,9 @@ class GrammarChecker:
     def submit(self, grammar: str) -> Future[str]:
         """Returns a future of why the grammar does not compile, which is empty if it does."""
         loop = self._started_loop()
-        if (verdict := loop.status.get(grammar)) is not None:
-            loop.post(VerdictUsed(grammar))
-            return _done(verdict)
+        if (result := loop.status.get(grammar)) is not None:
+            loop.post(ResultUsed(grammar))
+            return _done(result)
         call_id, future = self._calls.open()
         loop.post(RequestCheck(call_id, grammar, MAX_GRAMMAR_SECONDS))
         return future
@@ -82,7 +82,7 @@ class InProcessGrammarChecker:
         pass
 
 
-def _done(verdict: str) -> Future[str]:
+def _done(result: str) -> Future[str]:
     future = Future[str]()
-    future.set_result(verdict)
+    future.set_result(result)
     return future

@@ -1,4 +1,4 @@
-"""The grammar checker's loop: receive a grammar, compile it within limits, send the verdict."""
+"""The grammar checker's loop: receive a grammar, compile it within limits, send the result."""
 
 import contextlib
 import os

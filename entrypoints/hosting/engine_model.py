@@ -90,7 +90,7 @@ class EngineModel(HostedModel):
             self._sources.close()
 
     def _start(self) -> None:
-        self.engine = AsyncEngine._in_background(self._hosting.settings_for(self.entry), self._sources)
+        self.engine = AsyncEngine.load_in_background(self._hosting.settings_for(self.entry), self._sources)
 
     def _status(self) -> str:
         return self.engine.client.status if self.engine else "starting"

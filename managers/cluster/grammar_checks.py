@@ -1,6 +1,6 @@
 """The policy for the process that compiles each new grammar before a request with it is accepted.
 
-Some grammars take llguidance minutes, or overflow its stack. The process then dies, and that is the grammar's verdict.
+Some grammars take llguidance minutes, or overflow its stack. The process then dies, and the grammar is refused.
 After any other death or hang, the process is replaced and the grammar is checked again.
 """
 
@@ -37,15 +37,15 @@ _OVERFLOW_ENDINGS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)  # of its
 
 
 class RequestCheck(msgspec.Struct, frozen=True):
-    """A caller's grammar. The call is resolved with its verdict: why it does not compile, or "" if it does."""
+    """A caller's grammar. The call is resolved with its result: why it does not compile, or "" if it does."""
 
     call_id: int
     grammar: str
     seconds: float  # of processor time
 
 
-class VerdictUsed(msgspec.Struct, frozen=True):
-    """A caller found a verdict in the status, so that one is the last to be forgotten."""
+class ResultUsed(msgspec.Struct, frozen=True):
+    """A caller found a result in the status, so that one is the last to be forgotten."""
 
     grammar: str
 
@@ -70,16 +70,16 @@ class GrammarCheckController:
         self._is_wanted = False  # from the first grammar on, unless restarts have not helped
         self._checks: dict[str, _Check] = {}  # by grammar, in order of arrival
         self._running: _Check | None = None
-        self._verdicts: dict[str, str] = {}  # by grammar, the least recently used first
+        self._results: dict[str, str] = {}  # by grammar, the least recently used first
         self._status: Mapping[str, str] = MappingProxyType({})
 
     def handle(
-        self, events: list[RequestCheck | VerdictUsed | ChildEvent | Tick], now: float
+        self, events: list[RequestCheck | ResultUsed | ChildEvent | Tick], now: float
     ) -> list[ProcessAction | Resolve]:
         for event in events:
             if isinstance(event, RequestCheck):
                 self._add(event)
-            elif isinstance(event, VerdictUsed):
+            elif isinstance(event, ResultUsed):
                 self._mark_used(event.grammar)
             elif isinstance(event, Tick):
                 self._watch(event, now)
@@ -91,20 +91,20 @@ class GrammarCheckController:
         return actions
 
     def status(self) -> Mapping[str, str]:
-        """Returns the remembered verdicts, by grammar."""
+        """Returns the remembered results, by grammar."""
         return self._status
 
     def _add(self, request: RequestCheck) -> None:
-        if request.grammar in self._verdicts:
-            self._actions.append(Resolve(request.call_id, self._verdicts[request.grammar]))
+        if request.grammar in self._results:
+            self._actions.append(Resolve(request.call_id, self._results[request.grammar]))
             return
         check = self._checks.setdefault(request.grammar, _Check(CheckGrammar(request.grammar, request.seconds)))
         check.call_ids.append(request.call_id)
         self._is_wanted = True
 
     def _mark_used(self, grammar: str) -> None:
-        if grammar in self._verdicts:
-            self._verdicts[grammar] = self._verdicts.pop(grammar)
+        if grammar in self._results:
+            self._results[grammar] = self._results.pop(grammar)
 
     def _receive(self, message: object, now: float) -> None:
         if isinstance(message, Ready):
@@ -137,8 +137,8 @@ class GrammarCheckController:
         self._watchdog.kill(fault.child)
         is_exhausted = self._policy.is_exhausted(fault)
         self._policy.record_failure(fault, [fault.child], now)
-        if check and (verdict := _verdict_of_death(fault.child.ending, check.command.seconds)):
-            self._settle(check, verdict)
+        if check and (result := _result_of_death(fault.child.ending, check.command.seconds)):
+            self._settle(check, result)
         elif is_exhausted:
             self._give_up(fault)
         else:
@@ -156,21 +156,21 @@ class GrammarCheckController:
             self._resolve(check, UnavailableError(fault.cause + RESTARTS_SPENT))
         self._is_wanted = False
 
-    def _settle(self, check: _Check, verdict: str) -> None:
-        """Remembers a verdict, and gives it to the callers."""
+    def _settle(self, check: _Check, result: str) -> None:
+        """Remembers a result, and gives it to the callers."""
         self._policy.record_progress()
-        self._verdicts[check.command.grammar] = verdict
-        if len(self._verdicts) > REMEMBERED_GRAMMARS:
-            del self._verdicts[next(iter(self._verdicts))]
-        self._status = MappingProxyType(self._verdicts.copy())
-        self._resolve(check, verdict)
+        self._results[check.command.grammar] = result
+        if len(self._results) > REMEMBERED_GRAMMARS:
+            del self._results[next(iter(self._results))]
+        self._status = MappingProxyType(self._results.copy())
+        self._resolve(check, result)
 
     def _resolve(self, check: _Check, result: str | Exception) -> None:
         del self._checks[check.command.grammar]
         self._actions.extend(Resolve(call_id, result) for call_id in check.call_ids)
 
 
-def _verdict_of_death(ending: int | str | None, seconds: float) -> str | None:
+def _result_of_death(ending: int | str | None, seconds: float) -> str | None:
     """Returns what is wrong with a grammar under which the process ended in this way, if the grammar is to blame."""
     if ending == -signal.SIGPROF:
         return f"it takes more than {seconds:g} s to compile"

@@ -1,1 +1,1 @@
-"""Helpers that tests share."""
+"""Helpers that tests and benchmarks share."""

@@ -26,7 +26,7 @@ def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
 
 
-def on_own_hosts(test):
+def on_separate_hosts(test):
     """Runs the test again, in a pytest on the first host."""
     if _NAMES in os.environ:
         return test

@@ -62,8 +62,8 @@ def test_plugins_keep_their_promises():
 
 
 def test_the_grammar_checker_keeps_its_promises():
-    verdicts = [f"verdict: {kind}" for kind in ("valid", "invalid", "slow", "deep")]
-    assert_all_happened([*FAULTS, *verdicts, "check failed: restarts spent"], run_seeds("grammar", range(500)))
+    results = [f"result: {kind}" for kind in ("valid", "invalid", "slow", "deep")]
+    assert_all_happened([*FAULTS, *results, "check failed: restarts spent"], run_seeds("grammar", range(500)))
 
 
 @pytest.mark.parametrize("kind", ["cluster", "plugin"])

@@ -12,7 +12,7 @@ import zmq
 
 from continuo import Engine, EngineError
 from support.engines import answers, children, inline, is_gone, wait_until
-from support.hosts import ADDRESSES, RAY_ADDRESS, RayNode, on_own_hosts
+from support.hosts import ADDRESSES, RAY_ADDRESS, RayNode, on_separate_hosts
 from support.servers import ServerProcess
 from support.topologies import PROMPTS, alone, assert_all_free, everything, from_example, workers
 
@@ -62,7 +62,7 @@ def assert_ports_need_the_key(engine):
     assert engine.client.restarts == 0
 
 
-@on_own_hosts
+@on_separate_hosts
 @pytest.mark.parametrize("example", ["ray", "replicas"])
 def test_two_nodes_serve_and_lose_no_request_with_one(tiny, example):
     on_ray = {"distributed_executor_backend": "ray", "ray_address": RAY_ADDRESS, "threads": 1}
@@ -87,7 +87,7 @@ def test_two_nodes_serve_and_lose_no_request_with_one(tiny, example):
             assert_all_free(engine)
 
 
-@on_own_hosts
+@on_separate_hosts
 def test_ranks_on_two_nodes_and_a_cluster_that_is_too_small(tiny):
     on_ray = {"distributed_executor_backend": "ray", "ray_address": RAY_ADDRESS, "threads": 1}
     with cluster(1, 1):
@@ -100,7 +100,7 @@ def test_ranks_on_two_nodes_and_a_cluster_that_is_too_small(tiny):
             Engine(tiny, dp=3, placement_timeout=15, **on_ray)
 
 
-@on_own_hosts
+@on_separate_hosts
 @pytest.mark.parametrize("policy", ["round_robin", "cache_aware"])
 def test_plain_servers_work_behind_sglang_router(tiny, engine, policy):
     pytest.importorskip("sglang_router")

@@ -16,7 +16,7 @@ from continuo import AsyncEngine
 from support.checkpoints import make_checkpoint
 from support.engines import inline, stats, wait_until
 from support.families import CONFIGS
-from support.hosts import RAY_ADDRESS, RayNode, on_own_hosts
+from support.hosts import RAY_ADDRESS, RayNode, on_separate_hosts
 from support.servers import serving
 
 SAMPLING = {"max_new_tokens": 6, "sampling_seed": 1, "ignore_eos": True}
@@ -176,7 +176,7 @@ def test_without_the_flag_nothing_changes_the_engine(tiny):
 
 
 @pytest.mark.slow
-@on_own_hosts
+@on_separate_hosts
 def test_ray_holds_routed_experts_for_a_while(model, oracle, request):
     import ray
 

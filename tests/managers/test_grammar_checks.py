@@ -10,7 +10,7 @@ from continuo.managers.cluster.grammar_checks import (
     REMEMBERED_GRAMMARS,
     GrammarCheckController,
     RequestCheck,
-    VerdictUsed,
+    ResultUsed,
 )
 from continuo.managers.cluster.grammar_messages import GrammarChecked, LoadGrammarCompiler
 from continuo.managers.control_messages import Ready
@@ -65,12 +65,12 @@ def test_a_stopped_checker_is_replaced_and_its_work_is_done_again():
 
 
 @pytest.mark.parametrize(
-    ("grammar", "verdict"), [("SIGSEGV", "too deep"), ("SIGABRT", "too large"), ("SIGPROF", "more than 5 s")]
+    ("grammar", "result"), [("SIGSEGV", "too deep"), ("SIGABRT", "too large"), ("SIGPROF", "more than 5 s")]
 )
-def test_a_grammar_that_ends_the_compiler_is_refused_and_remembered_and_uses_no_restart(grammar, verdict):
+def test_a_grammar_that_ends_the_compiler_is_refused_and_remembered_and_uses_no_restart(grammar, result):
     checker = FakeChecker(max_restarts=0)
     first, other = checker.check(grammar, "a")
-    assert verdict in first
+    assert result in first
     assert other == ""
     assert checker.check(grammar) == [first]
     assert checker.compiled == [grammar, "a"]
@@ -96,10 +96,10 @@ def test_a_checker_that_cannot_start_blames_no_grammar_and_a_later_one_tries_aga
     assert checker.check("a") == [""]
 
 
-def test_the_least_recently_used_verdict_is_forgotten():
+def test_the_least_recently_used_result_is_forgotten():
     checker = FakeChecker()
     checker.check(*map(str, range(REMEMBERED_GRAMMARS)))
-    checker.events.append(VerdictUsed("0"))
+    checker.events.append(ResultUsed("0"))
     checker.check("new")
     assert "0" in checker.controller.status()
     assert "1" not in checker.controller.status()

@@ -12,7 +12,7 @@ from support.simulation.process import FakeProcess
 from support.simulation.world import World
 
 _SECONDS = 5
-_VERDICTS = {
+_RESULTS = {
     "valid": "",
     "invalid": "it has a syntax error",
     "slow": f"it takes more than {_SECONDS} s to compile",
@@ -45,7 +45,7 @@ class FakeChecker(FakeProcess):
             self.world.faults.note(self.group, f"{kind} grammar struck", is_stray=False)
             self.kill(-_SIGNALS[kind])
         else:
-            self.report(GrammarChecked(_VERDICTS[kind]))
+            self.report(GrammarChecked(_RESULTS[kind]))
 
 
 class GrammarWorld(World):
@@ -77,9 +77,9 @@ class GrammarWorld(World):
             yield f"the controller still has the checks {list(self._controller._checks)}"
         if len(self.children) > 1:
             yield f"the checkers are {self.children}"
-        for grammar, verdict in self._controller.status().items():
-            if verdict != _VERDICTS[grammar.split()[0]]:
-                yield f"the verdict {verdict!r} is remembered for {grammar!r}"
+        for grammar, result in self._controller.status().items():
+            if result != _RESULTS[grammar.split()[0]]:
+                yield f"the result {result!r} is remembered for {grammar!r}"
 
     def _send_bad_grammar(self):
         self.send_request(self.pick(("invalid", "slow", "deep")))
@@ -89,8 +89,8 @@ class GrammarWorld(World):
             raise Violation(f"call {action.call_id} was resolved twice")
         grammar, failures_before = self._calls.pop(action.call_id)
         kind = grammar.split()[0]
-        if action.result == _VERDICTS[kind]:
-            self.record(f"verdict: {kind}")
+        if action.result == _RESULTS[kind]:
+            self.record(f"result: {kind}")
         elif isinstance(action.result, UnavailableError) and self.faults.has_used_restarts():
             self.record("check failed: restarts spent")
         elif isinstance(action.result, Exception) and self._has_met_three_failures(grammar, failures_before):
