@@ -1,1 +1,1 @@
-"""Typed settings and model shapes."""
+"""Typed settings and model configs."""

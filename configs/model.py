@@ -98,7 +98,7 @@ class Vision(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """A model's sizes and options, in one form for every family. Code calls it `shape`; `config` is transformers'."""
+    """A model's sizes and options, in one form for every family. A plain `config` is transformers'."""
 
     family: str | None = "llama"  # None runs through transformers
     vocab_size: int
@@ -182,7 +182,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
     """All that a checkpoint's small files say. It is cached on disk, so a change needs a new CACHE_FORMAT_VERSION."""
 
-    shape: ModelConfig
+    model_config: ModelConfig
     tokenizer: TokenizerSpec | None  # None with --skip-tokenizer-init
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}
@@ -190,4 +190,4 @@ class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def num_token_ids(self) -> int:
         """The larger of the model's vocabulary, which may be padded, and the tokenizer's, which may have more."""
-        return max(self.shape.vocab_size, self.tokenizer.size if self.tokenizer else 0)
+        return max(self.model_config.vocab_size, self.tokenizer.size if self.tokenizer else 0)

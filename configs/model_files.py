@@ -11,7 +11,7 @@ from continuo.configs.pins import PinnedFolder
 class ModelFiles(msgspec.Struct, frozen=True):
     """The files of one version of a model: its checkpoint, adapters, weight updates and draft model."""
 
-    shape: ModelConfig
+    model_config: ModelConfig
     folder: bytes  # a path need not be valid Unicode
     draft: "ModelFiles | None" = None
     adapters: tuple[AdapterFiles, ...] = ()

@@ -68,7 +68,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
         """Returns a vector for each text, as `Engine.embed` does."""
-        embedder = Embedder(self.client.shape, prompt_list(prompts), options)
+        embedder = Embedder(self.client.model_config, prompt_list(prompts), options)
         stream = AsyncStream(self, embedder.inputs, embedder.params)
         await stream._results(use_tqdm)
         return embedder.embeddings(stream.handle.collector)
@@ -82,7 +82,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
         """Scores each document against the query, as `Engine.rerank` does."""
-        reranker = Reranker(self.client.shape, query, documents, options)
+        reranker = Reranker(self.client.model_config, query, documents, options)
         stream = AsyncStream(self, reranker.inputs, reranker.params)
         await stream._results(use_tqdm)
         return reranker.rankings(stream.handle.collector)

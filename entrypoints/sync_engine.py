@@ -66,7 +66,7 @@ class Engine(BaseEngine):
         **options: Unpack[EmbedOptions],
     ) -> list[Embedding]:
         """Returns a vector for each text or list of token ids, in order."""
-        embedder = Embedder(self.client.shape, prompt_list(prompts), options)
+        embedder = Embedder(self.client.model_config, prompt_list(prompts), options)
         stream = Stream(self, embedder.inputs, embedder.params)
         stream._results(use_tqdm)
         return embedder.embeddings(stream._handle.collector)
@@ -80,7 +80,7 @@ class Engine(BaseEngine):
         **options: Unpack[RerankOptions],
     ) -> list[Ranking]:
         """Scores each document against the query, and returns them best first."""
-        reranker = Reranker(self.client.shape, query, documents, options)
+        reranker = Reranker(self.client.model_config, query, documents, options)
         stream = Stream(self, reranker.inputs, reranker.params)
         stream._results(use_tqdm)
         return reranker.rankings(stream._handle.collector)

@@ -88,23 +88,24 @@ class PoolingInput(NamedTuple):
     options: InputOptions = InputOptions()
 
 
-def pooling_of(shape: ModelConfig, use: str) -> Pooling:
+def pooling_of(model_config: ModelConfig, use: str) -> Pooling:
     """Returns how the model pools, or refuses the call if it generates text instead."""
-    if shape.pooling is None:
+    if model_config.pooling is None:
         raise InvalidRequestError(f"this model generates text; start it with --runner pooling for {use}", "model")
-    return shape.pooling
+    return model_config.pooling
 
 
 class Embedder:
     """Holds the inputs and parameters of one `embed` call, and finishes its vectors."""
 
-    def __init__(self, shape: ModelConfig, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
-        pooling = pooling_of(shape, "embeddings")
+    def __init__(self, model_config: ModelConfig, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
+        pooling = pooling_of(model_config, "embeddings")
         self._pooling = pooling
         if pooling.scores_pairs:
             raise InvalidRequestError("this model scores pairs of texts and gives no embeddings: use rerank", "model")
         fields = _given(options, EmbedOptions.__optional_keys__)
-        width = pooling.projections[-1].outputs if pooling.projections else shape.hidden_size * len(pooling.methods)
+        pooled_width = model_config.hidden_size * len(pooling.methods)
+        width = pooling.projections[-1].outputs if pooling.projections else pooled_width
         self._dimensions = fields.integer("dimensions", 0, 1, width) if "dimensions" in fields.values else None
         self._normalize = _optional_flag(fields, "normalize")
         input_type = _one_of(fields, "input_type", list(_INPUT_TYPES))
@@ -127,10 +128,10 @@ class Reranker:
     """Holds the inputs and parameters of one `rerank` call, and scores it. An embedding model ranks by similarity."""
 
     def __init__(
-        self, shape: ModelConfig, query: Any, documents: Any, options: Mapping[str, Any], cuts: bool = True
+        self, model_config: ModelConfig, query: Any, documents: Any, options: Mapping[str, Any], cuts: bool = True
     ) -> None:
         """With `cuts`, a document that is too long is truncated. Otherwise it has the whole call refused."""
-        self._pooling = pooling_of(shape, "reranking")
+        self._pooling = pooling_of(model_config, "reranking")
         self.documents = list(as_list("documents", documents, "a list of texts"))
         for name, texts in (("query", [query]), ("documents", self.documents)):
             if not all(isinstance(text, str) for text in texts):

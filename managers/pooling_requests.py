@@ -48,8 +48,8 @@ class PoolingRequests:
         validator: Validator,
         options: PromptOptions,
     ) -> None:
-        assert model.shape.pooling
-        pooling = model.shape.pooling
+        assert model.model_config.pooling
+        pooling = model.model_config.pooling
         self._pooling = pooling
         self._reading = pooling.reading
         self._has_text = model.tokenizer is not None
@@ -61,10 +61,10 @@ class PoolingRequests:
         self._frames = {(count, adds): Frame(tokenizer, count, adds) for count in (1, 2) for adds in (False, True)}
         if self._has_text and self._frames[2, False].num_texts < 2:
             raise BadInputError("the tokenizer has no token for the text 'a', which shows where its special tokens go")
-        self._has_token_types = self._reading.has_token_types and model.shape.num_segments > 0
+        self._has_token_types = self._reading.has_token_types and model.model_config.num_segments > 0
         num_texts = 2 if pooling.scores_pairs else 1
         highest_type = self._frames[num_texts, True].highest_type
-        if self._has_token_types and highest_type >= model.shape.num_segments:
+        if self._has_token_types and highest_type >= model.model_config.num_segments:
             raise BadInputError(f"the tokenizer gives the token type {highest_type}, which type_vocab_size leaves out")
 
     def request(

@@ -58,8 +58,8 @@ class TokenizerManager:
     ) -> None:
         self._max_model_len = max_model_len
         self._marks = options.marks
-        self._pooling = model.shape.pooling
-        vision = model.shape.vision
+        self._pooling = model.model_config.pooling
+        vision = model.model_config.vision
 
         def served_model(description: ModelDescription, its_tokenizer: Tokenizer) -> _ServedModel:
             prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len, bool(vision))
@@ -243,6 +243,6 @@ def _with_adapters_tokenizer(
         tokenizer = build_tokenizer(spec)
     eos_token_ids = set(model.eos_token_ids)
     adapter_eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
-    if adapter_eos is not None and adapter_eos < model.shape.vocab_size:
+    if adapter_eos is not None and adapter_eos < model.model_config.vocab_size:
         eos_token_ids.add(adapter_eos)
     return replace(model, tokenizer=spec, eos_token_ids=tuple(sorted(eos_token_ids))), tokenizer

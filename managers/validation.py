@@ -115,7 +115,7 @@ class Validator:
         cls, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = (), records_experts: bool = False
     ) -> Self:
         return cls(
-            model.shape.vocab_size,
+            model.model_config.vocab_size,
             max_model_len,
             eos_token_ids=model.eos_token_ids,
             sampling_defaults=model.sampling_defaults,

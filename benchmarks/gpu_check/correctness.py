@@ -7,7 +7,7 @@ import re
 import torch
 
 from continuo.kernels.quantize import quantize
-from support import shapes
+from support import model_configs
 from support.triton_checks import CHECKS, assert_near, mixture, new_ops, ragged_decoding
 
 
@@ -118,7 +118,7 @@ def same_bits_at_full_size(run):
 
     def generated(prompts, **settings):
         settings |= {"deterministic": True, "orchestrator": "inline", "kv_cache_tokens": 100_000}
-        with dummy_engine(run, shapes.QWEN3_0_6B, **settings) as engine:
+        with dummy_engine(run, model_configs.QWEN3_0_6B, **settings) as engine:
             return answers(engine.generate(prompts, params, use_tqdm=False))
 
     assert generated(prompts)[::32] == generated(prompts[::32], max_num_seqs=1, enforce_eager=True), "they differ"

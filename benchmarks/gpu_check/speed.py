@@ -8,14 +8,14 @@ import time
 import torch
 
 from continuo import Engine
-from support import shapes
+from support import model_configs
 
-TOY = shapes.shape(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, qk_norm=True)
+TOY = model_configs.make_config(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, qk_norm=True)
 TEMPERATURE = 0.6
 
 
-def dummy_engine(run, shape, **settings):
-    (run.scratch / "config.json").write_text(json.dumps(shapes.transformers_config(shape)))
+def dummy_engine(run, model_config, **settings):
+    (run.scratch / "config.json").write_text(json.dumps(model_configs.transformers_config(model_config)))
     toy = (
         {"max_num_seqs": 2, "kv_cache_tokens": 64, "max_model_len": 64, "orchestrator": "inline"} if run.is_toy else {}
     )
@@ -39,8 +39,8 @@ def tokens_per_second(engine, jobs):
 
 
 def throughput(run):
-    def measure(deterministic, shape=TOY if run.is_toy else shapes.QWEN3_0_6B):
-        with dummy_engine(run, shape, deterministic=deterministic) as engine:
+    def measure(deterministic, model_config=TOY if run.is_toy else model_configs.QWEN3_0_6B):
+        with dummy_engine(run, model_config, deterministic=deterministic) as engine:
             tokens_per_second(
                 engine, [(prompt, 2) for prompt, _ in batch_jobs(run, seed=1)]
             )  # other prompts, to warm up
@@ -53,14 +53,15 @@ def throughput(run):
     cost = 1 - exact / usual
     run.report_speed("the same, --deterministic", f"{exact:,.0f}, {cost:.0%} slower (at most 15%)", cost <= 0.15)
     if not run.is_toy and torch.cuda.get_device_properties(0).total_memory > 75 << 30:
-        run.report("Qwen3-30B-A3B's shape, the same", f"{measure(False, shapes.QWEN3_30B_A3B):,.0f} output tokens/s")
+        rate = measure(False, model_configs.QWEN3_30B_A3B)
+        run.report("Qwen3-30B-A3B's shape, the same", f"{rate:,.0f} output tokens/s")
 
 
 def transformers(run):
     """Times transformers on the first requests, as one padded batch. With all of them its cache would not fit."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**shapes.transformers_config(TOY if run.is_toy else shapes.QWEN3_0_6B))
+    config = AutoConfig.for_model(**model_configs.transformers_config(TOY if run.is_toy else model_configs.QWEN3_0_6B))
     with torch.device(run.device):
         model = AutoModelForCausalLM.from_config(config).eval()
     jobs = batch_jobs(run, seed=0)[:128]
@@ -70,7 +71,7 @@ def transformers(run):
     model.generate(ids.clamp(0), max_new_tokens=2, **options)
     began = time.perf_counter()
     longest = max(count for _, count in jobs)
-    steps = model.generate(ids.clamp(0), max_new_tokens=longest, max_time=15, **options).cpu().shape[1] - width
+    steps = model.generate(ids.clamp(0), max_new_tokens=longest, max_time=15, **options).cpu().model_config[1] - width
     rate = sum(min(count, steps) for _, count in jobs) / (time.perf_counter() - began)
     run.report(
         f"generate, {len(jobs)} of those requests", f"{rate:,.0f} output tokens/s, over {steps} of {longest} steps"
@@ -93,19 +94,20 @@ def copy_bandwidth(run):
 
 
 def latency(run):
-    shape = TOY if run.is_toy else shapes.LLAMA_3_1_8B
+    model_config = TOY if run.is_toy else model_configs.LLAMA_3_1_8B
     count = 4 if run.is_toy else 512
     bandwidth = copy_bandwidth(run)
 
     def measure(quantization):
-        with dummy_engine(run, shape, max_num_seqs=8, quantization=quantization) as engine:
+        with dummy_engine(run, model_config, max_num_seqs=8, quantization=quantization) as engine:
             params = {"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True}
             times = [time.perf_counter() for _ in engine.stream(list(range(32)), params)]
         return (len(times) - 1) / (times[-1] - times[0])
 
     rate = measure(None)
-    looked_up = 0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size  # a step reads one row of these
-    share = rate * 2 * (shape.num_parameters - looked_up) / bandwidth
+    # A step reads only one row of an embedding that is not also the head.
+    looked_up = 0 if model_config.tied_embeddings else model_config.vocab_size * model_config.hidden_size
+    share = rate * 2 * (model_config.num_parameters - looked_up) / bandwidth
     result = f"{rate:.0f} tokens/s, {share:.0%} of {bandwidth / 1e9:,.0f} GB/s (target 75%)"
     run.report_speed("toy" if run.is_toy else "Llama-3.1-8B's shape, one request", result, share >= 0.75)
     for quantization in ["int4"] if run.is_toy else ["int8", "int4"]:

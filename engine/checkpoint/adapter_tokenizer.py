@@ -44,10 +44,10 @@ def adapter_tokenizers(
     specs = {}
     for adapter in adapters:
         try:
-            spec = _read_spec(Path(os.fsdecode(adapter.folder)), base, bool(model.shape.vision), settings)
+            spec = _read_spec(Path(os.fsdecode(adapter.folder)), base, bool(model.model_config.vision), settings)
         except ValueError as error:
             raise BadInputError(f"the adapter {adapter.name!r} cannot be used: {error}") from None
-        if model.shape.pooling and model.shape.pooling.reading.lowercases:
+        if model.model_config.pooling and model.model_config.pooling.reading.lowercases:
             spec = replace(spec, serialized=base.serialized)  # which has the model's do_lower_case built in
         if spec != base:
             specs[adapter.name] = spec

@@ -40,11 +40,11 @@ def fetch(
     describe_model = functools.partial(_describe_model, settings, sources)
     source = sources.model(check=describe_model)
     model = _read(source.pinned.without_weights(), describe_model, scratch)
-    _check_complete(source, model.shape)
+    _check_complete(source, model.model_config)
     adapters = _named_adapters(settings, sources, scratch) + _folder_adapters(source.pinned, scratch)
     return model, replace(
-        _model_files(settings, model.shape, source.pinned),
-        draft=_fetch_draft(settings, sources, model.shape, scratch),
+        _model_files(settings, model.model_config, source.pinned),
+        draft=_fetch_draft(settings, sources, model.model_config, scratch),
         adapters=tuple(files for files, _ in adapters),
         pinned_adapters=tuple(pinned for _, pinned in adapters),
     )
@@ -60,43 +60,44 @@ def _folder_adapters(model: PinnedFolder, scratch: Path | None) -> _Adapters:
 
 def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) -> ModelDescription:
     model = with_checked_defaults(describe(folder, settings, sources.template), settings.generation_config)
-    _check_quantization(settings, model.shape)
-    check_ranks(settings, model.shape)
-    _check_routes(settings, model.shape)
-    if settings.encode_workers and not model.shape.vision:
+    _check_quantization(settings, model.model_config)
+    check_ranks(settings, model.model_config)
+    _check_routes(settings, model.model_config)
+    if settings.encode_workers and not model.model_config.vision:
         raise BadInputError("--encode-workers needs a model that takes images")
     return model
 
 
-def _check_quantization(settings: EngineSettings, shape: ModelConfig) -> None:
-    if settings.quantization not in (None, "int8", "int4") and not shape.stored_quantization:
+def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> None:
+    if settings.quantization not in (None, "int8", "int4") and not model_config.stored_quantization:
         raise BadInputError(
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not. "
             "int8 or int4 rounds it as it loads"
         )
 
 
-def check_ranks(settings: EngineSettings, shape: ModelConfig) -> None:
+def check_ranks(settings: EngineSettings, model_config: ModelConfig) -> None:
     """Refuses a --tensor-parallel-size that does not divide the attention heads."""
     ranks = settings.tensor_parallel_size or 1
-    heads = shape.num_heads
-    kv_heads = shape.num_kv_heads
+    heads = model_config.num_heads
+    kv_heads = model_config.num_kv_heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-    if shape.family and ranks not in fitting:
+    if model_config.family and ranks not in fitting:
         raise BadInputError(
             f"--tensor-parallel-size is {ranks}, but this model's {heads} attention heads and {kv_heads} KV heads "
             f"cannot be split that many ways; these sizes fit: {', '.join(map(str, fitting))}"
         )
 
 
-def _check_routes(settings: EngineSettings, shape: ModelConfig) -> None:
-    if settings.enable_return_routed_experts and (shape.pooling or not (shape.family and shape.expert_layers)):
+def _check_routes(settings: EngineSettings, model_config: ModelConfig) -> None:
+    can_record = model_config.family and model_config.expert_layers and not model_config.pooling
+    if settings.enable_return_routed_experts and not can_record:
         raise BadInputError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 
 
-def _check_complete(source: Source, shape: ModelConfig) -> None:
+def _check_complete(source: Source, model_config: ModelConfig) -> None:
     """Refuses a copy that another program cached, if it may lack a file that changes the answers."""
-    name = "modules.json" if shape.pooling else "generation_config.json"
+    name = "modules.json" if model_config.pooling else "generation_config.json"
     if source.listing.may_lack(name):
         raise BadInputError(
             f"{source.listing.title} has no {name}, and the Hub cannot be asked whether the model has one. "
@@ -127,12 +128,12 @@ def _fetch_draft(
     )
 
     def describe_draft(folder: Path) -> ModelConfig:
-        shape = describe(folder, draft_settings).shape
-        if shape.vocab_size != main.vocab_size:
+        model_config = describe(folder, draft_settings).model_config
+        if model_config.vocab_size != main.vocab_size:
             raise BadInputError(
-                f"its vocabulary has {shape.vocab_size} tokens, and the main model's has {main.vocab_size}"
+                f"its vocabulary has {model_config.vocab_size} tokens, and the main model's has {main.vocab_size}"
             )
-        return replace(shape, vision=None)
+        return replace(model_config, vision=None)
 
     try:
         pinned = sources.draft(check=describe_draft).pinned
@@ -145,9 +146,9 @@ def _read(pinned: PinnedFolder, read: Callable[[Path], Result], scratch: Path | 
     return read_pinned(lambda view: read(view.add(pinned)), parent=scratch)
 
 
-def _model_files(settings: EngineSettings, shape: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
+def _model_files(settings: EngineSettings, model_config: ModelConfig, pinned: PinnedFolder) -> ModelFiles:
     is_dummy = settings.load_format == "dummy"
-    return ModelFiles(shape, pinned.origin, is_dummy=is_dummy, pinned=pinned.only(_is_read_by_workers))
+    return ModelFiles(model_config, pinned.origin, is_dummy=is_dummy, pinned=pinned.only(_is_read_by_workers))
 
 
 def _is_read_by_workers(file: PinnedFile) -> bool:

@@ -96,7 +96,7 @@ def with_generation_config(model: ModelDescription, folder: Path, config: Any, t
     eos_ids = set(_as_list(stated.get("eos_token_id")))
     for source in (tokenizer, config, config.get_text_config()):
         eos_ids.update(_as_list(getattr(source, "eos_token_id", None)))
-    known_ids = sorted(i for i in eos_ids if isinstance(i, int) and 0 <= i < model.shape.vocab_size)
+    known_ids = sorted(i for i in eos_ids if isinstance(i, int) and 0 <= i < model.model_config.vocab_size)
     model = replace(model, eos_token_ids=tuple(known_ids))
     try:
         model = replace(model, sampling_defaults=_defaults(stated, model))
@@ -108,7 +108,7 @@ def with_generation_config(model: ModelDescription, folder: Path, config: Any, t
 
 def with_checked_defaults(model: ModelDescription, generation_config: str) -> ModelDescription:
     """Applies --generation-config to the model that is served. A draft model's defaults are never read."""
-    if generation_config == "vllm" or model.shape.pooling:
+    if generation_config == "vllm" or model.model_config.pooling:
         return replace(model, sampling_defaults={})
     if refusal := model.sampling_defaults.get(_REFUSAL):
         raise BadInputError(f"{refusal}. To serve the model without these defaults, give --generation-config vllm")
@@ -133,7 +133,7 @@ def _defaults(values: dict[str, Any], model: ModelDescription) -> dict[str, Any]
     if refusal := first_refusal(values, GENERATION_KEYS, _UNLISTED):
         raise BadInputError(refusal.message)
     stated = msgspec.convert(values, _Honoured, strict=False)
-    vocab_size = model.shape.vocab_size
+    vocab_size = model.model_config.vocab_size
     if stated.do_sample is False:
         stated.temperature = 0.0
     stated.do_sample = None

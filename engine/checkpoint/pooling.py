@@ -18,8 +18,8 @@ from continuo.engine.checkpoint.sentence_files import (
     Json,
     Module,
     find_sentence_file,
-    read_model_config,
     read_modules,
+    read_sentence_config,
     saved_model_type,
 )
 
@@ -30,24 +30,24 @@ def has_pooling_files(folder: Path) -> bool:
     return find_sentence_file(folder) is not None
 
 
-def read_pooling(folder: Path, config: Any, shape: ModelConfig, generates: bool) -> Pooling:
+def read_pooling(folder: Path, config: Any, model_config: ModelConfig, generates: bool) -> Pooling:
     """Returns how a model pools. `generates` says that it has an LM head."""
     architecture = (config.architectures or ["Model"])[0]
     if architecture.endswith("ForSequenceClassification"):
         # CrossEncoder ignores the files that a reranker has kept from the embedder it was trained from.
         if saved_model_type(folder) == "SentenceTransformer":
             reading = Reading(templating=Templating(is_optional=True))
-            return _as_reranker(replace(classifier_head(config, shape), reading=reading), config, {})
+            return _as_reranker(replace(classifier_head(config, model_config), reading=reading), config, {})
     elif not (generates or architecture.endswith(_HEADLESS_SUFFIXES)):
         raise BadInputError("its head is not one for generating, embedding or reranking")
     elif not has_pooling_files(folder):
-        return Pooling(methods=("lasttoken" if shape.is_causal else "mean",), normalizes=True)
-    return _from_modules(folder, config, shape)
+        return Pooling(methods=("lasttoken" if model_config.is_causal else "mean",), normalizes=True)
+    return _from_modules(folder, config, model_config)
 
 
 def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDescription:
     """Adds what transformers' tokenizer does to the input of a model that pools. `tokenizer` may be None."""
-    pooling = model.shape.pooling
+    pooling = model.model_config.pooling
     spec = model.tokenizer
     if pooling is None or spec is None:
         return model
@@ -63,31 +63,31 @@ def with_pooling_tokenizer(model: ModelDescription, tokenizer: Any) -> ModelDesc
         # The context must hold the longest task's input, and every other input keeps the usual limit.
         reading = replace(reading, lengths=dict.fromkeys(("", "query", "document"), length) | reading.lengths)
         length = longest
-    if reading.has_token_types and model.shape.family == "gpt2":
+    if reading.has_token_types and model.model_config.family == "gpt2":
         raise BadInputError("token_type_ids in the tokenizer's model_input_names are not supported for GPT-2")
     pooling = replace(pooling, reading=reading, trained_length=length)
     if reading.lowercases:
         spec = replace(spec, serialized=_lowercasing(spec.serialized))
-    return replace(model, shape=replace(model.shape, pooling=pooling), tokenizer=spec)
+    return replace(model, model_config=replace(model.model_config, pooling=pooling), tokenizer=spec)
 
 
-def _from_modules(folder: Path, config: Any, shape: ModelConfig) -> Pooling:
+def _from_modules(folder: Path, config: Any, model_config: ModelConfig) -> Pooling:
     transformer, *others = read_modules(folder)
-    model_config = read_model_config(folder)
-    chain = ModuleChain(transformer, config, shape)
+    sentence_config = read_sentence_config(folder)
+    chain = ModuleChain(transformer, config, model_config)
     for module in others:
         chain.add(module)
-    is_reranker = model_config.get("model_type") == "CrossEncoder"
+    is_reranker = sentence_config.get("model_type") == "CrossEncoder"
     wanted = "scores" if is_reranker else "sentence_embedding"
     if chain.output_name != wanted or not chain.pooling.methods:
         raise BadInputError(f"the modules in {MODULES_FILE} end in {chain.output_name}, and do not pool to {wanted}")
-    reading = _reading(transformer, model_config)
+    reading = _reading(transformer, sentence_config)
     pooling = replace(chain.pooling, reading=reading, trained_length=_trained_length(transformer))
-    return _as_reranker(pooling, config, model_config) if is_reranker else _as_embedder(pooling, model_config)
+    return _as_reranker(pooling, config, sentence_config) if is_reranker else _as_embedder(pooling, sentence_config)
 
 
-def _as_embedder(pooling: Pooling, model_config: Json) -> Pooling:
-    similarity = model_config.get("similarity_fn_name")
+def _as_embedder(pooling: Pooling, sentence_config: Json) -> Pooling:
+    similarity = sentence_config.get("similarity_fn_name")
     if str(similarity).lower() == "maxsim":
         raise BadInputError(f"in {MODEL_FILE}, the similarity_fn_name {similarity} needs a vector for each token")
     if similarity in get_args(Similarity):  # sentence-transformers takes any other name for cosine
@@ -95,17 +95,17 @@ def _as_embedder(pooling: Pooling, model_config: Json) -> Pooling:
     if pooling.projections and pooling.projections[-1].kind == "normalize":
         # A request can turn this off, or cut the vector first.
         pooling = replace(pooling, projections=pooling.projections[:-1], normalizes=True)
-    return replace(pooling, truncate_dim=positive_int(model_config, "truncate_dim", MODEL_FILE))
+    return replace(pooling, truncate_dim=positive_int(sentence_config, "truncate_dim", MODEL_FILE))
 
 
-def _as_reranker(pooling: Pooling, config: Any, model_config: Json) -> Pooling:
+def _as_reranker(pooling: Pooling, config: Any, sentence_config: Json) -> Pooling:
     labels = pooling.projections[-1].outputs if pooling.projections else 0
     if labels != 1:
         raise BadInputError(f"a reranker gives one score, and this classifier has {labels} labels")
     legacy = getattr(config, "sentence_transformers", None) or {}
     check_keys(legacy, sentence_fates.LEGACY_CROSS_ENCODER, "sentence_transformers of config.json", refused())
     class_path = (
-        model_config.get("activation_fn")
+        sentence_config.get("activation_fn")
         or legacy.get("activation_fn")
         or getattr(config, "sbert_ce_default_activation_function", None)
         or "torch.nn.Sigmoid"
@@ -114,15 +114,15 @@ def _as_reranker(pooling: Pooling, config: Any, model_config: Json) -> Pooling:
     return replace(pooling, scores_pairs=True, score_activation=activation)
 
 
-def _reading(transformer: Module, model_config: Json) -> Reading:
+def _reading(transformer: Module, sentence_config: Json) -> Reading:
     config = transformer.config
     where = transformer.file_name
-    prompts = {name: text or "" for name, text in model_config.get("prompts", {}).items()}
+    prompts = {name: text or "" for name, text in sentence_config.get("prompts", {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise BadInputError(f"in {MODEL_FILE}, prompts must be texts")
-    if model_config.get("model_type") != "CrossEncoder":
+    if sentence_config.get("model_type") != "CrossEncoder":
         prompts = {"query": "", "document": ""} | prompts
-    default_name = model_config.get("default_prompt_name")
+    default_name = sentence_config.get("default_prompt_name")
     if default_name is not None and default_name not in prompts:
         raise BadInputError(f"in {MODEL_FILE}, the default_prompt_name {default_name!r} is not among the prompts")
     side = config["processor_kwargs"].get("truncation_side")

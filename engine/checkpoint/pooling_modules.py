@@ -39,36 +39,36 @@ def positive_int(values: dict[str, Any], name: str, where: str) -> int | None:
     return min(int(value), 2**31)
 
 
-def classifier_head(config: Any, shape: ModelConfig) -> Pooling:
+def classifier_head(config: Any, model_config: ModelConfig) -> Pooling:
     """Returns the pooling of transformers' ForSequenceClassification class for this model."""
     labels = config.num_labels
-    if not shape.num_segments:
+    if not model_config.num_segments:
         # Where later tokens change earlier ones, padding cannot be cut off, so the request points at its token.
-        method: Method = "lasttoken" if shape.is_causal else "cls"
+        method: Method = "lasttoken" if model_config.is_causal else "cls"
         pad_id = getattr(config.get_text_config(), "pad_token_id", None)
         projection = Projection("score", labels, has_bias=False)
         return Pooling(methods=(method,), projections=(projection,), trailing_pad_id=pad_id)
-    assert shape.family
-    classifier = FAMILIES[shape.family].weight_names.classifier
+    assert model_config.family
+    classifier = FAMILIES[model_config.family].weight_names.classifier
     assert classifier
     dense, output = classifier
-    projections = (Projection(dense, shape.hidden_size, then="tanh"), Projection(output, labels))
+    projections = (Projection(dense, model_config.hidden_size, then="tanh"), Projection(output, labels))
     return Pooling(methods=("cls",), projections=projections)
 
 
 class ModuleChain:
     """Builds a `Pooling` module by module. Each module must read what the one before it wrote."""
 
-    def __init__(self, transformer: Module, config: Any, shape: ModelConfig) -> None:
+    def __init__(self, transformer: Module, config: Any, model_config: ModelConfig) -> None:
         task, self.output_name = _task_and_output(transformer)
-        self._shape = shape
+        self._model_config = model_config
         self._source = _TASKS[task][1]
-        self.pooling = classifier_head(config, shape) if self._source == "scores" else Pooling(methods=())
+        self.pooling = classifier_head(config, model_config) if self._source == "scores" else Pooling(methods=())
 
     @property
     def width(self) -> int:
         projections = self.pooling.projections
-        return projections[-1].outputs if projections else self._shape.hidden_size * len(self.pooling.methods)
+        return projections[-1].outputs if projections else self._model_config.hidden_size * len(self.pooling.methods)
 
     def add(self, module: Module) -> None:
         if module.kind == "Pooling":
@@ -93,12 +93,12 @@ class ModuleChain:
     def _add_logit_score(self, module: Module) -> None:
         name = module.config.get("module_input_name", "causal_logits")
         self._check_input(module, name, self._source == "causal_logits" and not self.pooling.methods)
-        if not self._shape.family or self._shape.num_segments:
+        if not self._model_config.family or self._model_config.num_segments:
             raise BadInputError("the module LogitScore needs a decoder that runs on the fast path")
         ids = [module.config.get("true_token_id")]
         if "false_token_id" in module.config:
             ids.append(module.config["false_token_id"])
-        token_ids = tuple(token for token in ids if type(token) is int and 0 <= token < self._shape.vocab_size)
+        token_ids = tuple(token for token in ids if type(token) is int and 0 <= token < self._model_config.vocab_size)
         if len(token_ids) < len(ids):
             raise BadInputError(f"in {module.file_name}, true_token_id and false_token_id must be in the vocabulary")
         projection = Projection("lm_head", 1, kind="logit_score", token_ids=token_ids)

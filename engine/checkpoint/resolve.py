@@ -7,20 +7,20 @@ from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, check_keys
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
-from continuo.engine.checkpoint.architecture import ModelOverrides, shape_of_model
+from continuo.engine.checkpoint.architecture import ModelOverrides, read_model_config
+from continuo.engine.checkpoint.common_config import check_rope_type
 from continuo.engine.checkpoint.generation import with_generation_config
 from continuo.engine.checkpoint.pooling import with_pooling_tokenizer
-from continuo.engine.checkpoint.shapes import check_rope_type
 from continuo.engine.checkpoint.tokenizer import load_tokenizer, tokenizer_spec
 from continuo.engine.models.families.keys import ON_ANY_PATH
 
 
 def resolve(folder: Path, trust_remote_code: bool, with_tokenizer: bool, overrides: ModelOverrides) -> ModelDescription:
     config = _load_config(folder)
-    shape = shape_of_model(folder, config, overrides)
+    model_config = read_model_config(folder, config, overrides)
     tokenizer = load_tokenizer(folder, trust_remote_code) if with_tokenizer else None
     spec = tokenizer_spec(tokenizer, folder) if with_tokenizer else None
-    model = with_pooling_tokenizer(ModelDescription(shape=shape, tokenizer=spec), tokenizer)
+    model = with_pooling_tokenizer(ModelDescription(model_config=model_config, tokenizer=spec), tokenizer)
     return with_generation_config(model, folder, config, tokenizer)
 
 

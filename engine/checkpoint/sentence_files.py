@@ -60,7 +60,7 @@ def read_modules(folder: Path) -> list[Module]:
     return [_read_transformer(folder), *others]
 
 
-def read_model_config(folder: Path) -> Json:
+def read_sentence_config(folder: Path) -> Json:
     saved = read_optional_json(folder / MODEL_FILE)
     unlisted = _UNKNOWN if _saving_version(saved) > fates.LISTED_VERSION else fates.NOT_READ
     config = _checked(saved, fates.MODEL, MODEL_FILE, unlisted)
@@ -68,9 +68,9 @@ def read_model_config(folder: Path) -> Json:
     return config
 
 
-def _saving_version(model_config: Json) -> tuple[int, ...]:
+def _saving_version(sentence_config: Json) -> tuple[int, ...]:
     """Returns the major and minor version of the library that wrote the file, or an empty tuple."""
-    versions = model_config.get("__version__")
+    versions = sentence_config.get("__version__")
     version = versions.get("sentence_transformers") if isinstance(versions, dict) else versions
     return tuple(map(int, re.findall(r"\d+", str(version))[:2]))
 

@@ -18,14 +18,14 @@ _DEFAULTS = (None, False, "default")
 _NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
 
 
-def locate_successor(model: str, config: dict[str, Any], shape: ModelConfig, settings: EngineSettings) -> Path:
-    """Returns the folder of the new weights. `config` and `shape` are the running model's."""
+def locate_successor(model: str, config: dict[str, Any], model_config: ModelConfig, settings: EngineSettings) -> Path:
+    """Returns the folder of the new weights. `config` and `model_config` are the running model's."""
     folder = locate_description(model, None, with_code=False)
     # transformers is slow to import, so it is asked only if the two files disagree.
-    if _may_differ(config, read_json(folder / "config.json"), shape.head_dim):
-        new_shape = describe(folder, replace(settings, skip_tokenizer_init=True)).shape
-        for name, new in asdict(new_shape).items():
-            old = getattr(shape, name)
+    if _may_differ(config, read_json(folder / "config.json"), model_config.head_dim):
+        new_config = describe(folder, replace(settings, skip_tokenizer_init=True)).model_config
+        for name, new in asdict(new_config).items():
+            old = getattr(model_config, name)
             if name not in _NOT_COMPARED and new != old:
                 difference = f"is {new}, not {old}" if isinstance(new, int | float | str) else "differs"
                 raise BadInputError(f"{model} is another model: its {name} {difference}; nothing was changed")

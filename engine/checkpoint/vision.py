@@ -49,7 +49,7 @@ def vision_of(folder: Path, config: Any) -> Vision:
         )
     mean, deviation = _normalization(images)
     vision = Vision(
-        tower=_tower_shape(tower),
+        tower=_tower_model_config(tower),
         tile_size=tower.image_size,
         patch_size=tower.patch_size,
         merged=config.scale_factor,
@@ -68,7 +68,7 @@ def vision_of(folder: Path, config: Any) -> Vision:
     return vision
 
 
-def _tower_shape(tower: Any) -> ModelConfig:
+def _tower_model_config(tower: Any) -> ModelConfig:
     heads = tower.num_attention_heads
     return ModelConfig(
         vocab_size=0,

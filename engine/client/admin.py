@@ -42,7 +42,7 @@ class Admin:
         self._config = read_pinned(
             lambda view: read_json(view.add(config) / "config.json"), parent=self._orchestrator.folder
         )
-        self._shape = files.shape
+        self._model_config = files.model_config
         adapters = zip(files.adapters, files.pinned_adapters, strict=True)
         self._folder_adapter = next((pinned.files for adapter, pinned in adapters if adapter.is_default), ())
 
@@ -59,7 +59,7 @@ class Admin:
             _check_update_options(running, version)
             if not isinstance(path, str | os.PathLike):
                 raise InvalidRequestError(f"the path must be a folder or a Hub name, not {type(path).__name__}", "path")
-            folder = locate_successor(os.fspath(path), self._config, self._shape, self._settings)
+            folder = locate_successor(os.fspath(path), self._config, self._model_config, self._settings)
             staged.add_checkpoint(folder, self._folder_adapter)
         return self.update_from_staged(staged, running, version)
 

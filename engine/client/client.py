@@ -157,9 +157,9 @@ class EngineClient:
             self.settings, model, tokenizer, self.max_model_len, adapter_specs, checker.submit
         )
         self._context = RequestContext(
-            self.connection, self.tokenizer, self.vocabulary, model.shape.routes_shape, self.settings.ray_address
+            self.connection, self.tokenizer, self.vocabulary, model.model_config.routes_shape, self.settings.ray_address
         )
-        self.shape = model.shape
+        self.model_config = model.model_config
         self.sampling_defaults = model.sampling_defaults
         _log_model(model)
 
@@ -233,7 +233,7 @@ def _new_orchestrator(settings: EngineSettings, listener: Listener, process_grou
 
 
 def _log_model(model: ModelDescription) -> None:
-    if pooling := model.shape.pooling:
+    if pooling := model.model_config.pooling:
         task = "scores pairs" if pooling.scores_pairs else "embeds"
         logger.info("the model %s, pooling by %s", task, " and ".join(pooling.methods))
     else:

@@ -57,7 +57,7 @@ class InputProcessor:
         )
         self._check_grammar = check_grammar
         self._image_reader = None
-        if model.shape.vision:
+        if model.model_config.vision:
             from continuo.engine.images.sources import ImageReader
 
             self._image_reader = ImageReader(media_domains(settings), settings.max_image_pixels)

@@ -17,23 +17,25 @@ class Decoder:
     is_recordable = True
 
     def __init__(self, loader: Loader) -> None:
-        shape = loader.shape
-        self.shape = shape
+        model_config = loader.model_config
+        self.model_config = model_config
         self.ops = loader.ops
         self._embedding, self._head = load_embedding_and_head(loader)
         self._positions = None
         if loader.names.positions:
-            table = loader.read(f"{loader.names.positions}.weight", shape.max_positions, shape.hidden_size)
+            table = loader.read(
+                f"{loader.names.positions}.weight", model_config.max_positions, model_config.hidden_size
+            )
             self._positions = self.ops.pack_vector(table)
         self._blocks = Blocks(loader)
-        self._final_norm = loader.norm(loader.names.outer_norm, shape.logit_scale if self._head else 1.0)
+        self._final_norm = loader.norm(loader.names.outer_norm, model_config.logit_scale if self._head else 1.0)
 
     def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
         return self._blocks.new_state(num_blocks, max_model_len)
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         ops = self.ops
-        scale = self.shape.residual_scale
+        scale = self.model_config.residual_scale
         adapters = state.adapter_choices(ops, batch)
         residual = self._embedding(batch, adapters)
         if state.image_features is not None and state.image_indices is not None:
@@ -57,7 +59,7 @@ class Decoder:
         if state.routes:
             hidden, adapters = self._select_sampled(hidden, adapters, batch)
         logits = self._head(hidden, adapters)
-        return ops.soft_cap(logits, self.shape.logit_cap) if self.shape.logit_cap else logits
+        return ops.soft_cap(logits, self.model_config.logit_cap) if self.model_config.logit_cap else logits
 
     def _select_sampled(self, x: Tensor, adapters: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Keeps the sampled tokens' rows of `x`, and of their adapter choices."""

@@ -16,7 +16,7 @@ from continuo.kernels.ops import Batch
 
 
 def position_rows_of(
-    shape: ModelConfig, token_ids: NDArray[np.int32], segments: Sequence[tuple[int, int]]
+    model_config: ModelConfig, token_ids: NDArray[np.int32], segments: Sequence[tuple[int, int]]
 ) -> NDArray[np.int32]:
     """Returns each token's row in the encoder's table of summed position and token type embeddings.
 
@@ -24,14 +24,14 @@ def position_rows_of(
     more. That last row is for RoBERTa's pad token, which has a fixed position and does not advance the others'.
     """
     positions = np.arange(len(token_ids), dtype=np.int32)
-    if shape.position_offset:
-        is_pad = token_ids == shape.position_offset - 1
+    if model_config.position_offset:
+        is_pad = token_ids == model_config.position_offset - 1
         positions -= is_pad.cumsum(dtype=np.int32)
-        positions[is_pad] = shape.max_positions
+        positions[is_pad] = model_config.max_positions
     token_types = np.zeros_like(positions)
     for start, token_type in segments:
         token_types[start:] = token_type
-    return positions + token_types * np.int32(shape.max_positions + 1)
+    return positions + token_types * np.int32(model_config.max_positions + 1)
 
 
 class Encoder:
@@ -40,7 +40,7 @@ class Encoder:
     is_recordable = True
 
     def __init__(self, loader: Loader) -> None:
-        self.shape = loader.shape
+        self.model_config = loader.model_config
         self.ops = loader.ops
         self._embedding = load_embedding(loader)
         self._position_table = self.ops.pack_vector(_read_position_table(loader))
@@ -65,10 +65,11 @@ class Encoder:
 
 def _read_position_table(loader: Loader) -> Tensor:
     """Returns the sums of the token type and position embeddings, in the order that `position_rows_of` describes."""
-    shape = loader.shape
-    offset = shape.position_offset
-    stored = loader.read(f"{loader.names.positions}.weight", offset + shape.max_positions, shape.hidden_size).float()
+    model_config = loader.model_config
+    offset = model_config.position_offset
+    width = model_config.hidden_size
+    stored = loader.read(f"{loader.names.positions}.weight", offset + model_config.max_positions, width).float()
     pad_row = stored[offset - 1]
     positions = torch.cat([stored[offset:], pad_row[None]])
-    token_types = loader.read(f"{loader.names.segments}.weight", shape.num_segments, shape.hidden_size).float()
+    token_types = loader.read(f"{loader.names.segments}.weight", model_config.num_segments, width).float()
     return (token_types[:, None] + positions).flatten(0, 1)

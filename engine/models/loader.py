@@ -94,11 +94,11 @@ class LoadContext:
 class Loader:
     """Builds one model's parts. It takes names that are relative to the model's root, and finds that root itself."""
 
-    def __init__(self, context: LoadContext, shape: ModelConfig, names: WeightNames) -> None:
+    def __init__(self, context: LoadContext, model_config: ModelConfig, names: WeightNames) -> None:
         self.context = context
         self.ops = context.ops
         self.tp = context.tp
-        self.shape = shape
+        self.model_config = model_config
         self.names = names
         self._weights = context.weights
         probe = f"{names.layers}.0.{names.attention_out}"
@@ -130,12 +130,12 @@ class Loader:
 
     def norm(self, module: str, scale: float = 1.0) -> Norm:
         """Loads a norm of the hidden state, with `scale` folded into its result."""
-        width = self.shape.hidden_size
+        width = self.model_config.hidden_size
         bias = None
         if self.names.norm == "layer":
             bias = self.ops.pack_vector(self._read_vector(module, width, "bias", "beta").float() * scale)
         weight = self.ops.pack_vector(self.norm_weight(module, width) * scale)
-        return Norm(weight, self.shape.norm_eps, bias)
+        return Norm(weight, self.model_config.norm_eps, bias)
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, rows: Tensor | None = None) -> Linear:
         """Loads the modules in `outputs` as one fused layer. Any `rows` of it must be ordered module by module."""
@@ -161,7 +161,7 @@ class Loader:
 
     def router(self, module: str, num_experts: int, aliases: Sequence[str]) -> Linear:
         """Loads a MoE router. It is never quantised, since a small error there picks another expert."""
-        hidden = self.shape.hidden_size
+        hidden = self.model_config.hidden_size
         matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))])
         return self.context.linear_with_lora(matrix, [(self.full_names(*aliases), num_experts)], hidden)
 
@@ -171,7 +171,7 @@ class Loader:
 
     def table(self, weight: Weight) -> Any:
         """Packs the embedding or the head."""
-        assert shape_of(weight)[1] == self.shape.hidden_size
+        assert shape_of(weight)[1] == self.model_config.hidden_size
         return self.ops.pack_matrix([as_floats(weight)], bits=self.context.table_bits)
 
     def _read_vector(self, module: str, width: int, name: str, old_name: str) -> Tensor:

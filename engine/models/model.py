@@ -41,7 +41,7 @@ class ModelState:
 
 
 class Model(Protocol):
-    shape: ModelConfig
+    model_config: ModelConfig
     ops: Ops[Any]
     is_recordable: bool  # its forward pass is made of ops alone
 

@@ -36,22 +36,22 @@ class TensorParallel:
         shard = self.shard_start(total, self.rank) + torch.arange(self.shard_size(total))
         return (total * torch.arange(groups)[:, None] + shard).flatten()
 
-    def num_kv_heads(self, shape: ModelConfig) -> int:
+    def num_kv_heads(self, model_config: ModelConfig) -> int:
         """Returns the KV heads on each rank. With more ranks than KV heads, several ranks hold the same one."""
-        return self.shard_size(shape.num_kv_heads)
+        return self.shard_size(model_config.num_kv_heads)
 
-    def qkv_rows(self, shape: ModelConfig, order: Tensor | None) -> Tensor | None:
+    def qkv_rows(self, model_config: ModelConfig, order: Tensor | None) -> Tensor | None:
         """Returns this rank's rows of the fused QKV matrix. `order` rearranges the rows inside each head."""
         if self.size == 1:
             return order
-        heads = shape.num_heads
-        kv_heads = shape.num_kv_heads
+        heads = model_config.num_heads
+        kv_heads = model_config.num_kv_heads
         if order is None:
-            order = torch.arange((heads + 2 * kv_heads) * shape.head_dim)
+            order = torch.arange((heads + 2 * kv_heads) * model_config.head_dim)
         queries = self.shard_start(heads, self.rank) + torch.arange(self.shard_size(heads))
-        keys = heads + self.rank * kv_heads // self.size + torch.arange(self.num_kv_heads(shape))
+        keys = heads + self.rank * kv_heads // self.size + torch.arange(self.num_kv_heads(model_config))
         values = keys + kv_heads
-        return order.view(-1, shape.head_dim)[torch.cat([queries, keys, values])].flatten()
+        return order.view(-1, model_config.head_dim)[torch.cat([queries, keys, values])].flatten()
 
     def all_gather(self, ops: Ops[Any], x: Tensor, total: int, groups: int = 1) -> Tensor:
         """Returns the full-width result of a matrix that was sharded with `rows(total, groups)`."""

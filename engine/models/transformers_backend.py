@@ -65,15 +65,15 @@ class TransformersModel:
 
     is_recordable = False
 
-    def __init__(self, shape: ModelConfig, context: LoadContext, model: Any) -> None:
-        self.shape = shape
+    def __init__(self, model_config: ModelConfig, context: LoadContext, model: Any) -> None:
+        self.model_config = model_config
         self.ops = context.ops
         self._model = model
         self._pass: _Pass | None = None
         self._cache_shapes: list[tuple[int, int]] = []  # the KV heads and the head size of each cache
         name = type(self._model).__name__
-        trial_length = min(_TRIAL_TOKENS, shape.max_positions)
-        trial = torch.randint(shape.vocab_size, (1, trial_length), generator=torch.Generator().manual_seed(0))
+        trial_length = min(_TRIAL_TOKENS, model_config.max_positions)
+        trial = torch.randint(model_config.vocab_size, (1, trial_length), generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             adapter_heads = self._adapt_tables(context)
         try:
@@ -87,7 +87,7 @@ class TransformersModel:
     def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
         caches = [self.ops.new_kv_cache(num_blocks, *sizes) for sizes in self._cache_shapes]
         # The model rotates its own queries and keys, so this table rotates nothing.
-        identity = rope_table(Rope(), self.shape.head_dim, max_model_len).to(self.ops.device)
+        identity = rope_table(Rope(), self.model_config.head_dim, max_model_len).to(self.ops.device)
         return ModelState(caches, {Rope(): identity})
 
     @torch.no_grad()
@@ -96,7 +96,7 @@ class TransformersModel:
         ids = batch.token_ids[batch.token_rows, batch.positions]
         inputs = {"input_ids": ids[None].long(), "position_ids": batch.positions[None].long(), "use_cache": False}
         try:
-            if self.shape.pooling:
+            if self.model_config.pooling:
                 return self._as_rows(self._model.base_model(**inputs).last_hidden_state)
             return self._as_rows(self._model(**inputs, logits_to_keep=batch.sample_indices.long()).logits)
         finally:
@@ -111,7 +111,7 @@ class TransformersModel:
         batch = self._pass.batch
         cache = next(self._pass.caches, None)
         if cache is None:  # only in the trial pass that finds the caches' shapes
-            _check_attention(module, query, value, options, self.shape.head_dim)
+            _check_attention(module, query, value, options, self.model_config.head_dim)
             self._cache_shapes.append((key.shape[1], dim))
             return query.transpose(1, 2)
         qkv = torch.cat([query, key, value], 1)[0].transpose(0, 1).flatten(1).to(self.ops.dtype).contiguous()
@@ -119,7 +119,7 @@ class TransformersModel:
         layer_index = getattr(module, "layer_idx", None) or 0
         kind = Attention(
             scale=float(options.get("scaling") or dim**-0.5),
-            window=options.get("sliding_window", self.shape.attention(layer_index).window) or 0,
+            window=options.get("sliding_window", self.model_config.attention(layer_index).window) or 0,
             cap=float(options.get("softcap") or 0),
         )
         return self.ops.attention(qkv, cache, batch, kind).view(1, tokens, heads, dim).to(query.dtype)
@@ -186,7 +186,7 @@ class TransformersModel:
 
         Our pass runs in two steps, so the second must get all that it needs of the first from the cache.
         """
-        if self.shape.pooling:
+        if self.model_config.pooling:
             plain = self._model.base_model(trial, use_cache=False)[0]
         else:
             plain = self._model(trial, use_cache=False).logits

@@ -59,8 +59,8 @@ class Membership:
 
     def new_worker(self, model: ModelDescription, state: WorkerState) -> Worker:
         """Checks that all ranks have the same settings and model, and then loads this rank's worker."""
-        check_ranks(self.settings, model.shape)
-        shared = msgspec.structs.asdict(self.settings) | dict.fromkeys(_MAY_DIFFER) | {"model": model.shape}
+        check_ranks(self.settings, model.model_config)
+        shared = msgspec.structs.asdict(self.settings) | dict.fromkeys(_MAY_DIFFER) | {"model": model.model_config}
         first, *others = self.ranks.all_gather_object(shared)
         for name in shared:
             if any(other[name] != first[name] for other in others):

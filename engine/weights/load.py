@@ -52,7 +52,7 @@ class LoadedModel:
     default_adapter: int = 0  # the number of the adapter for requests that name none; 0 is no adapter
 
 
-def weight_bytes(shape: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
+def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
     """Estimates the memory of a model's loaded weights from its config.
 
     `num_floats` counts the layers' weights that a quantised checkpoint stores as floats.
@@ -61,43 +61,43 @@ def weight_bytes(shape: ModelConfig, dtype: torch.dtype, bits: int | None, num_f
     def bytes_each(bits: int | None) -> float:
         return bytes_per_weight(bits) if bits else dtype.itemsize
 
-    stored = shape.stored_quantization
+    stored = model_config.stored_quantization
     level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
-    num_in_layers = shape.num_parameters - shape.num_table_parameters
+    num_in_layers = model_config.num_parameters - model_config.num_table_parameters
     num_floats = min(num_floats, num_in_layers)
-    table_bytes = shape.num_table_parameters * bytes_each(TABLE_BITS if bits else None)
+    table_bytes = model_config.num_table_parameters * bytes_each(TABLE_BITS if bits else None)
     return int(table_bytes + num_floats * bytes_each(bits) + (num_in_layers - num_floats) * bytes_each(level_bits))
 
 
 def expected_bytes(files: ModelFiles, dtype: torch.dtype, bits: int | None) -> int:
     """Estimates the memory of the loaded weights. Only a quantised checkpoint's tensors tell which stay floats."""
-    if not files.reads_folder or not files.shape.stored_quantization:
-        return weight_bytes(files.shape, dtype, bits)
+    if not files.reads_folder or not files.model_config.stored_quantization:
+        return weight_bytes(files.model_config, dtype, bits)
     with SafetensorsWeights(Path(os.fsdecode(files.folder)), None) as stored:
-        return weight_bytes(files.shape, dtype, bits, stored.count_layer_floats())
+        return weight_bytes(files.model_config, dtype, bits, stored.count_layer_floats())
 
 
 def load_model(
     settings: EngineSettings, files: ModelFiles, backend: Backend, bits: int | None, tp: TensorParallel = NO_TP
 ) -> LoadedModel:
     """Loads this rank's shard of a model, with its adapters, and its vision tower or pooler if it has one."""
-    shape = files.shape
+    model_config = files.model_config
     adapters = [read_adapter(adapter) for adapter in files.adapters]
     if files.is_dummy and not files.updates:
         logger.warning("the weights are random (--load-format dummy), so the output means nothing")
     with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
         weights = reader.updated() if files.updates else reader.stored()
         context = LoadContext(backend.ops, weights, bits, adapters, tp)
-        if shape.family:
-            model = build_family(context, shape)
+        if model_config.family:
+            model = build_family(context, model_config)
         else:
-            model = _build_with_transformers(context, shape, reader.folder, backend.weight_dtype)
-        tower = build_tower(context, shape, backend.default_max_tokens) if shape.vision else None
-        pooler = build_pooler(context, shape, reader) if shape.pooling else None
+            model = _build_with_transformers(context, model_config, reader.folder, backend.weight_dtype)
+        tower = build_tower(context, model_config, backend.default_max_tokens) if model_config.vision else None
+        pooler = build_pooler(context, model_config, reader) if model_config.pooling else None
     for adapter in adapters:
-        check_adapter_unused(adapter, shape)
-    if shape.family and not files.updates:  # with updates, the base checkpoint was checked by an earlier load
-        check_unused(reader.unread, shape)
+        check_adapter_unused(adapter, model_config)
+    if model_config.family and not files.updates:  # with updates, the base checkpoint was checked by an earlier load
+        check_unused(reader.unread, model_config)
     default_adapter = next((number for number, adapter in enumerate(files.adapters, 1) if adapter.is_default), 0)
     return LoadedModel(model, bool(adapters), tower, pooler, default_adapter)
 
@@ -107,33 +107,36 @@ def load_tower(settings: EngineSettings, files: ModelFiles, backend: Backend, bi
     adapters = [read_adapter(adapter) for adapter in files.adapters]
     with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
         context = LoadContext(backend.ops, reader.updated(), bits, adapters)
-        return build_tower(context, files.shape, backend.default_max_tokens)
+        return build_tower(context, files.model_config, backend.default_max_tokens)
 
 
-def build_family(context: LoadContext, shape: ModelConfig) -> Model:
+def build_family(context: LoadContext, model_config: ModelConfig) -> Model:
     """Builds a model of one of the families on the fast path."""
-    assert shape.family
-    loader = Loader(context, shape, FAMILIES[shape.family].weight_names)
-    return Encoder(loader) if shape.num_segments else Decoder(loader)
+    assert model_config.family
+    loader = Loader(context, model_config, FAMILIES[model_config.family].weight_names)
+    return Encoder(loader) if model_config.num_segments else Decoder(loader)
 
 
-def build_tower(context: LoadContext, shape: ModelConfig, step_tokens: int) -> VisionTower:
+def build_tower(context: LoadContext, model_config: ModelConfig, step_tokens: int) -> VisionTower:
     """Builds the vision tower. Every rank has the whole of it."""
-    return Idefics3Tower(replace(context, tp=NO_TP), shape, step_tokens)
+    return Idefics3Tower(replace(context, tp=NO_TP), model_config, step_tokens)
 
 
-def build_pooler(context: LoadContext, shape: ModelConfig, reader: CheckpointReader) -> Pooler:
+def build_pooler(context: LoadContext, model_config: ModelConfig, reader: CheckpointReader) -> Pooler:
     """Builds the pooler. Every rank has the whole of it."""
 
     def weights_in(subfolder: str) -> Weights:
         return reader.stored(subfolder) if subfolder else context.weights
 
-    return Pooler(shape, context.ops, weights_in)
+    return Pooler(model_config, context.ops, weights_in)
 
 
-def _build_with_transformers(context: LoadContext, shape: ModelConfig, folder: Path, dtype: torch.dtype) -> Model:
+def _build_with_transformers(
+    context: LoadContext, model_config: ModelConfig, folder: Path, dtype: torch.dtype
+) -> Model:
     with IMPORT_LOCK:  # these import transformers, which the fast path never does
         from continuo.engine.models.transformers_backend import TransformersModel
         from continuo.engine.weights.transformers_loader import load_transformers_model
 
-    return TransformersModel(shape, context, load_transformers_model(shape, context.weights, folder, dtype))
+    model = load_transformers_model(model_config, context.weights, folder, dtype)
+    return TransformersModel(model_config, context, model)

@@ -43,13 +43,13 @@ class CheckpointReader(contextlib.ExitStack):
     @property
     def needs_folder(self) -> bool:
         """After a load, whether it used any of the base checkpoint's tensors. transformers always does."""
-        return not self._files.shape.family or any(weights.was_read for weights in self._opened.values())
+        return not self._files.model_config.family or any(weights.was_read for weights in self._opened.values())
 
     def stored(self, subfolder: str = "") -> Weights:
         """Returns the base checkpoint's weights, without updates."""
         if not self._files.reads_folder:
             # Once updates have replaced every tensor, these only answer which names exist. None is read.
-            return RandomWeights(self._files.shape, self._dtype, self._device)
+            return RandomWeights(self._files.model_config, self._dtype, self._device)
         if subfolder not in self._opened:
             self._opened[subfolder] = self.enter_context(self._open(self.folder / subfolder))
         return self._opened[subfolder]
@@ -62,7 +62,7 @@ class CheckpointReader(contextlib.ExitStack):
         )
 
     def _open(self, folder: Path) -> SafetensorsWeights:
-        if quantization := self._files.shape.stored_quantization:
+        if quantization := self._files.model_config.stored_quantization:
             return QuantizedWeights(folder, self._dtype, quantization, self._files.read_error)
         return SafetensorsWeights(folder, self._dtype, self._files.read_error)
 

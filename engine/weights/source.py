@@ -111,10 +111,10 @@ def open_weights(path: Path, stack: ExitStack) -> Any:
 class RandomWeights(Weights):
     """Random weights that are the same on every start, so that a config alone can be benchmarked."""
 
-    def __init__(self, shape: ModelConfig, dtype: torch.dtype | None, device: torch.device) -> None:
-        self._is_tied = shape.tied_embeddings
-        self._is_quantized = bool(shape.stored_quantization and shape.stored_quantization.bits)
-        self._dtype = dtype or getattr(torch, shape.stored_dtype)
+    def __init__(self, model_config: ModelConfig, dtype: torch.dtype | None, device: torch.device) -> None:
+        self._is_tied = model_config.tied_embeddings
+        self._is_quantized = bool(model_config.stored_quantization and model_config.stored_quantization.bits)
+        self._dtype = dtype or getattr(torch, model_config.stored_dtype)
         self._device = device
 
     def __contains__(self, name: str) -> bool:

@@ -32,16 +32,16 @@ _WHEN_POOLING = {r"(pooler|cls|lm_head)\..*": no_effect("it is another task's he
 _WITHOUT_IMAGES = {r"(vision_model|connector)\..*": no_effect("images are refused for this use of the model")}
 
 
-def check_unused(names: Collection[str], shape: ModelConfig) -> None:
+def check_unused(names: Collection[str], model_config: ModelConfig) -> None:
     """Raises `BadInputError`, unless each of these unread tensors is known to change no answer."""
     fates = dict(_EVERY_MODEL)
-    if shape.pooling:
+    if model_config.pooling:
         fates |= _WHEN_POOLING
-    if not shape.vision:
+    if not model_config.vision:
         fates |= _WITHOUT_IMAGES
     harmless = re.compile("|".join(fates))
     others = {name for name in names if not harmless.fullmatch(plain_name(name))}
-    dropped = {name for name in others if _is_past_last_layer(name, shape)}
+    dropped = {name for name in others if _is_past_last_layer(name, model_config)}
     if unknown := others - dropped:
         raise BadInputError(
             f"the checkpoint has {len(unknown)} tensors that the model in its config.json has no place for, such as "
@@ -51,10 +51,10 @@ def check_unused(names: Collection[str], shape: ModelConfig) -> None:
         logger.info("the model has no use for %d stored tensors, of layers past num_hidden_layers", len(dropped))
 
 
-def check_adapter_unused(adapter: LoRAAdapter, shape: ModelConfig) -> None:
+def check_adapter_unused(adapter: LoRAAdapter, model_config: ModelConfig) -> None:
     """Raises `BadInputError` if an adapter has tensors that no layer took."""
     unused = set(adapter.unused)
-    if shape.pooling and not any(layer.name.startswith("pooler.") for layer in shape.pooling.projections):
+    if model_config.pooling and not any(layer.name.startswith("pooler.") for layer in model_config.pooling.projections):
         # A target of "dense" also adapts BERT's pooler, which an embedder never runs.
         unused = {name for name in unused if not plain_name(name).startswith("pooler.")}
     if unused:
@@ -65,7 +65,7 @@ def check_adapter_unused(adapter: LoRAAdapter, shape: ModelConfig) -> None:
         )
 
 
-def _is_past_last_layer(name: str, shape: ModelConfig) -> bool:
+def _is_past_last_layer(name: str, model_config: ModelConfig) -> bool:
     """Tells whether a tensor is in a layer that the config leaves out, as a pruned model's or a drafting layer is."""
     layer = layer_of(name)
-    return layer is not None and layer >= shape.num_layers
+    return layer is not None and layer >= model_config.num_layers

@@ -13,9 +13,9 @@ from continuo.engine.models.loader import Weights
 from continuo.engine.weights.tensor_fates import check_unused
 
 
-def load_transformers_model(shape: ModelConfig, weights: Weights, folder: Path, dtype: torch.dtype) -> Any:
+def load_transformers_model(model_config: ModelConfig, weights: Weights, folder: Path, dtype: torch.dtype) -> Any:
     """Returns transformers' model, with any updates applied. Only the config is read from `folder`."""
-    model = _from_tensors(shape, weights.stored_tensors(), folder, dtype)
+    model = _from_tensors(model_config, weights.stored_tensors(), folder, dtype)
     first_names: dict[int, str] = {}  # by a tensor's identity, to find the tied ones
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_name = first_names.setdefault(id(tensor), name)
@@ -26,7 +26,9 @@ def load_transformers_model(shape: ModelConfig, weights: Weights, folder: Path, 
     return model
 
 
-def _from_tensors(shape: ModelConfig, tensors: dict[str, Tensor] | None, folder: Path, dtype: torch.dtype) -> Any:
+def _from_tensors(
+    model_config: ModelConfig, tensors: dict[str, Tensor] | None, folder: Path, dtype: torch.dtype
+) -> Any:
     """Builds the model from a checkpoint's tensors, or with random weights if there are none."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     options = {"dtype": dtype, "attn_implementation": "eager"}
@@ -46,5 +48,5 @@ def _from_tensors(shape: ModelConfig, tensors: dict[str, Tensor] | None, folder:
         raise BadInputError(f"transformers cannot load the weights in {folder}: {error}") from error
     if missing := report["missing_keys"]:
         raise BadInputError(f"the weight {min(missing)} is missing from {folder}")
-    check_unused(report["unexpected_keys"], shape)
+    check_unused(report["unexpected_keys"], model_config)
     return model.eval()

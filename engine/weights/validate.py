@@ -34,7 +34,7 @@ def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> 
     The last `num_new` of `files.updates` are new. If `num_new` is 0, the base checkpoint is new.
     """
     ops = _DryOps(torch.float32)
-    shape = files.shape
+    model_config = files.model_config
     with CheckpointReader(files, None, ops.device) as reader:
         if num_new:
             new_paths = [Path(os.fsdecode(path)) for path in files.updates[-num_new:]]
@@ -45,19 +45,21 @@ def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> 
 
         weights = reader.updated(num_new)
         context = LoadContext(ops, weights)
-        if shape.family:
-            build_family(context, shape)
+        if model_config.family:
+            build_family(context, model_config)
         else:
             from continuo.engine.weights.transformers_loader import load_transformers_model
 
-            load_transformers_model(shape, weights, reader.folder, dtype or getattr(torch, shape.stored_dtype))
-        if shape.vision:
-            build_tower(context, shape, step_tokens=1)
-        if shape.pooling:
-            build_pooler(context, shape, reader)
+            load_transformers_model(
+                model_config, weights, reader.folder, dtype or getattr(torch, model_config.stored_dtype)
+            )
+        if model_config.vision:
+            build_tower(context, model_config, step_tokens=1)
+        if model_config.pooling:
+            build_pooler(context, model_config, reader)
 
-        if shape.family and not files.updates:
-            check_unused(reader.unread, shape)
+        if model_config.family and not files.updates:
+            check_unused(reader.unread, model_config)
         spare = weights.spare_names(reader.unread)
         weights.check_all_used(spare)
     # A later update may also carry the spare tensors, and only the base checkpoint shows that they are harmless.

@@ -48,7 +48,7 @@ class WorkerBuilder:
     ) -> None:
         self._settings = settings
         self._description = description
-        self._config = description.shape
+        self._config = description.model_config
         self._ranks = ranks
         self.platform = choose_platform(settings, self._config, assignment)
         self._wanted = wanted_capacity(settings, self._config, self.platform.default_max_tokens)

@@ -50,7 +50,7 @@ class EncodeWorker:
         self._arrival_times: dict[int, float] = {}  # by transfer id, until its images are encoded
         self._offered: set[int] = set()
         self._last_finished_at = 0.0
-        self.platform = choose_platform(settings, state.files.shape, assignment)
+        self.platform = choose_platform(settings, state.files.model_config, assignment)
         self.platform.set_device()
         self._load_weights()
 
@@ -113,7 +113,7 @@ class EncodeWorker:
 
     def _load_weights(self) -> None:
         files = self._state.files
-        if files.shape.vision and self._state.has_weights and not self._images:
+        if files.model_config.vision and self._state.has_weights and not self._images:
             bits = QUANTIZATION_BITS.get(self._settings.quantization)
             tower = load_pinned(files, lambda pinned: load_tower(self._settings, pinned, self.platform, bits))
-            self._images = ImageQueue(tower, files.shape.vision, self.platform.ops.device, SINGLE_RANK)
+            self._images = ImageQueue(tower, files.model_config.vision, self.platform.ops.device, SINGLE_RANK)

@@ -184,7 +184,9 @@ class Worker:
             kv_tensors=tensors,
             has_routed_experts=pool.routes is not None,
             encoder_cache=images.cache if images else EncoderCache(),
-            empty_features=torch.empty(0, self._state.files.shape.hidden_size, dtype=ops.dtype, device=ops.device),
+            empty_features=torch.empty(
+                0, self._state.files.model_config.hidden_size, dtype=ops.dtype, device=ops.device
+            ),
         )
 
 

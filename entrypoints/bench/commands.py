@@ -64,7 +64,7 @@ def throughput(args: argparse.Namespace) -> None:
         longest = workload.prefix_length + workload.input_lengths[1] + workload.output_lengths[1]
         if longest > engine.max_model_len:
             raise ValueError(f"requests have up to {longest} tokens, but the context holds {engine.max_model_len}")
-        for jobs in workload.jobs(range(engine.client.shape.vocab_size), seed, args.num_warmups):
+        for jobs in workload.jobs(range(engine.client.model_config.vocab_size), seed, args.num_warmups):
             job_params = [params | args.extra_body | {"max_tokens": job.max_tokens} for job in jobs]
             began = time.perf_counter()
             results = engine.generate([job.prompt for job in jobs], job_params)

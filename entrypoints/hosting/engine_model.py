@@ -34,7 +34,7 @@ class EngineModel(HostedModel):
     def category(self) -> str:
         if self.entry.category != AUTO_CATEGORY:
             return self.entry.category
-        if self.engine and self.engine.client.is_loaded and self.engine.client.shape.pooling:
+        if self.engine and self.engine.client.is_loaded and self.engine.client.model_config.pooling:
             return "embedding"
         return "llm"
 

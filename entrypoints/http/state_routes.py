@@ -46,8 +46,8 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
         info = {
             "model_path": source,
             "tokenizer_path": source,
-            "is_generation": not client.shape.pooling,
-            "has_image_understanding": bool(client.shape.vision),
+            "is_generation": not client.model_config.pooling,
+            "has_image_understanding": bool(client.model_config.vision),
             "served_model_name": service.model_name,
             "weight_version": str(client.weight_version),
         }

@@ -98,7 +98,7 @@ class Uploads:
         return upload
 
     async def _write(self, request: Request, path: Path) -> None:
-        bytes_left = _BYTES_PER_PARAMETER * self._client.shape.num_parameters + _SLACK_BYTES
+        bytes_left = _BYTES_PER_PARAMETER * self._client.model_config.num_parameters + _SLACK_BYTES
         chunks = request.stream()
         with path.open("w+b") as file:
             try:

@@ -34,7 +34,7 @@ class EngineBackend(Backend):
         return _EngineGeneration(AsyncStream(self._engine, prompts, params, session_id))
 
     def embedding_call(self, prompts: list[Any], options: Json) -> EmbeddingCall:
-        return Embedder(self.client.shape, prompts, options)
+        return Embedder(self.client.model_config, prompts, options)
 
 
 class _EngineGeneration(Generation):

@@ -66,7 +66,7 @@ class Rerank(_PoolingTranslation):
         options = _options(body, params, RerankOptions.__optional_keys__, _RERANK_ALIASES)
         given = [body.documents] if isinstance(body.documents, str) else body.documents
         documents = [_text_of(document, "documents") for document in given]
-        self._reranker = Reranker(service.client.shape, body.query, documents, options, cuts=body.truncation)
+        self._reranker = Reranker(service.client.model_config, body.query, documents, options, cuts=body.truncation)
         self.prompts = self._reranker.inputs
         self.params = self._reranker.params
         self._returns_documents = body.return_documents

@@ -194,7 +194,7 @@ class ClusterController:
         self.updates = UpdateCoordinator(self.tracker, model.state, self._actions.append)
         self.transfers = TransferTracker(self.tracker)
         self.quarantine = Quarantine(self.tracker, self._settings.max_num_seqs)
-        self.router = RequestRouter(self.tracker, self.transfers, self._settings, model.description.shape)
+        self.router = RequestRouter(self.tracker, self.transfers, self._settings, model.description.model_config)
         self._resizer = Resizer(self.replicas, model, self._actions.append)
         if not self.replicas.all:
             self.replicas.add_first(now)

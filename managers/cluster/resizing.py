@@ -16,7 +16,7 @@ class Resizer:
         self, replicas: ReplicaSet, model: LoadModel, emit: Callable[[ReleasePlacement | Resolve], object]
     ) -> None:
         self._replicas = replicas
-        self._takes_images = bool(model.description.shape.vision)
+        self._takes_images = bool(model.description.model_config.vision)
         self._has_prefix_caching = model.settings.enable_prefix_caching
         self._emit = emit
         self._exiting: list[Replica] = []  # drained, but their processes have not gone yet

@@ -17,12 +17,12 @@ class RequestRouter:
     """Chooses stages, and leaves the choice within a stage to its balancer."""
 
     def __init__(
-        self, tracker: RequestTracker, transfers: TransferTracker, settings: EngineSettings, shape: ModelConfig
+        self, tracker: RequestTracker, transfers: TransferTracker, settings: EngineSettings, model_config: ModelConfig
     ) -> None:
         self._tracker = tracker
         self._transfers = transfers
-        self._shape = shape
-        self._has_prefix_caches = settings.enable_prefix_caching and not shape.needs_whole_prompts
+        self._model_config = model_config
+        self._has_prefix_caches = settings.enable_prefix_caching and not model_config.needs_whole_prompts
         self.balancer = PrefixAwareBalancer(settings.max_num_seqs, settings.max_sessions)
         self._available: list[Replica] = []
         self._by_name: dict[str, Replica] = {}
@@ -90,7 +90,7 @@ class RequestRouter:
     def _pick_first_replica(self, sequence: TrackedSequence, hashes: list[bytes]) -> Replica:
         """Returns the replica that should compute a sequence's prompt."""
         session = sequence.request.session
-        if not self._decoders or (self._prefill_workers and self._shape.pooling):
+        if not self._decoders or (self._prefill_workers and self._model_config.pooling):
             return self._choose(self._prefill_workers + self._decoders, hashes, session)
         if self._prefill_workers:
             # Where a decode worker has every full block, there is nothing to send it and little left to compute.
@@ -127,11 +127,11 @@ class RequestRouter:
         """Returns a sequence's block hashes, or none if there is no choice of replica to use them for."""
         if len(self._prefill_workers) + len(self._decoders) <= 1:
             return []
-        return full_block_hashes(sequence.request, sequence.choice(), self._shape.rope.short_length)
+        return full_block_hashes(sequence.request, sequence.choice(), self._model_config.rope.short_length)
 
     def _images(self, request: Request) -> dict[bytes, int]:
         """Returns the key of each of a request's images, with its number of tokens."""
-        vision = self._shape.vision
+        vision = self._model_config.vision
         if vision is None:
             return {}
         prompt = request.prompt_token_ids

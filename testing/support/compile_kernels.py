@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from continuo.configs.model import Activation
 from continuo.engine.worker.runner import sampler
-from support import shapes
+from support import model_configs
 from support.dry_runs import meta_worker, submit
 
 
@@ -40,15 +40,15 @@ def main():
     triton.JITFunction.run = compile_only
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
     # The sampler is slow to compile, and only the vocabulary changes it.
-    both_ways = replace(shapes.GPT2, is_causal=False, activation=Activation("gelu", False))  # as BERT's layers are
-    # A shape, its bits, whether it is deterministic, and whether a large batch follows a lone sequence.
-    dry_runs = [(shapes.LLAMA_3_1_8B, None, False, True), (shapes.QWEN3_30B_A3B, 4, False, False)]
-    dry_runs += [(shapes.GEMMA_2_2B, None, False, False), (both_ways, None, True, False)]
+    both_ways = replace(model_configs.GPT2, is_causal=False, activation=Activation("gelu", False))  # as in BERT
+    # A model, its bits, whether it is deterministic, and whether a large batch follows a lone sequence.
+    dry_runs = [(model_configs.LLAMA_3_1_8B, None, False, True), (model_configs.QWEN3_30B_A3B, 4, False, False)]
+    dry_runs += [(model_configs.GEMMA_2_2B, None, False, False), (both_ways, None, True, False)]
     if "--every-tile" in sys.argv:
-        each = [(shapes.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]
+        each = [(model_configs.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]
         dry_runs = [(*model, deterministic, True) for model in each for deterministic in (False, True)]
-    for shape, bits, deterministic, has_many in dry_runs:
-        worker = meta_worker(replace(shape, vocab_size=128256), deterministic, bits=bits)
+    for model_config, bits, deterministic, has_many in dry_runs:
+        worker = meta_worker(replace(model_config, vocab_size=128256), deterministic, bits=bits)
         batches = [range(1), range(1, 256)] if has_many else [range(1)]
         for sequence_ids in batches:
             submit(worker, sequence_ids)

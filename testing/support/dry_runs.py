@@ -23,10 +23,10 @@ class MetaWeights(Weights):
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
 
 
-def meta_worker(shape, deterministic=False, capture=None, bits=None):
+def meta_worker(model_config, deterministic=False, capture=None, bits=None):
     ops = TritonOps(META, torch.bfloat16, 132, deterministic, capture)
-    shape = msgspec.structs.replace(shape, num_layers=2)
-    model = LoadedModel(build_family(LoadContext(ops, MetaWeights(), bits), shape))
+    model_config = msgspec.structs.replace(model_config, num_layers=2)
+    model = LoadedModel(build_family(LoadContext(ops, MetaWeights(), bits), model_config))
     capacity = Capacity(num_blocks=30_000, max_model_len=4096, max_tokens=8192, num_rows=256)
     runner = ModelRunner(model, capacity, new_kv_pool(model.model, capacity.num_blocks))
     return plain_worker(Scheduler(30_000, 256, 8192), runner, overlap=True)

@@ -19,9 +19,11 @@ OPTIONS = PromptOptions(Marks(b"secret"), started=datetime(2001, 2, 3))
 
 def model_with(spec, tokenizer, max_model_len=4096):
     """Returns the description of a model that has this tokenizer, and no weights to speak of."""
-    shape = ModelConfig(vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1))
+    model_config = ModelConfig(
+        vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1)
+    )
     eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
-    return ModelDescription(shape=shape, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))
+    return ModelDescription(model_config=model_config, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))
 
 
 def input_processor(model, tokenizer, max_model_len, check_grammar=None, **settings):

@@ -10,7 +10,7 @@ from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capac
 from continuo.engine.worker.platforms.resources import free_memory, usable_cores
 from continuo.managers.control_messages import DeviceAssignment
 from support.engines import inline, random_prompt
-from support.shapes import GPT2, QWEN3_0_6B
+from support.model_configs import GPT2, QWEN3_0_6B
 
 MIB = 1 << 20
 

@@ -202,7 +202,7 @@ def test_matrices_that_the_checkpoint_ignores_are_not_rounded(tmp_path):
 def test_the_memory_check_counts_stored_floats_as_floats(tmp_path):
     def estimate(folder):
         settings = EngineSettings(model=str(folder), skip_tokenizer_init=True)
-        return expected_bytes(ModelFiles(describe(folder, settings).shape, bytes(folder)), torch.float32, None)
+        return expected_bytes(ModelFiles(describe(folder, settings).model_config, bytes(folder)), torch.float32, None)
 
     schemes = [QuantizationScheme(targets=["Linear"], weights=GROUPS)]
     save(tmp_path / "levels", schemes, "compressed", ignore=["lm_head"])

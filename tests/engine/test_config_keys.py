@@ -104,7 +104,7 @@ def assert_equals_transformers(folder, family, values):
     model.save_pretrained(folder)
     edit_json(folder / "config.json", **{name: value for name, value in values.items() if name not in model_values})
     with small_engine(folder) as engine, torch.no_grad():
-        assert engine.client.shape.family == family
+        assert engine.client.model_config.family == family
         if is_encoder:
             expected = AutoModel.from_pretrained(folder)(torch.tensor([PROMPT]))[0][0].mean(0)
             assert torch.allclose(

@@ -41,7 +41,9 @@ from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import byte_level_tokenizer
 
 VOCABULARY = Vocabulary(byte_level_tokenizer())
-SHAPE = SimpleNamespace(needs_whole_prompts=False, pooling=None, vision=None, rope=SimpleNamespace(short_length=0))
+MODEL_CONFIG = SimpleNamespace(
+    needs_whole_prompts=False, pooling=None, vision=None, rope=SimpleNamespace(short_length=0)
+)
 MAX_NUM_SEQS = 4
 UPDATE = UpdateWeights(1, StagedFiles(1, b"new"))
 
@@ -63,7 +65,9 @@ class Cluster:
         self.exits_when_killed = True
         self.is_deadly = lambda spawn, message: False
         self.refuses = lambda spawn, message: False
-        model = LoadModel(settings, SimpleNamespace(shape=SHAPE), WorkerState(ModelFiles(SHAPE, b"old")))
+        model = LoadModel(
+            settings, SimpleNamespace(model_config=MODEL_CONFIG), WorkerState(ModelFiles(MODEL_CONFIG, b"old"))
+        )
         self.run(0.3, LoadEngine(0, model, LoadTokenizer(None), VOCABULARY))
         assert self.answers == {0: 100}
 

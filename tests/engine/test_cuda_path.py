@@ -25,7 +25,7 @@ from continuo.managers.control_messages import DeviceAssignment
 from support.checkpoints import make_checkpoint
 from support.dry_runs import meta_worker, submit
 from support.engines import assert_drained, inline, random_prompt, stats
-from support.shapes import LLAMA_3_1_8B, QWEN3_0_6B
+from support.model_configs import LLAMA_3_1_8B, QWEN3_0_6B
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 GIB = 1 << 30

@@ -72,7 +72,7 @@ def test_a_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
         settings = {"max_num_batched_tokens": 200, "enforce_eager": True, "kv_cache_tokens": 1024}
     folder = make_checkpoint(tmp_path, family, **CONFIGS[family])
     with inline(folder, dtype="float32", kernels=kernels, **settings) as engine:
-        assert engine.client.shape.family == family
+        assert engine.client.model_config.family == family
         (result,) = engine.generate(random_prompt(length), params)
     assert largest_logprob_error(load_oracle(folder), result) < 1e-3
 
@@ -128,7 +128,7 @@ def test_the_slower_path_takes_other_settings_too(tiny):
     settings = {"model_impl": "transformers", "quantization": "int8", "speculative_config": {"method": "ngram"}}
     with inline(tiny, **settings) as engine:
         (result,) = engine.generate([7, 8, 9] * 9, GREEDY | {"prompt_logprobs": 0})
-        assert engine.client.shape.family is None
+        assert engine.client.model_config.family is None
     assert 0 < largest_logprob_error(load_oracle(tiny), result) < 0.3
     assert len(result.prompt_logprobs) == 27
 

@@ -71,8 +71,8 @@ def snapshot(revision=None):
     return locate(REPO, revision, model_selection()).folder
 
 
-def shape_of(model, **settings):
-    return fetch(load_settings({"model": model, **settings}))[0].shape
+def config_of(model, **settings):
+    return fetch(load_settings({"model": model, **settings}))[0].model_config
 
 
 def test_only_the_files_in_use_are_downloaded_and_they_answer_as_the_folder_does(hub, tiny, tmp_path):
@@ -87,12 +87,12 @@ def test_only_the_files_in_use_are_downloaded_and_they_answer_as_the_folder_does
 
 def test_a_draft_needs_no_tokenizer_and_a_refused_model_no_weights(hub, tiny, tiny_copy):
     hub.publish(REPO, tiny)
-    shape_of(tiny, speculative_config={"model": REPO})
+    config_of(tiny, speculative_config={"model": REPO})
     assert set(hub.downloads) & {"model.safetensors", "tokenizer.json"} == {"model.safetensors"}
     edit_json(tiny_copy / "config.json", architectures=None, model_type="novel")
     hub.publish("acme/novel", tiny_copy)
     with pytest.raises(ValueError, match="novel is not supported"):
-        shape_of("acme/novel")
+        config_of("acme/novel")
     assert hub.downloads.count("model.safetensors") == 1
 
 
@@ -149,8 +149,8 @@ def test_a_lost_file_is_fetched_again_or_the_model_is_refused(hub, embedder, los
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         with pytest.raises(ValueError, match=f"cached copy lacks {lost}"):
-            shape_of(REPO, runner="pooling")
-    assert shape_of(REPO, runner="pooling").pooling.methods == ("max",)
+            config_of(REPO, runner="pooling")
+    assert config_of(REPO, runner="pooling").pooling.methods == ("max",)
 
 
 def test_what_another_program_cached_serves_only_if_nothing_can_be_missing(hub, embedder, tiny):
@@ -163,8 +163,8 @@ def test_what_another_program_cached_serves_only_if_nothing_can_be_missing(hub, 
         hf_hub_download("acme/plain", "modules.json")  # the cache notes that there is none
     hub.broken = ""
     with pytest.raises(ValueError, match=r"has no modules\.json, and the Hub cannot be asked"):
-        shape_of(REPO, runner="pooling")
-    assert shape_of("acme/plain", runner="pooling").pooling.methods == ("lasttoken",)
+        config_of(REPO, runner="pooling")
+    assert config_of("acme/plain", runner="pooling").pooling.methods == ("lasttoken",)
 
 
 def test_another_programs_part_of_a_newer_revision_does_not_hide_a_whole_one(hub, embedder, tiny):

@@ -348,4 +348,4 @@ def test_a_decoder_that_lacks_its_modules_does_not_generate(tmp_path):
     folder = base_checkpoint(tmp_path, "qwen3", AutoModelForCausalLM)
     (folder / MODEL_CONFIG).write_text("{}")
     assert "modules.json" in refusal(folder)
-    assert describe(folder, EngineSettings(model=str(folder), runner="generate")).shape.pooling is None
+    assert describe(folder, EngineSettings(model=str(folder), runner="generate")).model_config.pooling is None

@@ -45,8 +45,10 @@ def model(tokenizer):
     sizes = {"serialized": tokenizer.to_str(), "size": tokenizer.get_vocab_size()}
     model = model_with(TokenizerSpec(**sizes, chat_template=TEMPLATE, special_tokens={"eos_token": "</s>"}), tokenizer)
     tiling = {"tile_size": 40, "patch_size": 1, "merged": 1, "longest_edge": 0, "splits": False, "resample": 0}
-    vision = Vision(tower=model.shape, mean=(), deviation=(), token_id=tokenizer.token_to_id(IMAGE_TOKEN), **tiling)
-    return replace(model, shape=replace(model.shape, vision=vision))
+    vision = Vision(
+        tower=model.model_config, mean=(), deviation=(), token_id=tokenizer.token_to_id(IMAGE_TOKEN), **tiling
+    )
+    return replace(model, model_config=replace(model.model_config, vision=vision))
 
 
 @pytest.fixture

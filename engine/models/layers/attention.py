@@ -14,16 +14,19 @@ class SelfAttention:
     """A block's mixer. Its output projection is a separate call, so that a caller can drop tokens in between."""
 
     def __init__(self, loader: Loader, prefix: str, layer_index: int) -> None:
-        shape = loader.shape
+        model_config = loader.model_config
         self._ops = loader.ops
         self._tp = loader.tp
-        self._kind = shape.attention(layer_index)
-        self.rope = shape.window_rope if self._kind.window and shape.window_rope else shape.rope
-        self._query_width = shape.num_heads * shape.head_dim
+        self._kind = model_config.attention(layer_index)
+        self.rope = model_config.window_rope if self._kind.window and model_config.window_rope else model_config.rope
+        self._query_width = model_config.num_heads * model_config.head_dim
         self._qkv_proj = _load_qkv(loader, prefix)
-        self._qk_norm = _load_qk_norm(loader, prefix) if shape.qk_norm else None
+        self._qk_norm = _load_qk_norm(loader, prefix) if model_config.qk_norm else None
         self._out_proj = loader.gathered_linear(
-            f"{prefix}.{loader.names.attention_out}", shape.hidden_size, self._query_width, shape.attention_out_bias
+            f"{prefix}.{loader.names.attention_out}",
+            model_config.hidden_size,
+            self._query_width,
+            model_config.attention_out_bias,
         )
 
     def mix(self, x: Tensor, batch: Batch, cache: KVCache, state: ModelState, adapters: Tensor | None) -> Tensor:
@@ -39,15 +42,16 @@ class SelfAttention:
 
 
 def _load_qkv(loader: Loader, prefix: str) -> Linear:
-    shape = loader.shape
-    query_width = shape.num_heads * shape.head_dim
-    kv_width = shape.num_kv_heads * shape.head_dim
+    model_config = loader.model_config
+    query_width = model_config.num_heads * model_config.head_dim
+    kv_width = model_config.num_kv_heads * model_config.head_dim
     is_fused = len(loader.names.qkv) == 1
     widths = [query_width + 2 * kv_width] if is_fused else [query_width, kv_width, kv_width]
     outputs = {f"{prefix}.{name}": width for name, width in zip(loader.names.qkv, widths, strict=True)}
-    return loader.linear(outputs, shape.hidden_size, shape.qkv_bias, loader.tp.qkv_rows(shape, qkv_order(shape)))
+    rows = loader.tp.qkv_rows(model_config, qkv_order(model_config))
+    return loader.linear(outputs, model_config.hidden_size, model_config.qkv_bias, rows)
 
 
 def _load_qk_norm(loader: Loader, prefix: str) -> QKNorm:
-    weights = [loader.norm_weight(f"{prefix}.{name}", loader.shape.head_dim) for name in loader.names.qk_norms]
-    return QKNorm(loader.ops.pack_vector(torch.cat(weights)), loader.shape.norm_eps)
+    weights = [loader.norm_weight(f"{prefix}.{name}", loader.model_config.head_dim) for name in loader.names.qk_norms]
+    return QKNorm(loader.ops.pack_vector(torch.cat(weights)), loader.model_config.norm_eps)

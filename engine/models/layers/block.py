@@ -23,7 +23,8 @@ class Block:
         self.mixer_norm = loader.norm(f"{prefix}.{names.attention_norm}")
         self.mixer = SelfAttention(loader, prefix, layer_index)
         self.ffn_norm = loader.norm(f"{prefix}.{names.mlp_norm}")
-        self._ffn = MoE(loader, prefix, layer_index) if loader.shape.experts_in(layer_index) else MLP(loader, prefix)
+        has_experts = loader.model_config.experts_in(layer_index)
+        self._ffn = MoE(loader, prefix, layer_index) if has_experts else MLP(loader, prefix)
         self._mixer_output_norm: Norm | None = None
         self._ffn_output_norm: Norm | None = None
         if names.output_norms:
@@ -51,16 +52,16 @@ class Blocks(list[Block]):
     """All of a model's blocks, in order."""
 
     def __init__(self, loader: Loader) -> None:
-        super().__init__(Block(loader, index) for index in range(loader.shape.num_layers))
-        self._shape = loader.shape
+        super().__init__(Block(loader, index) for index in range(loader.model_config.num_layers))
+        self._model_config = loader.model_config
         self._ops = loader.ops
-        self._num_kv_heads = loader.tp.num_kv_heads(loader.shape)
+        self._num_kv_heads = loader.tp.num_kv_heads(loader.model_config)
 
     def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
         """Allocates the KV caches and the RoPE tables. `num_blocks` counts KV blocks."""
-        head_dim = self._shape.head_dim
+        head_dim = self._model_config.head_dim
         # If a prompt is computed in one step, no later step reads its keys, so all layers reuse one cache.
-        num_caches = 1 if self._shape.needs_whole_prompts else len(self)
+        num_caches = 1 if self._model_config.needs_whole_prompts else len(self)
         caches = [self._ops.new_kv_cache(num_blocks, self._num_kv_heads, head_dim) for _ in range(num_caches)]
         ropes = {block.mixer.rope for block in self}
         tables = {rope: rope_table(rope, head_dim, max_model_len).to(self._ops.device) for rope in ropes}

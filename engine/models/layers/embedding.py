@@ -23,13 +23,13 @@ _HEAD_NAMES = ("lm_head", "language_model.lm_head")
 class Embedding:
     ops: Ops[Any]
     tp: TensorParallel
-    shape: ModelConfig
+    model_config: ModelConfig
     matrix: Any  # packed by the back end
     adapter_rows: AdapterEmbeddings | None
 
     def __call__(self, batch: Batch, adapters: Tensor | None) -> Tensor:
-        scale = self.shape.embedding_scale
-        embedded = self.tp.embed(self.ops, self.matrix, batch, self.shape.vocab_size, scale)
+        scale = self.model_config.embedding_scale
+        embedded = self.tp.embed(self.ops, self.matrix, batch, self.model_config.vocab_size, scale)
         if self.adapter_rows is None or adapters is None:
             return embedded
         return self.adapter_rows.apply(embedded, batch, adapters, scale)
@@ -37,16 +37,16 @@ class Embedding:
 
 def load_embedding(loader: Loader) -> Embedding:
     """Loads the embedding of a model that needs no head."""
-    shape = loader.shape
-    matrix = loader.table(_read_embedding(loader, loader.tp.rows(shape.vocab_size)))
+    model_config = loader.model_config
+    matrix = loader.table(_read_embedding(loader, loader.tp.rows(model_config.vocab_size)))
     adapter_rows, _ = _load_adapter_tables(loader, head_name=None, is_tied=False)
-    projections = shape.pooling.projections if shape.pooling else ()
-    if adapter_rows and shape.tied_embeddings and any(layer.kind == "logit_score" for layer in projections):
+    projections = model_config.pooling.projections if model_config.pooling else ()
+    if adapter_rows and model_config.tied_embeddings and any(layer.kind == "logit_score" for layer in projections):
         raise BadInputError(
             f"an adapter changes {loader.names.embedding}, which is also the head that this reranker scores with; "
             "merge it into its model with PEFT's merge_and_unload"
         )
-    return Embedding(loader.ops, loader.tp, shape, matrix, adapter_rows)
+    return Embedding(loader.ops, loader.tp, model_config, matrix, adapter_rows)
 
 
 def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
@@ -54,29 +54,33 @@ def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
 
     A tied checkpoint may store either matrix, or both. If the two differ, each is used, as in transformers.
     """
-    shape = loader.shape
+    model_config = loader.model_config
     stored_head_name = _stored_head_name(loader)
     head_name = stored_head_name or _HEAD_NAMES[0]
-    if shape.tied_embeddings:
-        loader.tie(f"{head_name}.weight", f"{loader.names.embedding}.weight", shape.vocab_size, shape.hidden_size)
-    if shape.pooling:
+    if model_config.tied_embeddings:
+        loader.tie(
+            f"{head_name}.weight", f"{loader.names.embedding}.weight", model_config.vocab_size, model_config.hidden_size
+        )
+    if model_config.pooling:
         return load_embedding(loader), None
 
-    rows = loader.tp.rows(shape.vocab_size)
+    rows = loader.tp.rows(model_config.vocab_size)
     embedding_weight = _read_embedding(loader, rows)
-    if shape.tied_embeddings and not stored_head_name:
+    if model_config.tied_embeddings and not stored_head_name:
         head_weight = embedding_weight
         is_tied = True
     else:
         head_weight = _read_head(loader, head_name, rows)
-        is_tied = shape.tied_embeddings and torch.equal(embedding_weight, head_weight)
+        is_tied = model_config.tied_embeddings and torch.equal(embedding_weight, head_weight)
     embedding_matrix = loader.table(embedding_weight)
     head_matrix = embedding_matrix if is_tied else loader.table(head_weight)
 
     adapter_rows, adapter_heads = _load_adapter_tables(loader, head_name, is_tied)
-    head = loader.context.linear_with_lora(head_matrix, [(_HEAD_NAMES, shape.vocab_size)], shape.hidden_size, rows)
-    head = loader.context.with_all_gather(replace(head, adapter_heads=adapter_heads), shape.vocab_size)
-    return Embedding(loader.ops, loader.tp, shape, embedding_matrix, adapter_rows), head
+    head = loader.context.linear_with_lora(
+        head_matrix, [(_HEAD_NAMES, model_config.vocab_size)], model_config.hidden_size, rows
+    )
+    head = loader.context.with_all_gather(replace(head, adapter_heads=adapter_heads), model_config.vocab_size)
+    return Embedding(loader.ops, loader.tp, model_config, embedding_matrix, adapter_rows), head
 
 
 def _stored_head_name(loader: Loader) -> str | None:
@@ -84,15 +88,17 @@ def _stored_head_name(loader: Loader) -> str | None:
 
 
 def _read_embedding(loader: Loader, rows: Tensor | None) -> Tensor:
-    shape = loader.shape
+    model_config = loader.model_config
     stored_head_name = _stored_head_name(loader)
-    if shape.tied_embeddings and stored_head_name and loader.names.embedding not in loader:
+    if model_config.tied_embeddings and stored_head_name and loader.names.embedding not in loader:
         return _read_head(loader, stored_head_name, rows)
-    return loader.read(f"{loader.names.embedding}.weight", shape.vocab_size, shape.hidden_size, rows=rows)
+    return loader.read(f"{loader.names.embedding}.weight", model_config.vocab_size, model_config.hidden_size, rows=rows)
 
 
 def _read_head(loader: Loader, name: str, rows: Tensor | None) -> Tensor:
-    return as_floats(loader.context.weights.read_matrix(name, loader.shape.vocab_size, loader.shape.hidden_size, rows))
+    model_config = loader.model_config
+    matrix = loader.context.weights.read_matrix(name, model_config.vocab_size, model_config.hidden_size, rows)
+    return as_floats(matrix)
 
 
 def _load_adapter_tables(
@@ -106,4 +112,4 @@ def _load_adapter_tables(
     head = None
     if head_name:
         head = Table(_HEAD_NAMES, embedding.weight if is_tied else _read_head(loader, head_name, None))
-    return take_tables(loader.ops, adapters, embedding, head, is_tied, loader.tp.rows(loader.shape.vocab_size))
+    return take_tables(loader.ops, adapters, embedding, head, is_tied, loader.tp.rows(loader.model_config.vocab_size))

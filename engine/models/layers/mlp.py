@@ -8,17 +8,21 @@ from continuo.engine.models.model import Routes
 
 class MLP:
     def __init__(self, loader: Loader, prefix: str) -> None:
-        shape = loader.shape
+        model_config = loader.model_config
         names = loader.names
-        inner = shape.intermediate_size
+        inner = model_config.intermediate_size
         self._ops = loader.ops
         self._tp = loader.tp
-        self._activation = shape.activation
+        self._activation = model_config.activation
         self._intermediate_size = inner
-        groups = 2 if shape.activation.is_gated else 1  # a gate's rows come before the up projection's
+        groups = 2 if model_config.activation.is_gated else 1  # a gate's rows come before the up projection's
         outputs = {f"{prefix}.{name}": groups * inner // len(names.mlp_in) for name in names.mlp_in}
-        self._up_proj = loader.linear(outputs, shape.hidden_size, shape.mlp_bias, loader.tp.rows(inner, groups))
-        self._down_proj = loader.gathered_linear(f"{prefix}.{names.mlp_out}", shape.hidden_size, inner, shape.mlp_bias)
+        self._up_proj = loader.linear(
+            outputs, model_config.hidden_size, model_config.mlp_bias, loader.tp.rows(inner, groups)
+        )
+        self._down_proj = loader.gathered_linear(
+            f"{prefix}.{names.mlp_out}", model_config.hidden_size, inner, model_config.mlp_bias
+        )
 
     def __call__(self, x: Tensor, adapters: Tensor | None, routes: Routes | None) -> Tensor:
         up = self._up_proj(x, adapters)

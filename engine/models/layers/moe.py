@@ -20,13 +20,13 @@ class MoE:
     """Every rank holds a shard of every expert."""
 
     def __init__(self, loader: Loader, prefix: str, layer_index: int) -> None:
-        experts = loader.shape.experts
+        experts = loader.model_config.experts
         assert experts
         self._ops = loader.ops
         self._tp = loader.tp
         self._experts = experts
-        self._activation = loader.shape.activation
-        self._moe_index = loader.shape.expert_layers.index(layer_index)
+        self._activation = loader.model_config.activation
+        self._moe_index = loader.model_config.expert_layers.index(layer_index)
 
         moe_of_router = {
             f"{prefix}.{moe}.{router}": f"{prefix}.{moe}" for moe in _MOE_NAMES for router in _ROUTER_NAMES
@@ -56,7 +56,7 @@ class MoE:
 
 def _read_stacked(loader: Loader, moe: str, experts: Experts) -> tuple[_ExpertMatrices, _ExpertMatrices] | None:
     """Reads experts that are stored as two 3-D tensors. Returns None if the checkpoint has them apart."""
-    hidden = loader.shape.hidden_size
+    hidden = loader.model_config.hidden_size
     inner = experts.intermediate_size
     for gate_up, down in _STACKED_NAMES:
         if f"{moe}.{gate_up}" in loader:
@@ -68,7 +68,7 @@ def _read_stacked(loader: Loader, moe: str, experts: Experts) -> tuple[_ExpertMa
 
 def _read_separate(loader: Loader, moe: str, experts: Experts) -> tuple[_ExpertMatrices, _ExpertMatrices]:
     """Reads experts that are stored as three matrices each."""
-    hidden = loader.shape.hidden_size
+    hidden = loader.model_config.hidden_size
     inner = experts.intermediate_size
     stored_names = (names for names in _SEPARATE_NAMES if f"{moe}.experts.0.{names[0]}" in loader)
     gate, up, down = next(stored_names, _SEPARATE_NAMES[0])

@@ -30,20 +30,20 @@ _ROOTS = ("", "bert.", "language_model.")
 
 
 class Pooler:
-    def __init__(self, shape: ModelConfig, ops: Ops[Any], weights_in: Callable[[str], Weights]) -> None:
+    def __init__(self, model_config: ModelConfig, ops: Ops[Any], weights_in: Callable[[str], Weights]) -> None:
         """`weights_in` returns the weights in a subfolder of the checkpoint, or for "" the model's own."""
-        assert shape.pooling
-        self._methods = shape.pooling.methods
+        assert model_config.pooling
+        self._methods = model_config.pooling.methods
         self._layers: list[_Layer] = []
-        width = shape.hidden_size * len(self._methods)
-        for projection in shape.pooling.projections:
+        width = model_config.hidden_size * len(self._methods)
+        for projection in model_config.pooling.projections:
             weights = weights_in(projection.folder)
             if projection.kind == "linear":
                 self._layers.append(_linear(ops, weights, projection, width))
             elif projection.kind == "layer_norm":
                 self._layers.append(_layer_norm(ops, weights, projection))
             elif projection.kind == "logit_score":
-                self._layers.append(_logit_score(ops, weights, projection, shape))
+                self._layers.append(_logit_score(ops, weights, projection, model_config))
             else:
                 self._layers.append(lambda x: functional.normalize(x.double()))
             width = projection.outputs
@@ -104,21 +104,21 @@ def _layer_norm(ops: Ops[Any], weights: Weights, projection: Projection) -> _Lay
     return lambda x: functional.layer_norm(x.double(), (width,), weight, bias)
 
 
-def _logit_score(ops: Ops[Any], weights: Weights, projection: Projection, shape: ModelConfig) -> _Layer:
+def _logit_score(ops: Ops[Any], weights: Weights, projection: Projection, model_config: ModelConfig) -> _Layer:
     """Returns a layer that scores by one token's logit, or by the difference of two. It reads only their rows."""
-    assert shape.family
+    assert model_config.family
     name = _stored_name(weights, projection.name)
-    if name is None and shape.tied_embeddings:
-        names = FAMILIES[shape.family].weight_names
+    if name is None and model_config.tied_embeddings:
+        names = FAMILIES[model_config.family].weight_names
         name = _stored_name(weights, names.embedding, names.roots)
     ids = torch.tensor(projection.token_ids)
-    stored = weights.read_matrix(name or projection.name, shape.vocab_size, shape.hidden_size, ids)
+    stored = weights.read_matrix(name or projection.name, model_config.vocab_size, model_config.hidden_size, ids)
     rows = _float64_copy(ops, as_floats(stored))
 
     def layer(x: Tensor) -> Tensor:
-        logits = (x.double()[:, None] * rows).sum(2) * shape.logit_scale
-        if shape.logit_cap:
-            logits = torch.tanh(logits / shape.logit_cap) * shape.logit_cap
+        logits = (x.double()[:, None] * rows).sum(2) * model_config.logit_scale
+        if model_config.logit_cap:
+            logits = torch.tanh(logits / model_config.logit_cap) * model_config.logit_cap
         return logits if len(rows) == 1 else logits[:, :1] - logits[:, 1:]
 
     return layer

@@ -28,19 +28,19 @@ def _cos_sin(frequencies: tuple[float, ...], scale: float, head_dim: int, length
     return torch.from_numpy(table).flatten(1)
 
 
-def qkv_order(shape: ModelConfig) -> torch.Tensor | None:
+def qkv_order(model_config: ModelConfig) -> torch.Tensor | None:
     """Returns the order of the QKV matrix's rows for partial RoPE, or None if they keep their order.
 
     The ops rotate dimensions that lie half a head apart, so each rotated pair is moved there.
     """
-    head_dim = shape.head_dim
-    rotary_dim = 2 * len(shape.rope.frequencies)
+    head_dim = model_config.head_dim
+    rotary_dim = 2 * len(model_config.rope.frequencies)
     if rotary_dim in (0, head_dim):
         return None
     rotated = torch.arange(rotary_dim).view(2, -1)
     unrotated = torch.arange(rotary_dim, head_dim).view(2, -1)
     order_in_head = torch.cat([rotated, unrotated], 1).flatten()
-    num_rotated_heads = shape.num_heads + shape.num_kv_heads  # the values come last, and keep their order
-    order = torch.arange((num_rotated_heads + shape.num_kv_heads) * head_dim).view(-1, head_dim)
+    num_rotated_heads = model_config.num_heads + model_config.num_kv_heads  # the values come last, and keep their order
+    order = torch.arange((num_rotated_heads + model_config.num_kv_heads) * head_dim).view(-1, head_dim)
     order[:num_rotated_heads] = order[:num_rotated_heads, order_in_head]
     return order.flatten()

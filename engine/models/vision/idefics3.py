@@ -18,11 +18,11 @@ _CONNECTOR = "model.connector.modality_projection.proj"
 class Idefics3Tower:
     """A `VisionTower`. Each tile is one sequence of patches, which attend to one another."""
 
-    def __init__(self, context: LoadContext, shape: ModelConfig, step_tokens: int) -> None:
+    def __init__(self, context: LoadContext, model_config: ModelConfig, step_tokens: int) -> None:
         """`step_tokens` is about how many patches one call of `encode` may compute."""
-        assert shape.vision
+        assert model_config.vision
         ops = context.ops
-        vision = shape.vision
+        vision = model_config.vision
         self._ops = ops
         self._vision = vision
         self._patches_per_tile = vision.tower.max_positions
@@ -37,8 +37,10 @@ class Idefics3Tower:
         self._final_norm = loader.norm(TOWER_NAMES.outer_norm)
 
         merged_width = width * vision.merged**2
-        connector = ops.pack_matrix([context.weights.read(f"{_CONNECTOR}.weight", shape.hidden_size, merged_width)])
-        self._connector = context.linear_with_lora(connector, [([_CONNECTOR], shape.hidden_size)], merged_width)
+        connector = ops.pack_matrix(
+            [context.weights.read(f"{_CONNECTOR}.weight", model_config.hidden_size, merged_width)]
+        )
+        self._connector = context.linear_with_lora(connector, [([_CONNECTOR], model_config.hidden_size)], merged_width)
 
         num_kv_blocks = self.tiles_at_once * blocks_for(self._patches_per_tile)
         self._state = self._blocks.new_state(num_kv_blocks, self._patches_per_tile)

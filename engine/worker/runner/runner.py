@@ -46,7 +46,7 @@ def new_kv_pool(model: Model, num_blocks: int, records_routes: bool = False) -> 
     warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // block_bytes)
     for cache in caches:
         cache.data[:warm_blocks].zero_()
-    return KVPool(caches, new_route_table(model.shape, num_blocks) if records_routes else None)
+    return KVPool(caches, new_route_table(model.model_config, num_blocks) if records_routes else None)
 
 
 class ModelRunner:
@@ -60,7 +60,7 @@ class ModelRunner:
     ) -> None:
         """Allocates the buffers and, with `record`, records the forward pass so that each step replays it."""
         model = loaded.model
-        config = model.shape
+        config = model.model_config
         device = model.ops.device
         self._ops = model.ops
         self._inputs = InputBuffers(capacity, device)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-_LEFT_OUT = frozenset({"settings", "description", "shape", "entry", "child", "vocabulary"})
+_LEFT_OUT = frozenset({"settings", "description", "model_config", "entry", "child", "vocabulary"})
 _MOST_ITEMS = 12
 
 

@@ -72,7 +72,7 @@ class ClusterWorld(World):
             enable_prefix_caching=self.chance(0.85),
             **TOPOLOGIES[topology],
         )
-        self.description = ModelDescription(shape=_MODELS[model], tokenizer=None)
+        self.description = ModelDescription(model_config=_MODELS[model], tokenizer=None)
         self.files = ModelFiles(_MODELS[model], BASE)
         self.replica_names = []  # all that there have ever been
         self.poisons = {}  # by a request's seed, and by the key of an image that is the cause

@@ -1,9 +1,9 @@
-"""The shapes of published models."""
+"""The configs of published models."""
 
 from continuo.configs.model import Activation, Experts, ModelConfig, Rope
 
 
-def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
+def make_config(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
     return ModelConfig(
         vocab_size=vocab,
         hidden_size=hidden,
@@ -19,14 +19,14 @@ def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
     )
 
 
-QWEN3_0_6B = shape(151936, 1024, 3072, 28, 16, 8, 128, tied_embeddings=True, qk_norm=True)
-LLAMA_3_1_8B = shape(128256, 4096, 14336, 32, 32, 8, 128)
-SMOLLM2_135M = shape(49152, 576, 1536, 30, 9, 3, 64, tied_embeddings=True)
+QWEN3_0_6B = make_config(151936, 1024, 3072, 28, 16, 8, 128, tied_embeddings=True, qk_norm=True)
+LLAMA_3_1_8B = make_config(128256, 4096, 14336, 32, 32, 8, 128)
+SMOLLM2_135M = make_config(49152, 576, 1536, 30, 9, 3, 64, tied_embeddings=True)
 _GEMMA = {"family": "gemma2", "activation": Activation("gelu_tanh"), "attention_cap": 50.0, "logit_cap": 30.0}
-GEMMA_2_2B = shape(256000, 2304, 9216, 26, 8, 4, 256, windows=(4096, 0) * 13, **_GEMMA)
-QWEN3_30B_A3B = shape(151936, 2048, 6144, 48, 32, 4, 128, qk_norm=True, experts=Experts(128, 8, 768))
+GEMMA_2_2B = make_config(256000, 2304, 9216, 26, 8, 4, 256, windows=(4096, 0) * 13, **_GEMMA)
+QWEN3_30B_A3B = make_config(151936, 2048, 6144, 48, 32, 4, 128, qk_norm=True, experts=Experts(128, 8, 768))
 _GPT2 = {"family": "gpt2", "activation": Activation("gelu_tanh", False), "qkv_bias": True, "mlp_bias": True}
-GPT2 = shape(50257, 768, 3072, 12, 12, 12, 64, tied_embeddings=True, **_GPT2)
+GPT2 = make_config(50257, 768, 3072, 12, 12, 12, 64, tied_embeddings=True, **_GPT2)
 
 
 def transformers_config(model):

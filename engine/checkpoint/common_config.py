@@ -61,7 +61,7 @@ def rope_fields(config: Any, head_dim: int) -> Fields:
     return {"rope": ropes.get(_FULL) or ropes[_SLIDING], "window_rope": ropes.get(_SLIDING)}
 
 
-def fallback_shape(config: Any, fields: Fields) -> ModelConfig:
+def fallback_model_config(config: Any, fields: Fields) -> ModelConfig:
     """Returns the config for the slower path. It builds an empty model, to count parameters and to refuse early."""
     import torch
     from transformers import AutoModelForCausalLM
