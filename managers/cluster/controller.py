@@ -280,12 +280,15 @@ class ClusterController:
             self.router.balancer.forget(replica.name)
         elif stale_ids:
             replica.send(Abort(stale_ids))
+            self.quarantine.record_unconfirmed_aborts(replica.name, stale_ids, now)
 
     def _take_work_back(self, replica: Replica, fault: Fault, now: float) -> list[int]:
         """Takes a failed replica's sequences and transfers. Returns the ids that its worker may still hold."""
         culprit = None
+        is_worker = fault.child.role == "worker"
+        leftovers = self.quarantine.take_leftovers(replica.name, fault.last_heard) if is_worker else set()
         if fault.may_be_caused_by_request:
-            culprit = self.quarantine.record_crash(replica.name, fault.last_heard, now)
+            culprit = self.quarantine.record_crash(replica.name, fault.last_heard, now, leftovers)
         stale_ids = self.tracker.lose_replica(replica.name)
         if culprit:
             logger.error("dropping a request that keeps bringing the %s down", fault.child.role)

@@ -7,6 +7,7 @@ One that has three crashes, two of them alone, is failed. So a single stray kill
 
 import heapq
 import itertools
+from collections.abc import Set
 from dataclasses import dataclass
 
 from continuo.managers.cluster.requests import FINISHED, RequestTracker, TrackedSequence
@@ -37,13 +38,26 @@ class Quarantine:
         self._probe_ids = itertools.count(-1, -1)
         self.records: dict[int, _Record] = {}  # by sequence id
         self.isolation_replica: str | None = None
+        self._unconfirmed_aborts: dict[str, tuple[float, set[int]]] = {}  # by replica: when, and of which sequences
 
     @property
     def is_active(self) -> bool:
         """Whether `next_isolated` may have something to do."""
         return bool(self.records) or self.isolation_replica is not None
 
-    def record_crash(self, replica: str, last_heard: float, now: float) -> TrackedSequence | None:
+    def record_unconfirmed_aborts(self, replica: str, sequence_ids: list[int], now: float) -> None:
+        """Notes that a worker was told to abort these, and has no detokenizer through which to confirm it."""
+        _, earlier = self._unconfirmed_aborts.get(replica, (now, set()))
+        self._unconfirmed_aborts[replica] = (now, earlier | set(sequence_ids))
+
+    def take_leftovers(self, replica: str, last_heard: float) -> set[int]:
+        """Returns the aborted sequences that a worker which has now failed may have been stuck on all along."""
+        aborted_at, sequence_ids = self._unconfirmed_aborts.pop(replica, (0.0, set()))
+        return sequence_ids if last_heard < aborted_at + _SILENT_AFTER_S else set()
+
+    def record_crash(
+        self, replica: str, last_heard: float, now: float, leftovers: Set[int] = frozenset()
+    ) -> TrackedSequence | None:
         """Counts a crash against a replica's sequences, before they leave it. Returns the culprit, if now known."""
         self._forget_cleared()
         if self.isolation_replica is None:
@@ -66,7 +80,7 @@ class Quarantine:
             record = self.records.setdefault(sequence.id, _Record(sequence))
             record.cleared_at = max(record.cleared_at, len(sequence.token_ids) + tokens_to_clear)
             record.crashes += 1
-            if len(placed) == 1:
+            if len(placed) == 1 and leftovers <= {sequence.id}:
                 record.crashes_alone += 1
             if record.crashes >= _CRASHES_TO_FAIL and record.crashes_alone >= _CRASHES_ALONE_TO_FAIL:
                 return sequence

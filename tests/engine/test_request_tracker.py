@@ -151,6 +151,20 @@ def test_a_sequence_is_not_blamed_for_a_worker_that_was_silent_before_it_came():
         assert (quarantine.next_isolated(["worker"]) is not None) == is_isolated
 
 
+@pytest.mark.parametrize(("last_heard", "is_blamed"), [(10.0, False), (11.5, True)])
+def test_a_sequence_is_not_alone_on_a_worker_that_may_be_stuck_on_aborted_ones(last_heard, is_blamed):
+    tracker = tracker_with_requests()
+    quarantine = Quarantine(tracker, 4)
+    for placed_ids in ([0], [0, 1]):  # a stray kill, and then a lost detokenizer
+        tracker.place([tracker.sequences[sequence_id] for sequence_id in placed_ids], "worker", 10.0)
+        quarantine.record_crash("worker", math.inf, 10.0)
+        stale_ids = tracker.lose_replica("worker")
+    quarantine.record_unconfirmed_aborts("worker", stale_ids, 10.0)
+    tracker.place([tracker.sequences[0]], "worker", 10.1)
+    culprit = quarantine.record_crash("worker", last_heard, 14.0, quarantine.take_leftovers("worker", last_heard))
+    assert (culprit is not None) == is_blamed
+
+
 def test_a_sequence_that_had_long_been_queued_is_not_blamed():
     tracker = tracker_with_requests()
     quarantine = Quarantine(tracker, 2)
