@@ -54,7 +54,7 @@ def memory():
     weights = weight_bytes(model_config, torch.bfloat16, bits) * (12.25 / 16 if is_compact else 1)
     jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]
     blocks = sum(blocks_for(len(job.prompt) + job.max_tokens) for job in jobs)  # the prefix cache keeps them all
-    cache = blocks * BLOCK_SIZE * model_config.num_layers * model_config.num_kv_heads * model_config.head_dim * 2 * 2
+    cache = blocks * BLOCK_SIZE * sum(mixer.num_kv_heads * mixer.head_dim for mixer in model_config.mixers) * 2 * 2
     with launched(COMMAND) as server:
         checked(run_load(server.send, jobs, 16))
         parent = psutil.Process(server.pid)

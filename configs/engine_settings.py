@@ -6,6 +6,7 @@ import msgspec
 
 from continuo.configs.setting_info import Count, Seconds, about
 from continuo.configs.speculation import SpeculativeConfig
+from continuo.configs.vision import ImageOptions
 
 Workers = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 
@@ -58,6 +59,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[str, ...], about("Hosts that images may be fetched from. Default: none.", several=True)
     ] = ()
     max_image_pixels: Annotated[Count, about("The most pixels in one image.")] = 50_000_000
+    mm_processor_kwargs: Annotated[
+        ImageOptions | None, about('How images are scaled, as JSON, such as {"max_pixels": 1000000}.')
+    ] = None
+    language_model_only: Annotated[bool, about("Load no vision tower, and refuse images.")] = False
     speculative_config: Annotated[
         SpeculativeConfig | None,
         about('Draft tokens ahead, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}.'),

@@ -1,41 +1,14 @@
 """What the engine needs to know about a checkpoint, with no reference to transformers."""
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
+from continuo.configs.layers import AttentionSpec, CacheGroupSpec, LayerSpec, MixerSpec, MoESpec, Rope, cache_group_of
 from continuo.configs.pooling import Pooling
 from continuo.configs.tokenizer import TokenizerSpec
-
-
-class Activation(NamedTuple):
-    function: Literal["silu", "gelu_tanh", "gelu"] = "silu"
-    is_gated: bool = True
-
-
-class Attention(NamedTuple):
-    """The options of one layer's attention."""
-
-    scale: float
-    window: int = 0  # the keys that a query sees, counting its own; 0 is all
-    cap: float = 0.0  # scores become cap * tanh(score / cap)
-    is_causal: bool = True  # or else a query sees its whole sequence, which must be in one step
-
-
-class Rope(msgspec.Struct, frozen=True):
-    frequencies: tuple[float, ...] = ()  # one for each rotated pair, with any scaling already applied
-    scale: float = 1.0
-    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for a sequence longer than `short_length`
-    short_length: int = 0
-
-
-class Experts(msgspec.Struct, frozen=True):
-    count: int
-    per_token: int
-    intermediate_size: int
-    renormalizes: bool = True  # the chosen experts' weights add up to one
-    dense_layers: tuple[int, ...] = ()  # the layers that have a plain MLP
+from continuo.configs.vision import Gemma3Design, Gemma4Design, QwenDesign, VisionDesign
 
 
 class WeightScheme(msgspec.Struct, frozen=True):
@@ -79,22 +52,26 @@ class StoredQuantization(msgspec.Struct, frozen=True):
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True):
-    """How Idefics3 takes an image: it is cut into square tiles, and each becomes `tokens_per_tile` tokens."""
+    """How a model takes an image: a tower encodes its patches, and each square of patches becomes a token."""
 
+    design: VisionDesign
     tower: "ModelConfig"
-    tile_size: int
     patch_size: int
     merged: int  # patches to a token, along each side
-    longest_edge: int  # an image is scaled to this first, unless it is 0
-    splits: bool  # or else the whole image is one tile
     resample: int  # Pillow's number for the filter
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     token_id: int
 
     @property
-    def tokens_per_tile(self) -> int:
-        return (self.tile_size // self.patch_size // self.merged) ** 2
+    def token_size(self) -> int:
+        """The pixels along each side of a token."""
+        return self.patch_size * self.merged
+
+    @property
+    def features_per_token(self) -> int:
+        """A token's embedding, and then one for each of the decoder's first layers to add."""
+        return 1 + (len(self.design.deep_layers) if isinstance(self.design, QwenDesign) else 0)
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -103,54 +80,59 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     family: str | None = "llama"  # None runs through transformers
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     max_positions: int
-    norm_eps: float
-    activation: Activation = Activation()
-    rope: Rope = Rope()
-    window_rope: Rope | None = None  # if layers with a window have their own
     scaled_positions: int = 0  # how far RoPE's scaling reaches, if --max-model-len asks for more than `max_positions`
-    windows: tuple[int, ...] = ()  # each layer's sliding window, or 0 for full attention
+    norm_eps: float
+    output_norm_eps: float | None = None  # of the norms after a mixer and a feed-forward network, if it differs
+    has_norm_bias: bool = True  # if the norms are layer norms
     is_causal: bool = True
     position_offset: int = 0  # into a table of learned positions
-    num_segments: int = 0  # an encoder's token types; 0 for a decoder
+    num_segments: int = 0  # an encoder's token types
+    num_position_buckets: int = 0  # of MPNet's bias by relative position
+    per_layer_input_size: int = 0  # Gemma 4 gives each layer an embedding of its own, of this size
     tied_embeddings: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False  # queries and keys are normalised head by head
-    attention_scale: float | None = None
-    attention_cap: float = 0.0
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-    experts: Experts | None = None
     vision: Vision | None = None
+    why_no_images: str | None = None  # if the checkpoint has a vision tower that does not run
     pooling: Pooling | None = None  # if the model embeds or scores, and does not generate
     other_parameters: int = 0  # that the sizes above do not account for
     stored_dtype: Literal["float32", "float16", "bfloat16"] = "bfloat16"  # as the config has it
     stored_quantization: StoredQuantization | None = None
 
-    def attention(self, layer: int) -> Attention:
-        window = self.windows[layer] if self.windows else 0
-        return Attention(self.attention_scale or self.head_dim**-0.5, window, self.attention_cap, self.is_causal)
-
-    def experts_in(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer not in self.experts.dense_layers else None
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [layer.mixer for layer in self.layers if layer.mixer]
 
     @property
-    def expert_layers(self) -> list[int]:
-        return [layer for layer in range(self.num_layers) if self.experts_in(layer)]
+    def ropes(self) -> set[Rope]:
+        return {rope for mixer in self.mixers if (rope := getattr(mixer, "rope", None))}
+
+    @property
+    def short_length(self) -> int:
+        """LongRoPE's original length, or 0."""
+        return max((rope.short_length for rope in self.ropes), default=0)
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroupSpec, ...]:
+        """The group of full attention, even if no layer is in it; then any windows; then any state."""
+        if not self.family or self.needs_whole_prompts:
+            return (CacheGroupSpec(),)
+        groups = {CacheGroupSpec(), *map(cache_group_of, self.mixers)}
+        return tuple(sorted(groups, key=lambda group: (group.kind == "state", group.window)))
+
+    @property
+    def experts_by_layer(self) -> dict[int, MoESpec]:
+        return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MoESpec)}
 
     @property
     def routes_shape(self) -> tuple[int, int]:
         """The shape of one token's routed experts: the MoE layers, and the experts chosen in each."""
-        return len(self.expert_layers), self.experts.per_token if self.experts else 0
+        mixtures = self.experts_by_layer.values()
+        return len(mixtures), max((mixture.routing.top_k for mixture in mixtures), default=0)
 
     @property
     def needs_whole_prompts(self) -> bool:
@@ -161,22 +143,31 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return not self.is_causal or bool(self.pooling and self.pooling.methods != ("lasttoken",))
 
     @property
+    def image_feature_size(self) -> int:
+        """The width of what the vision tower gives for a token."""
+        return self.hidden_size * (self.vision.features_per_token if self.vision else 1)
+
+    @property
+    def whole_image_tokens(self) -> int:
+        """The most tokens of an image if they see one another, and so must be computed in one step. Or else 0."""
+        if not self.vision or not isinstance(self.vision.design, Gemma3Design | Gemma4Design):
+            return 0
+        is_seen_whole = any(isinstance(mixer, AttentionSpec) and mixer.sees_whole_images for mixer in self.mixers)
+        return self.vision.design.max_tokens if is_seen_whole else 0
+
+    @property
     def num_parameters(self) -> int:
         """The parameters in the matrices. Norms and biases are too few to count."""
-        attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        mlp_matrices = 3 if self.activation.is_gated else 2
-        rows = 0  # of `hidden_size` each
-        for layer in range(self.num_layers):
-            experts = self.experts_in(layer)
-            inner = experts.count * experts.intermediate_size if experts else self.intermediate_size
-            rows += attention_rows + mlp_matrices * inner
-        return rows * self.hidden_size + self.num_table_parameters + self.other_parameters
+        in_layers = sum(layer.num_parameters(self.hidden_size) for layer in self.layers)
+        in_layers += len(self.layers) * 3 * self.per_layer_input_size * self.hidden_size
+        in_tower = self.vision.tower.num_parameters if self.vision else 0
+        return in_layers + in_tower + self.num_table_parameters + self.other_parameters
 
     @property
     def num_table_parameters(self) -> int:
-        """The parameters in the embedding and the LM head."""
+        """The parameters in the embeddings and the LM head."""
         num_tables = 1 if self.tied_embeddings or self.pooling else 2
-        return num_tables * self.hidden_size * self.vocab_size
+        return (num_tables * self.hidden_size + len(self.layers) * self.per_layer_input_size) * self.vocab_size
 
 
 class ModelDescription(msgspec.Struct, frozen=True, kw_only=True):

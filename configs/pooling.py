@@ -1,4 +1,4 @@
-"""How an embedder or a reranker reads its texts, and turns hidden states into its answer."""
+"""How an embedder, a reranker or a classifier reads its texts, and turns hidden states into its answer."""
 
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ class Projection(msgspec.Struct, frozen=True):
     folder: str = ""  # the subfolder of the checkpoint that has its tensors
     kind: Literal["linear", "layer_norm", "normalize", "logit_score"] = "linear"
     has_residual: bool = False
+    eps: float = 1e-5  # of a layer norm
     token_ids: tuple[int, ...] = ()  # a logit score is the first id's logit, minus that of any second id
 
 
@@ -47,7 +48,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Pooling(msgspec.Struct, frozen=True, kw_only=True):
-    """How a sequence's hidden states become one vector, or one score."""
+    """How a sequence's hidden states become one vector, or a score for each label."""
 
     methods: tuple[Method, ...]  # their results are concatenated
     includes_prompt: bool = True  # the tokens of a task's prompt are pooled too
@@ -56,7 +57,12 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True):
     normalizes: bool = False
     truncate_dim: int | None = None
     similarity: Similarity = "cosine"
-    scores_pairs: bool = False
+    labels: tuple[str, ...] = ()  # of a model that scores, and does not embed. One with a single label also reranks
+    label_activation: Literal["identity", "sigmoid", "softmax"] = "softmax"
     score_activation: Literal["identity", "tanh", "sigmoid"] = "identity"
     reading: Reading = Reading()
     trained_length: int | None = None  # the default context length
+
+    @property
+    def scores_pairs(self) -> bool:
+        return len(self.labels) == 1

@@ -19,8 +19,9 @@ from continuo.entrypoints.async_session import AsyncSession
 from continuo.entrypoints.async_stream import AsyncStream
 from continuo.entrypoints.base_engine import BaseEngine
 from continuo.entrypoints.threads import run_in_new_thread
+from continuo.managers.classification import Classifier, ClassifyOptions
 from continuo.managers.messages import WeightVersion
-from continuo.managers.outputs import Embedding, Ranking, Result
+from continuo.managers.outputs import Classification, Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import Params
 
@@ -86,6 +87,19 @@ class AsyncEngine(BaseEngine):
         stream = AsyncStream(self, reranker.inputs, reranker.params)
         await stream._results(use_tqdm)
         return reranker.rankings(stream.handle.collector)
+
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[ClassifyOptions],
+    ) -> list[Classification]:
+        """Returns the probability of each label for each input, as `Engine.classify` does."""
+        classifier = Classifier(self.client.model_config, prompt_list(prompts), options)
+        stream = AsyncStream(self, classifier.inputs, classifier.params)
+        await stream._results(use_tqdm)
+        return classifier.classifications(stream.handle.collector)
 
     def session(self, session_id: str | None = None, *, timeout: float | None = None) -> AsyncSession:
         """Opens a session, as `Engine.session` does."""

@@ -17,8 +17,9 @@ from continuo.entrypoints.arguments import (
 from continuo.entrypoints.base_engine import BaseEngine
 from continuo.entrypoints.sync_session import Session
 from continuo.entrypoints.sync_stream import Stream
+from continuo.managers.classification import Classifier, ClassifyOptions
 from continuo.managers.messages import WeightVersion
-from continuo.managers.outputs import Embedding, Ranking, Result
+from continuo.managers.outputs import Classification, Embedding, Ranking, Result
 from continuo.managers.pooling import Embedder, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import Params
 
@@ -84,6 +85,19 @@ class Engine(BaseEngine):
         stream = Stream(self, reranker.inputs, reranker.params)
         stream._results(use_tqdm)
         return reranker.rankings(stream._handle.collector)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[ClassifyOptions],
+    ) -> list[Classification]:
+        """Returns the probability of each label for each text, list of token ids, or pair of texts."""
+        classifier = Classifier(self.client.model_config, prompt_list(prompts), options)
+        stream = Stream(self, classifier.inputs, classifier.params)
+        stream._results(use_tqdm)
+        return classifier.classifications(stream._handle.collector)
 
     def session(self, session_id: str | None = None, *, timeout: float | None = None) -> Session:
         """Opens a session, or with an id gives another handle to an open one."""

@@ -1,13 +1,13 @@
 """The op interface. A model is written once against it, and each back end implements it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from continuo.configs.model import Activation, Attention
+from continuo.configs.layers import Activation, Attention, Function, Routing
 from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SamplingTables
 
@@ -30,6 +30,10 @@ class Batch:
     sample_indices: Tensor  # [samples] the tokens whose logits are wanted
     token_ids: Tensor  # [rows, max_model_len]
     block_tables: Tensor  # [rows, blocks] the KV blocks that hold each row, in order
+    window_tables: tuple[Tensor, ...] = ()  # the same for each cache group of sliding windows
+    # [tokens, 3] slots of the state caches, or -1: one to read before the token, and two to write after it.
+    # Only a row's first token in the batch reads, and there -1 stands for zeros.
+    state_slots: Tensor | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -44,7 +48,13 @@ class Batch:
             self.sample_indices[:samples],
             self.token_ids,
             self.block_tables,
+            self.window_tables,
+            self.state_slots,
         )
+
+    def for_group(self, group: int) -> "Batch":
+        """Returns the batch with a cache group's block tables. Without `window_tables`, all groups share one set."""
+        return replace(self, block_tables=self.window_tables[group - 1]) if group and self.window_tables else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +64,23 @@ class KVCache:
     data: Tensor  # [blocks, ...]
     num_kv_heads: int
     head_dim: int
+    latent_dim: int = 0  # unless it is 0, no values are stored: a key's first so many dimensions are its value
+
+    @property
+    def num_value_heads(self) -> int:
+        """The heads of values that are stored."""
+        return 0 if self.latent_dim else self.num_kv_heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+
+@dataclass(frozen=True, slots=True)
+class StateCache:
+    """One layer's states, each of which sums up a sequence's tokens so far. Their layout is the back end's own."""
+
+    data: Tensor  # float32 [slots, size]
 
 
 class PlainMatrix(NamedTuple):
@@ -76,15 +103,68 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     bias: Tensor | None = None
+    num_groups: int = 1  # a row is so many equal parts, each normalised on its own
 
 
-class QKNorm(NamedTuple):
-    """An RMS norm of each query head and each key head, before they are rotated."""
+class HeadNorm(NamedTuple):
+    """An RMS norm of each head, before it is rotated."""
 
-    weights: Tensor  # the queries', then the keys'
+    weights: Tensor  # [up to 3, head_dim]: the queries', the keys' and the values'. Heads with no row are left alone
     eps: float
 
 
+class Rotation(NamedTuple):
+    """RoPE's angles. Pair i of a head is its dimensions i and i + head_dim / 2, and later pairs are left alone."""
+
+    table: Tensor  # float32 [rows, 2 * pairs]: cosines, and then sines
+    rows: Tensor | None = None  # [tokens]: each token's row, if that is not its position
+    query_scales: Tensor | None = None  # float32 [rows]: what the queries are also multiplied by
+
+
+class AttentionExtras(NamedTuple):
+    """The tensors that only some models' attention reads."""
+
+    sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is zero
+    # float32 [heads, 2 * reach + 1]: added to a score, by the key's position less the query's, clamped to the reach.
+    relative_bias: Tensor | None = None
+    visible_ends: Tensor | None = None  # [tokens]: where a causal query's keys end, if that is past its own
+
+
+class Convolution(NamedTuple):
+    """A causal convolution of each channel on its own. Its state has the size of its weights."""
+
+    weights: Tensor  # float32 [taps, width]; the last row is for the newest token
+    bias: Tensor | None
+    function: Function
+
+
+class Recurrence(NamedTuple):
+    """Linear attention. For each token, a head's state S of [key_dim, value_dim] decays and takes in a key and a value.
+
+    With t = softplus(step + step_bias), S is first multiplied by exp(t * decay_rate). Then:
+
+    - Mamba-2 adds outer(key, t * value), and gives query @ S + skip * value.
+    - The delta rule, which has no `skips`, scales keys to length 1 and queries to 1 / sqrt(key_dim). It adds
+      outer(key, sigmoid(strength) * (value - key @ S)), and gives query @ S.
+    """
+
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+    decay_rates: Tensor  # float32 [heads], as the next two are
+    step_bias: Tensor
+    skips: Tensor | None
+
+    @property
+    def num_heads(self) -> int:
+        return len(self.decay_rates)
+
+    @property
+    def state_size(self) -> int:
+        return self.num_heads * self.key_dim * self.value_dim
+
+
+NO_EXTRAS = AttentionExtras()
 Forward = Callable[[Batch], Tensor]
 HostWork = Callable[[Tensor, Tensor], object]  # reads the first, and fills the second
 AllGather = Callable[[Tensor], Tensor]
@@ -103,14 +183,19 @@ class Ops(Protocol[Matrix]):
         If one part is quantised already then all are, `bits` is 4, and their levels are kept.
         """
 
-    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
-        """Packs each member as `pack_matrix` does, for `grouped_mlp`."""
+    def pack_group(
+        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
+    ) -> MatrixGroup[Matrix]:
+        """Packs each member as `pack_matrix` does, with its row of any `biases`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         """Returns a float32 copy on the device, of any shape."""
 
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
         """Allocates one layer's cache."""
+
+    def new_state_cache(self, num_slots: int, size: int) -> StateCache:
+        """Allocates one layer's states."""
 
     def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
         """Returns each token's row of the table, times `scale`, in float32."""
@@ -121,14 +206,31 @@ class Ops(Protocol[Matrix]):
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         """Multiplies `x` by the matrix. Any activation is applied to `x` first, with the same bits as `activate`."""
 
+    def linear_by_head(self, x: Tensor, matrices: MatrixGroup[Matrix]) -> Tensor:
+        """Cuts each row into equal parts, and multiplies each part by its own matrix."""
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """Applies the activation. For a gated one, a row holds the gates and then the values that they multiply."""
+
+    def gate(self, x: Tensor, gates: Tensor, function: Function) -> Tensor:
+        """Returns x * function(gates). `gates` has the width of `x`, or is one column."""
+
+    def add(self, x: Tensor, y: Tensor | None, scale: Tensor | None = None) -> Tensor:
+        """Returns (x + y) * scale in float32. `scale` holds one value."""
+
+    def concat(self, x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
+        """Joins each head of `x` to the same head of `y`."""
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         """Adds `scale` times `update` to `residual` in place, and returns the sum, normalised."""
 
-    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        """Picks the likeliest experts. Returns float32 [rows, 2 * count]: pairs of an index and its softmax weight."""
+    def topk_router(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        """Picks the best experts. Returns float32 [rows, 2 * top_k]: pairs of an index and its weight.
+
+        An expert's `bias` is added to its sigmoid score only to rank it, and its weight is multiplied by its `scales`.
+        """
 
     def grouped_mlp(
         self,
@@ -151,23 +253,39 @@ class Ops(Protocol[Matrix]):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """Replaces `x` with cap * tanh(x / cap), in place."""
 
+    def rope(self, x: Tensor, head_dim: int, rotation: Rotation | None, batch: Batch, norm: HeadNorm | None) -> None:
+        """Normalises and rotates every head of `x` in place, as queries."""
+
+    def write_cache(self, kv: Tensor, cache: KVCache, batch: Batch) -> None:
+        """Stores the keys, and then any values, that each row holds."""
+
     def rope_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
+        """Does both in one pass, for rows of queries, keys and values. Only the queries are left as results."""
+
+    def attention(
         self,
-        qkv: Tensor,
-        rope: Tensor,
+        queries: Tensor,
+        num_heads: int,
         cache: KVCache,
         batch: Batch,
-        norm: QKNorm | None = None,
-        rope_rows: Tensor | None = None,
-    ) -> None:
-        """Rotates the queries in place, and stores the rotated keys and the values.
+        kind: Attention,
+        extras: AttentionExtras = NO_EXTRAS,
+    ) -> Tensor:
+        """Attends over the cache with the first `num_heads` heads of each row.
 
-        `rope` is float32 [positions, head_dim]: each position's cosines and then its sines. A token takes the row
-        that `rope_rows` gives it, or else the row of its position.
+        The blocks that lie wholly before the windows of a sequence's queries may hold anything.
         """
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
-        """Attends over the cache with the queries in `qkv`."""
+    def convolve(self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch) -> Tensor:
+        """Convolves each sequence with its earlier tokens, which the state holds."""
+
+    def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, cache: StateCache, batch: Batch) -> Tensor:
+        """Runs each sequence's tokens through its state, one by one, so that chunking changes no bit.
+
+        A row of `steps` has each head's step, and then for the delta rule each head's strength.
+        """
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         """Keeps the rows in `batch.sample_indices`."""
@@ -190,5 +308,9 @@ def run_at_once(x: Tensor, width: int, work: HostWork) -> Tensor:
     return out
 
 
+def bias_of(biases: Tensor | None, member: int) -> Tensor | None:
+    return None if biases is None else biases[member]
+
+
 def query_heads(qkv: Tensor, cache: KVCache) -> int:
-    return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads
+    return qkv.shape[1] // cache.head_dim - cache.num_kv_heads - cache.num_value_heads

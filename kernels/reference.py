@@ -3,31 +3,47 @@
 torch picks its summation order by shape, so these results are close across batches, not identical.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from continuo.configs.limits import BLOCK_SIZE, blocks_for
-from continuo.configs.model import Activation, Attention
+from continuo.configs.layers import Activation, Attention, Function, Routing
+from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels import reference_mixers
 from continuo.kernels.ops import (
+    NO_EXTRAS,
     AllGather,
+    AttentionExtras,
     Batch,
+    Convolution,
     Forward,
+    HeadNorm,
     HostWork,
     KVCache,
     MatrixGroup,
     Norm,
     PlainMatrix,
-    QKNorm,
+    Recurrence,
+    Rotation,
+    StateCache,
+    bias_of,
     query_heads,
     run_at_once,
 )
 from continuo.kernels.quantize import Weight, as_floats, quantize
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": torch.clone,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+}
 
 
 def rounded_like_the_cache(vectors: Tensor) -> Tensor:
@@ -44,7 +60,7 @@ class ReferenceOps:
     def __init__(self, cache_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu")
         self._cache_dtype = cache_dtype
-        self._layers_run = 0
+        self._ops_run = 0
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
         weight = torch.cat(list(map(as_floats, parts))).float()
@@ -52,15 +68,21 @@ class ReferenceOps:
             weight = quantize(weight, bits).restored(weight.shape[1])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 
-    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PlainMatrix]:
-        return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
+    def pack_group(
+        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
+    ) -> MatrixGroup[PlainMatrix]:
+        matrices = (self.pack_matrix(parts, bias_of(biases, index), bits) for index, parts in enumerate(members))
+        return MatrixGroup(tuple(matrices), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        data = torch.empty(num_blocks, BLOCK_SIZE, 2, num_kv_heads, head_dim, dtype=torch.float32)
-        return KVCache(data, num_kv_heads, head_dim)
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        data = torch.empty(num_blocks, BLOCK_SIZE, 1 if latent_dim else 2, num_kv_heads, head_dim, dtype=torch.float32)
+        return KVCache(data, num_kv_heads, head_dim, latent_dim)
+
+    def new_state_cache(self, num_slots: int, size: int) -> StateCache:
+        return StateCache(torch.empty(num_slots, size, dtype=torch.float32))
 
     def embed(self, table: PlainMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
         return table.weight[batch.token_ids[batch.token_rows, batch.positions]] * scale
@@ -71,28 +93,53 @@ class ReferenceOps:
         return out
 
     def linear(self, x: Tensor, matrix: PlainMatrix, activation: Activation | None = None) -> Tensor:
+        self._ops_run += 1
         return functional.linear(self.activate(x, activation) if activation else x, *matrix)
 
+    def linear_by_head(self, x: Tensor, matrices: MatrixGroup[PlainMatrix]) -> Tensor:
+        return torch.cat(list(map(self.linear, x.chunk(matrices.size, dim=1), matrices.matrices)), 1)
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        gate, up = x.chunk(2, dim=1) if activation.is_gated else (x, 1)
-        if activation.function == "silu":
-            return functional.silu(gate) * up
-        return functional.gelu(gate, approximate="tanh" if activation.function == "gelu_tanh" else "none") * up
+        if not activation.is_gated:
+            return _FUNCTIONS[activation.function](x)
+        gate, up = x.chunk(2, dim=1)
+        if activation.function != "clamped_swiglu":
+            return self.gate(up, gate, activation.function)
+        gate = gate.clamp(max=activation.limit)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(-activation.limit, activation.limit) + 1)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Function) -> Tensor:
+        return _FUNCTIONS[function](gates) * x
+
+    def add(self, x: Tensor, y: Tensor | None, scale: Tensor | None = None) -> Tensor:
+        return (x if y is None else x + y) * (1 if scale is None else scale)
+
+    def concat(self, x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
+        return torch.cat([torch.unflatten(part, 1, (num_heads, -1)) for part in (x, y)], 2).flatten(1)
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         if update is not None:
             residual += scale * update
+        groups = torch.unflatten(residual, 1, (norm.num_groups, -1))
         if norm.bias is None:
-            return functional.rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
-        return functional.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
+            return functional.rms_norm(groups, groups.shape[2:], eps=norm.eps).flatten(1) * norm.weight
+        return functional.layer_norm(groups, groups.shape[2:], eps=norm.eps).flatten(1) * norm.weight + norm.bias
 
-    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        ranked = logits.softmax(1).sort(dim=1, descending=True, stable=True)
-        shares = ranked.values[:, :count]
-        experts = ranked.indices[:, :count]
-        if renormalizes:
-            shares = shares / shares.sum(1, keepdim=True)
-        return torch.stack([experts.float(), shares], 2).flatten(1)
+    def topk_router(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(1)
+        ranks = scores if bias is None else scores + bias
+        if routing.top_groups < routing.num_groups:
+            groups = torch.unflatten(ranks, 1, (routing.num_groups, -1))
+            losers = groups.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)[:, routing.top_groups :]
+            ranks = groups.scatter(1, losers[:, :, None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+        experts = ranks.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+        weights = scores.gather(1, experts)
+        if routing.renormalizes:
+            weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
+        weights = weights * routing.scale * (1 if scales is None else scales[experts])
+        return torch.stack([experts.float(), weights], 2).flatten(1)
 
     def grouped_mlp(
         self,
@@ -123,50 +170,41 @@ class ReferenceOps:
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return x.div_(cap).tanh_().mul_(cap)
 
+    def rope(self, x: Tensor, head_dim: int, rotation: Rotation | None, batch: Batch, norm: HeadNorm | None) -> None:
+        reference_mixers.rotate([torch.unflatten(x, 1, (-1, head_dim))], rotation, batch, norm)
+
+    def write_cache(self, kv: Tensor, cache: KVCache, batch: Batch) -> None:
+        stored = torch.unflatten(kv, 1, (-1, cache.num_kv_heads, cache.head_dim))
+        if self._cache_dtype == torch.float16:
+            stored = rounded_like_the_cache(stored)
+        blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
+        cache.data[blocks, batch.positions % BLOCK_SIZE] = stored
+
     def rope_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
+        heads = query_heads(qkv, cache)
+        parts = torch.unflatten(qkv, 1, (-1, cache.head_dim)).tensor_split([heads, heads + cache.num_kv_heads], 1)
+        reference_mixers.rotate(parts, rotation, batch, norm)
+        self.write_cache(qkv[:, heads * cache.head_dim :], cache, batch)
+
+    def attention(
         self,
-        qkv: Tensor,
-        rope: Tensor,
+        queries: Tensor,
+        num_heads: int,
         cache: KVCache,
         batch: Batch,
-        norm: QKNorm | None = None,
-        rope_rows: Tensor | None = None,
-    ) -> None:
-        rope_rows = batch.positions if rope_rows is None else rope_rows
-        heads = qkv.view(len(qkv), -1, cache.head_dim)
-        cos, sin = rope[rope_rows[: len(qkv)], None].chunk(2, dim=2)
-        rotated = heads[:, : -cache.num_kv_heads]
-        if norm:
-            for part, weight in zip(
-                rotated.tensor_split([query_heads(qkv, cache)], 1), norm.weights.chunk(2), strict=True
-            ):
-                part.copy_(functional.rms_norm(part, weight.shape, weight, norm.eps))
-        a, b = rotated.chunk(2, dim=2)
-        rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
-        keys_and_values = torch.unflatten(heads[:, query_heads(qkv, cache) :], 1, (2, -1))
-        if self._cache_dtype == torch.float16:
-            keys_and_values = rounded_like_the_cache(keys_and_values)
-        blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
-        cache.data[blocks, batch.positions % BLOCK_SIZE] = keys_and_values
+        kind: Attention,
+        extras: AttentionExtras = NO_EXTRAS,
+    ) -> Tensor:
+        heads = torch.unflatten(queries, 1, (-1, cache.head_dim))[:, :num_heads]
+        return reference_mixers.attention(heads, cache, batch, kind, extras)
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
-        self._layers_run += 1
-        queries = qkv.view(len(qkv), -1, cache.head_dim)[:, : query_heads(qkv, cache)]
-        outputs = []
-        for start, end in pairwise(batch.query_starts.tolist()):
-            positions = batch.positions[start:end]
-            length = int(positions[-1]) + 1
-            blocks = batch.block_tables[batch.token_rows[start], : blocks_for(length)]
-            stored = cache.data[blocks].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)
-            keys, values = stored.repeat_interleave(queries.shape[1] // cache.num_kv_heads, 1)
-            scores = queries[start:end].transpose(0, 1) @ keys.mT * kind.scale
-            if kind.cap:
-                self.soft_cap(scores, kind.cap)
-            if kind.is_causal:
-                behind = positions[:, None] - torch.arange(length)
-                scores.masked_fill_((behind < 0) | (behind >= (kind.window or length)), -torch.inf)
-            outputs.append((scores.softmax(2) @ values).transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+    def convolve(self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch) -> Tensor:
+        return _FUNCTIONS[convolution.function](reference_mixers.convolve(x, convolution, cache, batch))
+
+    def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, cache: StateCache, batch: Batch) -> Tensor:
+        return reference_mixers.recur(qkv, steps, recurrence, cache, batch)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.sample_indices]
@@ -175,7 +213,7 @@ class ReferenceOps:
         return sample_rows(logits, tables, batch)
 
     def progress(self) -> int:
-        return self._layers_run
+        return self._ops_run
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         return forward

@@ -79,6 +79,7 @@ class Image(msgspec.Struct, frozen=True, array_like=True):
     data: bytes  # the file's bytes, still encoded
     start: int  # the prompt's image tokens from here to `end` belong to this image
     end: int
+    columns: int = 1  # of its tokens, which M-RoPE needs
 
 
 class ModelExtras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

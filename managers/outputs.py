@@ -128,6 +128,12 @@ class Embedding(msgspec.Struct):
     prompt_token_ids: list[int]
 
 
+class Classification(msgspec.Struct):
+    label: str  # the likeliest
+    probs: list[float]  # in the order of the checkpoint's id2label
+    prompt_token_ids: list[int]
+
+
 class Ranking(msgspec.Struct):
     index: int  # in the documents that were given
     relevance_score: float

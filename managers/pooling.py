@@ -43,7 +43,7 @@ _SIMILARITIES: dict[str, Callable[[_Vector64, _Vector64], Any]] = {
 
 
 class PoolingOptions(TypedDict, total=False):
-    """The keywords of both `embed` and `rerank`."""
+    """The keywords that `embed`, `rerank` and `classify` share."""
 
     truncate_prompt_tokens: int | None
     truncation_side: Side | None
@@ -101,22 +101,23 @@ class Embedder:
     def __init__(self, model_config: ModelConfig, prompts: Sequence[Any], options: Mapping[str, Any]) -> None:
         pooling = pooling_of(model_config, "embeddings")
         self._pooling = pooling
-        if pooling.scores_pairs:
-            raise InvalidRequestError("this model scores pairs of texts and gives no embeddings: use rerank", "model")
-        fields = _given(options, EmbedOptions.__optional_keys__)
+        if pooling.labels:
+            call = "rerank" if pooling.scores_pairs else "classify"
+            raise InvalidRequestError(f"this model gives scores and no embeddings: use {call}", "model")
+        fields = given_options(options, EmbedOptions.__optional_keys__)
         pooled_width = model_config.hidden_size * len(pooling.methods)
         width = pooling.projections[-1].outputs if pooling.projections else pooled_width
         self._dimensions = fields.integer("dimensions", 0, 1, width) if "dimensions" in fields.values else None
         self._normalize = _optional_flag(fields, "normalize")
         input_type = _one_of(fields, "input_type", list(_INPUT_TYPES))
-        input_options = _input_options(fields, pooling)._replace(task=_INPUT_TYPES.get(input_type))
+        input_options = read_input_options(fields, pooling)._replace(task=_INPUT_TYPES.get(input_type))
         self.inputs = [PoolingInput(prompt, None, input_options) for prompt in prompts]
-        self.params = _params(fields)
+        self.params = request_params(fields)
 
     def vectors(self, collector: OutputCollector) -> list[Vector]:
         return [
             _cut_and_normalized(vector, self._pooling, self._dimensions, self._normalize).astype(np.float32)
-            for vector in _vectors(collector)
+            for vector in finished_vectors(collector)
         ]
 
     def embeddings(self, collector: OutputCollector) -> list[Embedding]:
@@ -132,20 +133,23 @@ class Reranker:
     ) -> None:
         """With `cuts`, a document that is too long is truncated. Otherwise it has the whole call refused."""
         self._pooling = pooling_of(model_config, "reranking")
+        if len(self._pooling.labels) > 1:
+            cause = f"a reranker gives one score, and this model has {len(self._pooling.labels)} labels"
+            raise InvalidRequestError(f"{cause}: use classify", "model")
         self.documents = list(as_list("documents", documents, "a list of texts"))
         for name, texts in (("query", [query]), ("documents", self.documents)):
             if not all(isinstance(text, str) for text in texts):
                 raise InvalidRequestError(f"{name} must be text", name)
-        fields = _given(options, RerankOptions.__optional_keys__)
+        fields = given_options(options, RerankOptions.__optional_keys__)
         self._top_n = fields.integer("top_n", 0, 0) or None
         self._uses_activation = fields.flag("use_activation", True)
         self.inputs = self._inputs(query, fields)
-        self.params = _params(fields)
+        self.params = request_params(fields)
         if cuts:
             self.params.setdefault("truncate_prompt_tokens", -1)
 
     def rankings(self, collector: OutputCollector) -> list[Ranking]:
-        scores = self._scores(_vectors(collector))
+        scores = self._scores(finished_vectors(collector))
         rankings = [Ranking(index, float(score), self.documents[index]) for index, score in enumerate(scores)]
         return sorted(rankings, key=lambda ranking: -ranking.relevance_score)[: self._top_n]
 
@@ -153,7 +157,7 @@ class Reranker:
         instruction = fields.values.get("instruction")
         if not isinstance(instruction, str | None):
             raise InvalidRequestError("instruction must be text", "instruction")
-        options = _input_options(fields, self._pooling)._replace(instruction=instruction or None)
+        options = read_input_options(fields, self._pooling)._replace(instruction=instruction or None)
         query_limit = fields.integer("max_tokens_per_query", 0, 0)
         document_limit = fields.integer("max_tokens_per_doc", 0, 0)
         if self._pooling.scores_pairs or not self.documents:
@@ -176,18 +180,18 @@ class Reranker:
         return [np.float32(similarity(embeddings[0], document)).item() for document in embeddings[1:]]
 
 
-def _given(options: Mapping[str, Any], names: frozenset[str]) -> Fields:
+def given_options(options: Mapping[str, Any], names: frozenset[str]) -> Fields:
     """Returns the options that are set, and refuses one that is not among `names`."""
     for name in options.keys() - names:
         raise InvalidRequestError(unknown_name("keyword", name, names), name)
     return Fields({name: value for name, value in options.items() if value is not None})
 
 
-def _params(fields: Fields) -> dict[str, Any]:
+def request_params(fields: Fields) -> dict[str, Any]:
     return {name: fields.values[name] for name in PARAM_NAMES if name in fields.values}
 
 
-def _input_options(fields: Fields, pooling: Pooling) -> InputOptions:
+def read_input_options(fields: Fields, pooling: Pooling) -> InputOptions:
     variables = plain_data(fields.values.get("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(variables, dict) or "messages" in variables:
         raise InvalidRequestError("chat_template_kwargs must be an object without messages", "chat_template_kwargs")
@@ -211,7 +215,7 @@ def _one_of(fields: Fields, name: str, choices: list[str]) -> Any:
     return value
 
 
-def _vectors(collector: OutputCollector) -> list[_Vector64]:
+def finished_vectors(collector: OutputCollector) -> list[_Vector64]:
     if len(collector.vectors) < collector.num_outputs:
         raise EngineError("the request was aborted")
     return [

@@ -1,4 +1,4 @@
-"""Makes the checked request for a text to embed, or for a pair to score."""
+"""Makes the checked request for a text or a pair of texts, of a model that pools."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -61,10 +61,11 @@ class PoolingRequests:
         self._frames = {(count, adds): Frame(tokenizer, count, adds) for count in (1, 2) for adds in (False, True)}
         if self._has_text and self._frames[2, False].num_texts < 2:
             raise BadInputError("the tokenizer has no token for the text 'a', which shows where its special tokens go")
-        self._has_token_types = self._reading.has_token_types and model.model_config.num_segments > 0
+        self._num_segments = model.model_config.num_segments
+        self._has_token_types = self._reading.has_token_types and self._num_segments > 0
         num_texts = 2 if pooling.scores_pairs else 1
         highest_type = self._frames[num_texts, True].highest_type
-        if self._has_token_types and highest_type >= model.model_config.num_segments:
+        if self._has_token_types and highest_type >= self._num_segments:
             raise BadInputError(f"the tokenizer gives the token type {highest_type}, which type_vocab_size leaves out")
 
     def request(
@@ -122,7 +123,9 @@ class PoolingRequests:
             if most:
                 texts[index] = beginning_of(self._tokenizer, texts[index], most)
         prompt = self._prompt(options)
-        if self._template:
+        if len(texts) == 2 and self._has_token_types and self._frames[2, True].highest_type >= self._num_segments:
+            raise InvalidRequestError("this model has no token type for a second text", "prompt")
+        if self._template and (len(texts) == 2 or not self._pooling.labels):  # a scorer's template is for pairs
             return self._templated(texts, prompt, options, limit), 0
         for name, value in (("instruction", options.instruction), ("chat_template_kwargs", options.template_variables)):
             if value:

@@ -11,6 +11,7 @@ from continuo.managers.chat.options import PromptOptions
 from continuo.managers.chat.prompter import Prompter
 from continuo.managers.encoding import encode_ids
 from continuo.managers.validation import too_long, well_formed
+from continuo.managers.vision.placeholders import Placeholders
 
 _ALWAYS_WHOLE = 1 << 16  # a text of up to so many characters is tokenised whole
 _WITHOUT_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # in transformers' order
@@ -25,13 +26,13 @@ class PromptFormat:
         tokenizer: Tokenizer,
         options: PromptOptions,
         max_model_len: int,
-        has_vision: bool,
+        images: Placeholders | None,
     ) -> None:
         self.tokenizer = tokenizer
         self._spec = spec
         self._marks = options.marks
         self._max_model_len = max_model_len
-        self._prompter = Prompter(spec, tokenizer, options, has_vision) if spec and spec.chat_template else None
+        self._prompter = Prompter(spec, tokenizer, options, images) if spec and spec.chat_template else None
 
     @property
     def prompter(self) -> Prompter:

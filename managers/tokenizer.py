@@ -13,7 +13,6 @@ from continuo.configs.limits import MAX_COUNTED_TOKENS
 from continuo.configs.model import ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.conversation import Conversation
-from continuo.managers.chat.images import ImagePlacer, PromptImage, take_images
 from continuo.managers.chat.options import PromptOptions, Timestamp
 from continuo.managers.chat.prompter import ChatPrompt, Prompter
 from continuo.managers.chat.request_grammar import RequestGrammars
@@ -27,6 +26,8 @@ from continuo.managers.structured.constraints import answer_grammar
 from continuo.managers.thinking import with_thinking_budget
 from continuo.managers.turns import History, Turn, after_a_reply, check_tools_are_shown, ids_after_the_reply
 from continuo.managers.validation import Validator, as_list, well_formed
+from continuo.managers.vision.placeholders import placeholders_of
+from continuo.managers.vision.placement import ImagePlacer, PromptImage, take_images
 from continuo.managers.vocabulary import build_tokenizer
 
 
@@ -59,10 +60,17 @@ class TokenizerManager:
         self._max_model_len = max_model_len
         self._marks = options.marks
         self._pooling = model.model_config.pooling
-        vision = model.model_config.vision
+        self._images: ImagePlacer | None = None
+        self._why_no_images = model.model_config.why_no_images
+        if vision := model.model_config.vision:
+            try:
+                self._images = ImagePlacer(vision, placeholders_of(vision, tokenizer), max_model_len)
+            except ValueError as error:
+                self._why_no_images = str(error)
+        placeholders = self._images.placeholders if self._images else None
 
         def served_model(description: ModelDescription, its_tokenizer: Tokenizer) -> _ServedModel:
-            prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len, bool(vision))
+            prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len, placeholders)
             validator = Validator.for_model(description, max_model_len, adapters, records_experts)
             pooling = None
             if self._pooling:
@@ -74,7 +82,6 @@ class TokenizerManager:
             name: served_model(*_with_adapters_tokenizer(model, tokenizer, spec))
             for name, spec in (adapter_tokenizers or {}).items()
         }
-        self._images = ImagePlacer(vision, max_model_len) if vision else None
         self._sequence_ids = itertools.count()
         num_tokens = model.tokenizer.size if model.tokenizer else 0
         self._grammars = RequestGrammars(has_eos=any(token_id < num_tokens for token_id in model.eos_token_ids))
@@ -135,7 +142,7 @@ class TokenizerManager:
             assert served.pooling
             return served.pooling.request(prompt, params, self._sequence_ids, now)
         if self._pooling:
-            use = "reranking" if self._pooling.scores_pairs else "embeddings and reranking"
+            use = {0: "embeddings and reranking", 1: "reranking"}.get(len(self._pooling.labels), "classification")
             raise InvalidRequestError(f"this model is for {use}, and cannot generate text", "model")
         prompt, history = prompt if isinstance(prompt, Turn) else Turn(prompt)
         is_chat = isinstance(prompt, Conversation)
@@ -195,7 +202,7 @@ class TokenizerManager:
                 return text, []
             case {"prompt": str(text), "multi_modal_data": {"image": given, **others}, **rest} if not (others or rest):
                 if not self._images:
-                    raise InvalidRequestError("the prompt has an image, and this model takes only text", "prompt")
+                    raise self._image_refusal("prompt")
                 sources = list(given) if isinstance(given, list | tuple) else [given]
                 return (yield from self._images.expand(text, sources, "prompt"))
         return prompt, []
@@ -206,6 +213,8 @@ class TokenizerManager:
         """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
         if not self._images:
+            if self._why_no_images and take_images(conversation.messages, self._marks.image)[1]:
+                raise self._image_refusal("messages")
             return prompter.prompt(conversation), []
         messages, sources = take_images(conversation.messages, self._marks.image)
         chat = prompter.prompt(dataclasses.replace(conversation, messages=messages))
@@ -213,6 +222,10 @@ class TokenizerManager:
             return chat, []
         text, images = yield from self._images.expand(chat.text, sources, "messages")
         return chat._replace(text=text), images
+
+    def _image_refusal(self, param: str) -> InvalidRequestError:
+        cause = f": {self._why_no_images}" if self._why_no_images else ""
+        return InvalidRequestError(f"the prompt has an image, and this model takes only text{cause}", param)
 
     def _with_images(self, request: Request, history: History, images: list[PromptImage]) -> Request:
         if not self._images or not (images or history.images):

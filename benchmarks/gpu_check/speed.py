@@ -10,12 +10,12 @@ import torch
 from continuo import Engine
 from support import model_configs
 
-TOY = model_configs.make_config(256, 32, 32, 1, 2, 1, 16, tied_embeddings=True, qk_norm=True)
+TOY = model_configs.sized("qwen3", 256, 32, 32, 1, 2, 1, 16, tie_word_embeddings=True)
 TEMPERATURE = 0.6
 
 
-def dummy_engine(run, model_config, **settings):
-    (run.scratch / "config.json").write_text(json.dumps(model_configs.transformers_config(model_config)))
+def dummy_engine(run, config, **settings):
+    (run.scratch / "config.json").write_text(json.dumps(config))
     toy = (
         {"max_num_seqs": 2, "kv_cache_tokens": 64, "max_model_len": 64, "orchestrator": "inline"} if run.is_toy else {}
     )
@@ -39,8 +39,8 @@ def tokens_per_second(engine, jobs):
 
 
 def throughput(run):
-    def measure(deterministic, model_config=TOY if run.is_toy else model_configs.QWEN3_0_6B):
-        with dummy_engine(run, model_config, deterministic=deterministic) as engine:
+    def measure(deterministic, config=TOY if run.is_toy else model_configs.QWEN3_0_6B):
+        with dummy_engine(run, config, deterministic=deterministic) as engine:
             tokens_per_second(
                 engine, [(prompt, 2) for prompt, _ in batch_jobs(run, seed=1)]
             )  # other prompts, to warm up
@@ -61,7 +61,7 @@ def transformers(run):
     """Times transformers on the first requests, as one padded batch. With all of them its cache would not fit."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**model_configs.transformers_config(TOY if run.is_toy else model_configs.QWEN3_0_6B))
+    config = AutoConfig.for_model(**TOY if run.is_toy else model_configs.QWEN3_0_6B)
     with torch.device(run.device):
         model = AutoModelForCausalLM.from_config(config).eval()
     jobs = batch_jobs(run, seed=0)[:128]
@@ -71,7 +71,7 @@ def transformers(run):
     model.generate(ids.clamp(0), max_new_tokens=2, **options)
     began = time.perf_counter()
     longest = max(count for _, count in jobs)
-    steps = model.generate(ids.clamp(0), max_new_tokens=longest, max_time=15, **options).cpu().model_config[1] - width
+    steps = model.generate(ids.clamp(0), max_new_tokens=longest, max_time=15, **options).cpu().shape[1] - width
     rate = sum(min(count, steps) for _, count in jobs) / (time.perf_counter() - began)
     run.report(
         f"generate, {len(jobs)} of those requests", f"{rate:,.0f} output tokens/s, over {steps} of {longest} steps"
@@ -94,12 +94,13 @@ def copy_bandwidth(run):
 
 
 def latency(run):
-    model_config = TOY if run.is_toy else model_configs.LLAMA_3_1_8B
+    config = TOY if run.is_toy else model_configs.LLAMA_3_1_8B
+    model_config = model_configs.described(config)
     count = 4 if run.is_toy else 512
     bandwidth = copy_bandwidth(run)
 
     def measure(quantization):
-        with dummy_engine(run, model_config, max_num_seqs=8, quantization=quantization) as engine:
+        with dummy_engine(run, config, max_num_seqs=8, quantization=quantization) as engine:
             params = {"max_tokens": count, "temperature": TEMPERATURE, "ignore_eos": True}
             times = [time.perf_counter() for _ in engine.stream(list(range(32)), params)]
         return (len(times) - 1) / (times[-1] - times[0])

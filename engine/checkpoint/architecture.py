@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from continuo.configs.errors import BadInputError
+from continuo.configs.layers import StateSpec
 from continuo.configs.model import ModelConfig
-from continuo.engine.checkpoint.common_config import common_fields, fallback_model_config, rope_fields
-from continuo.engine.checkpoint.config_check import HonouredKeys, check_config
+from continuo.configs.vision import ImageOptions
+from continuo.engine.checkpoint.config_check import FamilyConfig, check_config
 from continuo.engine.checkpoint.pooling import has_pooling_files, read_pooling
 from continuo.engine.checkpoint.quantization import stored_quantization
-from continuo.engine.checkpoint.vision import vision_of
+from continuo.engine.checkpoint.rope import scaled_positions
+from continuo.engine.checkpoint.slower_path import auto_class, fallback_model_config
+from continuo.engine.checkpoint.vision.read import with_vision
 from continuo.engine.models.families import FAMILIES, WRAPPERS
 from continuo.engine.models.families.base import Family, Fields, NoFastPathError
 
@@ -23,6 +26,8 @@ class ModelOverrides(NamedTuple):
 
     runner: str = "auto"
     model_impl: str = "auto"
+    takes_images: bool = True
+    image_options: ImageOptions | None = None
 
 
 def read_model_config(folder: Path, config: Any, overrides: ModelOverrides) -> ModelConfig:
@@ -34,17 +39,18 @@ def read_model_config(folder: Path, config: Any, overrides: ModelOverrides) -> M
         "tied_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
     }
     try:
-        model_config = _choose_path(folder, config, fields, overrides.model_impl)
-        return _with_task(folder, config, model_config, overrides.runner)
+        model_config = _choose_path(config, fields, overrides.model_impl)
+        model_config = _with_task(folder, config, model_config, overrides.runner)
     except Exception as error:  # a config can lack or mistype anything, and transformers raises many types
         raise BadInputError(f"the architecture {_architecture(config)} is not supported: {error}") from None
+    return with_vision(model_config, folder, config, overrides.takes_images, overrides.image_options)
 
 
-def _choose_path(folder: Path, config: Any, fields: Fields, model_impl: str) -> ModelConfig:
+def _choose_path(config: Any, fields: Fields, model_impl: str) -> ModelConfig:
     if model_impl == "transformers":
         return _transformers_model_config(config, fields, "--model-impl is transformers")
     try:
-        return _fast_path_model_config(folder, config, fields)
+        return _fast_path_model_config(config, fields)
     except NoFastPathError as error:
         return _transformers_model_config(config, fields, str(error))
 
@@ -58,30 +64,31 @@ def _quantization_config(config: Any) -> Any:
     return outer or getattr(config.get_text_config(), "quantization_config", None)
 
 
-def _fast_path_model_config(folder: Path, config: Any, fields: Fields) -> ModelConfig:
+def _fast_path_model_config(config: Any, fields: Fields) -> ModelConfig:
     wrapper = WRAPPERS.get(config.model_type)
     text = config.get_text_config() if wrapper else config
     family = FAMILIES.get(text.model_type)
     if not family or not (wrapper or _is_class_of(family, config)):
         raise NoFastPathError("it is none of the families on the fast path")
-    honoured = HonouredKeys(text, family.keys)
-    sizes = common_fields(honoured) | family.fields(honoured) | fields | {"family": text.model_type}
-    if hasattr(honoured, "rope_parameters"):
-        sizes |= rope_fields(text, sizes["head_dim"])
+    is_causal = not (family.is_encoder or _is_bidirectional(config))
+    honoured = FamilyConfig(text, family, is_causal)
+    sizes: Fields = fields | {
+        "family": text.model_type,
+        "vocab_size": honoured.vocab_size,
+        "hidden_size": honoured.hidden_size,
+        "max_positions": honoured.max_position_embeddings,
+        "scaled_positions": scaled_positions(honoured),
+        "is_causal": is_causal,
+    }
+    sizes |= family.fields(honoured)
     if wrapper:
         check_config(config, wrapper.keys)
-        sizes |= {"logit_scale": 1.0, "logit_cap": 0.0}  # a wrapper has a plain head of its own
-    if _is_bidirectional(config):
-        if any(sizes["windows"]):
-            raise BadInputError("a sliding window with is_causal false is not supported")
-        sizes["is_causal"] = False
+        if wrapper.has_plain_head:
+            sizes |= {"logit_scale": 1.0, "logit_cap": 0.0}
     model_config = ModelConfig(**sizes)
-    if model_config.experts and not 0 < model_config.experts.per_token <= model_config.experts.count:
-        raise BadInputError("num_experts_per_tok must be from 1 to the number of experts")
-    if not wrapper or not wrapper.takes_images:
-        return model_config
-    vision = vision_of(folder, config)
-    return replace(model_config, vision=vision, other_parameters=vision.tower.num_parameters)
+    if not is_causal and any(isinstance(mixer, StateSpec) for mixer in model_config.mixers):
+        raise BadInputError("state layers with is_causal false are not supported")
+    return model_config
 
 
 def _is_class_of(family: Family, config: Any) -> bool:
@@ -90,15 +97,15 @@ def _is_class_of(family: Family, config: Any) -> bool:
 
 
 def _is_bidirectional(config: Any) -> bool:
-    return any(getattr(part, "is_causal", None) is False for part in (config, config.get_text_config()))
+    text = config.get_text_config()
+    if text.model_type == "gemma3_text" and text.use_bidirectional_attention:
+        return True
+    return any(getattr(part, "is_causal", None) is False for part in (config, text))
 
 
 def _transformers_model_config(config: Any, fields: Fields, obstacle: str) -> ModelConfig:
     """Returns the config for the slower path. `obstacle` says why the fast path cannot run the model."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    if not causal_class or causal_class not in (config.architectures or [causal_class]) or config.is_encoder_decoder:
+    if auto_class(config) is None:
         encoders = ", ".join(name for name, family in FAMILIES.items() if family.is_encoder)
         cause = f"{obstacle}, and it is not a causal model of transformers' own"
         raise BadInputError(f"{cause}. The encoders that run are {encoders}")
@@ -106,8 +113,6 @@ def _transformers_model_config(config: Any, fields: Fields, obstacle: str) -> Mo
         raise BadInputError(f"{obstacle}, and its config has is_causal false")
     if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
         raise BadInputError(f"{obstacle}, and use_bidirectional_attention is not supported on the slower path")
-    if fields["stored_quantization"]:
-        raise BadInputError(f"{obstacle}, and only the fast path reads quantised checkpoints")
     return fallback_model_config(config, fields)
 
 
@@ -120,4 +125,4 @@ def _with_task(folder: Path, config: Any, model_config: ModelConfig, runner: str
         raise BadInputError("it cannot generate text, which --runner generate asks for")
     if generates and (runner == "generate" or (runner == "auto" and not has_pooling_files(folder))):
         return model_config
-    return replace(model_config, pooling=read_pooling(folder, config, model_config, generates), vision=None)
+    return replace(model_config, pooling=read_pooling(folder, config, model_config, generates))

@@ -19,7 +19,7 @@ from continuo.configs.server_paths import hide_from_clients
 from continuo.engine.threads import IMPORT_LOCK
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.
-CACHE_FORMAT_VERSION = 7
+CACHE_FORMAT_VERSION = 8
 _READ_BY_TRANSFORMERS = (
     "*.json",
     "*.jinja",
@@ -52,14 +52,15 @@ def describe(
     template = None if settings.skip_tokenizer_init else read_template(settings.chat_template)
     with_tokenizer = not settings.skip_tokenizer_init
     runner = "pooling" if settings.is_embedding else settings.runner
+    overrides = (runner, settings.model_impl, not settings.language_model_only, settings.mm_processor_kwargs)
 
     def ask_transformers() -> ModelDescription:
         from continuo.engine.checkpoint.architecture import ModelOverrides
         from continuo.engine.checkpoint.resolve import resolve
 
-        return resolve(folder, settings.trust_remote_code, with_tokenizer, ModelOverrides(runner, settings.model_impl))
+        return resolve(folder, settings.trust_remote_code, with_tokenizer, ModelOverrides(*overrides))
 
-    options = (settings.trust_remote_code, with_tokenizer, runner, settings.model_impl)
+    options = (settings.trust_remote_code, with_tokenizer, *overrides)
     description = cached(folder, options, ModelDescription, ask_transformers)
     if template is None or description.tokenizer is None:
         return description

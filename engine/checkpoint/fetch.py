@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from continuo.configs.adapters import AdapterFiles
 from continuo.configs.derived import adapter_paths
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
+from continuo.configs.layers import ShortConvSpec
 from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pins import PinnedFile, PinnedFolder
@@ -28,17 +30,23 @@ from continuo.engine.pinning.views import read_pinned
 Result = TypeVar("Result")
 _Adapters = list[tuple[AdapterFiles, PinnedFolder]]
 
+logger = logging.getLogger(__name__)
+
 
 def fetch(
-    settings: EngineSettings, sources: Sources | None = None, scratch: Path | None = None
+    settings: EngineSettings,
+    sources: Sources | None = None,
+    scratch: Path | None = None,
+    before_download: Callable[[ModelConfig], None] = lambda model_config: None,
 ) -> tuple[ModelDescription, ModelFiles]:
     """Returns the model's description, and the files for a worker to load.
 
     The files stay pinned until `sources` is closed. Temporary views of them are made in `scratch`.
+    `before_download` is called if the weights have yet to be downloaded, and may refuse the model.
     """
     sources = sources or Sources(settings)
     describe_model = functools.partial(_describe_model, settings, sources)
-    source = sources.model(check=describe_model)
+    source = sources.model(check=lambda folder: before_download(describe_model(folder).model_config))
     model = _read(source.pinned.without_weights(), describe_model, scratch)
     _check_complete(source, model.model_config)
     adapters = _named_adapters(settings, sources, scratch) + _folder_adapters(source.pinned, scratch)
@@ -63,9 +71,16 @@ def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) ->
     _check_quantization(settings, model.model_config)
     check_ranks(settings, model.model_config)
     _check_routes(settings, model.model_config)
-    if settings.encode_workers and not model.model_config.vision:
-        raise BadInputError("--encode-workers needs a model that takes images")
+    _check_vision(settings, model.model_config)
     return model
+
+
+def _check_vision(settings: EngineSettings, model_config: ModelConfig) -> None:
+    cause = model_config.why_no_images
+    if settings.encode_workers and not model_config.vision:
+        raise BadInputError(f"--encode-workers needs a model that takes images: {cause or 'this one has no tower'}")
+    if cause and not settings.language_model_only:
+        logger.warning("the model takes only text: %s", cause)
 
 
 def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> None:
@@ -79,18 +94,24 @@ def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> 
 def check_ranks(settings: EngineSettings, model_config: ModelConfig) -> None:
     """Refuses a --tensor-parallel-size that does not divide the attention heads."""
     ranks = settings.tensor_parallel_size or 1
-    heads = model_config.num_heads
-    kv_heads = model_config.num_kv_heads
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-    if model_config.family and ranks not in fitting:
-        raise BadInputError(
-            f"--tensor-parallel-size is {ranks}, but this model's {heads} attention heads and {kv_heads} KV heads "
-            f"cannot be split that many ways; these sizes fit: {', '.join(map(str, fitting))}"
-        )
+    shapes = {
+        (mixer.num_heads, mixer.num_kv_heads) for mixer in model_config.mixers if not isinstance(mixer, ShortConvSpec)
+    }
+
+    def fits(size: int, heads: int, kv_heads: int) -> bool:
+        return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+
+    for heads, kv_heads in sorted(shapes):
+        if not fits(ranks, heads, kv_heads):
+            fitting = [size for size in range(1, heads + 1) if all(fits(size, *shape) for shape in shapes)]
+            raise BadInputError(
+                f"--tensor-parallel-size is {ranks}, but this model's {heads} attention heads and {kv_heads} KV heads "
+                f"cannot be split that many ways; these sizes fit: {', '.join(map(str, fitting))}"
+            )
 
 
 def _check_routes(settings: EngineSettings, model_config: ModelConfig) -> None:
-    can_record = model_config.family and model_config.expert_layers and not model_config.pooling
+    can_record = model_config.experts_by_layer and not model_config.pooling
     if settings.enable_return_routed_experts and not can_record:
         raise BadInputError("--enable-return-routed-experts needs a generating mixture of experts, on the fast path")
 

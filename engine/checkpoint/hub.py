@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ class _Download:
             raise
         if not all((self._folder / name).is_file() for name in weights):
             check(self._folder)
+            self._check_disk(weights)
             self._fetch_all(weights)
         cache.set_ref(self._revision, self._commit)
         return Found(self._folder, description + weights, listing, cache.repo)
@@ -100,13 +102,35 @@ class _Download:
         cache.record_files(info.sha, files, revision)
         return info.sha, files
 
+    def _check_disk(self, names: list[str]) -> None:
+        """Refuses a download that the cache's disk has no room for."""
+        needed = sum(map_on_threads(self._bytes_to_download, names, _DOWNLOADS_AT_ONCE))
+        free = shutil.disk_usage(self._cache.folder).free
+        if needed > free:
+            raise BadInputError(
+                f"{self._cache.repo} has {needed / 2**30:.2f} GiB to download, and only {free / 2**30:.2f} GiB is free "
+                f"in {self._cache.folder.parent}; HF_HOME chooses another folder"
+            )
+
+    def _bytes_to_download(self, name: str) -> int:
+        if (self._folder / name).is_file():
+            return 0
+        metadata = self._metadata(name)
+        is_in_another_commit = (self._cache.folder / "blobs" / str(metadata.etag)).is_file()
+        return 0 if is_in_another_commit else metadata.size or 0
+
+    def _metadata(self, name: str) -> Any:
+        client = _client()
+        with _as_hub_errors():
+            url = client.hf_hub_url(self._cache.repo, name, revision=self._commit)
+            return client.get_hf_file_metadata(url, timeout=self._timeout_s)
+
     def _fetch_all(self, names: list[str]) -> None:
         missing = [name for name in names if not (self._folder / name).is_file()]
         map_on_threads(self._fetch, missing, _DOWNLOADS_AT_ONCE)
 
     def _fetch(self, name: str) -> Path:
         repo = self._cache.repo
-        client = _client()
         path = self._folder / name
         if path.is_file():
             return path
@@ -114,9 +138,7 @@ class _Download:
             raise BadInputError(f"{repo} has no {name}")
         if self._has_fallback or is_commit(self._revision):
             # The client retries an unanswered download for minutes, so first check that the Hub answers.
-            with _as_hub_errors():
-                url = client.hf_hub_url(repo, name, revision=self._commit)
-                client.get_hf_file_metadata(url, timeout=self._timeout_s)
+            self._metadata(name)
         return _download(repo, self._commit, name)
 
 

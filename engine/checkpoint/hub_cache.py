@@ -45,17 +45,17 @@ def is_commit(revision: str) -> bool:
 class RepoCache:
     def __init__(self, cache: Path, repo: str) -> None:
         self.repo = repo
-        self._folder = cache / f"models--{repo.replace('/', '--')}"
+        self.folder = cache / f"models--{repo.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
-        return self._folder / "snapshots" / commit
+        return self.folder / "snapshots" / commit
 
     def files_of(self, commit: str) -> list[str] | None:
         """Returns the names of all the commit's files on the Hub, if they are known."""
         if record := self._record(commit):
             return record.files
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            tree = msgspec.json.decode((self._folder / "trees" / f"{commit}.json").read_bytes(), type=_Tree)
+            tree = msgspec.json.decode((self.folder / "trees" / f"{commit}.json").read_bytes(), type=_Tree)
             return list(tree.files)
         return None
 
@@ -67,7 +67,7 @@ class RepoCache:
     def set_ref(self, revision: str, commit: str) -> None:
         """Points a branch or tag at a commit. Other libraries follow it offline, so all its files must be cached."""
         if not is_commit(revision):
-            _write(self._folder / "refs" / revision, commit.encode())
+            _write(self.folder / "refs" / revision, commit.encode())
 
     def newest_complete(self, revision: str, selection: Selection) -> tuple[Found | None, str]:
         """Returns the newest cached commit that has all the selected files, and a message for when there is none."""
@@ -101,16 +101,16 @@ class RepoCache:
         snapshot = self.snapshot(commit)
         files = self.files_of(commit)
         if files is None:
-            return _UnrecordedListing(f"the cached copy of {self.repo}", snapshot, self._folder / ".no_exist" / commit)
+            return _UnrecordedListing(f"the cached copy of {self.repo}", snapshot, self.folder / ".no_exist" / commit)
         return NamesListing(self.repo, files, snapshot.joinpath)
 
     def _commits_of(self, revision: str) -> list[str]:
         """Returns a revision's cached commits, newest first. Those of other branches and tags are left out."""
-        snapshots = sorted(self._folder.glob("snapshots/*/"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
+        snapshots = sorted(self.folder.glob("snapshots/*/"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
         commits = [path.name for path in snapshots]
         if is_commit(revision):
             return [revision] if revision in commits else []
-        folder = self._folder / "refs"
+        folder = self.folder / "refs"
         refs = {
             path.relative_to(folder).as_posix(): path.read_text(errors="replace").strip()
             for path in folder.rglob("*")
@@ -132,7 +132,7 @@ class RepoCache:
         return None
 
     def _record_path(self, commit: str) -> Path:
-        return self._folder / ".continuo" / f"{commit}.json"
+        return self.folder / ".continuo" / f"{commit}.json"
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -37,9 +37,9 @@ def read_pooling(folder: Path, config: Any, model_config: ModelConfig, generates
         # CrossEncoder ignores the files that a reranker has kept from the embedder it was trained from.
         if saved_model_type(folder) == "SentenceTransformer":
             reading = Reading(templating=Templating(is_optional=True))
-            return _as_reranker(replace(classifier_head(config, model_config), reading=reading), config, {})
+            return _as_scorer(replace(classifier_head(config, model_config), reading=reading), config, {})
     elif not (generates or architecture.endswith(_HEADLESS_SUFFIXES)):
-        raise BadInputError("its head is not one for generating, embedding or reranking")
+        raise BadInputError("its head is not one for generating, embedding, reranking or classifying whole texts")
     elif not has_pooling_files(folder):
         return Pooling(methods=("lasttoken" if model_config.is_causal else "mean",), normalizes=True)
     return _from_modules(folder, config, model_config)
@@ -83,7 +83,7 @@ def _from_modules(folder: Path, config: Any, model_config: ModelConfig) -> Pooli
         raise BadInputError(f"the modules in {MODULES_FILE} end in {chain.output_name}, and do not pool to {wanted}")
     reading = _reading(transformer, sentence_config)
     pooling = replace(chain.pooling, reading=reading, trained_length=_trained_length(transformer))
-    return _as_reranker(pooling, config, sentence_config) if is_reranker else _as_embedder(pooling, sentence_config)
+    return _as_scorer(pooling, config, sentence_config) if is_reranker else _as_embedder(pooling, sentence_config)
 
 
 def _as_embedder(pooling: Pooling, sentence_config: Json) -> Pooling:
@@ -98,10 +98,16 @@ def _as_embedder(pooling: Pooling, sentence_config: Json) -> Pooling:
     return replace(pooling, truncate_dim=positive_int(sentence_config, "truncate_dim", MODEL_FILE))
 
 
-def _as_reranker(pooling: Pooling, config: Any, sentence_config: Json) -> Pooling:
-    labels = pooling.projections[-1].outputs if pooling.projections else 0
-    if labels != 1:
-        raise BadInputError(f"a reranker gives one score, and this classifier has {labels} labels")
+def _as_scorer(pooling: Pooling, config: Any, sentence_config: Json) -> Pooling:
+    """Adds the labels of a reranker or a classifier, and the activations of `rerank` and `classify`."""
+    if not pooling.projections:
+        raise BadInputError("no layer turns its pooled vector into scores")
+    labels = tuple(
+        str(config.id2label.get(index, f"LABEL_{index}")) for index in range(pooling.projections[-1].outputs)
+    )
+    pooling = replace(pooling, labels=labels, label_activation=_label_activation(config, len(labels)))
+    if not pooling.scores_pairs:
+        return pooling
     legacy = getattr(config, "sentence_transformers", None) or {}
     check_keys(legacy, sentence_fates.LEGACY_CROSS_ENCODER, "sentence_transformers of config.json", refused())
     class_path = (
@@ -111,7 +117,14 @@ def _as_reranker(pooling: Pooling, config: Any, sentence_config: Json) -> Poolin
         or "torch.nn.Sigmoid"
     )
     activation = function_named(class_path, "the activation_fn", ("Identity", "Tanh", "Sigmoid"))
-    return replace(pooling, scores_pairs=True, score_activation=activation)
+    return replace(pooling, score_activation=activation)
+
+
+def _label_activation(config: Any, num_labels: int) -> str:
+    """Returns what transformers' text-classification pipeline applies to the logits."""
+    if config.problem_type == "regression":
+        return "identity"
+    return "sigmoid" if config.problem_type == "multi_label_classification" or num_labels == 1 else "softmax"
 
 
 def _reading(transformer: Module, sentence_config: Json) -> Reading:

@@ -41,19 +41,14 @@ def positive_int(values: dict[str, Any], name: str, where: str) -> int | None:
 
 def classifier_head(config: Any, model_config: ModelConfig) -> Pooling:
     """Returns the pooling of transformers' ForSequenceClassification class for this model."""
-    labels = config.num_labels
-    if not model_config.num_segments:
-        # Where later tokens change earlier ones, padding cannot be cut off, so the request points at its token.
-        method: Method = "lasttoken" if model_config.is_causal else "cls"
-        pad_id = getattr(config.get_text_config(), "pad_token_id", None)
-        projection = Projection("score", labels, has_bias=False)
-        return Pooling(methods=(method,), projections=(projection,), trailing_pad_id=pad_id)
-    assert model_config.family
-    classifier = FAMILIES[model_config.family].weight_names.classifier
-    assert classifier
-    dense, output = classifier
-    projections = (Projection(dense, model_config.hidden_size, then="tanh"), Projection(output, labels))
-    return Pooling(methods=("cls",), projections=projections)
+    classifier = FAMILIES[model_config.family].classifier if model_config.family else None
+    if classifier:
+        return classifier(config)
+    # Where later tokens change earlier ones, padding cannot be cut off, so the request points at its token.
+    method: Method = "lasttoken" if model_config.is_causal else "cls"
+    pad_id = getattr(config.get_text_config(), "pad_token_id", None)
+    projection = Projection("score", config.num_labels, has_bias=False)
+    return Pooling(methods=(method,), projections=(projection,), trailing_pad_id=pad_id)
 
 
 class ModuleChain:
@@ -93,7 +88,7 @@ class ModuleChain:
     def _add_logit_score(self, module: Module) -> None:
         name = module.config.get("module_input_name", "causal_logits")
         self._check_input(module, name, self._source == "causal_logits" and not self.pooling.methods)
-        if not self._model_config.family or self._model_config.num_segments:
+        if not self._model_config.family or FAMILIES[self._model_config.family].is_encoder:
             raise BadInputError("the module LogitScore needs a decoder that runs on the fast path")
         ids = [module.config.get("true_token_id")]
         if "false_token_id" in module.config:

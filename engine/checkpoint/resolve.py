@@ -8,9 +8,9 @@ from continuo.configs.fates import HONOURED, check_keys
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
 from continuo.engine.checkpoint.architecture import ModelOverrides, read_model_config
-from continuo.engine.checkpoint.common_config import check_rope_type
 from continuo.engine.checkpoint.generation import with_generation_config
 from continuo.engine.checkpoint.pooling import with_pooling_tokenizer
+from continuo.engine.checkpoint.rope import check_rope_type
 from continuo.engine.checkpoint.tokenizer import load_tokenizer, tokenizer_spec
 from continuo.engine.models.families.keys import ON_ANY_PATH
 

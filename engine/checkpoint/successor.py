@@ -4,35 +4,52 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
+from continuo.configs.layers import AttentionSpec
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
 
 _HARMLESS = ("dtype", "transformers_version", "use_cache", "_name_or_path", "_token_id", "dropout", "pdrop")
 _DEFAULTS = (None, False, "default")
-_NOT_COMPARED = ("stored_dtype", "pooling", "vision")  # the last two also come from files that a trainer may not save
+# All but the first also come from files that a trainer may not save.
+_NOT_COMPARED = ("stored_dtype", "pooling", "vision", "why_no_images")
 
 
 def locate_successor(model: str, config: dict[str, Any], model_config: ModelConfig, settings: EngineSettings) -> Path:
     """Returns the folder of the new weights. `config` and `model_config` are the running model's."""
     folder = locate_description(model, None, with_code=False)
     # transformers is slow to import, so it is asked only if the two files disagree.
-    if _may_differ(config, read_json(folder / "config.json"), model_config.head_dim):
+    head_dim = next((mixer.head_dim for mixer in model_config.mixers if isinstance(mixer, AttentionSpec)), None)
+    if _may_differ(config, read_json(folder / "config.json"), head_dim):
         new_config = describe(folder, replace(settings, skip_tokenizer_init=True)).model_config
-        for name, new in asdict(new_config).items():
-            old = getattr(model_config, name)
-            if name not in _NOT_COMPARED and new != old:
-                difference = f"is {new}, not {old}" if isinstance(new, int | float | str) else "differs"
-                raise BadInputError(f"{model} is another model: its {name} {difference}; nothing was changed")
+        compared = replace(new_config, **{name: getattr(model_config, name) for name in _NOT_COMPARED})
+        if difference := _difference("config", model_config, compared):
+            raise BadInputError(f"{model} is another model: its {difference}; nothing was changed")
     return locate_weights(model, folder)
 
 
-def _may_differ(old_config: dict[str, Any], new_config: dict[str, Any], head_dim: int) -> bool:
+def _difference(name: str, old: Any, new: Any) -> str | None:
+    """Returns the first way in which two configs, or parts of them, differ."""
+    if old == new:
+        return None
+    if isinstance(old, msgspec.Struct) and type(old) is type(new):
+        differences = (_difference(field, value, getattr(new, field)) for field, value in asdict(old).items())
+    elif name != "layers":
+        return f"{name} is {new}, not {old}" if isinstance(new, int | float | str) else f"{name} differs"
+    elif len(old) != len(new):
+        return f"number of layers is {len(new)}, not {len(old)}"
+    else:
+        differences = (_difference("layer", *pair) for pair in zip(old, new, strict=True))
+    return next(filter(None, differences))
+
+
+def _may_differ(old_config: dict[str, Any], new_config: dict[str, Any], head_dim: int | None) -> bool:
     """Tells whether two config.json files disagree on a key that may matter."""
     old_values = {"head_dim": head_dim} | dict(_leaves(old_config))
     new_values = {"head_dim": old_values["head_dim"]} | dict(_leaves(new_config))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from continuo.configs.derived import adapter_paths, sequence_capacity
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.logs import configure_logging
-from continuo.configs.model import ModelDescription
+from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.engine.client.admin import Admin, change_files
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputDemux
@@ -140,7 +140,7 @@ class EngineClient:
         from continuo.managers.vocabulary import Vocabulary, build_tokenizer
 
         self._sources = self._sources or Sources(self.settings)
-        model, files = fetch(self.settings, self._sources, self.orchestrator.folder)
+        model, files = fetch(self.settings, self._sources, self.orchestrator.folder, self._check_model_can_fit)
         adapter_specs = read_pinned(
             lambda view: adapter_tokenizers(self.settings, model, adapters_in_view(files, view)),
             parent=self.orchestrator.folder,
@@ -162,6 +162,12 @@ class EngineClient:
         self.model_config = model.model_config
         self.sampling_defaults = model.sampling_defaults
         _log_model(model)
+
+    def _check_model_can_fit(self, model_config: ModelConfig) -> None:
+        with IMPORT_LOCK:  # it imports torch, which the front needs only before a download
+            from continuo.engine.worker.platforms.fit import check_model_can_fit
+
+        check_model_can_fit(self.settings, model_config)
 
     def sequence_counts(self) -> dict[str, int]:
         """Returns the size of each process's table of sequences."""

@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 
 from continuo.configs.model import Vision
 from continuo.engine.images.jpeg import decode_unterminated
-from continuo.managers.chat.tiling import grid_of, resizes
+from continuo.managers.vision.geometry import geometry_of
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # Pillow reads others by running outside programs, or less safely
 _TURNS = {  # by EXIF orientation
@@ -72,12 +72,15 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def tiles_of(data: bytes, vision: Vision) -> NDArray[np.uint8]:
-    """Returns [tiles, side, side, 3]: the grid's tiles row by row, and then the whole image."""
+    """Returns [tiles, height, width, 3]: any tiles row by row, and then the whole image."""
     image = decode(data)
-    side = vision.tile_size
-    rows, columns = grid_of(*image.size, vision)
-    for size in resizes(*image.size, vision):
+    geometry = geometry_of(*image.size, vision)
+    for size in geometry.earlier_sizes:
         image = image.resize(size, vision.resample)
-    pixels = np.asarray(image)
-    tiles = [pixels[y * side : (y + 1) * side, x * side : (x + 1) * side] for y in range(rows) for x in range(columns)]
-    return np.stack([*tiles, np.asarray(image.resize((side, side), vision.resample))])
+    width, height = geometry.size
+    tiles = [
+        image.crop((column * width, row * height, (column + 1) * width, (row + 1) * height))
+        for row in range(geometry.tile_rows)
+        for column in range(geometry.tile_columns)
+    ]
+    return np.stack([np.asarray(tile) for tile in (*tiles, image.resize(geometry.size, vision.resample))])

@@ -1,69 +1,107 @@
-"""The decoder-only transformer, which normalises before each half of a block."""
+"""The transformer that normalises before each half of a block: every decoder, and encoders such as ModernBERT."""
 
-import itertools
-
+import torch
 from torch import Tensor
 
-from continuo.engine.models.layers.block import Blocks
+from continuo.engine.models.layers.block import load_blocks
 from continuo.engine.models.layers.embedding import load_embedding_and_head
+from continuo.engine.models.layers.per_layer_inputs import PerLayerInputs
 from continuo.engine.models.loader import Loader
-from continuo.engine.models.model import ModelState
-from continuo.kernels.ops import Batch
+from continuo.engine.models.model import ForwardPass, ModelState
+from continuo.kernels.ops import Batch, Norm
 
 
 class Decoder:
-    """A `Model` for the decoder families. One that pools has no head."""
+    """A `Model`. One that pools has no head.
+
+    Each half of a block returns an update, which the next `ops.norm` adds to the residual, in place.
+    """
 
     is_recordable = True
+    own_cache = None
 
     def __init__(self, loader: Loader) -> None:
         model_config = loader.model_config
         self.model_config = model_config
         self.ops = loader.ops
         self._embedding, self._head = load_embedding_and_head(loader)
+        self._embedding_norm = _load_embedding_norm(loader)
         self._positions = None
         if loader.names.positions:
             table = loader.read(
                 f"{loader.names.positions}.weight", model_config.max_positions, model_config.hidden_size
             )
             self._positions = self.ops.pack_vector(table)
-        self._blocks = Blocks(loader)
-        self._final_norm = loader.norm(loader.names.outer_norm, model_config.logit_scale if self._head else 1.0)
-
-    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
-        return self._blocks.new_state(num_blocks, max_model_len)
+        self._per_layer_inputs = PerLayerInputs(loader) if model_config.per_layer_input_size else None
+        self._blocks = load_blocks(loader)
+        self._last_mixer = next((block for block in reversed(self._blocks) if block.mixer), None)
+        self._final_norm = loader.norm(loader.names.outer_norm, scale=model_config.logit_scale if self._head else 1.0)
+        self.cache_specs = loader.caches.specs
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         ops = self.ops
-        scale = self.model_config.residual_scale
         adapters = state.adapter_choices(ops, batch)
-        residual = self._embedding(batch, adapters)
-        if state.image_features is not None and state.image_indices is not None:
-            ops.gather_rows(state.image_features, state.image_indices[: len(residual)], into=residual)
-        # `ops.norm` adds each update to the residual, in place, before it normalises.
+        forward = ForwardPass(ops, batch, state, adapters, self._embedding(batch, adapters))
+        normed = self._normalize_embeddings(forward)
+        image_updates = self._place_images(forward)
+        embeddings = self._per_layer_inputs.keep(forward.residual) if self._per_layer_inputs else None
         update = None if self._positions is None else ops.gather_rows(self._positions, batch.positions)
+        # Once the last cache is written, only the sampled tokens matter, unless something reads every token later.
+        is_every_token_read = state.outputs or embeddings is not None or len(image_updates) >= len(self._blocks)
+        last_for_all = self._last_mixer if self._head and not is_every_token_read else None
 
-        for block, cache in zip(self._blocks, itertools.cycle(state.caches)):
-            normed = ops.norm(residual, update, block.mixer_norm, scale)
-            mixed = block.mix(normed, batch, cache, state, adapters)
-            # Once the last cache is written, only the sampled tokens matter, unless every token's experts are wanted.
-            if self._head and block is self._blocks[-1] and not state.routes:
-                mixed = ops.select_sampled(mixed, batch)
-                residual, adapters = self._select_sampled(residual, adapters, batch)
-            normed = ops.norm(residual, block.project(mixed, adapters), block.ffn_norm, scale)
-            update = block.ffn(normed, adapters, state.routes)
+        for index, block in enumerate(self._blocks):
+            if block.mixer:
+                if block.mixer_norm:
+                    normed = self._add_and_norm(forward, update, block.mixer_norm)
+                assert normed is not None
+                mixed = block.mix(normed, forward)
+                if block is last_for_all:
+                    mixed = ops.select_sampled(mixed, batch)
+                    forward.keep_sampled()
+                update = block.project(mixed, forward)
+            if block.ffn_norm:
+                update = block.ffn(self._add_and_norm(forward, update, block.ffn_norm), forward)
+            if self._per_layer_inputs and embeddings is not None:
+                forward.residual = ops.add(forward.residual, update)
+                update = self._per_layer_inputs.update(index, embeddings, forward)
+            if index < len(image_updates):
+                forward.residual = ops.add(forward.residual, image_updates[index])
+            if block.output_scale is not None:
+                forward.residual = ops.add(forward.residual, update, block.output_scale)
+                update = None
 
-        hidden = ops.norm(residual, update, self._final_norm, scale)
+        forward.residual = self._add_and_norm(forward, update, self._final_norm)
         if not self._head:
-            return hidden
-        if state.routes:
-            hidden, adapters = self._select_sampled(hidden, adapters, batch)
-        logits = self._head(hidden, adapters)
+            return forward.residual
+        if last_for_all is None:
+            forward.keep_sampled()
+        logits = self._head(forward.residual, forward.adapters)
         return ops.soft_cap(logits, self.model_config.logit_cap) if self.model_config.logit_cap else logits
 
-    def _select_sampled(self, x: Tensor, adapters: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Keeps the sampled tokens' rows of `x`, and of their adapter choices."""
-        x = self.ops.select_sampled(x, batch)
-        if adapters is not None:
-            adapters = self.ops.select_sampled(adapters, batch)
-        return x, adapters
+    def _add_and_norm(self, forward: ForwardPass, update: Tensor | None, norm: Norm) -> Tensor:
+        return self.ops.norm(forward.residual, update, norm, self.model_config.residual_scale)
+
+    def _normalize_embeddings(self, forward: ForwardPass) -> Tensor | None:
+        """Applies any norm of the embeddings. Returns its result, which a first layer with no norm of its own takes."""
+        if self._embedding_norm is None:
+            return None
+        normed = self.ops.norm(forward.residual, None, self._embedding_norm)
+        forward.residual = self.ops.add(normed, None)
+        return normed
+
+    def _place_images(self, forward: ForwardPass) -> list[Tensor]:
+        """Puts images' features in place of their tokens' embeddings. Returns what the first layers add to them."""
+        state = forward.state
+        if state.image_features is None or state.image_indices is None:
+            return []
+        indices = state.image_indices[: len(forward.residual)]
+        self.ops.gather_rows(state.image_features[0], indices, into=forward.residual)
+        return [self.ops.gather_rows(features, indices) for features in state.image_features[1:]]
+
+
+def _load_embedding_norm(loader: Loader) -> Norm | None:
+    name = loader.names.embedding_norm
+    if name == "":
+        return Norm(loader.ops.pack_vector(torch.ones(loader.model_config.hidden_size)), loader.model_config.norm_eps)
+    return loader.norm(name) if name else None

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from continuo.configs.model import ModelConfig
-from continuo.engine.models.layers.block import Blocks
+from continuo.engine.models.layers.block import load_blocks
 from continuo.engine.models.layers.embedding import load_embedding
 from continuo.engine.models.loader import Loader
-from continuo.engine.models.model import ModelState
+from continuo.engine.models.model import ForwardPass, ModelState
 from continuo.kernels.ops import Batch
 
 
@@ -38,6 +38,7 @@ class Encoder:
     """A `Model` for the encoder families."""
 
     is_recordable = True
+    own_cache = None
 
     def __init__(self, loader: Loader) -> None:
         self.model_config = loader.model_config
@@ -45,21 +46,20 @@ class Encoder:
         self._embedding = load_embedding(loader)
         self._position_table = self.ops.pack_vector(_read_position_table(loader))
         self._first_norm = loader.norm(loader.names.outer_norm)
-        self._blocks = Blocks(loader)
-
-    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
-        return self._blocks.new_state(num_blocks, max_model_len)
+        self._blocks = load_blocks(loader)
+        self.cache_specs = loader.caches.specs
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         ops = self.ops
         adapters = state.adapter_choices(ops, batch)
         table_rows = batch.positions if state.position_rows is None else state.position_rows[: len(batch.positions)]
-        x = self._embedding(batch, adapters)
-        x = ops.norm(x, ops.gather_rows(self._position_table, table_rows), self._first_norm)
+        forward = ForwardPass(ops, batch, state, adapters, self._embedding(batch, adapters))
+        x = ops.norm(forward.residual, ops.gather_rows(self._position_table, table_rows), self._first_norm)
         for block in self._blocks:
-            mixed = block.mix(x, batch, state.caches[0], state, adapters)
-            x = ops.norm(x, block.project(mixed, adapters), block.mixer_norm)
-            x = ops.norm(x, block.ffn(x, adapters), block.ffn_norm)
+            assert block.mixer_norm
+            assert block.ffn_norm
+            x = ops.norm(x, block.project(block.mix(x, forward), forward), block.mixer_norm)
+            x = ops.norm(x, block.ffn(x, forward), block.ffn_norm)
         return x
 
 
@@ -71,5 +71,7 @@ def _read_position_table(loader: Loader) -> Tensor:
     stored = loader.read(f"{loader.names.positions}.weight", offset + model_config.max_positions, width).float()
     pad_row = stored[offset - 1]
     positions = torch.cat([stored[offset:], pad_row[None]])
+    if not model_config.num_segments:
+        return positions
     token_types = loader.read(f"{loader.names.segments}.weight", model_config.num_segments, width).float()
     return (token_types[:, None] + positions).flatten(0, 1)

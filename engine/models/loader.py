@@ -1,20 +1,21 @@
 """Reads a model's parts by name, and packs them for a back end."""
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from continuo.configs.model import ModelConfig
-from continuo.engine.models.families.base import WeightNames
+from continuo.engine.models.caches import CachePlan
+from continuo.engine.models.families.names import WeightNames
 from continuo.engine.models.layers.linear import Linear
 from continuo.engine.models.layers.lora import LoRAAdapter, fuse_pairs
 from continuo.engine.models.parallel import NO_TP, TensorParallel, select_rows
 from continuo.kernels.ops import MatrixGroup, Norm, Ops
-from continuo.kernels.quantize import Quantized, Weight, as_floats, shape_of
+from continuo.kernels.quantize import Quantized, Weight, as_floats
 
 TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
 
@@ -91,6 +92,14 @@ class LoadContext:
         return replace(linear, all_gather=lambda x: tp.all_gather(ops, x, outputs))
 
 
+class Part(NamedTuple):
+    """Some rows of a linear module, in the order wanted."""
+
+    module: str
+    outputs: int  # of the whole module
+    rows: Tensor | None = None  # None stands for all
+
+
 class Loader:
     """Builds one model's parts. It takes names that are relative to the model's root, and finds that root itself."""
 
@@ -101,8 +110,16 @@ class Loader:
         self.model_config = model_config
         self.names = names
         self._weights = context.weights
-        probe = f"{names.layers}.0.{names.attention_out}"
-        self._root = next((root for root in names.roots if self._weights.has_matrix(root + probe)), names.roots[0])
+        self.caches = CachePlan(model_config)
+        self._root, self._layers = self._find_root()
+
+    def layer(self, index: int) -> str:
+        """Returns a layer's name."""
+        return f"{self._layers}.{index}"
+
+    def first_stored(self, names: Sequence[str]) -> str:
+        """Returns the first of several spellings that the checkpoint has, or else the very first."""
+        return next((name for name in names if name in self), names[0])
 
     def __contains__(self, name: str) -> bool:
         return self._root + name in self._weights or self._weights.has_matrix(self._root + name)
@@ -125,54 +142,75 @@ class Loader:
 
     def norm_weight(self, module: str, width: int) -> Tensor:
         """Returns the float32 factors of a norm."""
-        offset = 1 if self.names.norm == "rms_plus_one" else 0
+        names = self.names
+        is_plain = names.has_plain_outer_norm and module == names.outer_norm
+        offset = 1 if names.norm == "rms_plus_one" and not is_plain else 0
         return self._read_vector(module, width, "weight", "gamma").float() + offset
 
-    def norm(self, module: str, scale: float = 1.0) -> Norm:
-        """Loads a norm of the hidden state, with `scale` folded into its result."""
-        width = self.model_config.hidden_size
+    def norm(self, module: str, width: int | None = None, scale: float = 1.0, eps: float | None = None) -> Norm:
+        """Loads a norm, by default of the hidden state, with `scale` folded into its result."""
+        width = width or self.model_config.hidden_size
         bias = None
         if self.names.norm == "layer":
-            bias = self.ops.pack_vector(self._read_vector(module, width, "bias", "beta").float() * scale)
+            has_bias = self.model_config.has_norm_bias
+            stored = self._read_vector(module, width, "bias", "beta").float() if has_bias else torch.zeros(width)
+            bias = self.ops.pack_vector(stored * scale)
         weight = self.ops.pack_vector(self.norm_weight(module, width) * scale)
-        return Norm(weight, self.model_config.norm_eps, bias)
+        return Norm(weight, eps or self.model_config.norm_eps, bias)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool, rows: Tensor | None = None) -> Linear:
-        """Loads the modules in `outputs` as one fused layer. Any `rows` of it must be ordered module by module."""
+    def vector(self, name: str, size: int, indices: Tensor | None = None) -> Tensor:
+        """Loads a vector, or these elements of it, in float32."""
+        values = self.read(name, size)
+        return self.ops.pack_vector(values if indices is None else values[indices])
+
+    def linear(self, parts: Sequence[Part], inputs: int, has_bias: bool = False, is_exact: bool = False) -> Linear:
+        """Loads the parts as one fused layer. One that `is_exact` is never quantised."""
+        parts = [_simplified(part) for part in parts]
         bias = None
         if has_bias:
-            bias = torch.cat([self.read(f"{module}.bias", size) for module, size in outputs.items()])
-            bias = bias if rows is None else bias[rows]
-        parts = []
-        start = 0
-        for module, size in outputs.items():
-            module_rows = None if rows is None else rows[(start <= rows) & (rows < start + size)] - start
-            parts.append(self.read_matrix(module, size, inputs, module_rows))
-            start += size
-        (parts,), bits = self._in_one_format([parts], outputs)
-        matrix = self.ops.pack_matrix(parts, bias, bits)
-        modules = [(self.full_names(module), size) for module, size in outputs.items()]
-        return self.context.linear_with_lora(matrix, modules, inputs, rows)
+            biases = (select_rows(self.read(f"{module}.bias", size)[:, None], rows) for module, size, rows in parts)
+            bias = torch.cat(list(biases)).flatten()
+        weights = [self.read_matrix(module, size, inputs, rows) for module, size, rows in parts]
+        if is_exact:
+            matrix = self.ops.pack_matrix(list(map(as_floats, weights)), bias)
+        else:
+            (weights,), bits = self._in_one_format([weights], (part.module for part in parts))
+            matrix = self.ops.pack_matrix(weights, bias, bits)
+        modules = [(self.full_names(module), size) for module, size, _ in parts]
+        return self.context.linear_with_lora(matrix, modules, inputs, _rows_among_all(parts))
 
-    def gathered_linear(self, module: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
+    def gathered_linear(self, module: str, outputs: int, inputs: int, has_bias: bool = False) -> Linear:
         """Loads this rank's shard of a layer that all-gathers its outputs."""
-        shard = self.linear({module: outputs}, inputs, has_bias, self.tp.rows(outputs))
+        shard = self.linear([Part(module, outputs, self.tp.rows(outputs))], inputs, has_bias)
         return self.context.with_all_gather(shard, outputs)
 
-    def router(self, module: str, num_experts: int, aliases: Sequence[str]) -> Linear:
+    def router(self, module: str, num_experts: int, has_bias: bool, aliases: Sequence[str]) -> Linear:
         """Loads a MoE router. It is never quantised, since a small error there picks another expert."""
         hidden = self.model_config.hidden_size
-        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))])
+        bias = self.read(f"{module}.bias", num_experts) if has_bias else None
+        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))], bias)
         return self.context.linear_with_lora(matrix, [(self.full_names(*aliases), num_experts)], hidden)
 
-    def matrix_group(self, members: list[list[Weight]], modules: Iterable[str]) -> MatrixGroup[Any]:
-        """Packs one fused matrix for each expert. `modules` are the names that they may have been read from."""
-        return self.ops.pack_group(*self._in_one_format(members, modules))
+    def matrix_group(
+        self, members: list[list[Weight]], modules: Iterable[str], biases: Tensor | None = None
+    ) -> MatrixGroup[Any]:
+        """Packs one fused matrix for each member. `modules` are the names that they may have been read from."""
+        members, bits = self._in_one_format(members, modules)
+        return self.ops.pack_group(members, bits, biases)
 
     def table(self, weight: Weight) -> Any:
-        """Packs the embedding or the head."""
-        assert shape_of(weight)[1] == self.model_config.hidden_size
+        """Packs an embedding or the head."""
         return self.ops.pack_matrix([as_floats(weight)], bits=self.context.table_bits)
+
+    def _find_root(self) -> tuple[str, str]:
+        """Returns the prefix of this model's names in the checkpoint, and the name of its list of layers."""
+        names = self.names
+        for root in names.roots:
+            for layers in names.layers:
+                norms = (f"{root}{layers}.0.{norm}" for norm in (names.mixer_norm, names.ffn_norm))
+                if any(f"{norm}.{leaf}" in self._weights for norm in norms for leaf in ("weight", "gamma")):
+                    return root, layers
+        return names.roots[0], names.layers[0]
 
     def _read_vector(self, module: str, width: int, name: str, old_name: str) -> Tensor:
         is_old = f"{module}.{name}" not in self and f"{module}.{old_name}" in self
@@ -191,3 +229,21 @@ class Loader:
         is_compressed = any(self._weights.is_compressed(self._root + module) for module in modules)
         bits = self.context.bits or (8 if is_compressed else None)
         return [list(map(as_floats, parts)) for parts in members], bits
+
+
+def _simplified(part: Part) -> Part:
+    """Returns a part with None for its rows if it has them all in order, so that they are not copied."""
+    is_whole = part.rows is not None and torch.equal(part.rows, torch.arange(part.outputs))
+    return Part(part.module, part.outputs) if is_whole else part
+
+
+def _rows_among_all(parts: Sequence[Part]) -> Tensor | None:
+    """Returns the parts' rows in a matrix of all their whole modules, one after another."""
+    if all(part.rows is None for part in parts):
+        return None
+    rows = []
+    start = 0
+    for part in parts:
+        rows.append(start + (torch.arange(part.outputs) if part.rows is None else part.rows))
+        start += part.outputs
+    return torch.cat(rows)

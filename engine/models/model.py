@@ -1,52 +1,93 @@
 """The interface between the runner and a model."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from continuo.configs.model import ModelConfig, Rope
-from continuo.kernels.ops import Batch, KVCache, Ops
+from continuo.configs.layers import Rope
+from continuo.configs.model import ModelConfig
+from continuo.engine.models.caches import Cache, CacheSpec
+from continuo.kernels.ops import Batch, KVCache, Ops, Rotation, StateCache
+
+OutputName = Literal["routed_experts"]  # each MoE layer's choices, as `Ops.topk_router` gives them
 
 
-@dataclass(frozen=True, slots=True)
-class Routes:
-    """The buffer in which a forward pass records the experts that each token was routed to."""
+class SideOutput(NamedTuple):
+    """A buffer in which a forward pass leaves something of every token, beside the pass's own result."""
 
-    choices: Tensor  # [MoE layers, tokens, 2 * experts for a token], as `Ops.topk_router` gives them
+    values: Tensor  # float32 [the layers that write to it, tokens, width]
     token_indices: Tensor  # [tokens]: 0, 1, 2...
-
-    def record(self, ops: Ops[Any], moe_index: int, choices: Tensor) -> None:
-        """Copies one layer's choices into the buffer. It uses an op, so that a replayed pass copies them too."""
-        num_tokens = len(choices)
-        ops.gather_rows(choices, self.token_indices[:num_tokens], into=self.choices[moe_index, :num_tokens])
 
 
 @dataclass(slots=True)
 class ModelState:
     """The tensors that keep their addresses from step to step, so that a recorded pass finds them."""
 
-    caches: list[KVCache]
-    ropes: dict[Rope, Tensor]
+    caches: list[Cache]  # one for each of the model's `cache_specs`
+    rotations: dict[Rope, Rotation]
     adapters: Tensor | None = None  # [rows, 2]: each row's adapter, as a choice for `Ops.grouped_mlp`
     position_rows: Tensor | None = None  # [tokens]: rows of an encoder's table of token types and positions
-    long_rope_rows: Tensor | None = None  # [tokens]: rows of a LongRoPE table
-    image_features: Tensor | None = None  # [tokens, hidden]: the embeddings of this step's image tokens
+    # [1 + layers, tokens, hidden]: the embeddings of this step's image tokens, and what the first layers add to them.
+    image_features: Tensor | None = None
     image_indices: Tensor | None = None  # [tokens]: rows of `image_features`, or -1 for text
-    routes: Routes | None = None
+    visible_ends: Tensor | None = None  # [tokens]: as `AttentionExtras` has them, where an image's tokens see it all
+    outputs: dict[OutputName, SideOutput] = field(default_factory=dict)  # those that the runner wants
 
     def adapter_choices(self, ops: Ops[Any], batch: Batch) -> Tensor | None:
         """Returns each token's adapter as a choice for `Ops.grouped_mlp`, or None if no adapter is loaded."""
         return None if self.adapters is None else ops.gather_rows(self.adapters, batch.token_rows)
 
 
+@dataclass(slots=True)
+class ForwardPass:
+    """What the layers of one pass share. `residual` and `adapters` have a row for each token that is still wanted."""
+
+    ops: Ops[Any]
+    batch: Batch
+    state: ModelState
+    adapters: Tensor | None
+    residual: Tensor
+
+    def kv_cache(self, index: int) -> KVCache:
+        cache = self.state.caches[index]
+        assert isinstance(cache, KVCache)
+        return cache
+
+    def state_cache(self, index: int) -> StateCache:
+        cache = self.state.caches[index]
+        assert isinstance(cache, StateCache)
+        return cache
+
+    def write_output(self, name: OutputName, index: int, values: Tensor) -> None:
+        """Copies one layer's part of a side output, if it is wanted. It uses an op, so that a replay copies it too."""
+        if output := self.state.outputs.get(name):
+            count = len(values)
+            self.ops.gather_rows(values, output.token_indices[:count], into=output.values[index, :count])
+
+    def keep_sampled(self) -> None:
+        """Drops the tokens whose logits are not wanted."""
+        self.residual = self.ops.select_sampled(self.residual, self.batch)
+        if self.adapters is not None:
+            self.adapters = self.ops.select_sampled(self.adapters, self.batch)
+
+
+class OwnCacheSize(NamedTuple):
+    """The bytes that a model takes for a sequence, if it keeps its cache outside our blocks."""
+
+    per_token: int
+    per_sequence: int
+
+
 class Model(Protocol):
     model_config: ModelConfig
     ops: Ops[Any]
+    cache_specs: list[CacheSpec]
     is_recordable: bool  # its forward pass is made of ops alone
 
-    def new_state(self, num_blocks: int, max_model_len: int) -> ModelState:
-        """Allocates the KV caches and the RoPE tables."""
+    @property
+    def own_cache(self) -> OwnCacheSize | None:
+        """If it is not None, no prefix can be skipped, and a wrong draft would cost the whole sequence again."""
 
     def forward(self, batch: Batch, state: ModelState) -> Tensor:
         """Returns the logits for `batch.sample_indices`, or every token's hidden state if the model pools."""

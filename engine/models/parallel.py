@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from continuo.configs.model import ModelConfig
 from continuo.kernels.ops import Batch, Ops
 
 
@@ -36,22 +35,18 @@ class TensorParallel:
         shard = self.shard_start(total, self.rank) + torch.arange(self.shard_size(total))
         return (total * torch.arange(groups)[:, None] + shard).flatten()
 
-    def num_kv_heads(self, model_config: ModelConfig) -> int:
-        """Returns the KV heads on each rank. With more ranks than KV heads, several ranks hold the same one."""
-        return self.shard_size(model_config.num_kv_heads)
+    def heads(self, total: int) -> Tensor:
+        """Returns this rank's heads. With more ranks than heads, several ranks hold the same one."""
+        return self.rank * total // self.size + torch.arange(self.shard_size(total))
 
-    def qkv_rows(self, model_config: ModelConfig, order: Tensor | None) -> Tensor | None:
-        """Returns this rank's rows of the fused QKV matrix. `order` rearranges the rows inside each head."""
+    def keep_heads(self, ops: Ops[Any], x: Tensor, total: int) -> Tensor:
+        """Returns this rank's `heads(total)` of rows that have them all."""
         if self.size == 1:
-            return order
-        heads = model_config.num_heads
-        kv_heads = model_config.num_kv_heads
-        if order is None:
-            order = torch.arange((heads + 2 * kv_heads) * model_config.head_dim)
-        queries = self.shard_start(heads, self.rank) + torch.arange(self.shard_size(heads))
-        keys = heads + self.rank * kv_heads // self.size + torch.arange(self.num_kv_heads(model_config))
-        values = keys + kv_heads
-        return order.view(-1, model_config.head_dim)[torch.cat([queries, keys, values])].flatten()
+            return x
+        head_dim = x.shape[1] // total
+        start = self.rank * total // self.size * head_dim
+        width = self.shard_size(total) * head_dim
+        return ops.on_host(x, width, lambda whole, out: out.copy_(whole.narrow(1, start, width)))
 
     def all_gather(self, ops: Ops[Any], x: Tensor, total: int, groups: int = 1) -> Tensor:
         """Returns the full-width result of a matrix that was sharded with `rows(total, groups)`."""
@@ -104,6 +99,15 @@ class TensorParallel:
 
 
 NO_TP = TensorParallel()
+
+
+def rows_of_heads(heads: Tensor, stride: int, columns: Tensor | int, start: int = 0) -> Tensor:
+    """Returns the rows of a matrix that make these heads, which lie `stride` apart from row `start`.
+
+    `columns` has each head's rows in the order wanted, or is how many of its first are wanted.
+    """
+    within = torch.arange(columns) if isinstance(columns, int) else columns
+    return (start + heads[:, None] * stride + within).flatten()
 
 
 def select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from continuo.engine.models.loader import TABLE_BITS, LoadContext, Loader, Weigh
 from continuo.engine.models.model import Model
 from continuo.engine.models.parallel import NO_TP, TensorParallel
 from continuo.engine.models.vision.base import VisionTower
-from continuo.engine.models.vision.idefics3 import Idefics3Tower
+from continuo.engine.models.vision.towers import build_tower
 from continuo.engine.threads import IMPORT_LOCK
 from continuo.engine.weights.reader import CheckpointReader, asked_dtype, read_adapter
 from continuo.engine.weights.source import SafetensorsWeights
@@ -38,9 +38,6 @@ class Backend(Protocol):
 
     @property
     def weight_dtype(self) -> torch.dtype: ...
-
-    @property
-    def default_max_tokens(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -86,13 +83,15 @@ def load_model(
     if files.is_dummy and not files.updates:
         logger.warning("the weights are random (--load-format dummy), so the output means nothing")
     with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
+        if tp.rank == 0 and not files.updates and logger.isEnabledFor(logging.INFO):
+            reader.show_progress()
         weights = reader.updated() if files.updates else reader.stored()
         context = LoadContext(backend.ops, weights, bits, adapters, tp)
         if model_config.family:
             model = build_family(context, model_config)
         else:
             model = _build_with_transformers(context, model_config, reader.folder, backend.weight_dtype)
-        tower = build_tower(context, model_config, backend.default_max_tokens) if model_config.vision else None
+        tower = build_tower(context, model_config) if model_config.vision else None
         pooler = build_pooler(context, model_config, reader) if model_config.pooling else None
     for adapter in adapters:
         check_adapter_unused(adapter, model_config)
@@ -107,19 +106,15 @@ def load_tower(settings: EngineSettings, files: ModelFiles, backend: Backend, bi
     adapters = [read_adapter(adapter) for adapter in files.adapters]
     with CheckpointReader(files, asked_dtype(settings), backend.ops.device) as reader:
         context = LoadContext(backend.ops, reader.updated(), bits, adapters)
-        return build_tower(context, files.model_config, backend.default_max_tokens)
+        return build_tower(context, files.model_config)
 
 
 def build_family(context: LoadContext, model_config: ModelConfig) -> Model:
     """Builds a model of one of the families on the fast path."""
     assert model_config.family
-    loader = Loader(context, model_config, FAMILIES[model_config.family].weight_names)
-    return Encoder(loader) if model_config.num_segments else Decoder(loader)
-
-
-def build_tower(context: LoadContext, model_config: ModelConfig, step_tokens: int) -> VisionTower:
-    """Builds the vision tower. Every rank has the whole of it."""
-    return Idefics3Tower(replace(context, tp=NO_TP), model_config, step_tokens)
+    names = FAMILIES[model_config.family].weight_names
+    loader = Loader(context, model_config, names)
+    return Encoder(loader) if names.is_post_norm else Decoder(loader)
 
 
 def build_pooler(context: LoadContext, model_config: ModelConfig, reader: CheckpointReader) -> Pooler:
@@ -135,8 +130,8 @@ def _build_with_transformers(
     context: LoadContext, model_config: ModelConfig, folder: Path, dtype: torch.dtype
 ) -> Model:
     with IMPORT_LOCK:  # these import transformers, which the fast path never does
-        from continuo.engine.models.transformers_backend import TransformersModel
+        from continuo.engine.models.transformers_backend.build import wrap_model
         from continuo.engine.weights.transformers_loader import load_transformers_model
 
     model = load_transformers_model(model_config, context.weights, folder, dtype)
-    return TransformersModel(model_config, context, model)
+    return wrap_model(model_config, context, model)

@@ -11,7 +11,9 @@ _RESPELLINGS = [
     for pattern, spelling in {
         # What torch.compile, FSDP and activation checkpointing add around any module, and DDP around the model.
         r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module)\.": "",
-        r"^((module|model|text_model|language_model|transformer|bert|roberta)\.)+": "",
+        r"^((module|model|text_model|language_model|transformer|backbone|bert|distilbert|roberta|mpnet)\.)+": "",
+        r"^blocks\.": "layers.",
+        r"^vision_tower\.vision_model\.": "vision_tower.",
         r"\.block_sparse_moe\.": ".mlp.",
         r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",
         r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
@@ -23,7 +25,7 @@ _RESPELLINGS = [
         r"\.beta$": ".bias",
     }.items()
 ]
-_LAYER = re.compile(r"(?:layers|h|encoder\.layer|decoder\.layers|gpt_neox\.layers)\.(\d+)\.")
+_LAYER = re.compile(r"(?:layers?|h|encoder\.layer|decoder\.layers|gpt_neox\.layers)\.(\d+)\.")
 
 
 def plain_name(name: str) -> str:
@@ -43,10 +45,10 @@ def split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Returns views of each expert's matrices in a stacked tensor, by plain name. Any other tensor comes back whole."""
     name = plain_name(name)
     stem, _, last = name.rpartition(".")
-    has_stacked_name = stem.endswith(".experts") and last in ("gate_up_proj", "down_proj")
+    has_stacked_name = stem.endswith(".experts") and last in ("gate_up_proj", "up_proj", "down_proj")
     if not has_stacked_name or tensor.ndim != 3 or len(tensor) == 0:
         return {name: tensor}
-    kinds = ["down_proj"] if last == "down_proj" else ["gate_proj", "up_proj"]
+    kinds = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
     return {
         f"{stem}.{index}.{kind}.weight": matrix
         for index, expert in enumerate(tensor)

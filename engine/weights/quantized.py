@@ -52,6 +52,26 @@ class QuantizedWeights(SafetensorsWeights):
         whole = self._whole_matrix(module, outputs, inputs)
         return whole if rows is None else rows_of(whole, rows)
 
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors of the same checkpoint in floats, for transformers to load."""
+        tensors = {}
+        for name in sorted(self.unread):
+            module, _, leaf = name.rpartition(".")
+            if leaf in ("qweight", "weight_packed") or (leaf == "weight" and self._scale_name(module)):
+                matrix = self._whole_matrix(module, *self._stored_shape(module))
+                tensors[f"{module}.weight"] = as_floats(matrix).to(self._dtype or torch.bfloat16)
+        return tensors | {name: self.raw(name) for name in sorted(self.unread)}
+
+    def _stored_shape(self, module: str) -> list[int]:
+        """Returns a matrix's outputs and inputs, as its own tensors give them."""
+        if f"{module}.weight_packed" in self:
+            return self.raw(f"{module}.weight_shape").tolist()
+        if f"{module}.qweight" not in self:
+            return list(self.raw(f"{module}.weight").shape)
+        rows, columns = self.raw(f"{module}.qweight").shape
+        per_word = 32 // self._scheme_of(module).bits
+        return [columns * per_word, rows] if self._stored.method == "awq" else [columns, rows * per_word]
+
     def _whole_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         shape = (outputs, inputs)
         try:

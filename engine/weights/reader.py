@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from tqdm import tqdm
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.engine_settings import EngineSettings
@@ -18,6 +20,9 @@ from continuo.engine.weights.quantized import QuantizedWeights
 from continuo.engine.weights.source import RandomWeights, SafetensorsWeights
 from continuo.engine.weights.updated import UpdatedWeights
 
+_BAR_DELAY_S = 2
+_BAR_INTERVAL_IN_LOGS_S = 10
+
 
 def asked_dtype(settings: EngineSettings) -> torch.dtype | None:
     """Returns the type that --dtype asks for, or None to keep each tensor's stored type."""
@@ -25,7 +30,7 @@ def asked_dtype(settings: EngineSettings) -> torch.dtype | None:
 
 
 class CheckpointReader(contextlib.ExitStack):
-    """Opens the weights in a model's folder and its subfolders. They stay mapped until the `with` block ends."""
+    """Opens the weights in a model's folder and its subfolders. Use it in a `with` block."""
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype | None, device: torch.device) -> None:
         super().__init__()
@@ -53,6 +58,21 @@ class CheckpointReader(contextlib.ExitStack):
         if subfolder not in self._opened:
             self._opened[subfolder] = self.enter_context(self._open(self.folder / subfolder))
         return self._opened[subfolder]
+
+    def show_progress(self) -> None:
+        """Shows a bar for the reading of the base checkpoint, once that has taken a while."""
+        weights = self.stored()
+        if not isinstance(weights, SafetensorsWeights):
+            return
+        bar = tqdm(
+            desc="Loading weights",
+            total=weights.num_bytes,
+            unit="B",
+            unit_scale=True,
+            delay=_BAR_DELAY_S,
+            mininterval=0.1 if sys.stderr.isatty() else _BAR_INTERVAL_IN_LOGS_S,
+        )
+        weights.on_first_read = self.enter_context(bar).update
 
     def updated(self, num_new: int = 0) -> UpdatedWeights:
         """Returns the weights with all updates applied. The last `num_new` files are an update being validated."""

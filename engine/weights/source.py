@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,16 @@ from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import BUFFERS, layer_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_MAPPED_BYTES = 256 << 20
+_MAPPINGS_AT_LEAST = 32
 
 
 class SafetensorsWeights(Weights, ExitStack):
-    """A folder's safetensors files. Use it in a `with` block: the files stay mapped until that ends."""
+    """A folder's safetensors files. Use it in a `with` block.
+
+    The pages that were read count as this process's memory while their file is mapped. So the files are mapped anew
+    every so often, and an old mapping ends with the last tensor from it.
+    """
 
     def __init__(self, folder: Path, dtype: torch.dtype | None, read_error: str | None = None) -> None:
         """With a `read_error`, the names can be listed, but reading a tensor raises that message."""
@@ -30,7 +37,12 @@ class SafetensorsWeights(Weights, ExitStack):
         self._folder = folder
         self._dtype = dtype
         self._read_error = read_error
-        self._files = _files_by_tensor(folder, self)
+        self._mappings = self.enter_context(ExitStack())
+        self._mapped = {path: open_weights(path, self._mappings) for path in weight_files(folder)}
+        self._files = _files_by_tensor(folder, self._mapped)
+        self.num_bytes = sum(path.stat().st_size for path in self._mapped)
+        self._bytes_since_mapping = 0
+        self.on_first_read: Callable[[int], object] = lambda num_bytes: None
         self.was_read = False
         self.unread = {name for name in self._files if not name.endswith(BUFFERS)}
 
@@ -38,14 +50,12 @@ class SafetensorsWeights(Weights, ExitStack):
         return name in self._files
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        dtype: torch.dtype = self._files[name].get_tensor(name).dtype
-        return dtype
+        return self._tensor(name).dtype
 
     def count_layer_floats(self) -> int:
         """Counts the weights in the layers that are stored as floats. It reads none."""
         names = [name for name in self._files if name.endswith(".weight") and layer_of(name) is not None]
-        tensors = (self._files[name].get_tensor(name) for name in names)
-        return sum(tensor.numel() for tensor in tensors if tensor.dtype in FLOATS)
+        return sum(tensor.numel() for tensor in map(self._tensor, names) if tensor.dtype in FLOATS)
 
     def stored_tensors(self) -> dict[str, Tensor]:
         return {name: self.raw(name) for name in self._files}
@@ -57,8 +67,25 @@ class SafetensorsWeights(Weights, ExitStack):
         if self._read_error:
             raise BadInputError(self._read_error)
         self.was_read = True
-        self.unread.discard(name)
-        tensor: Tensor = self._files[name].get_tensor(name)
+        if self._bytes_since_mapping > min(self.num_bytes // _MAPPINGS_AT_LEAST, _MOST_MAPPED_BYTES):
+            self._mappings.close()
+            self._mapped.clear()
+            self._bytes_since_mapping = 0
+        tensor = self._tensor(name)
+        self._bytes_since_mapping += tensor.nbytes
+        if name in self.unread:
+            self.unread.remove(name)
+            self.on_first_read(tensor.nbytes)
+        return tensor
+
+    def _tensor(self, name: str) -> Tensor:
+        path = self._files[name]
+        if path not in self._mapped:
+            self._mapped[path] = open_weights(path, self._mappings)
+        try:
+            tensor: Tensor = self._mapped[path].get_tensor(name)
+        except SafetensorError as error:  # the file has changed since it was listed
+            raise BadInputError(f"cannot read the weights in {path}: {error}") from None
         return tensor
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
@@ -72,9 +99,8 @@ class SafetensorsWeights(Weights, ExitStack):
         return select_rows(tensor, rows).to(self._dtype or tensor.dtype)
 
 
-def _files_by_tensor(folder: Path, stack: ExitStack) -> dict[str, Any]:
-    """Opens the checkpoint's files, and returns the one for each tensor. If two hold it, the index decides."""
-    opened = {path: open_weights(path, stack) for path in weight_files(folder)}
+def _files_by_tensor(folder: Path, opened: dict[Path, Any]) -> dict[str, Path]:
+    """Returns the file of each tensor. If two hold it, the index decides."""
     holders = defaultdict[str, list[Path]](list)
     for path, file in opened.items():
         for name in file.keys():  # noqa: SIM118 - it is not a dict
@@ -96,7 +122,7 @@ def _files_by_tensor(folder: Path, stack: ExitStack) -> dict[str, Any]:
             )
         else:
             path = paths[0]
-        files[name] = opened[path]
+        files[name] = path
     return files
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.fates import no_effect
+from continuo.configs.layers import AttentionSpec
 from continuo.configs.model import ModelConfig
 from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.weights.names import layer_of, plain_name
@@ -24,12 +25,19 @@ _EVERY_MODEL = {
     r"embeddings\.(position_ids|token_type_ids)": no_effect("it holds the default inputs"),
     r".*\.(crossattention|ln_cross_attn)\..*": no_effect("cross-attention needs an encoder's output"),
     r".*\.(k|v|q|kv|prob)_(scale|zero_point)": no_effect("the cache is kept at a higher precision"),
-    r"(vision_tower|multi_modal_projector)\..*": no_effect("images are refused for this model"),
+    r"(audio_tower|embed_audio)\..*": no_effect("audio is refused"),
+    r"vision_tower\.head\..*": no_effect("it is the head of SigLIP's own task"),
     r"(score|classifier|qa_outputs|multiple_choice_head|v_head|value_head)\..*": no_effect("it is another task's head"),
     r"(mtp|mtp_layers|medusa_head)\..*": no_effect("it only drafts tokens"),
 }
-_WHEN_POOLING = {r"(pooler|cls|lm_head)\..*": no_effect("it is another task's head")}
-_WITHOUT_IMAGES = {r"(vision_model|connector)\..*": no_effect("images are refused for this use of the model")}
+_WHEN_POOLING = {
+    r"(pooler|cls|lm_head|head|decoder|pre_classifier|vocab_\w+)\..*": no_effect("it is another task's head")
+}
+_NO_IMAGES = no_effect("images are refused for this use of the model")
+_WITHOUT_IMAGES = {
+    r"(vision_model|vision_tower|visual)\..*": _NO_IMAGES,
+    r"(connector|embed_vision|mm_projector|multi_modal_projector|vision_adapter|vision_projection)\..*": _NO_IMAGES,
+}
 
 
 def check_unused(names: Collection[str], model_config: ModelConfig) -> None:
@@ -39,6 +47,9 @@ def check_unused(names: Collection[str], model_config: ModelConfig) -> None:
         fates |= _WHEN_POOLING
     if not model_config.vision:
         fates |= _WITHOUT_IMAGES
+    for index, layer in enumerate(model_config.layers):
+        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.shares_cache_with is not None:
+            fates[rf"layers\.{index}\.self_attn\.[kv]_(proj|norm)\..*"] = no_effect("it reads another layer's cache")
     harmless = re.compile("|".join(fates))
     others = {name for name in names if not harmless.fullmatch(plain_name(name))}
     dropped = {name for name in others if _is_past_last_layer(name, model_config)}
@@ -53,7 +64,9 @@ def check_unused(names: Collection[str], model_config: ModelConfig) -> None:
 
 def check_adapter_unused(adapter: LoRAAdapter, model_config: ModelConfig) -> None:
     """Raises `BadInputError` if an adapter has tensors that no layer took."""
-    unused = set(adapter.unused)
+    unused = {name for name in adapter.unused if not plain_name(name).startswith("vision_tower.head.")}  # never run
+    if not model_config.vision:
+        unused = {name for name in unused if not re.fullmatch("|".join(_WITHOUT_IMAGES), plain_name(name))}
     if model_config.pooling and not any(layer.name.startswith("pooler.") for layer in model_config.pooling.projections):
         # A target of "dense" also adapts BERT's pooler, which an embedder never runs.
         unused = {name for name in unused if not plain_name(name).startswith("pooler.")}
@@ -68,4 +81,4 @@ def check_adapter_unused(adapter: LoRAAdapter, model_config: ModelConfig) -> Non
 def _is_past_last_layer(name: str, model_config: ModelConfig) -> bool:
     """Tells whether a tensor is in a layer that the config leaves out, as a pruned model's or a drafting layer is."""
     layer = layer_of(name)
-    return layer is not None and layer >= model_config.num_layers
+    return layer is not None and layer >= len(model_config.layers) > 0

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
+from continuo.engine.checkpoint.slower_path import empty_model
 from continuo.engine.models.loader import Weights
 from continuo.engine.weights.tensor_fates import check_unused
 
@@ -32,14 +33,12 @@ def _from_tensors(
     """Builds the model from a checkpoint's tensors, or with random weights if there are none."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     options = {"dtype": dtype, "attn_implementation": "eager"}
-    from_config: Any = AutoModelForCausalLM.from_config
+    empty = empty_model(config)  # to learn the class, and its part of the config
     if tensors is None:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            return from_config(config, **options).eval()
+            return type(empty)._from_config(empty.config, **options).eval()
     try:
-        with torch.device("meta"):
-            empty = from_config(config, trust_remote_code=False)  # to learn the class, and its part of the config
         # Given the folder, transformers would ignore the index, and apply any adapter there to every request.
         model, report = type(empty).from_pretrained(
             None, config=empty.config, state_dict=tensors, output_loading_info=True, **options

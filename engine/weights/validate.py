@@ -13,7 +13,8 @@ from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.checkpoint.locate import weight_files
 from continuo.engine.models.loader import LoadContext
-from continuo.engine.weights.load import build_family, build_pooler, build_tower
+from continuo.engine.models.vision.towers import build_tower
+from continuo.engine.weights.load import build_family, build_pooler
 from continuo.engine.weights.names import BUFFERS
 from continuo.engine.weights.reader import CheckpointReader
 from continuo.engine.weights.source import FLOATS, open_weights
@@ -26,6 +27,9 @@ from continuo.managers.control_messages import CommandResult
 class _DryOps(ReferenceOps):
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Any:
         return None
+
+
+_BOUNDS = ("put_min", "put_max")  # of a layer's inputs and outputs, where infinity means that there is none
 
 
 def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> CommandResult:
@@ -54,7 +58,7 @@ def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> 
                 model_config, weights, reader.folder, dtype or getattr(torch, model_config.stored_dtype)
             )
         if model_config.vision:
-            build_tower(context, model_config, step_tokens=1)
+            build_tower(context, model_config)
         if model_config.pooling:
             build_pooler(context, model_config, reader)
 
@@ -71,7 +75,7 @@ def _check_finite(path: Path, dtype: torch.dtype | None) -> None:
         file = open_weights(path, stack)
         for name in file.keys():  # noqa: SIM118 - it is not a dict
             tensor = file.get_tensor(name)
-            if tensor.dtype not in FLOATS or not tensor.numel() or name.endswith(BUFFERS):
+            if tensor.dtype not in FLOATS or not tensor.numel() or name.endswith((*BUFFERS, *_BOUNDS)):
                 continue
             extremes = torch.stack(tensor.aminmax())
             if not extremes.isfinite().all():

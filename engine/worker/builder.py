@@ -1,11 +1,12 @@
 """The steps of building a worker: load the weights, size the KV pool, and put the step loop together."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from continuo.configs.engine_settings import EngineSettings
+from continuo.configs.layers import CacheGroupSpec
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.configs.model import ModelDescription
 from continuo.configs.model_files import ModelFiles
@@ -17,14 +18,15 @@ from continuo.engine.worker.platforms.capacity import Capacity, MemoryBudget, fi
 from continuo.engine.worker.platforms.choice import choose_platform
 from continuo.engine.worker.platforms.resources import compute_threads
 from continuo.engine.worker.rank_group import RankGroup
-from continuo.engine.worker.runner.draft_model import DraftModel
-from continuo.engine.worker.runner.runner import KVPool, ModelRunner, new_kv_pool
+from continuo.engine.worker.runner.draft_model import DraftModel, StatefulDraftModel, draft_pool_sizes
+from continuo.engine.worker.runner.kv_pool import KVPool, bytes_per_block, new_kv_pool
+from continuo.engine.worker.runner.runner import ModelRunner
 from continuo.engine.worker.step_loop import StepLoop
 from continuo.managers.control_messages import DeviceAssignment
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
 from continuo.managers.scheduler.scheduler import Scheduler
-from continuo.managers.scheduler.step import Admission, Step
+from continuo.managers.scheduler.step import Admission, Step, as_table
 from continuo.managers.speculation.lookup import PromptLookup
 from continuo.managers.speculation.speculator import Proposer, Speculator
 from continuo.managers.structured.masker import GrammarMasker
@@ -71,36 +73,54 @@ class WorkerBuilder:
 
     def measure_capacity(self, models: LoadedModels) -> Capacity:
         """Sizes the KV pool, the context length and the batch to the memory that is left, and logs them."""
-        block_bytes = sum(_bytes_per_block(loaded) for loaded in models.loaded)
-        capacity = fit_capacity(self._settings, self._wanted, block_bytes, self._smallest_budget(models))
+        main, *drafts = models.loaded
+        block_bytes = bytes_per_block(main.model)
+        budget = self._smallest_budget(models)
+        for draft in drafts:  # its keys and values follow the main model's full group, and its states have a fixed size
+            draft_bytes = bytes_per_block(draft.model)
+            with_none, with_one = (np.dot(self._draft_pool_sizes(draft, blocks), draft_bytes) for blocks in (0, 1))
+            block_bytes[0] += int(with_one - with_none)
+            budget = budget.less(int(with_none))
+        wanted = self._wanted
+        if own := main.model.own_cache:  # the blocks hold nothing, and only count the tokens that it keeps
+            block_bytes[0] += BLOCK_SIZE * own.per_token
+            affordable_rows = min(budget.usual, budget.most_by_default) // 2 // max(own.per_sequence, 1)
+            wanted = replace(wanted, num_rows=max(min(wanted.num_rows, affordable_rows), 1))
+            budget = budget.less(wanted.num_rows * own.per_sequence)
+        capacity = fit_capacity(self._settings, wanted, block_bytes, budget)
+        num_slots = capacity.other_groups.get(CacheGroupSpec("state"))
         tp_size = self._ranks.tensor_parallel.size
         logger.info(
-            "loaded %s: %s, up to %d MiB of weights, max_model_len %d, KV pool of %d tokens (up to %d MiB)%s",
+            "loaded %s: %s, up to %d MiB of weights, max_model_len %d, KV pool of %d tokens%s (up to %d MiB)%s",
             self._settings.model,
             self.platform.description,
             sum(models.sizes) >> 20,
             capacity.max_model_len,
             capacity.num_blocks * BLOCK_SIZE,
-            (capacity.num_blocks * block_bytes) >> 20,
+            f" and {num_slots} states" if num_slots else "",
+            np.dot(capacity.blocks_by_group, block_bytes) >> 20,
             f", on each of {tp_size} ranks" if tp_size > 1 else "",
         )
         return capacity
 
-    def new_scheduler(self, capacity: Capacity) -> Scheduler:
+    def new_scheduler(self, models: LoadedModels, capacity: Capacity) -> Scheduler:
         return Scheduler(
             capacity.num_blocks,
             capacity.num_rows,
             capacity.max_tokens,
-            prefix_caching=self._settings.enable_prefix_caching,
+            prefix_caching=self._settings.enable_prefix_caching and not models.loaded[0].model.own_cache,
             chunked_prefill=not self._config.needs_whole_prompts,
-            short_length=self._config.rope.short_length,
+            short_length=self._config.short_length,
+            other_groups=capacity.other_groups,
         )
 
     def new_kv_pools(self, models: LoadedModels, capacity: Capacity) -> list[KVPool]:
         """Allocates a KV pool for each model. Only the main model's may record routed experts."""
         main, *drafts = models.loaded
-        main_pool = new_kv_pool(main.model, capacity.num_blocks, self._settings.enable_return_routed_experts)
-        return [main_pool] + [new_kv_pool(draft.model, capacity.num_blocks) for draft in drafts]
+        main_pool = new_kv_pool(main.model, capacity.blocks_by_group, self._settings.enable_return_routed_experts)
+        return [main_pool] + [
+            new_kv_pool(draft.model, self._draft_pool_sizes(draft, capacity.num_blocks)) for draft in drafts
+        ]
 
     def new_step_loop(
         self, models: LoadedModels, capacity: Capacity, pools: list[KVPool], scheduler: Scheduler
@@ -110,7 +130,10 @@ class WorkerBuilder:
         if self._config.vision and main.tower:
             from continuo.engine.worker.vision.image_queue import ImageQueue
 
-            images = ImageQueue(main.tower, self._config.vision, self.platform.ops.device, self._ranks)
+            platform = self.platform
+            images = ImageQueue(
+                main.tower, self._config.vision, platform.ops.device, self._ranks, platform.default_max_tokens
+            )
         runner_capacity = capacity.widened(self._speculative_step_tokens)
         runner = ModelRunner(main, runner_capacity, pools[0], images.features_of if images else None)
         masker = GrammarMasker(scheduler, self._description.num_token_ids, self._compiler.fill_masks)
@@ -120,7 +143,16 @@ class WorkerBuilder:
         if overlap is None:
             overlap = self.platform.overlaps
         speculator = self._new_speculator(models, capacity, pools, scheduler)
-        return StepLoop(scheduler, pending, prompt_logprobs, runner, overlap, speculator)
+        return StepLoop(
+            scheduler, pending, prompt_logprobs, runner, overlap, speculator, bool(capacity.whole_image_tokens)
+        )
+
+    def _draft_pool_sizes(self, draft: LoadedModel, num_blocks: int) -> list[int]:
+        return draft_pool_sizes(draft.model.model_config, num_blocks, self._max_drafting_sequences)
+
+    @property
+    def _max_drafting_sequences(self) -> int:
+        return min(self._wanted.num_rows, self._speculative_step_tokens // 2)  # each has a token and a draft in a step
 
     def _smallest_budget(self, models: LoadedModels) -> MemoryBudget:
         """Returns the memory that every rank has for its KV pool, so that all make pools of one size."""
@@ -136,16 +168,21 @@ class WorkerBuilder:
         config = self._speculation
         if not config:
             return None
+        if any(loaded.model.own_cache for loaded in models.loaded):
+            logger.warning("no drafts are made, since transformers' own cache cannot take a wrong one back")
+            return None
         proposer: Proposer = PromptLookup(config.lookup_lengths)
         if len(models.loaded) > 1:
-            runner = ModelRunner(models.loaded[1], capacity.widened(self._speculative_step_tokens), pools[1])
-            proposer = DraftModel(runner, capacity.max_tokens, token_cost=models.sizes[1] / models.sizes[0])
+            draft = models.loaded[1]
+            runner_capacity = replace(capacity.widened(self._speculative_step_tokens), other_groups={})
+            runner = ModelRunner(draft, runner_capacity, pools[1])
+            token_cost = models.sizes[1] / models.sizes[0]
+            if draft.model.model_config.cache_groups[-1].kind == "state":
+                proposer = StatefulDraftModel(runner, capacity.max_tokens, token_cost, self._max_drafting_sequences)
+            else:
+                proposer = DraftModel(runner, capacity.max_tokens, token_cost)
         step_tokens = min(self._speculative_step_tokens, capacity.max_tokens)
         return Speculator(scheduler, proposer, config.num_speculative_tokens, step_tokens, capacity.max_tokens)
-
-
-def _bytes_per_block(loaded: LoadedModel) -> int:
-    return sum(cache.data.nbytes for cache in loaded.model.new_state(1, 1).caches)
 
 
 def run_largest_step(model: LoadedModel, capacity: Capacity) -> ModelRunner:
@@ -163,7 +200,7 @@ def run_largest_step(model: LoadedModel, capacity: Capacity) -> ModelRunner:
     scored_so_far = np.minimum((counts - 1).cumsum(), capacity.max_samples - num_rows)
     step = Step(
         admissions=tuple(admissions),
-        new_blocks=np.empty((0, 3), np.int64),
+        new_blocks=as_table([]),
         rows=rows,
         row_generations=rows,
         starts=np.zeros_like(rows),
@@ -171,7 +208,9 @@ def run_largest_step(model: LoadedModel, capacity: Capacity) -> ModelRunner:
         samples=counts < capacity.max_model_len,
         scored=np.diff(scored_so_far, prepend=0),
     )
-    runner = ModelRunner(model, capacity, new_kv_pool(model.model, capacity.num_blocks), record=False)
+    groups = model.model.model_config.cache_groups
+    pool = new_kv_pool(model.model, [1] * len(groups))
+    runner = ModelRunner(model, replace(capacity, other_groups=dict.fromkeys(groups[1:], 1)), pool, record=False)
     wait_for_result = runner.sample(step, *runner.forward(step))
     wait_for_result()
     return runner

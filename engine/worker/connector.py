@@ -17,9 +17,10 @@ from continuo.engine.worker.step_loop import StepLoop
 from continuo.engine.worker.vision.encoder_cache import EncoderCache
 from continuo.managers.control_messages import ExportKV, ImportKV, TransferDone
 from continuo.managers.messages import TokenBatch
+from continuo.managers.scheduler.kv_cache import BlocksByGroup
 from continuo.managers.scheduler.scheduler import Scheduler
 
-_BLOCKS = b"blocks"  # the KV blocks' name in a transfer; an image's features go by its key
+_BLOCKS = b"blocks %d"  # the name of a cache group's blocks in a transfer; an image's features go by its key
 
 
 class Transport(Protocol):
@@ -39,10 +40,15 @@ class Caches(NamedTuple):
     """The parts of a worker that a transfer reads or writes."""
 
     scheduler: Scheduler
-    kv_tensors: list[Tensor]  # each is [blocks, ...]
-    has_routed_experts: bool  # then the last of those tensors holds them
+    tensors_by_group: list[list[Tensor]]  # each is [blocks, ...]
+    has_routed_experts: bool  # then the full group's last tensor holds them
     encoder_cache: EncoderCache
     empty_features: Tensor  # no rows, but the width, type and device of an image's features
+
+    def rows(self, blocks: BlocksByGroup) -> dict[int, TensorRows]:
+        """Returns these blocks' contents, for each cache group that has a layer."""
+        by_group = enumerate(zip(self.tensors_by_group, blocks, strict=True))
+        return {group: TensorRows(tensors, held) for group, (tensors, held) in by_group if tensors}
 
 
 @dataclass(slots=True)
@@ -51,7 +57,7 @@ class _Transfer:
 
     command: ExportKV | ImportKV
     caches: Caches
-    blocks: list[int] | None = None  # those that it holds, once it has begun
+    blocks: BlocksByGroup | None = None  # those that it holds, once it has begun
     received_at: float = field(default_factory=time.monotonic)
 
 
@@ -60,7 +66,7 @@ class _Fetch:
     """An import that the transport is filling."""
 
     transfer: _Transfer
-    num_cached_blocks: int  # the first so many were here already
+    num_cached_blocks: int  # of the full group: the first so many were here already
     features: dict[bytes, Tensor]
     waited_s: float
     outcome: Future[Outcome]
@@ -106,7 +112,8 @@ class KVConnector:
                 if self._exports_by_sequence.get(sequence_id) is transfer:
                     del self._exports_by_sequence[sequence_id]
         transfer.caches.encoder_cache.unpin(transfer.command.images)
-        transfer.caches.scheduler.kv_cache.unpin(transfer.blocks or [])
+        if transfer.blocks:
+            transfer.caches.scheduler.kv_cache.unpin(transfer.blocks)
         self._changed_scheduler = transfer.caches.scheduler
 
     def advance_imports(self, step_loop: StepLoop | None) -> None:
@@ -151,7 +158,7 @@ class KVConnector:
         self._changed_scheduler = caches.scheduler
         features = caches.encoder_cache
         tensors = {key: TensorRows([features[key]]) for key in command.images if key in features}
-        tensors[_BLOCKS] = TensorRows(caches.kv_tensors, transfer.blocks)
+        tensors |= {_BLOCKS % group: rows for group, rows in caches.rows(transfer.blocks).items()}
         self._transport.offer(command.transfer_id, tensors)
         # The sequence may have ended for good with this token, and its siblings may need these very blocks to run.
         self._report(TransferDone(command.transfer_id))
@@ -169,17 +176,18 @@ class KVConnector:
         if allocation is None:
             return False
         transfer.blocks = allocation.blocks
-        if caches.has_routed_experts and step_loop and allocation.num_cached < len(allocation.blocks):
+        if caches.has_routed_experts and step_loop and allocation.num_cached[0] < len(allocation.blocks[0]):
             step_loop.commit()  # a step writes its routed experts only now, perhaps to blocks that were just freed
 
         width = caches.empty_features.shape[1]
         features = {key: caches.empty_features.new_empty(count, width) for key, count in missing_images.items()}
         wanted = {key: Wanted(TensorRows([tensor])) for key, tensor in features.items()}
-        wanted[_BLOCKS] = Wanted(TensorRows(caches.kv_tensors, allocation.blocks), allocation.num_cached)
+        for group, rows in caches.rows(allocation.blocks).items():
+            wanted[_BLOCKS % group] = Wanted(rows, allocation.num_cached[group])
         source = command.sources[self._ranks.rank % len(command.sources)]
         outcome = self._transport.fetch(command.transfer_id, source, wanted)
         waited_s = time.monotonic() - transfer.received_at
-        self._fetches[command.transfer_id] = _Fetch(transfer, allocation.num_cached, features, waited_s, outcome)
+        self._fetches[command.transfer_id] = _Fetch(transfer, allocation.num_cached[0], features, waited_s, outcome)
         return True
 
     def _overlaps_a_fetch(self, command: ImportKV, missing_images: dict[bytes, int]) -> bool:

@@ -116,4 +116,10 @@ class EncodeWorker:
         if files.model_config.vision and self._state.has_weights and not self._images:
             bits = QUANTIZATION_BITS.get(self._settings.quantization)
             tower = load_pinned(files, lambda pinned: load_tower(self._settings, pinned, self.platform, bits))
-            self._images = ImageQueue(tower, files.model_config.vision, self.platform.ops.device, SINGLE_RANK)
+            self._images = ImageQueue(
+                tower,
+                files.model_config.vision,
+                self.platform.ops.device,
+                SINGLE_RANK,
+                self.platform.default_max_tokens,
+            )

@@ -10,6 +10,7 @@ from continuo.managers.scheduler.pooling import commit_vectors
 from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
 from continuo.managers.scheduler.scheduler import Scheduler
 from continuo.managers.scheduler.step import Step, StepResult
+from continuo.managers.scheduler.whole_images import with_whole_images
 from continuo.managers.speculation.speculator import Speculator
 
 
@@ -27,6 +28,7 @@ class StepLoop:
         runner: ModelRunner,
         overlap: bool,
         speculator: Speculator | None = None,
+        keeps_images_whole: bool = False,
     ) -> None:
         """With `overlap`, a step is committed only after the next one's forward pass has been launched."""
         self._scheduler = scheduler
@@ -35,6 +37,7 @@ class StepLoop:
         self._runner = runner
         self._overlap = overlap
         self._speculator = speculator
+        self._keeps_images_whole = keeps_images_whole
         self._in_flight: _InFlight | None = None
 
     @property
@@ -61,6 +64,9 @@ class StepLoop:
         else:
             self.pending.record_queue_times(step)
             step = self._prompt_logprobs.add_scores(step)
+            if self._keeps_images_whole:
+                step = with_whole_images(step, self._scheduler.running)
+            step = self._scheduler.assign(step)
             batch, logits = self._runner.forward(step)
             self.commit()  # the masks depend on the last step's tokens
             self._in_flight = _InFlight(step, self._runner.sample(step, batch, logits, self.pending.masks(step)))

@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import numpy as np
 import torch
 
 from continuo.configs.engine_settings import EngineSettings
@@ -16,7 +15,7 @@ from continuo.engine.worker.commands import run_command
 from continuo.engine.worker.connector import Caches, KVConnector
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.rank_group import SINGLE_RANK, RankGroup
-from continuo.engine.worker.runner.runner import KVPool
+from continuo.engine.worker.runner.kv_pool import KVPool
 from continuo.engine.worker.step_loop import StepLoop
 from continuo.engine.worker.vision.encoder_cache import EncoderCache
 from continuo.managers.control_messages import (
@@ -165,7 +164,7 @@ class Worker:
         if not models or not self._state.has_cache or self._step_loop:
             return
         self._capacity = self._capacity or self._builder.measure_capacity(models)
-        self._scheduler = self._scheduler or self._builder.new_scheduler(self._capacity)
+        self._scheduler = self._scheduler or self._builder.new_scheduler(models, self._capacity)
         self._kv_pools = self._kv_pools or self._builder.new_kv_pools(models, self._capacity)
         self._step_loop = self._builder.new_step_loop(models, self._capacity, self._kv_pools, self._scheduler)
 
@@ -174,18 +173,15 @@ class Worker:
         assert self._step_loop
         assert self._scheduler
         pool = self._kv_pools[0]
-        tensors = [cache.data for cache in pool.caches]
-        if pool.routes is not None:
-            tensors.append(torch.from_numpy(pool.routes.view(np.int16)).view(len(tensors[0]), -1))
         images = self._step_loop.pending.images
         ops = self.platform.ops
         return Caches(
             scheduler=self._scheduler,
-            kv_tensors=tensors,
+            tensors_by_group=pool.tensors_by_group,
             has_routed_experts=pool.routes is not None,
             encoder_cache=images.cache if images else EncoderCache(),
             empty_features=torch.empty(
-                0, self._state.files.model_config.hidden_size, dtype=ops.dtype, device=ops.device
+                0, self._state.files.model_config.image_feature_size, dtype=ops.dtype, device=ops.device
             ),
         )
 

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings, and reranking as Jina, Cohere and vLLM have it."""
+"""OpenAI's embeddings, reranking as Jina, Cohere and vLLM have it, and classification as vLLM and SGLang have it."""
 
 import base64
 from typing import Any
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.arguments import prompt_list
 from continuo.entrypoints.protocols.bodies import Body, Json, parse_body
-from continuo.entrypoints.protocols.pooling_bodies import EmbeddingsBody, RerankBody
+from continuo.entrypoints.protocols.pooling_bodies import ClassifyBody, EmbeddingsBody, RerankBody
 from continuo.entrypoints.protocols.service import Service
 from continuo.entrypoints.protocols.translation import Translation
+from continuo.managers.classification import Classifier, ClassifyOptions
 from continuo.managers.collector import OutputCollector
 from continuo.managers.pooling import PARAM_NAMES, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import set_once
@@ -82,8 +83,30 @@ class Rerank(_PoolingTranslation):
         return self._head("rerank") | {"results": results}
 
 
+class Classify(_PoolingTranslation):
+    body_type = ClassifyBody
+
+    def __init__(self, parsed: Json, service: Service) -> None:
+        body, params = parse_body(parsed, ClassifyBody)
+        super().__init__(body, service)
+        if body.input == []:
+            raise InvalidRequestError("input is an empty list", "input")
+        options = _options(body, params, ClassifyOptions.__optional_keys__, {})
+        self._classifier = Classifier(service.client.model_config, prompt_list(body.input), options)
+        self.prompts = self._classifier.inputs
+        self.params = self._classifier.params
+
+    def whole(self) -> Json:
+        assert isinstance(self._totals, OutputCollector)  # only an engine has this route
+        data = [
+            {"index": index, "label": result.label, "probs": result.probs, "num_classes": len(result.probs)}
+            for index, result in enumerate(self._classifier.classifications(self._totals))
+        ]
+        return self._head("classify") | {"object": "list", "created": self._created, "data": data}
+
+
 def _options(body: Body, params: Json, names: frozenset[str], aliases: dict[str, str]) -> Json:
-    """Gathers the keywords of `embed` or `rerank`. `aliases` maps other APIs' names to those."""
+    """Gathers the keywords of `embed`, `rerank` or `classify`. `aliases` maps other APIs' names to those."""
     fields = msgspec.structs.asdict(body) | {name: params[name] for name in PARAM_NAMES if name in params}
     options = {name: fields.get(name) for name in names}
     for alias, name in aliases.items():

@@ -1,4 +1,4 @@
-"""The bodies of the embeddings and rerank routes, with a fate for each field that an API defines for them."""
+"""The bodies of the embeddings, rerank and classify routes, with a fate for each field that an API defines for them."""
 
 from typing import Any, ClassVar, Literal
 
@@ -32,12 +32,15 @@ _SHARED: Fates = {
     "media_io_kwargs": _NO_MEDIA,
     "mm_processor_kwargs": _NO_MEDIA,
 }
-_EMBEDDINGS: Fates = {
-    **_SHARED,
+_ONLY_INPUT: Fates = {
     "messages": refused("send text as input"),
     "chat_template": refused("start the server with --chat-template"),
     "add_generation_prompt": refused("it is for messages", unless=(False,)),
     "continue_final_message": refused("it is for messages", unless=(False,)),
+}
+_EMBEDDINGS: Fates = {
+    **_SHARED,
+    **_ONLY_INPUT,
     "embed_dtype": refused("vectors are float32", unless=("float32",)),
     "endianness": refused("vectors are little-endian", unless=("native", "little")),
     "embed_override_token_id": refused(),
@@ -76,6 +79,15 @@ class PluginEmbeddingsBody(EmbeddingsBody, kw_only=True):
         "priority": no_effect("a plugin takes its calls in order"),
         **dict.fromkeys(("cache_salt", "extra_key"), no_effect("no prefix is cached")),
     }
+
+
+class ClassifyBody(_PoolingBody, kw_only=True):
+    fates: ClassVar[Fates] = {
+        **_SHARED,
+        **_ONLY_INPUT,
+        **dict.fromkeys(("softmax", "activation", "normalize"), refused("use use_activation")),
+    }
+    input: str | list[Any] | Json
 
 
 class RerankBody(_PoolingBody, kw_only=True):

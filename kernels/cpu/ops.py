@@ -2,46 +2,50 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from continuo.configs.errors import BadInputError
+from continuo.configs.layers import Activation, Attention, Function, Routing
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import Activation, Attention
 from continuo.kernels.cpu import interface, library
+from continuo.kernels.cpu.arguments import (
+    DTYPE_CODES,
+    FUNCTIONS,
+    PanelMatrix,
+    argument,
+    attention_args,
+    matrix_array,
+    rope_args,
+)
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
 from continuo.kernels.ops import (
+    NO_EXTRAS,
     AllGather,
+    AttentionExtras,
     Batch,
+    Convolution,
     Forward,
+    HeadNorm,
     HostWork,
     KVCache,
     MatrixGroup,
     Norm,
-    QKNorm,
-    query_heads,
+    Recurrence,
+    Rotation,
+    StateCache,
+    bias_of,
     run_at_once,
 )
 from continuo.kernels.quantize import Quantized, Weight, shape_of
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/formats.h
-_QUANTIZED_CODES = {8: 3, 4: 4}
+_QUANTIZED_CODES = {8: 3, 4: 4}  # `DType` in native/formats.h, as the next is
 _COMPACT = 5
-_FUNCTIONS = {"silu": 1, "gelu_tanh": 2, "gelu": 3}  # `Function` in native/rows.h
-
-
-@dataclass(frozen=True, slots=True)
-class PanelMatrix:
-    panels: Tensor
-    bias: Tensor
-    outputs: int
-    inputs: int
-    format: int
+_IDENTITY = Activation("identity", is_gated=False)
 
 
 class CpuOps:
@@ -75,24 +79,27 @@ class CpuOps:
         if isinstance(parts[0], Quantized):
             matrix = empty(_QUANTIZED_CODES[4])
             arrays = [torch.cat(pieces).contiguous() for pieces in zip(*parts, strict=True)]
-            self._library.continuo_pack_levels(self._context, _argument(matrix), *map(_address, arrays))
+            self._library.continuo_pack_levels(self._context, argument(matrix), *map(argument, arrays))
             return matrix
         floats = [part for part in parts if isinstance(part, Tensor)]
         dtype = floats[0].dtype if all(part.dtype == floats[0].dtype for part in floats) else torch.float32
         floats = [part.to(dtype).contiguous() for part in floats]
-        formats = [_QUANTIZED_CODES[bits] if bits else _DTYPE_CODES[dtype]]
+        formats = [_QUANTIZED_CODES[bits] if bits else DTYPE_CODES[dtype]]
         # With narrower vectors, unpacking would cost more than the memory that it saves.
         if not bits and dtype == torch.bfloat16 and self.name.startswith("avx512"):
             formats.insert(0, _COMPACT)
-        rows = torch.cat([_address(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
+        rows = torch.cat([argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
         for matrix in map(empty, formats):
-            if self._library.continuo_pack(self._context, _argument(matrix), _address(rows), _DTYPE_CODES[dtype]):
+            if self._library.continuo_pack(self._context, argument(matrix), argument(rows), DTYPE_CODES[dtype]):
                 break
             self._arena.take_back_last()
         return matrix
 
-    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[PanelMatrix]:
-        return MatrixGroup(tuple(self.pack_matrix(parts, bits=bits) for parts in members), len(members))
+    def pack_group(
+        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
+    ) -> MatrixGroup[PanelMatrix]:
+        matrices = (self.pack_matrix(parts, bias_of(biases, index), bits) for index, parts in enumerate(members))
+        return MatrixGroup(tuple(matrices), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(weight.numel(), dtype=torch.float32).view(weight.shape).copy_(weight)
@@ -101,12 +108,16 @@ class CpuOps:
         """Starts a new arena, so that the old one's last slab is freed with the weights in it."""
         self._arena = Arena()
 
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        # As in native/attention.h, where each 16-bit key and value has a 16-bit scale.
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        # As in native/kv_cache.h, where each 16-bit key and value has a 16-bit scale.
         vector_length = _round_up(head_dim, 16) + (1 if self._cache_dtype == torch.float16 else 0)
-        block_values = num_kv_heads * 2 * BLOCK_SIZE * vector_length
+        block_values = num_kv_heads * (1 if latent_dim else 2) * BLOCK_SIZE * vector_length
         data = map_bytes(num_blocks * block_values * self._cache_dtype.itemsize)
-        return KVCache(data.view(self._cache_dtype).view(num_blocks, block_values), num_kv_heads, head_dim)
+        return KVCache(data.view(self._cache_dtype).view(num_blocks, block_values), num_kv_heads, head_dim, latent_dim)
+
+    def new_state_cache(self, num_slots: int, size: int) -> StateCache:
+        data = map_bytes(num_slots * size * torch.float32.itemsize)
+        return StateCache(data.view(torch.float32).view(num_slots, size))
 
     def embed(self, table: PanelMatrix, batch: Batch, scale: float = 1.0) -> Tensor:
         out = self._output(batch.sizes[0], table.inputs, TOKENS)
@@ -124,11 +135,27 @@ class CpuOps:
         return out
 
     def linear(self, x: Tensor, matrix: PanelMatrix, activation: Activation | None = None) -> Tensor:
-        return self._rowwise("linear", x, matrix.outputs, matrix=matrix, activation=_activation_args(activation))
+        return self._rowwise("linear", x, matrix.outputs, matrix=matrix, activation=activation or _IDENTITY)
+
+    def linear_by_head(self, x: Tensor, matrices: MatrixGroup[PanelMatrix]) -> Tensor:
+        width = matrices.size * matrices.matrices[0].outputs
+        return self._rowwise("linear_by_head", x, width, matrices=matrices, heads=matrices.size)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         width = x.shape[1] // 2 if activation.is_gated else x.shape[1]
-        return self._rowwise("activate", x, width, width=width, activation=_activation_args(activation))
+        return self._rowwise("activate", x, width, width=width, activation=activation)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Function) -> Tensor:
+        width = x.shape[1]
+        code = FUNCTIONS[function]
+        return self._rowwise("gate", x, width, gates=gates, width=width, gates_width=gates.shape[1], function=code)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: Tensor | None = None) -> Tensor:
+        return self._rowwise("add", x, x.shape[1], y=y, scale=scale, width=x.shape[1])
+
+    def concat(self, x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
+        dims = {"x_dim": x.shape[1] // num_heads, "y_dim": y.shape[1] // num_heads}
+        return self._rowwise("concat", x, x.shape[1] + y.shape[1], None, y=y, heads=num_heads, **dims)
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         width = len(norm.weight)
@@ -142,11 +169,15 @@ class CpuOps:
             bias=norm.bias,
             eps=norm.eps,
             width=width,
+            groups=norm.num_groups,
         )
 
-    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
+    def topk_router(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        width = 2 * routing.top_k
         experts = logits.shape[1]
-        return self._rowwise("topk_router", logits, 2 * count, experts=experts, count=count, renormalizes=renormalizes)
+        return self._rowwise("topk_router", logits, width, experts=experts, routing=routing, bias=bias, scales=scales)
 
     def grouped_mlp(
         self,
@@ -164,7 +195,7 @@ class CpuOps:
             "choices": choices,
             "choices_per_row": count,
             "group_size": first.size,
-            "activation": _activation_args(activation),
+            "activation": activation or _IDENTITY,
             "adds_to_out": into is not None,
         }
         if not all_gather:
@@ -185,33 +216,81 @@ class CpuOps:
         self._launch("soft_cap", (len(x), 0, 0), extent=self._extent_of(x), x=x, width=x.shape[1], cap=cap)
         return x
 
-    def rope_and_cache(
-        self,
-        qkv: Tensor,
-        rope: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        norm: QKNorm | None = None,
-        rope_rows: Tensor | None = None,
-    ) -> None:
+    def rope(self, x: Tensor, head_dim: int, rotation: Rotation | None, batch: Batch, norm: HeadNorm | None) -> None:
+        self._keep(x, rotation, norm)
         self._launch(
-            "rope_and_cache",
-            batch.sizes,
-            qkv=qkv,
-            rope=rope,
-            rope_rows=batch.positions if rope_rows is None else rope_rows,
-            cache=cache,
-            heads=query_heads(qkv, cache),
-            batch=batch,
-            norm_weights=norm.weights if norm else None,
-            norm_eps=norm.eps if norm else 0.0,
+            "rope_and_cache", batch.sizes, rope=rope_args(x, head_dim, None, rotation, batch, norm), batch=batch
         )
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
-        heads = query_heads(qkv, cache)
-        out = self._output(len(qkv), heads * cache.head_dim, TOKENS)
+    def write_cache(self, kv: Tensor, cache: KVCache, batch: Batch) -> None:
+        self.rope_and_cache(kv, None, cache, batch)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
+        self._keep(qkv, rotation, norm)
+        rope = rope_args(qkv, cache.head_dim, cache, rotation, batch, norm)
+        self._launch("rope_and_cache", batch.sizes, rope=rope, cache=cache, batch=batch)
+
+    def attention(
+        self,
+        queries: Tensor,
+        num_heads: int,
+        cache: KVCache,
+        batch: Batch,
+        kind: Attention,
+        extras: AttentionExtras = NO_EXTRAS,
+    ) -> Tensor:
+        self._keep(extras)
+        out = self._output(len(queries), num_heads * cache.value_dim, TOKENS)
         self._launch(
-            "attention", batch.sizes, qkv=qkv, cache=cache, heads=heads, batch=batch, out=out, **kind._asdict()
+            "attention",
+            batch.sizes,
+            queries=queries,
+            query_stride=queries.shape[1],
+            heads=num_heads,
+            cache=cache,
+            kind=attention_args(kind, extras),
+            batch=batch,
+            out=out,
+        )
+        return out
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch) -> Tensor:
+        taps, width = convolution.weights.shape
+        out = self._output(len(x), width, TOKENS)
+        self._launch(
+            "convolve",
+            batch.sizes,
+            x=x,
+            weights=convolution.weights,
+            bias=convolution.bias,
+            taps=taps,
+            width=width,
+            function=FUNCTIONS[convolution.function],
+            states=cache,
+            batch=batch,
+            out=out,
+        )
+        return out
+
+    def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, cache: StateCache, batch: Batch) -> Tensor:
+        out = self._output(len(qkv), recurrence.num_heads * recurrence.value_dim, TOKENS)
+        self._launch(
+            "recur",
+            batch.sizes,
+            qkv=qkv,
+            steps=steps,
+            heads=recurrence.num_heads,
+            key_heads=recurrence.num_key_heads,
+            key_dim=recurrence.key_dim,
+            value_dim=recurrence.value_dim,
+            decay_rates=recurrence.decay_rates,
+            step_bias=recurrence.step_bias,
+            skips=recurrence.skips,
+            states=cache,
+            batch=batch,
+            out=out,
         )
         return out
 
@@ -224,12 +303,12 @@ class CpuOps:
         rows, vocab_size = logits.shape
         out = torch.zeros(rows, SAMPLE_WORDS, dtype=torch.int32)
         arguments = interface.SampleArgs(
-            logits=_address(logits),
+            logits=argument(logits),
             rows=rows,
             vocab_size=vocab_size,
-            tables=_sampling_args(tables),
-            batch=_batch_args(batch),
-            out=_address(out),
+            tables=argument(tables),
+            batch=argument(batch),
+            out=argument(out),
         )
         self._library.continuo_sample(self._context, arguments)
         return out
@@ -259,6 +338,12 @@ class CpuOps:
             return self._recording.new_activation(rows, width, extent)
         return torch.empty(rows, width, dtype=torch.float32)
 
+    def _keep(self, *operands: object) -> None:
+        """Keeps operands alive as long as a recording, if it holds only their addresses."""
+        if self._recording:
+            for operand in operands:
+                self._recording.keep(operand)
+
     def _extent_of(self, x: Tensor) -> int:
         return self._recording.extent_of(x) if self._recording else TOKENS
 
@@ -277,9 +362,9 @@ class CpuOps:
         for name, operand in operands.items():
             program.keep(operand)
             if isinstance(operand, MatrixGroup):
-                operand = _matrix_array(operand)
+                operand = matrix_array(operand)
                 program.keep(operand)
-            fields[name] = _argument(operand)
+            fields[name] = argument(operand)
         getattr(self._library, f"continuo_{op}")(program.handle, interface.OP_ARGUMENTS[op](**fields))
         if not self._recording:
             self._library.continuo_run(self._context, program.handle, *sizes)
@@ -287,65 +372,3 @@ class CpuOps:
 
 def _round_up(value: int, step: int) -> int:
     return value + -value % step
-
-
-def _address(tensor: Tensor) -> int:
-    assert tensor.is_contiguous()
-    return tensor.data_ptr()
-
-
-def _argument(operand: Any) -> Any:
-    """Returns an operand in the form that the C interface takes."""
-    match operand:
-        case Tensor():
-            return _address(operand)
-        case PanelMatrix(panels, bias, outputs, inputs, code):
-            return interface.MatrixArgs(
-                panels=_address(panels), bias=_address(bias), outputs=outputs, inputs=inputs, dtype=code
-            )
-        case KVCache(data, kv_heads, head_dim):
-            return interface.CacheArgs(
-                data=_address(data), kv_heads=kv_heads, head_dim=head_dim, dtype=_DTYPE_CODES[data.dtype]
-            )
-        case Batch():
-            return _batch_args(operand)
-    return operand
-
-
-def _matrix_array(group: MatrixGroup[PanelMatrix]) -> Tensor:
-    """Returns the bytes of a C array with a `MatrixArgs` for each member."""
-    members = (bytes(_argument(matrix)) for matrix in group.matrices)
-    return torch.frombuffer(bytearray().join(members), dtype=torch.uint8)
-
-
-def _activation_args(activation: Activation | None) -> Any:
-    if activation is None:
-        return interface.ActivationArgs()  # the identity
-    return interface.ActivationArgs(function=_FUNCTIONS[activation.function], is_gated=activation.is_gated)
-
-
-def _batch_args(batch: Batch) -> Any:
-    return interface.Batch(
-        token_rows=_address(batch.token_rows),
-        positions=_address(batch.positions),
-        query_starts=_address(batch.query_starts),
-        sample_indices=_address(batch.sample_indices),
-        token_ids=_address(batch.token_ids),
-        block_tables=_address(batch.block_tables),
-        token_ids_stride=batch.token_ids.stride(0),
-        block_tables_stride=batch.block_tables.stride(0),
-    )
-
-
-def _sampling_args(tables: SamplingTables) -> Any:
-    return interface.SamplingTables(
-        rows=_address(tables.rows),
-        bias_ids=_address(tables.bias_ids),
-        bias_values=_address(tables.bias_values),
-        stop_ids=_address(tables.stop_ids),
-        mask_indices=_address(tables.mask_indices),
-        masks=_address(tables.masks),
-        bias_stride=tables.bias_ids.stride(0),
-        stop_stride=tables.stop_ids.stride(0),
-        mask_stride=tables.masks.stride(0),
-    )

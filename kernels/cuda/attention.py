@@ -4,6 +4,9 @@ The cache is [block, keys or values, head, slot, dim]. For one key head, a seque
 of token i // GROUP and of head i % GROUP in the group, so a tile reads each key once for all of them.
 Key tiles sit at absolute positions and a masked key adds exactly zero, so with one tile shape
 a query's result does not depend on the batch.
+
+A latent cache has one head, and no values. Its queries are cut into groups that fit a tile, as if each had a key head.
+A key's first DIM dimensions are also its value, and TAIL more follow them.
 """
 
 import math
@@ -13,53 +16,106 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from continuo.configs.layers import Attention
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import Attention
 from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
 from continuo.kernels.cuda.rows import capped
-from continuo.kernels.ops import Batch, KVCache, query_heads
+from continuo.kernels.ops import AttentionExtras, Batch, KVCache
 
 _PROGRAMS_PER_PROCESSOR = 2  # one loads while the other computes; more only make more pieces to merge
+_WIDE_HEAD = 256  # beyond it, a tile has registers for only a few queries' sums
+_WIDE_HEAD_QUERIES = 16
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _load_queries(
+    starts: tl.tensor,
+    is_real: tl.tensor,
+    DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the queries that begin at a column of addresses, and their tails if they have any."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    q = tl.load(starts + dims, mask=is_real & (dims < DIM), other=0.0)
+    tails = q
+    if TAIL:
+        tail_dims = tl.arange(0, BLOCK_T)[None, :]
+        tails = tl.load(starts + DIM + tail_dims, mask=is_real & (tail_dims < TAIL), other=0.0)
+    return q, tails
 
 
 @triton.jit
 def _over_keys(
     q: tl.tensor,
+    q_tails: tl.tensor,
+    query_positions: tl.tensor,
     last_visible: tl.tensor,
-    head_cache: tl.tensor,
+    cache: tl.tensor,
+    kv_head: tl.tensor,
     block_table: tl.tensor,
     begin: tl.tensor,
+    first_needed: tl.tensor,
     end: tl.tensor,
     scale_log2: float,
+    sinks: tl.tensor,
+    has_sinks: tl.tensor,
+    bias: tl.tensor,
+    heads: tl.tensor,
+    REACH: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns attention over the keys from `begin` to `end`, and log2 of each query's total weight."""
+    """Returns attention over the keys from `begin` to `end`, and log2 of each query's total weight.
+
+    The keys before `first_needed` are not read: no query sees them, and their blocks may have been given away.
+    """
     dims = tl.arange(0, q.shape[1])
     maxima = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
     totals = tl.zeros((q.shape[0],), tl.float32)
+    if sinks is not None:
+        maxima = tl.where(has_sinks, tl.load(sinks + heads) * _LOG2_E, maxima)
+        totals = tl.where(has_sinks, 1.0, totals)
     sums = tl.zeros(q.shape, tl.float32)
     # Blocks are looked up a tile ahead, or the look-up would use up the stages that keep keys and values in flight.
     first_keys = begin + tl.arange(0, BLOCK_N)
     coming = tl.load(block_table + first_keys // PAGE, mask=first_keys < end, other=0)
     for start in range(begin, end, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
-        blocks = coming
+        blocks = coming.to(tl.int64)
         coming = tl.load(block_table + (keys + BLOCK_N) // PAGE, mask=keys + BLOCK_N < end, other=0)
-        slots = head_cache + (blocks.to(tl.int64) * 2 * KV_HEADS * PAGE + keys % PAGE) * DIM
-        stored = (keys < end)[:, None] & (dims < DIM)[None, :]
-        k = tl.load(slots[:, None] + dims[None, :], mask=stored, other=0.0)
-        v = tl.load(slots[:, None] + KV_HEADS * PAGE * DIM + dims[None, :], mask=stored, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        stored_heads = blocks if TAIL else blocks * 2 * KV_HEADS + kv_head
+        slots = (cache + (stored_heads * PAGE + keys % PAGE) * (DIM + TAIL))[:, None]
+        is_stored = (keys < end)[:, None]
+        if WINDOW:
+            is_stored &= (keys >= first_needed)[:, None]
+        k = tl.load(slots + dims[None, :], mask=is_stored & (dims < DIM)[None, :], other=0.0)
+        if TAIL:
+            v = k
+            tail_dims = tl.arange(0, q_tails.shape[1])[None, :]
+            k_tails = tl.load(slots + DIM + tail_dims, mask=is_stored & (tail_dims < TAIL), other=0.0)
+            scores = tl.dot(q_tails, tl.trans(k_tails), input_precision="ieee")
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee") * scale_log2
+        else:
+            v = tl.load(
+                slots + KV_HEADS * PAGE * DIM + dims[None, :], mask=is_stored & (dims < DIM)[None, :], other=0.0
+            )
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
         if CAP_LOG2 > 0:
             scores = capped(scores, CAP_LOG2)
+        if bias is not None:
+            ahead = tl.minimum(tl.maximum(keys[None, :] - query_positions, -REACH), REACH)
+            scores += tl.load(bias + heads[:, None] * (2 * REACH + 1) + REACH + ahead) * _LOG2_E
         visible = keys[None, :] <= last_visible
         if WINDOW:
-            visible &= keys[None, :] > last_visible - WINDOW
+            visible &= keys[None, :] > query_positions - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
         raised = tl.maximum(maxima, tl.max(scores, axis=1))
         shrink = tl.exp2(maxima - raised)
@@ -92,7 +148,8 @@ def _find_sequence(
 
 @triton.jit(do_not_specialize=["num_sequences"])
 def attend(
-    qkv: tl.tensor,
+    queries: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
@@ -102,16 +159,22 @@ def attend(
     num_sequences: int,
     scale_log2: float,
     query_starts: tl.tensor,
+    bias: tl.tensor,
+    visible_ends: tl.tensor,
+    REACH: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    STRIDE: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
 ) -> None:
     """Attends with one tile of queries in each program, over all of its keys."""
     tile = tl.program_id(0) // KV_HEADS
@@ -125,36 +188,52 @@ def attend(
     wait_for_inputs()
     if first_query >= num_queries:
         return
-    end_query = tl.minimum(first_query + BLOCK_M, num_queries) if CAUSAL else num_queries
-    length = first_position + (end_query - 1) // GROUP + 1
-    length = tl.where(row < 0, 0, length)  # padding sees no key, and its output is zero
+    members = first_query + tl.arange(0, BLOCK_M)
+    is_real = (members < num_queries)[:, None]
+    tokens = (first_token + members // GROUP).to(tl.int64)[:, None]
+    heads = kv_head * GROUP + members % GROUP
+    query_positions = (first_position + members // GROUP)[:, None]
+    if not CAUSAL:
+        last_position = first_position + num_queries // GROUP - 1
+        last_visible = tl.minimum(query_positions + (WINDOW - 1 if WINDOW else last_position), last_position)
+    elif visible_ends is not None:
+        last_visible = tl.load(visible_ends + tokens, mask=is_real, other=0) - 1
+    else:
+        last_visible = query_positions
+    length = tl.max(tl.where(is_real & (row >= 0), last_visible + 1, 0))  # padding sees no key, and its output is zero
 
-    queries = first_query + tl.arange(0, BLOCK_M)[:, None]
-    tokens = (first_token + queries // GROUP).to(tl.int64)
-    heads = kv_head * GROUP + queries % GROUP
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    inside = (queries < num_queries) & (dims < DIM)
-    q = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads) * DIM + dims, mask=inside, other=0.0)
-    head_cache = cache + kv_head * PAGE * DIM
-    block_table = block_tables + row * block_tables_stride
-    last_visible = first_position + queries // GROUP if CAUSAL else length - 1
-    begin = _first_key(first_position + first_query // GROUP, WINDOW, BLOCK_N)
+    q, q_tails = _load_queries(
+        queries + tokens * STRIDE + heads[:, None] * (DIM + TAIL), is_real, DIM, TAIL, BLOCK_D, BLOCK_T
+    )
+    earliest = first_position + first_query // GROUP
     result, _ = _over_keys(
         q,
+        q_tails,
+        query_positions,
         last_visible,
-        head_cache,
-        block_table,
-        begin,
+        cache,
+        kv_head,
+        block_tables + row * block_tables_stride,
+        _first_key(earliest, WINDOW, BLOCK_N),
+        earliest + 1 - WINDOW,
         length,
         scale_log2,
+        sinks,
+        True,
+        bias,
+        heads,
+        REACH,
         WINDOW,
         CAP_LOG2,
         KV_HEADS,
         DIM,
+        TAIL,
         PAGE,
         BLOCK_N,
     )
-    tl.store(out + (tokens * GROUP * KV_HEADS + heads) * DIM + dims, result.to(out.dtype.element_ty), mask=inside)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    places = (tokens * GROUP * KV_HEADS + heads[:, None]) * DIM + dims
+    tl.store(out + places, result.to(out.dtype.element_ty), mask=is_real & (dims < DIM))
 
 
 @triton.jit
@@ -168,7 +247,8 @@ def _length_and_tiles(
 
 @triton.jit(do_not_specialize=["num_sequences"])
 def attend_in_shares(
-    qkv: tl.tensor,
+    queries: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     token_rows: tl.tensor,
     positions: tl.tensor,
@@ -184,11 +264,14 @@ def attend_in_shares(
     CAP_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    STRIDE: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
     """Attends with one token a sequence. All key tiles are cut into equal shares, however ragged the lengths are.
@@ -222,24 +305,34 @@ def attend_in_shares(
     while first < end:
         row = tl.load(token_rows + sequence).to(tl.int64)
         length, count = _length_and_tiles(row, tl.load(positions + sequence), WINDOW, BLOCK_N)
-        q = tl.load(qkv + sequence * (GROUP + 2) * KV_HEADS * DIM + places, mask=inside, other=0.0)
-        head_cache = cache + kv_head * PAGE * DIM
-        block_table = block_tables + row * block_tables_stride
+        starts = queries + sequence * STRIDE + heads[:, None] * (DIM + TAIL)
+        q, q_tails = _load_queries(starts, (members < GROUP)[:, None], DIM, TAIL, BLOCK_D, BLOCK_T)
         skipped = _first_key(length - 1, WINDOW, BLOCK_N)
         low = skipped + tl.maximum(begin - first, 0) * BLOCK_N
         high = tl.minimum(length, skipped + (end - first) * BLOCK_N)
+        is_first_piece = first >= begin  # only that one counts the sinks
         result, logs = _over_keys(
             q,
+            q_tails,
             length - 1,
-            head_cache,
-            block_table,
+            length - 1,
+            cache,
+            kv_head,
+            block_tables + row * block_tables_stride,
             low,
+            length - WINDOW,
             high,
             scale_log2,
+            sinks,
+            is_first_piece,
+            None,
+            kv_head * GROUP + members % GROUP,
+            0,
             WINDOW,
             CAP_LOG2,
             KV_HEADS,
             DIM,
+            TAIL,
             PAGE,
             BLOCK_N,
         )
@@ -296,32 +389,49 @@ def _tile(queries: int, row_bytes: int) -> Tile:
     return Tile(queries, max(16, min(64, 16384 // row_bytes)), warps=4, stages=3 if row_bytes <= 512 else 1)
 
 
+def _group_size(heads: int, cache: KVCache) -> int:
+    """Returns how many query heads read a key together."""
+    if not cache.latent_dim:
+        return heads // cache.num_kv_heads
+    return max(size for size in range(1, _WIDE_HEAD_QUERIES + 1) if heads % size == 0)
+
+
 def attention(
-    qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention, processors: int, deterministic: bool
+    queries: Tensor,
+    heads: int,
+    cache: KVCache,
+    batch: Batch,
+    kind: Attention,
+    extras: AttentionExtras,
+    processors: int,
+    deterministic: bool,
 ) -> Tensor:
     tokens, sequences, _ = batch.sizes
-    heads = query_heads(qkv, cache)
-    kv_heads = cache.num_kv_heads
-    dim = cache.head_dim
-    group = heads // kv_heads
+    group = _group_size(heads, cache)
+    kv_heads = heads // group
+    dim = cache.value_dim
+    tail = cache.head_dim - dim
     block_d = max(16, triton.next_power_of_2(dim))
-    out = qkv.new_empty(tokens, heads * dim)
-    row_bytes = block_d * qkv.element_size()
-    tensors = (qkv, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
+    out = queries.new_empty(tokens, heads * dim)
+    row_bytes = block_d * queries.element_size()
+    tensors = (queries, extras.sinks, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
     operands = (*tensors, batch.block_tables.stride(0), sequences, kind.scale * math.log2(math.e))
-    sizes = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "PAGE": BLOCK_SIZE, "BLOCK_D": block_d}
-    options = sizes | {"WINDOW": kind.window, "CAP_LOG2": kind.cap * math.log2(math.e)}
-    if deterministic or tokens > sequences:
-        tile = _tile(64, row_bytes)
+    options = {"KV_HEADS": kv_heads, "GROUP": group, "STRIDE": queries.shape[1], "DIM": dim, "TAIL": tail}
+    options |= {"PAGE": BLOCK_SIZE, "BLOCK_D": block_d, "BLOCK_T": max(16, triton.next_power_of_2(tail))}
+    scores = {"WINDOW": kind.window, "CAP_LOG2": kind.cap * math.log2(math.e)}
+    if deterministic or tokens > sequences or not kind.is_causal:
+        tile = _tile(64 if block_d <= _WIDE_HEAD else _WIDE_HEAD_QUERIES, row_bytes)
         programs = (tokens * group // tile.rows + sequences) * kv_heads
-        attend[(programs,)](*operands, batch.query_starts, CAUSAL=kind.is_causal, **options, **tile.options)
+        reach = 0 if extras.relative_bias is None else extras.relative_bias.shape[1] // 2
+        more = (batch.query_starts, extras.relative_bias, extras.visible_ends, reach, kind.is_causal)
+        attend[(programs,)](*operands, *more, **options, **scores, **tile.options)
         return out
     tile = _tile(max(16, triton.next_power_of_2(group)), row_bytes)
     shares = max(1, _PROGRAMS_PER_PROCESSOR * processors // kv_heads)
-    pieces = qkv.new_empty(2 * shares * heads, dim, dtype=torch.float32)
-    scratch = (pieces, pieces.new_empty(len(pieces)), qkv.new_empty(shares, 2, dtype=torch.int32))
+    pieces = queries.new_empty(2 * shares * heads, dim, dtype=torch.float32)
+    scratch = (pieces, pieces.new_empty(len(pieces)), queries.new_empty(shares, 2, dtype=torch.int32))
     block_s = max(512, triton.next_power_of_2(sequences))
-    attend_in_shares[kv_heads, shares](*operands, *scratch, **options, BLOCK_S=block_s, **tile.options)
+    attend_in_shares[kv_heads, shares](*operands, *scratch, **options, **scores, BLOCK_S=block_s, **tile.options)
     merge_pieces[heads, shares](
         *scratch, out, HEADS=heads, DIM=dim, BLOCK_P=16, BLOCK_D=block_d, num_warps=1, launch_pdl=starts_early()
     )

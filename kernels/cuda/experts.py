@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from continuo.kernels.cuda.launch import wait_for_inputs
+from continuo.kernels.cuda.rows import sigmoid
 
 
 class Groups(NamedTuple):
@@ -59,28 +60,71 @@ def rows_of_tile(
 
 
 @triton.jit
+def _in_best_groups(
+    ranks: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Returns the ranks, with minus infinity outside the groups whose two best add up to the most."""
+    expert_ids = tl.arange(0, ranks.shape[0])
+    group_ids = tl.arange(0, _padded(GROUPS))
+    groups = expert_ids // (EXPERTS // GROUPS)
+    members = tl.where(groups[None, :] == group_ids[:, None], ranks[None, :], float("-inf"))
+    best, best_ids = tl.max(members, axis=1, return_indices=True)
+    sums = best + tl.max(tl.where(expert_ids[None, :] == best_ids[:, None], float("-inf"), members), axis=1)
+    kept = tl.full(ranks.shape, float("-inf"), tl.float32)
+    for _ in range(TOP_GROUPS):
+        group = tl.argmax(sums, axis=0)
+        kept = tl.where(groups == group, ranks, kept)
+        sums = tl.where(group_ids == group, float("-inf"), sums)
+    return kept
+
+
+@triton.jit
 def topk_router(
-    logits: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, RENORMALIZES: tl.constexpr
+    logits: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    COUNT: tl.constexpr,
+    RENORMALIZES: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
+    EPS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     expert_ids = tl.arange(0, _padded(EXPERTS))
+    is_expert = expert_ids < EXPERTS
     slots = tl.arange(0, _padded(COUNT))
     wait_for_inputs()
-    left = tl.load(logits + row * EXPERTS + expert_ids, mask=expert_ids < EXPERTS, other=0.0).to(tl.float32)
+    ranks = tl.load(logits + row * EXPERTS + expert_ids, mask=is_expert, other=0.0).to(tl.float32)
     # A row that is not numbers fails through its residual. Here it only has to choose distinct experts.
-    left = tl.where(expert_ids < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), float("-inf"))
-    best = tl.max(left)
-    total = tl.sum(tl.exp(left - best))
-    experts = tl.zeros(slots.shape, tl.float32)
+    ranks = tl.where(is_expert, tl.where(tl.abs(ranks) < 1e30, ranks, 0.0), float("-inf"))
+    if IS_SIGMOID:
+        scores = sigmoid(ranks)
+        ranks = tl.where(is_expert, scores, float("-inf"))
+    else:
+        scores = tl.exp(ranks - tl.max(ranks))
+        scores /= tl.sum(scores)
+    if bias is not None:
+        ranks += tl.load(bias + expert_ids, mask=is_expert, other=0.0)
+    if TOP_GROUPS < GROUPS:
+        ranks = _in_best_groups(ranks, EXPERTS, GROUPS, TOP_GROUPS)
+    experts = tl.zeros(slots.shape, tl.int32)
     weights = tl.zeros(slots.shape, tl.float32)
     for slot in range(COUNT):
-        logit, expert = tl.max(left, axis=0, return_indices=True)
-        experts = tl.where(slots == slot, expert.to(tl.float32), experts)
-        weights = tl.where(slots == slot, tl.exp(logit - best), weights)
-        left = tl.where(expert_ids == expert, float("-inf"), left)
+        expert = tl.argmax(ranks, axis=0)
+        experts = tl.where(slots == slot, expert, experts)
+        weights = tl.where(slots == slot, tl.sum(tl.where(expert_ids == expert, scores, 0.0)), weights)
+        ranks = tl.where(expert_ids == expert, float("-inf"), ranks)
+    if RENORMALIZES:
+        weights /= tl.sum(weights) + EPS
+    if scales is not None:
+        weights *= tl.load(scales + experts)
     out += 2 * (row * COUNT + slots)
-    tl.store(out, experts, mask=slots < COUNT)
-    tl.store(out + 1, weights / (tl.sum(weights) if RENORMALIZES else total), mask=slots < COUNT)
+    tl.store(out, experts.to(tl.float32), mask=slots < COUNT)
+    tl.store(out + 1, weights * SCALE, mask=slots < COUNT)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

@@ -85,7 +85,10 @@ def record_graphs(forward: Forward, capacity: Batch, capture: Capture) -> Forwar
 
 
 def _fill_decode_batch(capacity: Batch, count: int) -> None:
-    """Fills the batch with `count` sequences, each with a block of its own, and then padding."""
+    """Fills the batch with `count` sequences, each with a block of its own, and then padding.
+
+    No state slot is named yet, so a pass reads and writes no state, and can be repeated.
+    """
     rows = torch.arange(capacity.sizes[1], dtype=torch.int32, device=capacity.positions.device)
     capacity.token_rows[: len(rows)] = torch.where(rows < count, rows, -1)
     position = min(BLOCK_SIZE, capacity.token_ids.shape[1]) // 2 if count else 0
@@ -93,4 +96,5 @@ def _fill_decode_batch(capacity: Batch, count: int) -> None:
     capacity.query_starts[1:] = rows + 1
     capacity.sample_indices[: len(rows)] = rows
     capacity.token_ids[:count, position] = rows[:count] + 1
-    capacity.block_tables[:count, 0] = rows[:count]
+    for tables in (capacity.block_tables, *capacity.window_tables):
+        tables[:count, 0] = rows[:count]

@@ -46,7 +46,7 @@ def linear(
         b = tl.load(right + k, mask=(columns < outputs) & (depth[:, None] < inputs - k), other=0.0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + columns, mask=columns < outputs, other=0.0).to(tl.float32)
+        sums += tl.load(bias + expert * outputs + columns, mask=columns < outputs, other=0.0).to(tl.float32)
     tl.store(out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=real & (columns < outputs))
 
 

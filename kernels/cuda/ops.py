@@ -7,24 +7,29 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
+from continuo.configs.layers import Activation, Attention, Function, Routing
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import Activation, Attention
-from continuo.kernels.cuda import experts, matmul, quantized, rows, sampling
+from continuo.kernels.cuda import experts, matmul, quantized, rope, rows, sampling, states
 from continuo.kernels.cuda.attention import attention
 from continuo.kernels.cuda.graphs import Capture, record_graphs
 from continuo.kernels.cuda.launch import starts_early
 from continuo.kernels.cuda.quantized import QuantizedMatrix
 from continuo.kernels.ops import (
+    NO_EXTRAS,
     AllGather,
+    AttentionExtras,
     Batch,
+    Convolution,
     Forward,
+    HeadNorm,
     HostWork,
     KVCache,
     MatrixGroup,
     Norm,
     PlainMatrix,
-    QKNorm,
-    query_heads,
+    Recurrence,
+    Rotation,
+    StateCache,
     run_at_once,
 )
 from continuo.kernels.quantize import Weight, as_floats, shape_of
@@ -50,7 +55,7 @@ class TritonOps:
         self._deterministic = deterministic
         self._processors = processors
         self._capture = capture
-        self._layers_run = 0
+        self._ops_run = 0
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -62,14 +67,21 @@ class TritonOps:
             piece.copy_(as_floats(part))
         return PlainMatrix(weight, bias)
 
-    def pack_group(self, members: Sequence[Sequence[Weight]], bits: int | None = None) -> MatrixGroup[Matrix]:
-        return MatrixGroup((self.pack_matrix([part for parts in members for part in parts], bits=bits),), len(members))
+    def pack_group(
+        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
+    ) -> MatrixGroup[Matrix]:
+        bias = None if biases is None else biases.flatten()
+        return MatrixGroup((self.pack_matrix([part for parts in members for part in parts], bias, bits),), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, torch.float32, copy=True).contiguous()
 
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        return KVCache(self._empty(num_blocks, 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_(), num_kv_heads, head_dim)
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        data = self._empty(num_blocks, 1 if latent_dim else 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_()
+        return KVCache(data, num_kv_heads, head_dim, latent_dim)
+
+    def new_state_cache(self, num_slots: int, size: int) -> StateCache:
+        return StateCache(torch.zeros(num_slots, size, dtype=torch.float32, device=self.device))
 
     def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
         tokens = batch.sizes[0]
@@ -88,23 +100,49 @@ class TritonOps:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        self._ops_run += 1
         return self._product(x, matrix, activation, None)
+
+    def linear_by_head(self, x: Tensor, matrices: MatrixGroup[Matrix]) -> Tensor:
+        # Each head of each row is a pair that has chosen its own matrix.
+        heads = matrices.size
+        pairs = torch.arange(len(x) * heads, dtype=torch.int32, device=self.device).view(len(x), heads).T.contiguous()
+        groups = experts.Groups(pairs, pairs.new_full((heads,), len(x)), pairs.numel())
+        out = self._product(x.view(len(x) * heads, x.shape[1] // heads), matrices.matrices[0], None, groups)
+        return out.view(len(x), heads * out.shape[1])
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         out = self._empty(len(x), x.shape[1] // 2 if activation.is_gated else x.shape[1])
         rows.activate[_blocks(out)](x, out, *activation, WIDTH=out.shape[1], BLOCK=_BLOCK, launch_pdl=starts_early())
         return out
 
-    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
-        out = self._empty(*residual.shape)
-        operands = (residual, update, norm.weight, norm.bias, out, norm.eps, scale)
-        rows.norm[(len(out),)](*operands, launch_pdl=starts_early(), **_whole_row(len(norm.weight)))
+    def gate(self, x: Tensor, gates: Tensor, function: Function) -> Tensor:
+        out = self._empty(*x.shape)
+        sizes = {"GATES_WIDTH": gates.shape[1], "WIDTH": x.shape[1], "BLOCK": _BLOCK}
+        rows.gate[_blocks(out)](x, gates, out, function, launch_pdl=starts_early(), **sizes)
         return out
 
-    def topk_router(self, logits: Tensor, count: int, renormalizes: bool) -> Tensor:
-        out = logits.new_empty(len(logits), 2 * count, dtype=torch.float32)
-        sizes = {"EXPERTS": logits.shape[1], "COUNT": count, "num_warps": 1}
-        experts.topk_router[(len(out),)](logits, out, RENORMALIZES=renormalizes, launch_pdl=starts_early(), **sizes)
+    def add(self, x: Tensor, y: Tensor | None, scale: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x, dtype=torch.float32)
+        rows.add[_blocks(out)](x, y, scale, out, WIDTH=x.shape[1], BLOCK=_BLOCK, launch_pdl=starts_early())
+        return out
+
+    def concat(self, x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
+        return torch.cat([torch.unflatten(part, 1, (num_heads, -1)) for part in (x, y)], 2).flatten(1)
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        out = self._empty(*residual.shape)
+        groups = norm.num_groups
+        operands = (residual, update, norm.weight, norm.bias, out, norm.eps, scale, groups)
+        rows.norm[(len(out) * groups,)](*operands, launch_pdl=starts_early(), **_whole_row(len(norm.weight) // groups))
+        return out
+
+    def topk_router(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        out = logits.new_empty(len(logits), 2 * routing.top_k, dtype=torch.float32)
+        operands = (logits, bias, scales, out, logits.shape[1], *routing)
+        experts.topk_router[(len(out),)](*operands, num_warps=1, launch_pdl=starts_early())
         return out
 
     def grouped_mlp(
@@ -140,33 +178,33 @@ class TritonOps:
         rows.soft_cap[_blocks(x)](x, CAP=cap, WIDTH=x.shape[1], BLOCK=_BLOCK)
         return x
 
+    def rope(self, x: Tensor, head_dim: int, rotation: Rotation | None, batch: Batch, norm: HeadNorm | None) -> None:
+        rope.launch(x, head_dim, None, rotation, batch, norm)
+
+    def write_cache(self, kv: Tensor, cache: KVCache, batch: Batch) -> None:
+        rope.launch(kv, cache.head_dim, cache, None, batch, None)
+
     def rope_and_cache(
+        self, qkv: Tensor, rotation: Rotation | None, cache: KVCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> None:
+        rope.launch(qkv, cache.head_dim, cache, rotation, batch, norm)
+
+    def attention(
         self,
-        qkv: Tensor,
-        rope: Tensor,
+        queries: Tensor,
+        num_heads: int,
         cache: KVCache,
         batch: Batch,
-        norm: QKNorm | None = None,
-        rope_rows: Tensor | None = None,
-    ) -> None:
-        rope_rows = batch.positions if rope_rows is None else rope_rows
-        heads_at_once = 16
-        rows.rope_and_cache[len(qkv), triton.cdiv(qkv.shape[1] // cache.head_dim, heads_at_once)](
-            *(qkv, rope, rope_rows, cache.data, norm.weights if norm else rope, batch.token_rows, batch.positions),
-            *(batch.block_tables, batch.block_tables.stride(0), norm.eps if norm else 0.0),
-            NORMS=norm is not None,
-            HEADS=query_heads(qkv, cache),
-            KV_HEADS=cache.num_kv_heads,
-            DIM=cache.head_dim,
-            PAGE=BLOCK_SIZE,
-            BLOCK_HEADS=heads_at_once,
-            BLOCK_HALF=triton.next_power_of_2(cache.head_dim // 2),
-            launch_pdl=starts_early(),
-        )
+        kind: Attention,
+        extras: AttentionExtras = NO_EXTRAS,
+    ) -> Tensor:
+        return attention(queries, num_heads, cache, batch, kind, extras, self._processors, self._deterministic)
 
-    def attention(self, qkv: Tensor, cache: KVCache, batch: Batch, kind: Attention) -> Tensor:
-        self._layers_run += 1
-        return attention(qkv, cache, batch, kind, self._processors, self._deterministic)
+    def convolve(self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch) -> Tensor:
+        return states.convolve(x, convolution, cache, batch)
+
+    def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence, cache: StateCache, batch: Batch) -> Tensor:
+        return states.recur(qkv, steps, recurrence, cache, batch)
 
     def select_sampled(self, x: Tensor, batch: Batch) -> Tensor:
         return x if len(x) == len(batch.sample_indices) else x.index_select(0, batch.sample_indices)
@@ -175,7 +213,7 @@ class TritonOps:
         return sampling.sample(logits, tables, batch)
 
     def progress(self) -> int:
-        return self._layers_run
+        return self._ops_run
 
     def record(self, forward: Forward, capacity: Batch) -> Forward:
         return record_graphs(forward, capacity, self._capture) if self._capture else forward

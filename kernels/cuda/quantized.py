@@ -111,7 +111,7 @@ def quantized_linear(
             b = tl.load(x + group * GROUP, mask=real & (depth[:, None] < inputs - group * GROUP), other=0.0)
             sums = tl.dot(_widen(packed, grid[:, None], index, BITS).to(b.dtype), b, sums, input_precision="ieee")
     if bias is not None:
-        added = tl.load(bias + columns, mask=columns < tl.where(split == 0, outputs, 0), other=0.0)
+        added = tl.load(bias + expert * outputs + columns, mask=columns < tl.where(split == 0, outputs, 0), other=0.0)
         sums += added.to(tl.float32)[:, None]
     inside = real & (columns[:, None] < outputs)
     tl.store(out + (split * num_rows + rows) * outputs + columns[:, None], sums.to(out.dtype.element_ty), mask=inside)

@@ -57,12 +57,15 @@ def norm(
     out: tl.tensor,
     eps: float,
     scale: float,
+    GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Normalises one group of one row in each program. WIDTH is a group's."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    columns += tl.program_id(0) % GROUPS * WIDTH
     gains = tl.load(weight + columns, mask=inside, other=0.0)
     wait_for_inputs()
     x = tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
@@ -78,8 +81,35 @@ def norm(
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(tl.minimum(-x, 80.0, propagate_nan=tl.PropagateNan.ALL)))
+
+
+@triton.jit
+def apply(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif FUNCTION == "gelu_tanh":
+        x *= sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+    elif FUNCTION == "silu":
+        x *= sigmoid(x)
+    elif FUNCTION == "sigmoid":
+        x = sigmoid(x)
+    elif FUNCTION == "relu2":
+        x *= tl.maximum(x, 0.0)
+    return x
+
+
+@triton.jit
 def activate(
-    x: tl.tensor, out: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -87,14 +117,47 @@ def activate(
     x += row * WIDTH * (2 if GATED else 1) + columns
     wait_for_inputs()
     value = tl.load(x, mask=inside, other=0.0).to(tl.float32)
-    if FUNCTION == "gelu":
-        value *= 0.5 + 0.5 * tl.erf(value * 0.70710678)
+    gated = tl.load(x + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else 1.0
+    if FUNCTION == "clamped_swiglu":
+        value = tl.minimum(value, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        value *= sigmoid(ALPHA * value) * (tl.clamp(gated, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL) + 1.0)
     else:
-        slope = 1.0 if FUNCTION == "silu" else 1.5957691216 + 0.0713548163 * value * value
-        value /= 1.0 + tl.exp(tl.minimum(-value * slope, 80.0))
-    if GATED:
-        value *= tl.load(x + WIDTH, mask=inside, other=0.0).to(tl.float32)
+        value = apply(value, FUNCTION) * gated
     tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATES_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gates += row * GATES_WIDTH + (columns if GATES_WIDTH > 1 else 0 * columns)
+    wait_for_inputs()
+    factors = apply(tl.load(gates, mask=inside, other=0.0).to(tl.float32), FUNCTION)
+    values = tl.load(x + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, (values * factors).to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def add(x: tl.tensor, y: tl.tensor, scale: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    wait_for_inputs()
+    sums = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    if y is not None:
+        sums += tl.load(y + at, mask=inside, other=0.0).to(tl.float32)
+    if scale is not None:
+        sums *= tl.load(scale)
+    tl.store(out + at, sums, mask=inside)
 
 
 @triton.jit
@@ -109,59 +172,3 @@ def soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.con
     x += tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x, mask=columns < WIDTH, other=0.0)
     tl.store(x, capped(values.to(tl.float32), CAP).to(values.dtype), mask=columns < WIDTH)
-
-
-@triton.jit
-def rope_and_cache(
-    qkv: tl.tensor,
-    rope: tl.tensor,
-    rope_rows: tl.tensor,
-    cache: tl.tensor,
-    norm_weights: tl.tensor,
-    token_rows: tl.tensor,
-    positions: tl.tensor,
-    block_tables: tl.tensor,
-    block_tables_stride: int,
-    eps: float,
-    NORMS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-) -> None:
-    """Rotates and caches a few of one token's heads in each program: queries, then keys, then values."""
-    token = tl.program_id(0).to(tl.int64)
-    row = tl.load(token_rows + token).to(tl.int64)
-    position = tl.load(positions + token, mask=row >= 0, other=0).to(tl.int64)
-    block = tl.load(block_tables + row * block_tables_stride + position // PAGE, mask=row >= 0, other=0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    column = tl.arange(0, BLOCK_HALF)[None, :]
-    in_half = column < DIM // 2
-    inside = in_half & (head < HEADS + 2 * KV_HEADS)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
-    rotation = rope + tl.load(rope_rows + token, mask=row >= 0, other=0).to(tl.int64) * DIM
-    cos = tl.load(rotation + column, mask=in_half, other=0.0)
-    sin = tl.load(rotation + DIM // 2 + column, mask=in_half, other=0.0)
-    wait_for_inputs()
-    if row < 0:
-        return
-    low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
-    a = low
-    b = high
-    if NORMS:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / DIM + eps)
-        weights = norm_weights + tl.where(head < HEADS, 0, DIM) + column
-        a = a * scale * tl.load(weights, mask=inside, other=0.0)
-        b = b * scale * tl.load(weights + DIM // 2, mask=inside, other=0.0)
-    is_value = head >= HEADS + KV_HEADS
-    low = tl.where(is_value, low, a * cos - b * sin).to(qkv.dtype.element_ty)
-    high = tl.where(is_value, high, b * cos + a * sin).to(qkv.dtype.element_ty)
-    tl.store(source, low, mask=inside & (head < HEADS))
-    tl.store(source + DIM // 2, high, mask=inside & (head < HEADS))
-
-    target = cache + ((block * 2 * KV_HEADS + head - HEADS) * PAGE + position % PAGE) * DIM + column
-    tl.store(target, low, mask=inside & (head >= HEADS))
-    tl.store(target + DIM // 2, high, mask=inside & (head >= HEADS))

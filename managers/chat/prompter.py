@@ -14,11 +14,11 @@ from continuo.managers.chat.formats import TOOL_FORMATS, reasoning_tags, tool_fo
 from continuo.managers.chat.options import PromptOptions
 from continuo.managers.chat.reply_grammar import ReplyGrammar
 from continuo.managers.chat.template import ChatTemplate, template_variables
-from continuo.managers.chat.tiling import IMAGE_TOKENS
 from continuo.managers.chat.tool_prompt import ToolPrompt
 from continuo.managers.chat.tools import Tool, Toolbox, toolbox
 from continuo.managers.encoding import encode_ids
 from continuo.managers.messages import ReplyFormat
+from continuo.managers.vision.placeholders import Placeholders
 
 
 class ChatPrompt(NamedTuple):
@@ -36,14 +36,16 @@ class _TemplateInputs(NamedTuple):
 class Prompter:
     """Renders and tokenises conversations with one chat template. Safe to call from several threads."""
 
-    def __init__(self, spec: TokenizerSpec, tokenizer: Tokenizer, options: PromptOptions, has_vision: bool) -> None:
+    def __init__(
+        self, spec: TokenizerSpec, tokenizer: Tokenizer, options: PromptOptions, images: Placeholders | None
+    ) -> None:
         assert spec.chat_template is not None
         self.marks = options.marks
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(spec.chat_template, spec.special_tokens, options, has_vision)
+        self._template = ChatTemplate(spec.chat_template, spec.special_tokens, options, images)
         self._tool_template = self._template
         if spec.tool_template:
-            self._tool_template = ChatTemplate(spec.tool_template, spec.special_tokens, options, has_vision)
+            self._tool_template = ChatTemplate(spec.tool_template, spec.special_tokens, options, images)
 
         tool_source = spec.tool_template or spec.chat_template
         self.tool_format = tool_format_name(options.tool_parser, tool_source)
@@ -61,7 +63,7 @@ class Prompter:
         self.grammar = ReplyGrammar(self.special_ids | bracketed_ids)
 
         sources = [spec.chat_template, tool_source]
-        image_tokens = IMAGE_TOKENS if has_vision else ()
+        image_tokens = images.control_tokens if images else ()
         self._controls = ControlTokens(spec, tokenizer, self.marks, sources, [*markers, *image_tokens])
         self._escaper = None if options.allow_control_tokens else Escaper(self._controls, sources, markers)
         self._escapes_every_role = spec.escapes_every_role

@@ -14,9 +14,9 @@ import jinja2.sandbox
 
 from continuo.configs.errors import BadInputError, InvalidRequestError
 from continuo.managers.chat.conversation import Conversation, Message, plain_data
-from continuo.managers.chat.images import as_parts
 from continuo.managers.chat.options import PromptOptions
-from continuo.managers.chat.tiling import IMAGE_TOKEN
+from continuo.managers.vision.placeholders import Placeholders
+from continuo.managers.vision.placement import as_parts
 
 _RESERVED = ("messages", "add_generation_prompt")
 
@@ -84,7 +84,7 @@ class ChatTemplate:
     """One compiled chat template, with checks that it drops no message."""
 
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], options: PromptOptions, has_vision: bool = False
+        self, source: str, special_tokens: Mapping[str, str], options: PromptOptions, images: Placeholders | None = None
     ) -> None:
         self._template = compile_template(source)
         self._marks = options.marks
@@ -92,7 +92,8 @@ class ChatTemplate:
         self._variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         # A vision model's own template loops over each message's parts. One from --chat-template may not.
-        self._takes_parts = has_vision and re.search(r"""["']image["']""", source) is not None
+        self._images = images
+        self._takes_parts = images is not None and re.search(r"""["']image["']""", source) is not None
 
     def render(self, conversation: Conversation, messages: list[Message], tools: list[Any] | None = None) -> Rendering:
         """Renders the first arrangement of `messages` that the template takes. They come from `plain_messages`."""
@@ -145,14 +146,21 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         marks = self._marks
+        marker = self._images.framed_marker if self._images else ""
         if self._takes_parts:
-            messages = [message | {"content": as_parts(message["content"], marks.image)} for message in messages]
+            messages = list(map(self._with_parts, messages))
         try:
-            return self._template.render(variables | {"messages": messages}).replace(marks.image, IMAGE_TOKEN)
+            return self._template.render(variables | {"messages": messages}).replace(marks.image, marker)
         except Exception as error:  # a template is a program, and can fail in any way
             cause = marks.without_breaks(str(error))  # the marks must stay secret
-            cause = cause.replace(marks.image, IMAGE_TOKEN).replace(marks.probe, "")
+            cause = cause.replace(marks.image, marker).replace(marks.probe, "")
             raise InvalidRequestError(f"the chat template refused these messages: {cause}", "messages") from None
+
+    def _with_parts(self, message: Message) -> Message:
+        assert self._images
+        if self._images.needs_parts or self._marks.image in message["content"]:
+            return message | {"content": as_parts(message["content"], self._marks.image)}
+        return message
 
     def _render_marked(self, messages: list[Message], variables: dict[str, Any], index: int, mark: str) -> str:
         """Renders the messages with `mark` added to the end of one of them."""

@@ -127,7 +127,7 @@ class RequestRouter:
         """Returns a sequence's block hashes, or none if there is no choice of replica to use them for."""
         if len(self._prefill_workers) + len(self._decoders) <= 1:
             return []
-        return full_block_hashes(sequence.request, sequence.choice(), self._model_config.rope.short_length)
+        return full_block_hashes(sequence.request, sequence.choice(), self._model_config.short_length)
 
     def _images(self, request: Request) -> dict[bytes, int]:
         """Returns the key of each of a request's images, with its number of tokens."""

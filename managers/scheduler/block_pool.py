@@ -17,6 +17,7 @@ def block_hash(parent: bytes, token_ids: bytes) -> bytes:
 
 class BlockPool:
     def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
         self._ref_counts = [0] * num_blocks
         # A stack, so that memory which was touched before is used before fresh pages are.
         self._empty = list(reversed(range(num_blocks)))
@@ -28,6 +29,17 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    @property
+    def next_victim(self) -> int | None:
+        """The cached block that `allocate_one` would evict, if it would evict one."""
+        return None if self._empty else next(iter(self._evictable), None)
+
+    def find(self, digest: bytes) -> int | None:
+        return self._block_by_hash.get(digest)
+
+    def can_allocate(self, cached: list[int], num_new: int) -> bool:
+        return len(self._evictable.keys() & cached) + num_new <= self.num_free
+
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the cached blocks with these hashes, up to the first that is missing."""
         found = []
@@ -38,11 +50,8 @@ class BlockPool:
             found.append(block)
         return found
 
-    def allocate(self, cached: list[int], num_new: int, keep_free: int = 0) -> list[int] | None:
-        """Holds the `cached` blocks and `num_new` others, or changes nothing if `keep_free` would not be left."""
-        num_unheld = len(self._evictable.keys() & cached)
-        if num_unheld + num_new + keep_free > self.num_free:
-            return None
+    def allocate(self, cached: list[int], num_new: int = 0) -> list[int]:
+        """Holds the `cached` blocks and `num_new` others. There must be that many free."""
         for block in cached:
             self._evictable.pop(block, None)
             self._ref_counts[block] += 1
@@ -69,6 +78,11 @@ class BlockPool:
                     self._evictable[block] = None
                 else:
                     self._empty.append(block)
+
+    def evict_first(self, block: int) -> None:
+        """Makes a cached block the next to be evicted, unless it is held."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
 
     def reset_prefix_cache(self) -> None:
         """Forgets every hash, which empties the cached blocks that nothing holds."""

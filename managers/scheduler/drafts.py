@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from continuo.managers.scheduler.step import BlockTableEntry, Bools, Step, StepResult
+from continuo.managers.scheduler.step import BlockTableEntry, Bools, Step, StepResult, as_table
 
 
 def with_drafts(step: Step, drafts: dict[int, list[int]], new_blocks: list[BlockTableEntry]) -> Step:
@@ -21,7 +21,7 @@ def with_drafts(step: Step, drafts: dict[int, list[int]], new_blocks: list[Block
     counts = step.counts[source]
     return dataclasses.replace(
         step,
-        new_blocks=np.concatenate([step.new_blocks, np.array(new_blocks, np.int64).reshape(-1, 3)]),
+        new_blocks=np.concatenate([step.new_blocks, as_table(new_blocks)]),
         rows=step.rows[source],
         row_generations=step.row_generations[source],
         starts=step.starts[source] + np.where(is_draft, counts - 1 + offsets, 0),

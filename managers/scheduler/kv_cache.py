@@ -1,136 +1,169 @@
-"""The paged KV cache, as the scheduler sees it: which blocks each sequence holds, and which can be reused.
+"""The cache, as the scheduler sees it: it coordinates the cache groups, so that the scheduler knows none of them.
 
 A block is free, or held by sequences and transfers. A full, computed block is also cached under its hash, and stays
 so after its last holder lets go, until its space is needed. An imported block is a cache hit like any other.
 
-No method raises for lack of blocks: it returns a value that says so, unless it requires the caller to check first.
+No method raises for lack of blocks: it returns a value that says so, and then it has changed nothing.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
+from continuo.configs.layers import CacheGroupSpec
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
-from continuo.managers.scheduler.block_pool import BlockPool
+from continuo.managers.scheduler.cache_group import CacheGroup, Running, Start
+from continuo.managers.scheduler.paged_group import PagedGroup
 from continuo.managers.scheduler.sequence import Sequence
-from continuo.managers.scheduler.step import BlockTableEntry, Ints
+from continuo.managers.scheduler.state_group import StateGroup
+from continuo.managers.scheduler.step import BlockTableEntry, Bools, Step
+
+BlocksByGroup = list[list[int]]
 
 
 class PrefixMatch(NamedTuple):
-    """The cached blocks that a sequence begins with. It is valid until the cache next allocates."""
+    """How much of a sequence is cached. It is valid until the cache next allocates."""
 
-    blocks: list[int]
-    num_tokens: int
-    is_complete: bool  # no further block could have matched
+    num_tokens: int  # that every group can skip
+    num_shared_blocks: int  # that the full group has
+    awaited_blocks: list[int]  # the match would grow if another sequence computed one of these
 
 
 class ImportAllocation(NamedTuple):
-    blocks: list[int]  # one for each hash
-    num_cached: int  # the first so many hold their values already
+    blocks: BlocksByGroup  # those that each group needs, to resume after the hashes
+    num_cached: list[int]  # in each group, the first so many hold their values already
 
 
 class KVCacheManager:
-    """Owns the block pool. Nothing else changes a sequence's `blocks` or `num_cached_blocks`."""
+    """Owns the cache groups. Group 0 is that of full attention, which counts the tokens even if it has no layer."""
 
-    def __init__(self, num_blocks: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, num_blocks: int, other_groups: Mapping[CacheGroupSpec, int], prefix_caching: bool, max_rows: int
+    ) -> None:
+        """`other_groups` has the size of each one's pool."""
         self.num_blocks = num_blocks
         self._prefix_caching = prefix_caching
-        self._pool = BlockPool(num_blocks)
+        self._full = PagedGroup(0, num_blocks, 0, prefix_caching, max_rows)
+        self.groups: list[CacheGroup] = [self._full]
+        for index, (spec, size) in enumerate(other_groups.items(), 1):
+            if spec.kind == "state":
+                self.groups.append(StateGroup(size, prefix_caching, max_rows))
+            else:
+                self.groups.append(PagedGroup(index, size, spec.window, prefix_caching, max_rows))
 
     @property
-    def num_free_blocks(self) -> int:
-        """The blocks that nothing holds, cached or not."""
-        return self._pool.num_free
+    def num_blocks_in_use(self) -> int:
+        """How much of the fullest group's pool is held, as that share of `num_blocks`."""
+        pools = (group.pool for group in self.groups)
+        return self.num_blocks - min(self.num_blocks * pool.num_free // pool.num_blocks for pool in pools)
 
-    # A sequence's life: match, allocate, append and cache as it runs, then free.
+    # A sequence's life: match, allocate, grow and commit as it runs, then free.
 
     def match_prefix(self, sequence: Sequence) -> PrefixMatch:
         """Returns the longest cached prefix of the tokens that the sequence may skip. It changes nothing."""
         num_reusable = sequence.num_skippable_tokens // BLOCK_SIZE if self._prefix_caching else 0
-        blocks = self._pool.find_prefix(sequence.block_hashes(num_reusable)[:num_reusable])
-        return PrefixMatch(blocks, len(blocks) * BLOCK_SIZE, len(blocks) == num_reusable)
+        hashes = sequence.block_hashes(num_reusable)
+        shared = self._full.longest_hit(hashes, num_reusable)
+        hit = shared
+        while (shorter := min((group.longest_hit(hashes, hit) for group in self.groups[1:]), default=hit)) < hit:
+            hit = shorter
+        awaited = [shared - 1] * (hit < shared) + [shared] * (shared < num_reusable)
+        return PrefixMatch(hit * BLOCK_SIZE, shared, awaited)
 
-    def allocate(self, sequence: Sequence, match: PrefixMatch, num_tokens: int) -> bool:
-        """Gives a sequence that holds no blocks the matched ones, and enough new ones for `num_tokens` in all.
+    def allocate(self, sequence: Sequence, match: PrefixMatch, num_tokens: int, reach: int) -> bool:
+        """Gives a sequence the matched blocks, and room for `num_tokens`: in every group, for the first `reach`.
 
-        It may evict cached blocks. If too few are free, it changes nothing and returns False.
+        It may evict cached blocks. Returns False if too few are free.
         """
-        blocks = self._pool.allocate(match.blocks, blocks_for(num_tokens) - len(match.blocks))
-        if not blocks:
+        start = Start(
+            match.num_tokens // BLOCK_SIZE, match.num_shared_blocks, blocks_for(num_tokens), blocks_for(reach)
+        )
+        hits = list(zip(self.groups, self._find(sequence.block_hashes(start.hit), start.hit), strict=True))
+        if not all(group.pool.can_allocate(cached, group.num_blocks_to_admit(start)) for group, cached in hits):
             return False
-        sequence.blocks = blocks
-        sequence.num_cached_blocks = len(match.blocks)
+        for group, cached in hits:
+            group.admit(sequence, cached, start)
+        sequence.blocks = self._full.blocks_of(sequence)
         return True
 
-    def append_block(self, sequences: list[Sequence]) -> None:
-        """Gives each sequence one more block, and may evict cached ones. It raises `KeyError` if too few are free."""
-        for sequence in sequences:
-            sequence.blocks.append(self._pool.allocate_one())
+    def grow(self, sequence: Sequence, num_blocks: int) -> bool:
+        """Makes room for so many blocks of a sequence's tokens, and may evict cached ones. Returns whether it could."""
+        for group in self.groups:
+            if group.num_blocks_to_grow(sequence, num_blocks) > group.pool.num_free:
+                return False
+        for group in self.groups:
+            group.grow(sequence, num_blocks)
+        return True
 
-    def append_draft_blocks(self, sequence: Sequence, num_tokens: int, keep_free: int) -> list[BlockTableEntry]:
-        """Grows a running sequence towards `num_tokens`, for as long as more than `keep_free` blocks are free.
+    def reserve_drafts(self, sequence: Sequence, count: int, keep_free: int) -> int:
+        """Makes room for up to `count` drafts, while `keep_free` blocks stay free. Returns how many fit."""
+        for group in self.groups:
+            count = group.reserve_drafts(sequence, count, keep_free)
+        return count
 
-        It may evict cached blocks. Returns the entries that the runner must add to its block tables.
-        """
-        assert sequence.row is not None
-        blocks = sequence.blocks
+    def take_table_entries(self, sequences: Iterable[Sequence]) -> list[BlockTableEntry]:
+        """Returns what the runner's block tables lack for those of these sequences that are still running."""
         entries = []
-        while len(blocks) * BLOCK_SIZE < num_tokens and self._pool.num_free > keep_free:
-            blocks.append(self._pool.allocate_one())
-            entries.append((sequence.row, len(blocks) - 1, blocks[-1]))
+        for sequence in sequences:
+            if sequence.row is not None:
+                for group in self.groups:
+                    entries += group.take_table_entries(sequence)
         return entries
 
-    def cache_blocks(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """Commits the sequence's full, computed blocks to the prefix cache, where others can match them."""
-        first = sequence.num_cached_blocks
-        end = num_computed_tokens // BLOCK_SIZE
-        if self._prefix_caching and end > first:
-            self._pool.cache_blocks(sequence.blocks[first:end], sequence.block_hashes(end)[first:end])
-            sequence.num_cached_blocks = end
+    def assign(self, step: Step, running: Running) -> Step:
+        """Completes a step once its entries are final. It must then be run and committed."""
+        for group in self.groups:
+            step = group.assign(step, running)
+        return step
+
+    def commit(self, step: Step, valid: Bools, running: Running) -> None:
+        """Caches what the `valid` entries have computed, and frees what their sequences no longer need."""
+        for group in self.groups:
+            group.commit(step, valid, running)
 
     def free(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Caches what the sequence has computed, and then takes all its blocks back."""
-        self.cache_blocks(sequence, num_computed_tokens)
-        self._pool.release(sequence.blocks)
+        for group in self.groups:
+            group.free(sequence, num_computed_tokens)
         sequence.blocks = []
-
-    def block_table_entries(self, admitted: list[Sequence], grown: list[Sequence]) -> Ints:
-        """Returns a step's `new_blocks`: all of each admitted sequence's, and the last of each grown one's.
-
-        A grown sequence that has since been preempted is left out. It changes nothing.
-        """
-        flat: list[int | None] = []
-        for sequence in admitted:
-            for index, block in enumerate(sequence.blocks):
-                flat += (sequence.row, index, block)
-        for sequence in grown:
-            if sequence.row is not None:
-                flat += (sequence.row, len(sequence.blocks) - 1, sequence.blocks[-1])
-        return np.array(flat, np.int64).reshape(-1, 3)
 
     def reset_prefix_cache(self) -> None:
         """Forgets every hash, so that nothing computed so far can be matched. Held blocks stay held."""
-        self._pool.reset_prefix_cache()
+        for group in self.groups:
+            group.pool.reset_prefix_cache()
 
     # A transfer's life: pin or allocate, cache what was imported, then unpin.
 
-    def pin_cached(self, hashes: list[bytes]) -> list[int]:
-        """Holds the cached blocks that `hashes` begins with, for an export, and returns them. It evicts nothing."""
-        return self._pool.allocate(self._pool.find_prefix(hashes), 0) or []
+    def pin_cached(self, hashes: list[bytes]) -> BlocksByGroup:
+        """Holds what is cached of the blocks that resume after `hashes`, for an export. It evicts nothing."""
+        found = zip(self.groups, self._find(hashes, len(hashes)), strict=True)
+        return [group.pool.allocate(cached) for group, cached in found]
 
     def allocate_for_import(self, hashes: list[bytes], keep_free: int) -> ImportAllocation | None:
-        """Holds a block for each hash: the cached ones that they begin with, and new ones for the rest.
+        """Holds the blocks that resume after `hashes`: the cached ones that they begin with, and new ones.
 
-        It may evict cached blocks. If fewer than `keep_free` would be left free, it changes nothing and returns None.
+        It may evict cached blocks. Returns None if a group would have fewer than `keep_free` left.
         """
-        cached = self._pool.find_prefix(hashes)
-        blocks = self._pool.allocate(cached, len(hashes) - len(cached), keep_free)
-        return None if blocks is None else ImportAllocation(blocks, len(cached))
+        found = self._find(hashes, len(hashes))
+        missing = [
+            len(hashes[group.blocks_to_resume(len(hashes))]) - len(cached)
+            for group, cached in zip(self.groups, found, strict=True)
+        ]
+        wanted = list(zip(self.groups, found, missing, strict=True))
+        if not all(group.pool.can_allocate(cached, num_new + keep_free) for group, cached, num_new in wanted):
+            return None
+        blocks = [group.pool.allocate(cached, num_new) for group, cached, num_new in wanted]
+        return ImportAllocation(blocks, list(map(len, found)))
 
-    def cache_imported(self, blocks: list[int], hashes: list[bytes]) -> None:
+    def cache_imported(self, blocks: BlocksByGroup, hashes: list[bytes]) -> None:
         """Commits the blocks of `allocate_for_import` to the prefix cache, once they are filled. They stay held."""
-        self._pool.cache_blocks(blocks, hashes)
+        for group, filled in zip(self.groups, blocks, strict=True):
+            group.pool.cache_blocks(filled, hashes[group.blocks_to_resume(len(hashes))])
 
-    def unpin(self, blocks: list[int]) -> None:
+    def unpin(self, blocks: BlocksByGroup) -> None:
         """Takes back the blocks of `pin_cached` or `allocate_for_import`. Those that are cached stay so."""
-        self._pool.release(blocks)
+        for group, held in zip(self.groups, blocks, strict=True):
+            group.pool.release(held)
+
+    def _find(self, hashes: list[bytes], hit: int) -> BlocksByGroup:
+        """Returns each group's cached blocks for a hit of this length, up to the first that is missing."""
+        return [group.pool.find_prefix(hashes[group.blocks_to_resume(hit)]) for group in self.groups]

@@ -27,7 +27,7 @@ class RunningBatch:
         self.num_tokens = np.zeros(capacity, np.int64)
         self.admitted_length = np.zeros(capacity, np.int64)  # its `num_tokens` on admission
         self.release_length = np.zeros(capacity, np.int64)  # see `Sequence`
-        self.num_blocks = np.zeros(capacity, np.int64)
+        self.num_blocks = np.zeros(capacity, np.int64)  # of its tokens that every cache group has room for
         self.row_generation = np.zeros(capacity, np.int64)  # unique to each admission; 0 for a free row
         self._sequence_ids = np.zeros(capacity, np.int64)
         self._token_ids = np.empty(capacity, object)  # each sequence's own array
@@ -45,7 +45,7 @@ class RunningBatch:
         """Returns how many running sequences are more urgent than one with this key."""
         return bisect.bisect_left(self.ordered, sort_key, key=_SORT_KEY)
 
-    def add(self, sequence: Sequence, num_computed_tokens: int) -> int:
+    def add(self, sequence: Sequence, num_computed_tokens: int, num_blocks: int) -> int:
         """Puts a sequence that has its blocks into a free row, and returns the row."""
         row = self._free_rows.pop()
         sequence.row = row
@@ -60,7 +60,7 @@ class RunningBatch:
         self.num_tokens[row] = len(sequence.token_ids)
         self.admitted_length[row] = len(sequence.token_ids)
         self.release_length[row] = sequence.release_length
-        self.num_blocks[row] = len(sequence.blocks)
+        self.num_blocks[row] = num_blocks
         self.row_generation[row] = sequence.row_generation
         return row
 

@@ -4,25 +4,28 @@ There is no prefill or decode phase. Each sequence's count of computed tokens ca
 known tokens, under one budget a step; when it has, the step samples another. A cache hit is a head
 start, and preemption gives up the count and the blocks but keeps the tokens.
 
-`schedule` hands out rows and blocks and returns a step. Only `commit` moves the counts. One step may
-be scheduled while another is in flight, and steps are committed in order. What a step computed for a
-sequence that has since left its row is ignored.
+`schedule` hands out rows and blocks and returns a step, which others may still lengthen or shorten.
+`assign` completes it, and only `commit` moves the counts. One step may be scheduled while another is in
+flight, and steps are committed in order. What a step computed for a sequence that has since left its row
+is ignored.
 
 The scheduler decides who runs, and how many tokens. Which blocks they use is the `KVCacheManager`'s matter.
 """
 
 import heapq
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 
-from continuo.configs.limits import BLOCK_SIZE
+from continuo.configs.layers import CacheGroupSpec
+from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.managers.messages import Finish, Request, Stats, TokenBatch
 from continuo.managers.scheduler.drafts import confirmed
 from continuo.managers.scheduler.kv_cache import ImportAllocation, KVCacheManager, PrefixMatch
 from continuo.managers.scheduler.running import RunningBatch
 from continuo.managers.scheduler.sequence import Sequence, SortKey
-from continuo.managers.scheduler.step import FAILED_TOKEN, BlockTableEntry, Bools, Ints, Step, StepResult
+from continuo.managers.scheduler.step import FAILED_TOKEN, BlockTableEntry, Bools, Ints, Step, StepResult, as_table
 
 _ABORTED = Finish("abort")
 NOT_A_NUMBER = Finish(
@@ -39,16 +42,19 @@ class Scheduler:
         prefix_caching: bool = True,
         chunked_prefill: bool = True,
         short_length: int = 0,
+        other_groups: Mapping[CacheGroupSpec, int] | None = None,
     ) -> None:
         """Without `chunked_prefill`, a prompt runs in one step, so the budget must hold the longest.
 
-        `short_length` is LongRoPE's; see `Sequence`.
+        `short_length` is LongRoPE's; see `Sequence`. `other_groups` has the blocks of each further cache group.
         """
         self._token_budget = token_budget
         self._chunked_prefill = chunked_prefill
         self._short_length = short_length
-        self.kv_cache = KVCacheManager(num_blocks, prefix_caching and chunked_prefill)
         self._batch = RunningBatch(min(max_num_seqs, token_budget))  # so that each running sequence moves in every step
+        self.kv_cache = KVCacheManager(
+            num_blocks, other_groups or {}, prefix_caching and chunked_prefill, self._batch.capacity
+        )
         self._sequences: dict[int, Sequence] = {}  # running and waiting, by id
         # A heap of sequence ids. An aborted one's entry stays, and is told by its key even if the id is back.
         self._waiting: list[tuple[SortKey, int]] = []
@@ -106,13 +112,17 @@ class Scheduler:
         wants_token = batch.admitted_length < batch.release_length  # or else it only scores its prompt
         return Step(
             admissions=tuple(sequence.admission(sequence.sampling) for sequence in admitted),
-            new_blocks=self.kv_cache.block_table_entries(admitted, grown),
+            new_blocks=as_table(self.kv_cache.take_table_entries([*admitted, *grown])),
             rows=rows,
             row_generations=batch.row_generation[rows],
             starts=starts[rows],
             counts=counts,
             samples=(counts > extra_wanted) & wants_token[rows],
         )
+
+    def assign(self, step: Step) -> Step:
+        """Completes a step once its entries are final. It must then be run and committed."""
+        return self.kv_cache.assign(step, self.running)
 
     def commit(self, step: Step, result: StepResult) -> None:
         """Moves the counts past a step, appends its tokens, and ends the sequences that are done."""
@@ -128,9 +138,7 @@ class Scheduler:
         np.maximum.at(batch.num_computed_tokens, rows, ends)
         np.maximum.at(batch.num_tokens, rows, ends + samples)
         finishes = self._append_tokens(rows[samples], np.flatnonzero(valid[step.samples]), result)
-        # Others may be waiting for a prompt's blocks. Generated ones are cached together, when they are freed.
-        for row in rows[ends <= batch.admitted_length[rows]].tolist():
-            self.kv_cache.cache_blocks(batch.by_row[row], int(batch.num_computed_tokens[row]))
+        self.kv_cache.commit(step, valid, batch.by_row)
         for row in rows[ends + 1 >= batch.release_length[rows]].tolist():
             sequence = batch.by_row[row]
             if sequence.release_length == sequence.max_length:
@@ -156,7 +164,7 @@ class Scheduler:
         return Stats(
             running=num_running,
             waiting=len(self._sequences) - num_running,
-            blocks_in_use=self.kv_cache.num_blocks - self.kv_cache.num_free_blocks,
+            blocks_in_use=self.kv_cache.num_blocks_in_use,
             preemptions=self._num_preemptions,
             generated_tokens=self._num_generated_tokens,
             drafted_tokens=self._num_drafted_tokens,
@@ -170,12 +178,9 @@ class Scheduler:
         Returns how many fit, and what to add to the step's `new_blocks`.
         """
         sequence = self._batch.by_row[row]
-        num_tokens = len(sequence.token_ids)
-        count = min(count, sequence.release_length - 1 - num_tokens)
-        entries = self.kv_cache.append_draft_blocks(sequence, num_tokens + count, keep_free=len(self._sequences))
-        num_blocks = len(sequence.blocks)
-        self._batch.num_blocks[row] = num_blocks
-        return min(count, num_blocks * BLOCK_SIZE - num_tokens), entries
+        count = min(count, sequence.release_length - 1 - len(sequence.token_ids))
+        count = self.kv_cache.reserve_drafts(sequence, count, keep_free=len(self._sequences))
+        return count, self.kv_cache.take_table_entries([sequence] if count else [])
 
     def admit_import(self, hashes: list[bytes], priority: int) -> ImportAllocation | None:
         """Makes space for blocks from another worker, preempting less urgent sequences if need be.
@@ -191,26 +196,21 @@ class Scheduler:
                 return allocation
 
     def _grow(self, starts: Ints, num_pending_tokens: Ints) -> list[Sequence]:
-        """Gives a block to each sequence that has filled its last, and returns those that got one."""
+        """Makes room for the furthest that each sequence can get in this step, and returns those that lacked it."""
         batch = self._batch
         order = batch.ordered_rows
-        needs_block = (num_pending_tokens > 0) & (starts + num_pending_tokens > batch.num_blocks * BLOCK_SIZE)
-        rows = order[needs_block[order]]
+        reach = starts + np.minimum(num_pending_tokens, self._token_budget)
+        rows = order[((num_pending_tokens > 0) & (reach > batch.num_blocks * BLOCK_SIZE))[order]]
         if not len(rows):
             return []
-        batch.num_blocks[rows] += 1  # or else the sequence is about to lose its row
+        lengths = -(-reach[rows] // BLOCK_SIZE)
+        batch.num_blocks[rows] = lengths  # or else the sequence is about to lose its row
         sequences = [batch.by_row[row] for row in rows.tolist()]
-        if len(sequences) <= self.kv_cache.num_free_blocks:
-            self.kv_cache.append_block(sequences)
-            return sequences
-        grown = []
-        for sequence in sequences:  # the least urgent make way, down to this one itself
-            while sequence.row is not None and not self.kv_cache.num_free_blocks:
+        for sequence, length in zip(sequences, lengths.tolist(), strict=True):
+            # The least urgent make way, down to this one itself.
+            while sequence.row is not None and not self.kv_cache.grow(sequence, length):
                 self._preempt(batch.ordered[-1])
-            if sequence.row is not None:
-                self.kv_cache.append_block([sequence])
-                grown.append(sequence)
-        return grown
+        return sequences
 
     def _admit(self, starts: Ints, num_pending_tokens: Ints) -> list[Sequence]:
         """Starts waiting sequences, the most urgent first, while the step has tokens to spare.
@@ -234,7 +234,7 @@ class Scheduler:
             if num_pending_tokens[rows_ahead].sum() + fewest_tokens > self._token_budget:
                 break
             match = self.kv_cache.match_prefix(sequence)
-            if not match.is_complete and self._is_being_computed(sequence, match.num_tokens // BLOCK_SIZE, rows_ahead):
+            if any(self._is_being_computed(sequence, index, rows_ahead) for index in match.awaited_blocks):
                 deferred.append(heapq.heappop(self._waiting))
             elif (row := self._try_to_start(sequence, match)) is not None:
                 heapq.heappop(self._waiting)
@@ -248,11 +248,11 @@ class Scheduler:
         return admitted
 
     def _is_being_computed(self, sequence: Sequence, index: int, rows: Ints) -> bool:
-        """Returns whether one of `rows` is computing this block of the sequence. Waiting computes a prefix once."""
+        """Returns whether one of `rows` will compute this block of the sequence. Waiting computes a prefix once."""
         batch = self._batch
-        is_at_block = batch.num_computed_tokens[rows] // BLOCK_SIZE == index
+        has_yet_to_fill_block = batch.num_computed_tokens[rows] // BLOCK_SIZE <= index
         will_fill_block = batch.admitted_length[rows] // BLOCK_SIZE > index
-        candidates = rows[is_at_block & will_fill_block].tolist()
+        candidates = rows[has_yet_to_fill_block & will_fill_block].tolist()
         digest = sequence.block_hashes(index + 1)[index]
         return any(batch.by_row[row].block_hashes(index + 1)[index] == digest for row in candidates)
 
@@ -260,12 +260,13 @@ class Scheduler:
         """Gives a waiting sequence its blocks and a row, which it returns, or changes nothing and returns None."""
         # Space for one more token, so that it is not preempted before it has gained one.
         num_tokens = min(len(sequence.token_ids) + 1, sequence.max_length - 1)
-        if self._batch.is_full or not self.kv_cache.allocate(sequence, match, num_tokens):
+        reach = min(num_tokens, match.num_tokens + 2 * self._token_budget)  # one step may follow another in flight
+        if self._batch.is_full or not self.kv_cache.allocate(sequence, match, num_tokens, reach):
             return None
         if match.num_tokens and not sequence.has_run:
             self.report.cached_tokens[sequence.id] = min(match.num_tokens, sequence.prompt_length)
         sequence.has_run = True
-        return self._batch.add(sequence, match.num_tokens)
+        return self._batch.add(sequence, match.num_tokens, blocks_for(reach))
 
     def _append_tokens(self, rows: Ints, indices: Ints, result: StepResult) -> dict[int, Finish]:
         """Gives each row the token at its index in `result`. Returns the finishes that they bring about, by row."""

@@ -15,7 +15,7 @@ SortKey = tuple[int, int]  # priority, then arrival; the lowest is the most urge
 class Sequence:
     __slots__ = (
         "_cache_key", "_hashes", "_root_hash", "_short_length", "blocks", "choice_index", "extras", "has_run", "id",
-        "max_length", "num_cached_blocks", "priority", "prompt_length", "prompt_logprobs", "release_length", "row",
+        "max_length", "priority", "prompt_length", "prompt_logprobs", "release_length", "row",
         "row_generation", "sampling", "sort_key", "stop_token_ids", "token_ids",
     )  # fmt: skip
 
@@ -40,8 +40,7 @@ class Sequence:
         self.row: int | None = None  # set while it runs
         self.row_generation = 0  # tells this stay in the row from any other
         self.has_run = False
-        self.blocks: list[int] = []
-        self.num_cached_blocks = 0  # the first so many have been committed to the prefix cache
+        self.blocks: list[int] = []  # of the full group, which a draft model's cache follows too
         self._cache_key = f"{request.extras.adapter}:{request.cache_salt}"
         self._short_length = short_length
         self.restart_hashes()

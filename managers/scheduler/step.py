@@ -9,9 +9,14 @@ from continuo.managers.messages import NO_EXTRAS, ModelExtras, Sampling, TokenLo
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
-BlockTableEntry = tuple[int, int, int]  # a row, an index in its block table, and the block
+BlockTableEntry = tuple[int, int, int, int]  # a cache group, a row, an index in its block table, and the block
 
 FAILED_TOKEN = -1  # what is sampled when the logits are not numbers, or a mask allows no token
+
+
+def as_table(entries: list[BlockTableEntry]) -> Ints:
+    """Returns entries in the form of `Step.new_blocks`."""
+    return np.array(entries, np.int64).reshape(-1, 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +36,7 @@ class Step:
     """One forward pass. From `rows` on, each field has an entry for every sequence in it, and for every draft."""
 
     admissions: tuple[Admission, ...]
-    new_blocks: Ints  # [count, 3]: each a `BlockTableEntry`
+    new_blocks: Ints  # [count, 4]: each a `BlockTableEntry`
     rows: Ints
     row_generations: Ints  # tell whether a row still holds the same sequence when the result comes
     starts: Ints  # the first position to compute
@@ -39,6 +44,7 @@ class Step:
     samples: Bools  # whether the step reaches the sequence's last token, and so picks another
     drafts: NDArray[np.int32] | None = None  # see drafts.py: the entry's drafted token, or -1
     scored: Ints | None = None  # see prompt_logprobs.py: how many of its first tokens score the token after them
+    state_slots: NDArray[np.int32] | None = None  # see state_group.py: a row for each token, not for each entry
 
     def positions(self) -> Ints:
         """Returns the position of every token in the step."""

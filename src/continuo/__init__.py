@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from continuo.entrypoints.async_session import AsyncSession
     from continuo.entrypoints.sync_engine import Engine
     from continuo.entrypoints.sync_session import Session
-    from continuo.managers.outputs import Delta, Embedding, Logprob, Output, Ranking, Result, ToolCall
+    from continuo.managers.outputs import Classification, Delta, Embedding, Logprob, Output, Ranking, Result, ToolCall
     from continuo.managers.sampling_params import SamplingParams
 
 __all__ = [
-    "AsyncEngine", "AsyncSession", "Delta", "Embedding", "Engine", "EngineError", "Logprob", "Output", "Ranking",
-    "Result", "SamplingParams", "Session", "SessionError", "ToolCall",
+    "AsyncEngine", "AsyncSession", "Classification", "Delta", "Embedding", "Engine", "EngineError", "Logprob",
+    "Output", "Ranking", "Result", "SamplingParams", "Session", "SessionError", "ToolCall",
 ]  # fmt: skip
 
 # Loaded on first use, because child processes and `--help` import this package too.
@@ -26,7 +26,8 @@ _HOMES = {
     "Engine": "entrypoints.sync_engine",
     "EngineError": "configs.errors",
     "SamplingParams": "managers.sampling_params",
-    **dict.fromkeys(["Delta", "Embedding", "Logprob", "Output", "Ranking", "Result", "ToolCall"], "managers.outputs"),
+    **dict.fromkeys(["Delta", "Logprob", "Output", "Result", "ToolCall"], "managers.outputs"),
+    **dict.fromkeys(["Classification", "Embedding", "Ranking"], "managers.outputs"),
 }
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from continuo.configs.limits import blocks_for
-from continuo.configs.model import Activation, Attention
+from continuo.configs.layers import Activation, Attention, Routing
+from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.engine.worker.runner.sampler import Sampler
-from continuo.kernels.ops import Batch, QKNorm
+from continuo.kernels.ops import NO_EXTRAS, AttentionExtras, Batch, HeadNorm, Rotation
 from continuo.kernels.quantize import Quantized
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
@@ -14,14 +14,25 @@ from continuo.managers.scheduler.step import Admission, TokenMasks
 
 PLAIN = Attention(0.2)
 ACTIVATIONS = [Activation(), Activation("gelu_tanh"), Activation("gelu_tanh", False), Activation("gelu", False)]
+ACTIVATIONS += [Activation("relu2", False), Activation("identity"), Activation("clamped_swiglu", limit=7.0, alpha=1.7)]
+ROUTINGS = [Routing(3), Routing(3, renormalizes=False), Routing(3, is_sigmoid=True, scale=2.5)]
+ROUTINGS += [Routing(3, renormalizes=False, is_sigmoid=True, num_groups=4, top_groups=2)]
 
 
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
 
+def on_device(value, device):
+    """Moves a tensor, or those in a tuple of any kind."""
+    if isinstance(value, tuple):
+        members = [on_device(member, device) for member in value]
+        return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
 def moved(batch, device):
-    return Batch(*(getattr(batch, name).to(device) for name in Batch.__slots__))
+    return Batch(*(on_device(getattr(batch, name), device) for name in Batch.__slots__))
 
 
 def shuffled_tables(rows, length):
@@ -85,26 +96,36 @@ def check_masks_and_scores(ops, reference, logits):
     assert ours["token_id"].tolist() == [31] * 3
 
 
-def random_rope(length, head_dim):
-    angles = torch.randn(length, head_dim // 2)
-    return torch.cat([angles.cos(), angles.sin()], 1)
+def random_rope(length, rotary_dim):
+    angles = torch.randn(length, rotary_dim // 2)
+    return Rotation(torch.cat([angles.cos(), angles.sin()], 1))
 
 
-def attend(ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN):
-    """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position."""
-    rows, length, _ = qkv.shape
+def attend(
+    ops, qkv, rope, kv_heads, chunks, norm_weights=None, kind=PLAIN, head_dim=None, latent_dim=0, extras=NO_EXTRAS
+):
+    """Runs `qkv` [rows, length, width] through the cache in `chunks` of spans; returns the output by position.
+
+    Any `extras.visible_ends` is by position.
+    """
+    rows, length, width = qkv.shape
     tables = shuffled_tables(rows, length)
-    cache = ops.new_kv_cache(tables.numel(), kv_heads, rope.shape[1])
+    cache = ops.new_kv_cache(tables.numel(), kv_heads, head_dim or rope.table.shape[1], latent_dim)
+    heads = width // cache.head_dim - kv_heads - cache.num_value_heads
     cache.data.fill_(torch.nan)  # what an earlier request left must not matter
-    norm = None if norm_weights is None else QKNorm(ops.pack_vector(norm_weights), 1e-6)
+    norm = None if norm_weights is None else HeadNorm(ops.pack_vector(norm_weights), 1e-6)
     outputs = {}
     for spans in chunks:
+        for row, start, _ in spans[:1] if kind.window and kind.is_causal else ():  # nor what a window has passed
+            cache.data[tables[row, : max(start + 1 - kind.window, 0) // BLOCK_SIZE].long()] = torch.nan
         batch = make_batch(spans, tables)
         places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
         x = qkv[batch.token_rows, batch.positions].to(ops.device)
+        ends = None if extras.visible_ends is None else extras.visible_ends[batch.positions]
+        by_token = on_device(AttentionExtras(*extras[:2], ends), ops.device)
         batch = moved(batch, ops.device)
-        ops.rope_and_cache(x, rope.to(ops.device), cache, batch, norm)
-        outputs |= dict(zip(places, ops.attention(x, cache, batch, kind).cpu(), strict=True))
+        ops.rope_and_cache(x, on_device(rope, ops.device), cache, batch, norm)
+        outputs |= dict(zip(places, ops.attention(x, heads, cache, batch, kind, by_token).cpu(), strict=True))
     return torch.stack([outputs[place] for place in sorted(outputs)])
 
 

@@ -1,11 +1,12 @@
 """Tiny random checkpoints, with real tokenizers trained on a few lines."""
 
+import copy
 import functools
 import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<unk>", "<s>", "</s>", "<tool>"]
@@ -22,6 +23,11 @@ CORPUS = [
     "a stream of tokens becomes a stream of text, one piece after another\n\nand it stops here",
     "naïve café señor 日本語 привет",
 ] * 3
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_WRAPPERS = {
+    "qwen3_vl_text": ("qwen3_vl", {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}}),
+    "muse_glimmer_text": ("muse_glimmer", {"vision_config": _TOWER, "out_hidden_size": 32, "projector_hidden_size": 8}),
+}
 
 
 @functools.cache
@@ -53,15 +59,26 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(
-    folder,
-    model_type="llama",
-    dtype=torch.float32,
-    template=TEMPLATE,
-    shard_size="1GB",
-    auto_class=AutoModelForCausalLM,
-    **config,
-):
+def random_model(config, auto_class=AutoModelForCausalLM):
+    """Returns a model in which every weight matters. A text model with no head of its own gets its wrapper."""
+    if config.model_type in _WRAPPERS:
+        wrapper, options = _WRAPPERS[config.model_type]
+        is_tied = config.to_dict().get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), tie_word_embeddings=is_tied, **options)
+        config.initializer_range = config.text_config.initializer_range
+        auto_class = AutoModelForImageTextToText
+    model = auto_class.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # so that a state lasts for many tokens
+            tensor.copy_(torch.empty_like(tensor).uniform_(0.02, 0.5).log())
+        elif tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("_bias")):
+            tensor += 0.2 * torch.randn_like(
+                tensor
+            )  # norms start at one and biases at zero, which would hide their misuse
+    return model.eval()
+
+
+def tiny_config(model_type, **config):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 72,
@@ -75,11 +92,20 @@ def make_checkpoint(
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
+    return AutoConfig.for_model(model_type, **copy.deepcopy(sizes | config))
+
+
+def make_checkpoint(
+    folder,
+    model_type="llama",
+    dtype=torch.float32,
+    template=TEMPLATE,
+    shard_size="1GB",
+    auto_class=AutoModelForCausalLM,
+    **config,
+):
     torch.manual_seed(0)
-    model = auto_class.from_config(AutoConfig.for_model(model_type, **sizes | config))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    model = random_model(tiny_config(model_type, **config), auto_class)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer(), bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = template

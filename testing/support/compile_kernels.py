@@ -11,10 +11,11 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from continuo.configs.model import Activation
-from continuo.engine.worker.runner import sampler
+from continuo.engine.models.families import FAMILIES
+from continuo.engine.worker.runner import runner, sampler
 from support import model_configs
 from support.dry_runs import meta_worker, submit
+from support.model_configs import described, published
 
 
 class AbsentGPU:
@@ -39,16 +40,18 @@ def main():
 
     triton.JITFunction.run = compile_only
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
-    # The sampler is slow to compile, and only the vocabulary changes it.
-    both_ways = replace(model_configs.GPT2, is_causal=False, activation=Activation("gelu", False))  # as in BERT
+    runner.start_download = lambda vectors: lambda: np.zeros(vectors.shape, np.float32)
     # A model, its bits, whether it is deterministic, and whether a large batch follows a lone sequence.
-    dry_runs = [(model_configs.LLAMA_3_1_8B, None, False, True), (model_configs.QWEN3_30B_A3B, 4, False, False)]
-    dry_runs += [(model_configs.GEMMA_2_2B, None, False, False), (both_ways, None, True, False)]
+    dry_runs = [(model_configs.LLAMA_3_1_8B, None, False, True), (published("qwen3_5_moe_text"), 4, False, False)]
+    dry_runs += [(model_configs.GEMMA_2_2B, None, False, False), (published("mpnet"), None, True, False)]
     if "--every-tile" in sys.argv:
         each = [(model_configs.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]
         dry_runs = [(*model, deterministic, True) for model in each for deterministic in (False, True)]
-    for model_config, bits, deterministic, has_many in dry_runs:
-        worker = meta_worker(replace(model_config, vocab_size=128256), deterministic, bits=bits)
+    if "--every-family" in sys.argv:
+        dry_runs += [(published(family), None, False, False) for family in FAMILIES]
+    for config, bits, deterministic, has_many in dry_runs:
+        # The sampler is slow to compile, and only the vocabulary changes it.
+        worker = meta_worker(replace(described(config), vocab_size=128256), deterministic, bits=bits)
         batches = [range(1), range(1, 256)] if has_many else [range(1)]
         for sequence_ids in batches:
             submit(worker, sequence_ids)

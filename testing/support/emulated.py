@@ -13,7 +13,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from continuo.kernels.cpu import library, ops
+from continuo.kernels.cpu import arguments, library
 
 COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = "qemu-aarch64"
@@ -47,7 +47,7 @@ class EmulatedLibrary:
         self._used = 0
         self.calls = Counter()
         monkeypatch.setattr(library, "load_library", lambda name: self)
-        monkeypatch.setattr(ops, "_address", self._share)
+        monkeypatch.setattr(arguments, "address", self._share)
 
     def close(self):
         self._process.communicate()

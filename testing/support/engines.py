@@ -5,7 +5,7 @@ import time
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from continuo import Engine
 
@@ -20,7 +20,9 @@ def random_prompt(length, seed=0, vocab_size=400):
 
 
 def load_oracle(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+    has_tower = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+    auto_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return auto_class.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from continuo.configs.limits import BLOCK_SIZE, blocks_for
+from continuo.configs.limits import BLOCK_SIZE
 from continuo.engine.worker.pending import PendingRequests
 from continuo.engine.worker.step_loop import StepLoop
 from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
@@ -25,9 +25,11 @@ def plain_worker(scheduler, runner, overlap, speculator=None, max_samples=256):
 
 
 class FakeRunner:
-    """A slot holds a digest of the whole prefix that it was computed from."""
+    """A slot holds a digest of the whole prefix that it was computed from, and so does a state."""
 
-    def __init__(self, max_num_seqs, budget):
+    def __init__(self, max_num_seqs, budget, windows=()):
+        self.windows = [0, *windows]  # of each cache group that has block tables
+        self.states = {}
         self.max_num_seqs = max_num_seqs
         self.budget = budget
         self.rows = {}
@@ -47,18 +49,24 @@ class FakeRunner:
     def run(self, step):
         for admission in step.admissions:
             self.rows[admission.row] = FakeRow(admission)
-        for row, index, block in step.new_blocks.tolist():
-            self.rows[row].block_table[index] = block
+        for group, row, index, block in step.new_blocks.tolist():
+            self.rows[row].block_tables[group, index] = block
         rows = [self.rows[row] for row in step.rows.tolist()]
         drafts = [-1] * len(rows) if step.drafts is None else step.drafts.tolist()
         entries = list(zip(rows, step.starts.tolist(), step.counts.tolist(), drafts, strict=True))
         # Reads come first: only a draft may rely on this very step's writes.
-        for row, start, _, draft in entries:
-            if draft < 0:
-                assert self.read(row, start) == row.digests[:start]
-        written = [row.slot(position) for row, start, count, _ in entries for position in range(start, start + count)]
-        assert len(set(written)) == len(written)
+        for group, window in enumerate(self.windows):
+            written = [row.slot(group, at) for row, start, count, _ in entries for at in range(start, start + count)]
+            assert len(set(written)) == len(written)
+            for row, start, _, draft in entries:
+                first = max(start + 1 - window, 0) if window else 0
+                slots = [row.slot(group, position) for position in range(first, start if draft < 0 else 0)]
+                assert [self.blocks[block][offset] for block, offset in slots] == row.digests[
+                    first : first + len(slots)
+                ]
+                assert set(written).isdisjoint(slots)
         self.computed += len(written)
+        self.digests = []  # of each token in this step
         sampled = []
         wrong = set()
         for (row, start, count, draft), samples in zip(entries, step.samples.tolist(), strict=True):
@@ -73,23 +81,35 @@ class FakeRunner:
             if samples:
                 sampled.append(next_token(row.tokens, row.admission.sampling.seed, row.admission.choice_index))
                 row.append(sampled[-1])
+        if step.state_slots is not None:
+            self.run_states(step, entries)
         return StepResult(np.array(sampled, np.int32))
 
-    def read(self, row, length):
-        slots = []
-        for index in range(blocks_for(length)):
-            slots += self.blocks[row.block_table[index]]
-        return slots[:length]
+    def run_states(self, step, entries):
+        slots = step.state_slots.tolist()
+        written = [slot for _, *writes in slots for slot in writes if slot >= 0]
+        assert len(set(written)) == len(written)
+        token = 0
+        for row, start, count, draft in entries:
+            if draft < 0:
+                read = slots[token][0]
+                assert self.states.get(read) == (row.digests[start - 1] if start else None)
+                assert read == slots[token + count - 1][1] or read not in written  # only its own may be overwritten
+            token += count
+        for (_, *writes), digest in zip(slots, self.digests, strict=True):
+            self.states |= {slot: digest for slot in writes if slot >= 0}
 
     def write(self, row, position, value):
-        block, offset = row.slot(position)
-        self.blocks[block][offset] = value
+        self.digests.append(value)
+        for group in range(len(self.windows)):
+            block, offset = row.slot(group, position)
+            self.blocks[block][offset] = value
 
 
 class FakeRow:
     def __init__(self, admission):
         self.admission = admission
-        self.block_table = {}
+        self.block_tables = {}
         self.tokens = []
         self.digests = []  # of each prefix of the tokens
         for token in admission.token_ids.tolist():
@@ -99,5 +119,5 @@ class FakeRow:
         self.digests.append(hash((self.digests[-1] if self.digests else 0, token)))
         self.tokens.append(token)
 
-    def slot(self, position):
-        return self.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
+    def slot(self, group, position):
+        return (group, self.block_tables[group, position // BLOCK_SIZE]), position % BLOCK_SIZE

@@ -1,49 +1,56 @@
-"""The configs of published models."""
+"""The configs of published models, as transformers has them, and as we describe them."""
 
-from continuo.configs.model import Activation, Experts, ModelConfig, Rope
+from pathlib import Path
 
+from transformers import AutoConfig
 
-def make_config(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **flags):
-    return ModelConfig(
-        vocab_size=vocab,
-        hidden_size=hidden,
-        intermediate_size=inner,
-        num_layers=layers,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        max_positions=8192,
-        norm_eps=1e-6,
-        rope=Rope(tuple(1e4 ** (-2 * i / head_dim) for i in range(head_dim // 2))),
-        **flags,
-    )
+from continuo.engine.checkpoint.architecture import ModelOverrides, read_model_config
 
 
-QWEN3_0_6B = make_config(151936, 1024, 3072, 28, 16, 8, 128, tied_embeddings=True, qk_norm=True)
-LLAMA_3_1_8B = make_config(128256, 4096, 14336, 32, 32, 8, 128)
-SMOLLM2_135M = make_config(49152, 576, 1536, 30, 9, 3, 64, tied_embeddings=True)
-_GEMMA = {"family": "gemma2", "activation": Activation("gelu_tanh"), "attention_cap": 50.0, "logit_cap": 30.0}
-GEMMA_2_2B = make_config(256000, 2304, 9216, 26, 8, 4, 256, windows=(4096, 0) * 13, **_GEMMA)
-QWEN3_30B_A3B = make_config(151936, 2048, 6144, 48, 32, 4, 128, qk_norm=True, experts=Experts(128, 8, 768))
-_GPT2 = {"family": "gpt2", "activation": Activation("gelu_tanh", False), "qkv_bias": True, "mlp_bias": True}
-GPT2 = make_config(50257, 768, 3072, 12, 12, 12, 64, tied_embeddings=True, **_GPT2)
-
-
-def transformers_config(model):
-    kind = {"model_type": "qwen3" if model.qk_norm else "llama"}
-    experts = model.experts
-    if experts:
-        kind = {"model_type": "qwen3_moe", "num_experts": experts.count, "num_experts_per_tok": experts.per_token}
-        kind |= {"moe_intermediate_size": experts.intermediate_size, "norm_topk_prob": True}
-    return kind | {
-        "vocab_size": model.vocab_size,
-        "hidden_size": model.hidden_size,
-        "intermediate_size": model.intermediate_size,
-        "num_hidden_layers": model.num_layers,
-        "num_attention_heads": model.num_heads,
-        "num_key_value_heads": model.num_kv_heads,
-        "head_dim": model.head_dim,
-        "max_position_embeddings": model.max_positions,
-        "tie_word_embeddings": model.tied_embeddings,
+def sized(model_type, vocab, hidden, inner, layers, heads, kv_heads, head_dim, **more):
+    return {
+        "model_type": model_type,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
         "dtype": "bfloat16",
+        **more,
     }
+
+
+def described(config):
+    return read_model_config(Path("no such folder"), AutoConfig.for_model(**config), ModelOverrides())
+
+
+_TIED = {"tie_word_embeddings": True}
+_QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+
+QWEN3_0_6B = sized("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, **_TIED)
+QWEN3_30B_A3B = sized("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, **_QWEN3_EXPERTS)
+QWEN3_5_0_8B = sized("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, linear_num_value_heads=16, **_TIED)
+LLAMA_3_1_8B = sized("llama", 128256, 4096, 14336, 32, 32, 8, 128)
+SMOLLM2_135M = sized("llama", 49152, 576, 1536, 30, 9, 3, 64, **_TIED)
+GEMMA_2_2B = sized("gemma2", 256000, 2304, 9216, 26, 8, 4, 256)
+GEMMA_3_1B = sized("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512, **_TIED)
+GPT2 = {"model_type": "gpt2", "n_positions": 8192}
+
+# transformers' defaults are a published model's sizes. These turn on what the defaults leave out.
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_GEMMA4_SHARING = {"num_kv_shared_layers": 18, "use_double_wide_mlp": True}
+_NOT_BY_DEFAULT = {
+    "gemma4_text": _GEMMA4_EXPERTS | _GEMMA4_SHARING | {"attention_k_eq_v": True, "num_global_key_value_heads": 2},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16, "mamba_d_state": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "glm4_moe": {"head_dim": 128, "use_qk_norm": True},
+}
+
+
+def published(model_type):
+    return {"model_type": model_type} | _NOT_BY_DEFAULT.get(model_type, {})

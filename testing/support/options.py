@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from continuo import Engine
+from support.checkpoints import random_model
 from support.engines import largest_logprob_error, random_prompt
 
 GREEDY = {"temperature": 0, "max_tokens": 2, "ignore_eos": True, "logprobs": 5}
@@ -29,14 +30,10 @@ SIZES = {
 def small_model(model_type="llama", auto_class=AutoModelForCausalLM, **config):
     defaults = AutoConfig.for_model(model_type)
     sizes = {"num_key_value_heads": 2, "head_dim": 16, "moe_intermediate_size": 32}
-    sizes |= {"num_local_experts": 3, "num_experts_per_tok": 2}
-    sizes = {name: size for name, size in sizes.items() if hasattr(defaults, name)}
+    sizes |= {"num_local_experts": config.get("n_routed_experts", 3), "num_experts_per_tok": 2}
+    sizes = {name: size for name, size in sizes.items() if name in defaults.attribute_map or name in vars(defaults)}
     torch.manual_seed(0)
-    model = auto_class.from_config(AutoConfig.for_model(model_type, **SIZES | sizes | config))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model.eval()
+    return random_model(AutoConfig.for_model(model_type, **SIZES | sizes | config), auto_class)
 
 
 def saved(folder, model_type="llama", **config):

@@ -13,14 +13,13 @@ from continuo.managers.chat.marks import Marks
 from continuo.managers.chat.options import PromptOptions
 from continuo.managers.vocabulary import build_tokenizer
 
-_SIZES = ("hidden_size", "intermediate_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
 OPTIONS = PromptOptions(Marks(b"secret"), started=datetime(2001, 2, 3))
 
 
 def model_with(spec, tokenizer, max_model_len=4096):
     """Returns the description of a model that has this tokenizer, and no weights to speak of."""
     model_config = ModelConfig(
-        vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, **dict.fromkeys(_SIZES, 1)
+        vocab_size=spec.size, max_positions=max_model_len, norm_eps=0.0, hidden_size=1, layers=()
     )
     eos = tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
     return ModelDescription(model_config=model_config, tokenizer=spec, eos_token_ids=() if eos is None else (eos,))

@@ -30,3 +30,18 @@ def assert_routes_match(oracle, result, tie=1e-4):
     chosen = torch.from_numpy(ours.astype(np.int64))
     torch.testing.assert_close(logits.gather(2, chosen), best.values, atol=tie, rtol=0)
     return (chosen == best.indices).float().mean().item()
+
+
+@torch.no_grad()
+def chosen_experts(oracle, result):
+    """Returns what transformers' routers choose for a result's tokens, as [tokens, layers, experts in any order]."""
+    chosen = []
+
+    def keep(module, inputs, outputs):
+        chosen.append(next(output for output in outputs if output.dtype == torch.long))
+
+    for module in oracle.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(keep)
+    oracle(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]]))
+    return torch.stack(chosen, 1).numpy()

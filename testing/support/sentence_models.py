@@ -12,12 +12,20 @@ PAIR_TEMPLATE = (
     "{% for m in messages if m.role != 'system' %} [{{ m.role }}] {{ m.content }}{% endfor %}{{ mood }}</s>"
     "{% if add_generation_prompt %} the answer{% endif %}"
 )
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
+ENCODERS = {  # beside BERT and RoBERTa, with what each one's config needs
+    "mpnet": {"num_key_value_heads": None, "pad_token_id": 1},
+    "distilbert": {"hidden_dim": 100},
+    "modernbert": _WINDOWS | {"local_attention": 8, "head_dim": None, "cls_token_id": BOS, "sep_token_id": EOS},
+    "gemma3_text": _WINDOWS | {"sliding_window": 8, "use_bidirectional_attention": True},  # EmbeddingGemma
+}
 
 
 def base_checkpoint(folder, model_type, auto_class=AutoModel, single="<s> $A </s>", tokenizer=None, **config):
     """Saves a tiny model. `single` is the tokenizer's frame for one text, and `tokenizer` has its other keywords."""
     heads = {"num_key_value_heads": None if "bert" in model_type else 2, "head_dim": 12}
-    config = {"pad_token_id": 0, "num_labels": 1} | heads | config
+    config = {"pad_token_id": 0, "num_labels": 1} | heads | ENCODERS.get(model_type, {}) | config
+    config = {name: value for name, value in config.items() if (name, value) != ("head_dim", None)}
     make_checkpoint(folder, model_type, template=None, auto_class=auto_class, **config)
     backend = Tokenizer.from_str(byte_level_tokenizer().to_str())
     second = 1 if model_type == "bert" else 0

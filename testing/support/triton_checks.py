@@ -1,15 +1,16 @@
 """Checks each Triton kernel against its reference op. The suite interprets them, and gpu-check uses a GPU."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
 import torch
 import triton
 
+from continuo.configs.layers import Activation, Attention, Routing
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.configs.model import Activation, Attention
 from continuo.kernels.cuda.ops import TritonOps
-from continuo.kernels.ops import KVCache, Norm
+from continuo.kernels.ops import Convolution, KVCache, Norm, Recurrence
 from continuo.kernels.reference import ReferenceOps
 from continuo.kernels.sampling import NO_TOKEN
 from support.batches import (
@@ -20,12 +21,14 @@ from support.batches import (
     ints,
     make_batch,
     moved,
+    on_device,
     random_levels,
     random_mixture,
     random_rope,
     sample,
     shuffled_tables,
 )
+from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
 REFERENCE = ReferenceOps(torch.float32)
 
@@ -98,14 +101,14 @@ def activations(device, dtype):
         assert_near(ops.activate(x.to(device), activation), REFERENCE.activate(x.float(), activation), dtype)
 
 
-def routing(device, dtype):
-    ops = new_ops(device, dtype)
-    logits = (3 * torch.randn(4, 11)).to(dtype)
-    logits[1] = logits[1].round()  # ties
-    for renormalizes in (False, True):
-        ours = ops.topk_router(logits.to(device), 3, renormalizes).cpu()
-        torch.testing.assert_close(ours, REFERENCE.topk_router(logits.float(), 3, renormalizes))
-    assert ops.topk_router(logits.fill_(torch.nan).to(device), 3, True)[0, ::2].tolist() == [0, 1, 2]
+def tied_logits(device, dtype):
+    logits = (3 * torch.randn(4, 11)).round().to(dtype)
+    ours = new_ops(device, dtype).topk_router(logits.to(device), Routing(3)).cpu()
+    torch.testing.assert_close(ours, REFERENCE.topk_router(logits.float(), Routing(3)))
+
+
+def layer_check(device, dtype, check):
+    check(new_ops(device, dtype, processors=2), partial(assert_near, dtype=dtype, roundings=4))
 
 
 def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, inner=24, processors=1):
@@ -180,7 +183,7 @@ def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIX
     ops = new_ops(device, dtype, processors=kv_heads)
     qkv = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype)
     rope = random_rope(149, head_dim)
-    arguments = (rope, kv_heads, chunks, torch.rand(2 * head_dim) + 0.5 if normed else None, kind)
+    arguments = (rope, kv_heads, chunks, torch.rand(2, head_dim) + 0.5 if normed else None, kind)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
     assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
 
@@ -197,7 +200,9 @@ def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, hea
         keys, values = data[table].float().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
         expected.append((0.2 * query.view(-1, 2, head_dim)[:kv_heads] @ keys.mT).softmax(-1) @ values)
     for count in processors:
-        out = new_ops(device, dtype, processors=count).attention(qkv, KVCache(data, kv_heads, head_dim), batch, PLAIN)
+        out = new_ops(device, dtype, processors=count).attention(
+            qkv, 2 * kv_heads, KVCache(data, kv_heads, head_dim), batch, PLAIN
+        )
         assert_near(out, torch.stack(expected).flatten(1).cpu(), dtype)
 
 
@@ -211,20 +216,38 @@ def deterministic_attention(device, dtype):
 
 def padding_writes_nowhere(device, dtype):
     ops = new_ops(device, dtype)
-    rope = random_rope(32, 64).to(device)
+    rope = on_device(random_rope(32, 64), device)
     cache = ops.new_kv_cache(4, 1, 64)
     qkv = torch.randn(3, 5 * 64).to(device, dtype)
     batch = moved(make_batch([(1, 0, 1), (-1, 5, 6), (-1, 20, 21)], shuffled_tables(2, 32)), device)
     ops.rope_and_cache(qkv, rope, cache, batch)
     assert cache.data.count_nonzero() == 2 * 64
-    out = ops.attention(qkv, cache, batch, PLAIN)
+    out = ops.attention(qkv, 3, cache, batch, PLAIN)
     assert torch.equal(out[0], qkv[0, -64:].repeat(3))
     assert not out[1:].any()
 
 
+def padding_has_no_state(device, dtype):
+    ops = new_ops(device, dtype)
+    batch = make_batch([(1, 0, 1), (-1, 5, 6), (-1, 20, 21)], shuffled_tables(2, 32))
+    stale_slots = ints([-1, 0, -1, 1, 1, 1, 1, 1, 1]).view(3, 3)
+    batch = moved(dataclasses.replace(batch, state_slots=stale_slots), device)
+    x = torch.randn(3, 48).to(device, dtype)
+    convolution = on_device(Convolution(torch.randn(4, 48), None, "silu"), device)
+    recurrence = on_device(Recurrence(1, 16, 16, -torch.ones(1), torch.zeros(1), None), device)
+    for size, run in (
+        (4 * 48, partial(ops.convolve, x, convolution)),
+        (16 * 16, partial(ops.recur, x, x[:, :2].contiguous(), recurrence)),
+    ):
+        cache = ops.new_state_cache(2, size)
+        cache.data.fill_(torch.nan)
+        assert run(cache, batch).isfinite().all()
+        assert cache.data.isnan().all(1).tolist() == [False, True]
+
+
 def offsets_beyond_32_bits(device, dtype):
     ops = new_ops(device, dtype)
-    rope = random_rope(20, 64).to(device)
+    rope = on_device(random_rope(20, 64), device)
     qkv = torch.randn(20, 5 * 64).to(device, dtype)
     outputs = []
     for blocks in (2, 2**31 // (2 * BLOCK_SIZE * 64) + 2):
@@ -233,7 +256,7 @@ def offsets_beyond_32_bits(device, dtype):
         x = qkv.clone()
         ops.rope_and_cache(x, rope, cache, batch)
         assert torch.equal(cache.data[-1, 1, 0], qkv[:BLOCK_SIZE, -64:])
-        outputs.append(ops.attention(x, cache, batch, PLAIN))
+        outputs.append(ops.attention(x, 3, cache, batch, PLAIN))
     assert torch.equal(*outputs)
 
 
@@ -277,7 +300,7 @@ CHECKS = {
             gather_and_cap,
             norm,
             activations,
-            routing,
+            tied_logits,
             mixture,
             given_levels,
             linear,
@@ -285,10 +308,12 @@ CHECKS = {
             ragged_decoding,
             deterministic_attention,
             padding_writes_nowhere,
+            padding_has_no_state,
             offsets_beyond_32_bits,
             sampling,
         )
     },
+    **{name: partial(layer_check, check=check) for name, check in (LAYER_CHECKS | ATTENTION_CHECKS).items()},
     "attention_64": partial(attention, heads=6, kv_heads=2, head_dim=64),
     "attention_80": partial(attention, heads=1, kv_heads=1, head_dim=80, normed=True),
     "attention_128": partial(attention, heads=4, kv_heads=1, head_dim=128, normed=True),

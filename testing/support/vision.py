@@ -65,6 +65,9 @@ def largest_error(oracle, processor, messages, result):
     inputs = processor(text=text, images=images or None, add_special_tokens=False, return_tensors="pt")
     assert inputs.pop("input_ids")[0].tolist() == result.prompt_token_ids
     ids = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
-    logits = oracle(input_ids=ids, pixel_values=inputs.get("pixel_values"), logits_to_keep=len(result.token_ids)).logits
+    del inputs["attention_mask"]
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:  # the reply is text
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(result.token_ids) - 1))
+    logits = oracle(input_ids=ids, **inputs, logits_to_keep=len(result.token_ids), use_cache=False).logits
     steps = zip(result.logprobs, logits[0].float().log_softmax(-1), strict=True)
     return max(abs(entry.logprob - wanted[token].item()) for step, wanted in steps for token, entry in step.items())

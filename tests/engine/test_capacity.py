@@ -10,7 +10,7 @@ from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capac
 from continuo.engine.worker.platforms.resources import free_memory, usable_cores
 from continuo.managers.control_messages import DeviceAssignment
 from support.engines import inline, random_prompt
-from support.model_configs import GPT2, QWEN3_0_6B
+from support.model_configs import GPT2, QWEN3_0_6B, described
 
 MIB = 1 << 20
 
@@ -44,8 +44,9 @@ def test_sizes_that_cannot_be_had_are_errors(tiny, settings, message):
 def test_the_default_pool_on_a_cpu(monkeypatch, free, length, blocks, fitted):
     monkeypatch.setattr(cpu, "free_memory", lambda: free * MIB)
     settings = EngineSettings(model="m")
-    budget = cpu.CpuPlatform(settings, QWEN3_0_6B, DeviceAssignment()).kv_cache_budget(None)
-    capacity = fit_capacity(settings, wanted_capacity(settings, replace(GPT2, max_positions=length), 512), MIB, budget)
+    budget = cpu.CpuPlatform(settings, described(QWEN3_0_6B), DeviceAssignment()).kv_cache_budget(None)
+    wanted = wanted_capacity(settings, replace(described(GPT2), max_positions=length), 512)
+    capacity = fit_capacity(settings, wanted, [MIB], budget)
     assert capacity.num_blocks == blocks
     assert capacity.max_model_len == fitted
 

@@ -10,11 +10,13 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from continuo.engine.models.families import FAMILIES, WRAPPERS
 from continuo.engine.models.families.idefics3 import TOWER_KEYS
 from continuo.engine.models.families.keys import ROPE_PARAMETERS
 from support.checkpoints import edit_json
+from support.config_values import YARN, small_sizes, values_for
 from support.engines import largest_logprob_error, load_oracle, random_prompt
 from support.options import (
     GREEDY,
@@ -29,33 +31,13 @@ from support.options import (
 
 TABLES = {name: entry.keys for name, entry in (FAMILIES | WRAPPERS).items()}
 TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], TOWER_KEYS)
-YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
-# A value other than the default, for each key that the fast path takes. Every family is given those of the others too.
-VALUES = {
-    **{"hidden_act": "gelu", "hidden_activation": "silu", "activation_function": "gelu", "n_inner": 48},
-    **{"rms_norm_eps": 0.1, "layer_norm_eps": 0.1, "layer_norm_epsilon": 0.1, "type_vocab_size": 3},
-    **{"attention_bias": True, "mlp_bias": True, "head_dim": 8, "num_key_value_heads": 1},
-    **{"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1},
-    "layer_types": ["full_attention", "sliding_attention"],
-    **{"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "original_max_position_embeddings": 32},
-    **{"query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    **{"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5},
-    **{"num_local_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True},
-    **{"decoder_sparse_step": 2, "mlp_only_layers": [0], "router_jitter_noise": 0.5, "router_aux_loss_coef": 0.5},
-    **{"scale_attn_weights": False, "reorder_and_upcast_attn": True, "pretraining_tp": 2, "use_cache": False},
-    **dict.fromkeys(["attention_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_dropout"], 0.5),
-    **dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"], 0.5),
-    **{"summary_type": "mean", "summary_use_proj": False, "summary_activation": "tanh"},
-    **{"summary_proj_to_labels": False, "output_router_logits": True, "output_hidden_states": True},
-    **{"tie_word_embeddings": True, "chunk_size_feed_forward": 1, "problem_type": "regression"},
-    **{"id2label": {0: "a"}, "label2id": {"a": 0}},
-}
 TESTED_APART = {
     *SIZES,
     *("n_positions", "n_embd", "n_layer", "n_head", "num_experts"),  # other names of sizes
     *("transformers_version", "architectures", "dtype"),  # each save writes these
     "return_dict",  # it changes the type of the oracle's output
-    "add_cross_attention",
+    *("add_cross_attention", "time_step_limit", "use_bidirectional_attention"),
+    "mamba_d_head",  # it follows from the other sizes
 }
 
 
@@ -75,13 +57,16 @@ def test_every_key_of_transformers_has_a_fate(model_type):
     # One file holds a wrapper's classes and those of its parts.
     package = CONFIG_MAPPING[model_type].__module__
     known = {key for name, table in TABLES.items() if CONFIG_MAPPING[name].__module__ == package for key in table}
+    parts = (name for name in CONFIG_MAPPING_NAMES if name.startswith(model_type.removesuffix("_text")))
+    known |= {key for name in parts if name.endswith(("_vision", "_audio")) for key in declared(name)}
+    known |= {"num_attention_heads", "num_hidden_layers", "head_dim"}  # other names of those parts' sizes
     assert read_by_the_model(model_type) - known - {"get_text_config", "vocab_size"} == set()
 
 
 def test_every_rope_parameter_and_type_has_a_fate(tmp_path):
     assert set(RopeParameters.__annotations__) <= set(ROPE_PARAMETERS)
     folder = saved(tmp_path)
-    for kind in set(ROPE_INIT_FUNCTIONS) - {"linear", "dynamic", "llama3", "yarn", "longrope"}:
+    for kind in set(ROPE_INIT_FUNCTIONS) - {"linear", "dynamic", "llama3", "yarn", "longrope", "proportional"}:
         edit_json(folder / "config.json", rope_parameters={"rope_type": kind, "rope_theta": 50.0})
         with pytest.raises(ValueError, match=f"'{kind}' is not supported"):
             small_engine(folder)
@@ -90,15 +75,16 @@ def test_every_rope_parameter_and_type_has_a_fate(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_is_tried(family):
     refused = {name for name, fate in TABLES[family].items() if fate.kind == "refused"}
-    assert declared(family) - set(VALUES) - TESTED_APART - refused == set()
+    assert declared(family) - set(small_sizes(family) | values_for(family)) - TESTED_APART - refused == set()
 
 
 def assert_equals_transformers(folder, family, values):
-    values = copy.deepcopy(values)
-    if family == "gemma3_text" and "rope_parameters" in values:
-        values["rope_parameters"] = {"full_attention": values["rope_parameters"]}
+    values = copy.deepcopy(small_sizes(family) | values)
+    values = {name: value for name, value in values.items() if value is not None or name in declared(family)}
     aliases = {"head_dim", *CONFIG_MAPPING[family].attribute_map.values()}
-    model_values = {name: value for name, value in values.items() if name in declared(family) | aliases}
+    model_values = {
+        name: value for name, value in values.items() if name in declared(family) | aliases | set(small_sizes(family))
+    }
     is_encoder = FAMILIES[family].is_encoder
     model = small_model(family, AutoModel, **model_values) if is_encoder else small_model(family, **model_values)
     model.save_pretrained(folder)
@@ -118,21 +104,23 @@ def assert_equals_transformers(folder, family, values):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_keys_at_once_with_those_of_other_families(tmp_path, family):
-    assert_equals_transformers(tmp_path, family, VALUES)
+    assert_equals_transformers(tmp_path, family, values_for(family))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_key_alone(tmp_path, family):
-    for name in declared(family) & set(VALUES):
+    values = values_for(family)
+    for name in declared(family) & set(values):
         window = {"sliding_window": 7, "use_sliding_window": True} if name == "layer_types" else {}
-        assert_equals_transformers(tmp_path / name, family, {name: VALUES[name]} | window)
+        assert_equals_transformers(tmp_path / name, family, {name: values[name]} | window)
 
 
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("granitemoehybrid", small_sizes("granitemoehybrid") | {"time_step_limit": [0.0, 1e9]}),
         ("llama", {"rope_parameters": YARN | {"a_newer_parameter": 2}}),
     ],
 )
@@ -156,7 +144,7 @@ def test_a_key_that_a_newer_transformers_declares_is_not_passed_over(tmp_path, m
     [
         ("llama", {"is_encoder_decoder": True}),
         ("llama", {"transformers_weights": "other.safetensors"}),
-        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("gemma2", {"use_bidirectional_attention": True}),
         ("bert", {"position_embedding_type": "alibi"}),
         ("bert", {"is_decoder": True}),
         ("bert", {"is_causal": True}),

@@ -25,7 +25,7 @@ from continuo.managers.control_messages import DeviceAssignment
 from support.checkpoints import make_checkpoint
 from support.dry_runs import meta_worker, submit
 from support.engines import assert_drained, inline, random_prompt, stats
-from support.model_configs import LLAMA_3_1_8B, QWEN3_0_6B
+from support.model_configs import LLAMA_3_1_8B, QWEN3_0_6B, QWEN3_5_0_8B, described, published
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 GIB = 1 << 30
@@ -123,7 +123,12 @@ class NoBlockingUploads(TorchDispatchMode):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("capture", [None, cpu._capture_nothing])
-def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, capture, deterministic):
+@pytest.mark.parametrize(
+    "config",
+    [QWEN3_0_6B, QWEN3_5_0_8B, published("gpt_oss"), published("glm4_moe_lite")],
+    ids=lambda config: config["model_type"],
+)
+def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, capture, deterministic, config):
     events = []
 
     def start_download(samples):
@@ -137,7 +142,7 @@ def test_a_step_waits_only_for_one_copy_of_the_last_steps_results(monkeypatch, c
     monkeypatch.setattr(sampler, "start_download", start_download)
     monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: events.append(kernel.fn.__name__))
     monkeypatch.setattr(graphs.BucketedForward, "agrees_with_eager", lambda *_: True)  # it reads values, at start-up
-    worker = meta_worker(QWEN3_0_6B, deterministic, capture)
+    worker = meta_worker(described(config), deterministic, capture)
     submit(worker, range(3))
     worker.step()
     for step in range(20):  # across the end of a block, and past an admission with every option
@@ -168,11 +173,10 @@ def size_pool(gpu, working_gib, **values):
         gpu.free -= (15 + working_gib) * GIB
 
     settings = EngineSettings(model="m", **values)
-    platform = choice.choose_platform(settings, LLAMA_3_1_8B, DeviceAssignment())
-    platform.check_weights_fit(2 * LLAMA_3_1_8B.num_parameters)
-    return fit_capacity(
-        settings, wanted_capacity(settings, LLAMA_3_1_8B, 8192), GIB, platform.kv_cache_budget(largest_step)
-    )
+    llama = described(LLAMA_3_1_8B)
+    platform = choice.choose_platform(settings, llama, DeviceAssignment())
+    platform.check_weights_fit(2 * llama.num_parameters)
+    return fit_capacity(settings, wanted_capacity(settings, llama, 8192), [GIB], platform.kv_cache_budget(largest_step))
 
 
 def test_the_pool_is_what_the_profile_and_the_utilization_leave(gpu):

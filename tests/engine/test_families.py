@@ -1,23 +1,27 @@
-"""Each family, and models that run through transformers' own code, with transformers as the oracle."""
+"""Each family on the fast path, with transformers as the oracle."""
 
 import copy
 import dataclasses
 import importlib
-import logging
 import pkgutil
+import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from continuo.engine.models.families import FAMILIES, WRAPPERS
 from continuo.engine.worker import builder
+from continuo.kernels.ops import KVCache
 from continuo.kernels.reference import ReferenceOps
-from support.checkpoints import edit_json, make_checkpoint
+from support.checkpoints import make_adapter, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt, stats
 from support.families import CONFIGS
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
+
+
+def in_the_references_layout(cache):
+    return dataclasses.replace(cache, data=cache.data.permute(0, 3, 1, 2, 4)) if isinstance(cache, KVCache) else cache
 
 
 def prefill_on_the_reference(monkeypatch):
@@ -34,7 +38,7 @@ def prefill_on_the_reference(monkeypatch):
         def forward(batch, state):
             if batch.sizes[0] < 8:
                 return triton_forward(batch, state)
-            caches = [dataclasses.replace(cache, data=cache.data.permute(0, 3, 1, 2, 4)) for cache in state.caches]
+            caches = list(map(in_the_references_layout, state.caches))
             return reference.forward(batch, dataclasses.replace(state, caches=caches))
 
         loaded.model.forward = forward
@@ -77,18 +81,23 @@ def test_a_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
     assert largest_logprob_error(load_oracle(folder), result) < 1e-3
 
 
-def test_the_text_of_a_gemma_3_that_also_sees(tmp_path):
-    text = AutoConfig.from_pretrained(make_checkpoint(tmp_path, "gemma3_text", **CONFIGS["gemma3_text"]))
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model("gemma3", text_config=text.to_dict(), vision_config=vision, initializer_range=0.15)
-    oracle = AutoModelForImageTextToText.from_config(config).eval()
-    oracle.save_pretrained(tmp_path)
-    with inline(tmp_path, dtype="float32") as engine:
-        assert largest_logprob_error(oracle, engine.generate(random_prompt(200), GREEDY)[0]) < 1e-3
+@pytest.mark.parametrize(
+    "family", ["qwen3_next", "gemma4_text", "muse_glimmer_text", "deepseek_v3", "minimax_m2", "nemotron_h", "lfm2"]
+)
+def test_an_adapter_reaches_every_kind_of_layer(tmp_path, family):
+    folder = make_checkpoint(tmp_path / "base", family, **CONFIGS[family])
+    oracle = load_oracle(folder)
+    left_out = r"lm_head|kv_b_proj|vision|mixer\.out_proj|\.mlp\."  # PEFT refuses Mamba's, and takes an MLP for experts
+    linear = [name for name, module in oracle.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = "|".join(name for name in linear if not re.search(left_out, name))
+    adapter = make_adapter(tmp_path / "adapter", oracle, target_modules=targets)
+    with inline(folder, dtype="float32", lora_modules={"a": adapter}, kv_cache_tokens=1024) as engine:
+        (result,) = engine.generate(random_prompt(40), GREEDY | {"lora": "a"})
+    assert largest_logprob_error(oracle, result) < 1e-3
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-@pytest.mark.parametrize("family", ["granitemoe", "gemma2"])
+@pytest.mark.parametrize("family", ["granitemoe", "gemma2", "deepseek_v3"])
 def test_the_same_request_gets_the_same_answer(tmp_path, family, quantization):
     folder = make_checkpoint(tmp_path, family, torch.bfloat16, **CONFIGS[family])
     prompts = [random_prompt(length, length) for length in (3, 40, 150, 300)] * 2
@@ -99,63 +108,3 @@ def test_the_same_request_gets_the_same_answer(tmp_path, family, quantization):
     with inline(folder, quantization=quantization, **tight) as engine:
         assert answers(engine.generate(prompts, params)) == alone
         assert stats(engine).preemptions
-
-
-OTHERS = {
-    "gpt_neox": {"num_key_value_heads": None},
-    "opt": {"num_key_value_heads": None, "ffn_dim": 50, "word_embed_proj_dim": 72, "init_std": 0.15},
-    "cohere2": {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5},
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "nemotron": {},
-    "olmo2": {"sliding_window": 40},  # which it does not have
-    "llama": {"hidden_act": "relu"},
-}
-
-
-@pytest.mark.parametrize("model_type", OTHERS)
-def test_other_models_run_through_transformers(tmp_path, caplog, model_type):
-    folder = make_checkpoint(tmp_path, model_type, **OTHERS[model_type])
-    prompts = [random_prompt(5), random_prompt(300), random_prompt(310)]
-    oracle = load_oracle(folder)
-    with caplog.at_level(logging.INFO), inline(folder, dtype="float32", max_num_batched_tokens=100) as engine:
-        results = engine.generate(prompts, GREEDY)
-    assert max(largest_logprob_error(oracle, result) for result in results) < 1e-3
-    assert results[2].num_cached_tokens > 0
-    assert "the slower path" in caplog.text
-
-
-def test_the_slower_path_takes_other_settings_too(tiny):
-    settings = {"model_impl": "transformers", "quantization": "int8", "speculative_config": {"method": "ngram"}}
-    with inline(tiny, **settings) as engine:
-        (result,) = engine.generate([7, 8, 9] * 9, GREEDY | {"prompt_logprobs": 0})
-        assert engine.client.model_config.family is None
-    assert 0 < largest_logprob_error(load_oracle(tiny), result) < 0.3
-    assert len(result.prompt_logprobs) == 27
-
-
-@pytest.mark.parametrize(
-    ("model_type", "config", "message"),
-    [
-        ("mamba", {}, "MambaForCausalLM is not supported"),
-        ("bloom", {}, "BloomForCausalLM is not supported"),
-        (
-            "gpt_oss",
-            {"num_local_experts": 2, "num_experts_per_tok": 1},
-            "GptOssForCausalLM cannot .* needs attention sinks",
-        ),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "Lfm2ForCausalLM is not supported: .*'conv'"),
-    ],
-)
-def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, config, message):
-    with pytest.raises(ValueError, match=message):
-        inline(make_checkpoint(tmp_path, model_type, **config))
-
-
-def test_a_model_that_mixes_tokens_in_secret_is_refused(tiny_copy, monkeypatch):
-    from transformers.models.llama.modeling_llama import LlamaMLP
-
-    forward = LlamaMLP.forward
-    monkeypatch.setattr(LlamaMLP, "forward", lambda module, x: forward(module, x.cumsum(1)))
-    edit_json(tiny_copy / "config.json", hidden_act="relu")
-    with pytest.raises(ValueError, match="LlamaForCausalLM cannot run on a paged cache: its tokens affect"):
-        inline(tiny_copy)

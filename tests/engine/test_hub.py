@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
@@ -83,6 +84,22 @@ def test_only_the_files_in_use_are_downloaded_and_they_answer_as_the_folder_does
         assert fetched.client.content_digests() == local.client.content_digests()
     assert sorted(hub.downloads) == sorted(path.name for path in tiny.iterdir())
     assert not scan_cache_dir(tmp_path / "hub").warnings
+
+
+@pytest.mark.filterwarnings("ignore:Not enough free disk space")
+def test_a_model_that_cannot_fit_is_refused_before_its_download(hub, tiny_copy, monkeypatch):
+    hub.publish(REPO, tiny_copy)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(ValueError, match=r"has 0\.00 GiB to download, and only 0\.00 GiB is free in"):
+        inline(REPO)
+    sizes = {"hidden_size": 12288, "intermediate_size": 2**19, "num_hidden_layers": 256, "dtype": "bfloat16"}
+    edit_json(tiny_copy / "config.json", **sizes)
+    hub.publish(REPO, tiny_copy)
+    with pytest.raises(
+        ValueError, match=r"need 921\d\.\d+ GiB, and only [\d.]+ GiB of memory .* int4 they need 2\d{3}\."
+    ):
+        inline(REPO)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 def test_a_draft_needs_no_tokenizer_and_a_refused_model_no_weights(hub, tiny, tiny_copy):

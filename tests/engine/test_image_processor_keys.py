@@ -1,6 +1,7 @@
 """Every key of the image processor's config has a fate."""
 
 import json
+import re
 
 import pytest
 from transformers import AutoModelForImageTextToText, Idefics3Processor
@@ -8,7 +9,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.models.smolvlm.processing_smolvlm import SmolVLMProcessor
 
-from continuo.engine.checkpoint.vision import IMAGE_PROCESSOR, PROCESSOR
+from continuo.engine.checkpoint.vision.idefics3 import IDEFICS3
 from support.checkpoints import edit_json
 from support.engines import inline
 from support.options import GREEDY, parameter_names
@@ -30,9 +31,9 @@ def save_processor(model, **changes):
 
 def test_every_key_of_transformers_has_a_fate():
     for kind in (Idefics3ImageProcessorPil, SmolVLMImageProcessorPil):
-        assert {*kind.valid_kwargs.__annotations__, *kind().to_dict()} - set(IMAGE_PROCESSOR) == set()
+        assert {*kind.valid_kwargs.__annotations__, *kind().to_dict()} - set(IDEFICS3.image_keys) == set()
     for kind in (Idefics3Processor, SmolVLMProcessor):
-        assert parameter_names(kind.__init__) - set(PROCESSOR) == {"tokenizer"}
+        assert parameter_names(kind.__init__) - set(IDEFICS3.keys) == {"tokenizer"}
 
 
 @pytest.mark.parametrize(
@@ -54,15 +55,23 @@ def test_the_pixels_are_the_processors(model, changes):
     assert largest_error(oracle, processor, chat, result) < 1e-3
 
 
-def test_what_cannot_be_honoured_is_refused_by_name(model):
+def refusal_of_an_image(folder):
+    """The model still serves text."""
+    with inline(folder, kv_cache_tokens=1024) as engine:
+        assert engine.generate("Hi", GREEDY)[0].token_ids
+        with pytest.raises(ValueError, match="takes only text") as refusal:
+            engine.chat(ask(picture(9, 9)), GREEDY)
+    return str(refusal.value)
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(model, caplog):
     path = model[0] / "processor_config.json"
     cases = {"size": {"height": 64, "width": 64}, "image_processor_type": "CLIPImageProcessor", "do_mirror": True}
     for name, value in cases.items():
         save_processor(model)
         edit_json(path, image_processor=json.loads(path.read_text())["image_processor"] | {name: value})
-        with pytest.raises(ValueError, match=f"{name} (is not supported|must have)"):
-            inline(model[0])
+        assert re.search(f"{name} (is not supported|must have)", refusal_of_an_image(model[0]))
     save_processor(model)
     edit_json(path, image_seq_len=9)
-    with pytest.raises(ValueError, match="image_seq_len is 9"):
-        inline(model[0])
+    assert "image_seq_len is 9" in refusal_of_an_image(model[0])
+    assert "image_seq_len is 9" in caplog.text

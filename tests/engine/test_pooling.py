@@ -14,10 +14,11 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from continuo import AsyncEngine, Engine
+from continuo.engine.models.families import FAMILIES
 from continuo.entrypoints.cli.main import main
 from support.checkpoints import CORPUS, EOS, byte_level_tokenizer, edit_json
 from support.engines import assert_drained, children, inline, random_prompt
-from support.sentence_models import base_checkpoint, vectors
+from support.sentence_models import ENCODERS, base_checkpoint, vectors
 from support.servers import serving
 
 TEXTS = ["a", *CORPUS[:3], " ".join(CORPUS * 2)]
@@ -40,7 +41,8 @@ def bert(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("model_type", "mode"),
-    [("bert", "cls"), ("roberta", "max"), ("xlm-roberta", ("mean", "cls")), ("qwen3", "lasttoken"), ("qwen3", "mean")],
+    [("bert", "cls"), ("roberta", "max"), ("xlm-roberta", ("mean", "cls")), ("qwen3", "lasttoken"), ("qwen3", "mean")]
+    + [(model_type, "mean") for model_type in ENCODERS],
     ids=str,
 )
 def test_embeddings_match_and_have_the_same_bits_in_any_batch(tmp_path, model_type, mode):
@@ -54,12 +56,20 @@ def test_embeddings_match_and_have_the_same_bits_in_any_batch(tmp_path, model_ty
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_triton_kernels(bert):
-    with inline(bert[0], dtype="float32", kernels="triton", enforce_eager=True, kv_cache_tokens=1024) as engine:
-        np.testing.assert_allclose(vectors(engine.embed(["a", "the fox"])), bert[1].encode(["a", "the fox"]), atol=1e-4)
+@pytest.mark.parametrize("model_type", ["bert", *ENCODERS])
+def test_the_triton_kernels(tmp_path, model_type):
+    folder, oracle = embedder(tmp_path, model_type, "mean", dense=True)
+    texts = ["a", "the quick brown fox jumps over the lazy dog"]  # longer than the windows
+    with inline(folder, dtype="float32", kernels="triton", enforce_eager=True, kv_cache_tokens=1024) as engine:
+        np.testing.assert_allclose(vectors(engine.embed(texts)), oracle.encode(texts), atol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "qwen3"])
+def test_every_encoder_has_a_row():
+    encoders = {name for name, family in FAMILIES.items() if family.is_encoder}
+    assert encoders <= {"bert", "roberta", "xlm-roberta", *ENCODERS}
+
+
+@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "modernbert", "qwen3"])
 def test_reranking_matches(tmp_path, model_type):
     folder = base_checkpoint(tmp_path, model_type, AutoModelForSequenceClassification)
     pairs = [(QUERY, text) for text in TEXTS]
@@ -169,3 +179,13 @@ def test_the_real_minilm_models():
     assert [ranking.relevance_score for ranking in ranked] == pytest.approx(
         expected[[ranking.index for ranking in ranked]], abs=0.01
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"])
+def test_a_real_encoder(name):
+    texts = [*TEXTS, "Foxes sleep in dens, or in the shade of a tree. " * 30]  # longer than ModernBERT's window
+    expected = SentenceTransformer(name, device="cpu").encode(texts, normalize_embeddings=True)
+    with inline(name) as engine:
+        ours = vectors(engine.embed(texts, truncate_prompt_tokens=-1))
+    assert (ours * expected).sum(1).min() >= 0.9999

@@ -7,7 +7,7 @@ from continuo import Engine
 from support.checkpoints import make_checkpoint
 from support.engines import children, inline, load_oracle, random_prompt, stats, wait_until
 from support.families import CONFIGS
-from support.routes import assert_routes_match
+from support.routes import assert_routes_match, chosen_experts
 
 ASKS = {"return_routed_experts": True, "max_tokens": 30, "seed": 1, "ignore_eos": True}
 ON = {"enable_return_routed_experts": True, "dtype": "float32"}
@@ -41,6 +41,19 @@ def test_they_are_those_of_transformers_and_change_no_answer(tmp_path, family):
         assert_routes_match(load_oracle(model), result)
         assert result.logprobs == other.logprobs
         assert other.routed_experts is None
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", "gemma4_text", "gpt_oss", "deepseek_v3", "minimax_m2", "nemotron_h", "granitemoehybrid", "lfm2_moe"],
+)
+def test_every_kind_of_router_reports_its_choices_also_from_the_cache(tmp_path, family):
+    model = make_checkpoint(tmp_path, family, **CONFIGS[family])
+    with inline(model, **ON) as engine:
+        cold, warm = (engine.generate(PROMPTS[2], ASKS)[0] for _ in range(2))
+    assert warm.num_cached_tokens
+    assert_same([warm], [cold])
+    np.testing.assert_array_equal(np.sort(cold.routed_experts), np.sort(chosen_experts(load_oracle(model), cold)))
 
 
 @pytest.mark.parametrize(

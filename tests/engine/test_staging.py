@@ -12,9 +12,9 @@ from continuo.configs.model_files import ModelFiles
 from continuo.configs.pins import PinnedFolder
 from continuo.engine.pinning.pins import Pins
 from continuo.engine.weights.staging import WeightStore
-from support.model_configs import SMOLLM2_135M
+from support.model_configs import SMOLLM2_135M, described
 
-BASE = ModelFiles(SMOLLM2_135M, b"/base", pinned=PinnedFolder(b"/base", ()))
+BASE = ModelFiles(described(SMOLLM2_135M), b"/base", pinned=PinnedFolder(b"/base", ()))
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 

@@ -39,6 +39,9 @@ def everything(engine, rank=0):
     ("family", "size", "settings"),
     [
         *((family, 2, {}) for family in ("qwen2", "gemma3_text", "phi3", "gpt2", "granitemoe", "qwen3_moe")),
+        *((family, 2, {}) for family in ("qwen3_next", "qwen3_5_text", "nemotron_h", "granitemoehybrid", "lfm2_moe")),
+        *((family, 2, {}) for family in ("gemma4_text", "gpt_oss", "deepseek_v3", "muse_glimmer_text")),
+        ("minimax_m2", 6, {}),
         ("llama", 6, {"max_num_batched_tokens": 32}),  # more ranks than KV heads, and an MLP that 6 does not divide
         ("mixtral", 2, {"quantization": "int4", "speculative_config": {"method": "ngram"}, "async_scheduling": True}),
         ("mistral", 4, {"tensor_parallel_size": 2, "quantization": "int8"}),

@@ -68,7 +68,8 @@ def test_an_adapter_reaches_the_tower_too(model, tmp_path):
 @given(st.integers(4, 200), st.integers(4, 200), st.sampled_from([0, 32, 75, 128]), st.booleans())
 def test_tiles_equal_the_processors(model, vision_engine, width, height, edge, splits):
     image = picture(width, height)
-    vision = replace(vision_engine.client.model_config.vision, longest_edge=edge, splits=splits)
+    vision = vision_engine.client.model_config.vision
+    vision = replace(vision, design=replace(vision.design, longest_edge=edge, splits=splits))
     options = {"size": {"longest_edge": edge or 1}, "do_resize": bool(edge), "do_image_splitting": splits}
     expected = model.processor.image_processor([image], do_rescale=False, do_normalize=False, **options)[
         "pixel_values"

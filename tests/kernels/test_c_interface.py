@@ -12,6 +12,9 @@ SHARED = [
     interface.MatrixArgs,
     interface.CacheArgs,
     interface.ActivationArgs,
+    interface.RoutingArgs,
+    interface.RopeArgs,
+    interface.Attention,
     interface.Batch,
     interface.SamplingTables,
 ]

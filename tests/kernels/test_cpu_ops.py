@@ -1,10 +1,12 @@
 """Each native op against the reference, on every instruction set that this processor has."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from continuo.configs.model import Activation, Attention
+from continuo.configs.layers import Activation, Attention, Routing
 from continuo.kernels.cpu.library import supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Norm
@@ -21,6 +23,7 @@ from support.batches import (
     shuffled_tables,
 )
 from support.cpu_checks import FORMATS, check_linear, unpacked
+from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
 REFERENCE = ReferenceOps(torch.float32)
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -133,11 +136,22 @@ def test_gather_rows_and_soft_cap(ops):
     assert ops.soft_cap(x.fill_(torch.nan), 30.0).isnan().all()
 
 
-@pytest.mark.parametrize("renormalizes", [False, True])
-def test_route(ops, renormalizes):
-    logits = torch.cat([torch.randn(20, 11) * 3, torch.randn(20, 11).round()])
-    assert_close(ops.topk_router(logits, 3, renormalizes), REFERENCE.topk_router(logits, 3, renormalizes))
-    assert ops.topk_router(logits.fill_(torch.nan), 3, renormalizes)[0, ::2].tolist() == [0, 1, 2]
+def test_tied_logits_go_to_the_first_experts(ops):
+    logits = torch.randn(20, 11).round()
+    assert_close(ops.topk_router(logits, Routing(3)), REFERENCE.topk_router(logits, Routing(3)))
+
+
+@pytest.mark.parametrize("name", LAYER_CHECKS)
+def test_a_layers_op_matches_the_reference(ops, name):
+    LAYER_CHECKS[name](ops, partial(assert_close, atol=2e-5, rtol=1e-5))
+
+
+@pytest.mark.parametrize(("cache_dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2)])
+@pytest.mark.parametrize("name", ATTENTION_CHECKS)
+def test_a_kind_of_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, name, cache_dtype, tolerance):
+    compare = partial(assert_close, atol=tolerance, rtol=1e-5)  # the reference's cache is not rounded
+    chunked, run_whole = ATTENTION_CHECKS[name](CpuOps(cache_dtype, 2, isa), compare)
+    assert torch.equal(chunked, run_whole())
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
@@ -206,7 +220,7 @@ def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype
 def test_a_16_bit_cache_has_float16s_precision_at_any_magnitude(isa, magnitude):
     values = (1 + torch.rand(1, 1, 256)) * torch.logspace(-12, 0, 256) * magnitude
     qkv = torch.cat([torch.zeros(1, 1, 512), values], 2)
-    rope = torch.ones(1, 256)
+    rope = random_rope(1, 256)
     stored = attend(CpuOps(torch.float16, 1, isa), qkv, rope, 1, [[(0, 0, 1)]])
     assert torch.equal(stored, rounded_like_the_cache(values[0]))
     within_eight_decades = slice(86, None)

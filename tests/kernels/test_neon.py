@@ -1,5 +1,7 @@
 """The NEON build, cross-compiled and run under qemu-user. Emulation is slow, so the shapes are small."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +13,7 @@ from support.batches import attend, random_rope, sample
 from support.checkpoints import make_checkpoint
 from support.cpu_checks import FORMATS, check_linear
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt
+from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
 pytestmark = pytest.mark.skipif(not emulated.IS_AVAILABLE, reason="needs g++-aarch64-linux-gnu and qemu-user")
 
@@ -47,6 +50,12 @@ def test_attention(cache_dtype):
     ours = attend(CpuOps(cache_dtype, 2, "neon"), qkv, rope, 1, whole)
     assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, 1, whole), atol=2e-5, rtol=1e-5)
     assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, "neon"), qkv, rope, 1, chunked))
+
+
+@pytest.mark.parametrize("name", ["latent_attention", "convolution", "delta_rule", "mamba2", "linear_by_head"])
+def test_a_layers_op(name):
+    check = (LAYER_CHECKS | ATTENTION_CHECKS)[name]
+    check(CpuOps(torch.float32, 2, "neon"), partial(assert_close, atol=2e-5, rtol=1e-5))
 
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"top_k": 40, "top_p": 0.9}, {"repetition_penalty": 2.0}])

@@ -18,6 +18,7 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program ma
 KERNELS = {"activate", "adjust", "attend", "embed", "linear", "merge_pieces", "norm", "pick", "rope_and_cache"}
 KERNELS |= {"add_choices", "gather_rows", "group_pairs", "topk_router", "soft_cap"}
 KERNELS |= {"add_splits", "attend_in_shares", "quantized_embed", "quantized_linear"}
+KERNELS |= {"add", "causal_conv", "gate", "linear_attention"}
 PRODUCTS = {"attend", "attend_in_shares", "linear", "quantized_linear"}
 
 
@@ -30,7 +31,12 @@ def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("chips", "flags"), [([90], []), pytest.param([80, 90], ["--every-tile"], marks=pytest.mark.slow)], ids=str
+    ("chips", "flags"),
+    [
+        ([90], []),
+        *(pytest.param([80, 90], [flag], marks=pytest.mark.slow) for flag in ("--every-tile", "--every-family")),
+    ],
+    ids=str,
 )
 def test_every_kernel_compiles_in_bf16_at_real_shapes(chips, flags):
     def compile_for(chip):

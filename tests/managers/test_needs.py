@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 from continuo.configs.errors import AsleepError, EngineError, InvalidRequestError
 from continuo.configs.model import Vision
 from continuo.configs.tokenizer import TokenizerSpec
+from continuo.configs.vision import Idefics3Design
 from continuo.engine.client.input_processor import run_blocking
 from continuo.engine.orchestrator.grammar_check import InProcessGrammarChecker
 from continuo.managers.chat.conversation import Conversation
-from continuo.managers.chat.tiling import IMAGE_TOKEN, IMAGE_TOKENS
 from continuo.managers.collector import OutputCollector
 from continuo.managers.messages import ASLEEP, Finish, TextPiece
 from continuo.managers.needs import CheckGrammar, ImageFile, ReadClock, ReadImage
@@ -25,6 +25,7 @@ from support.checkpoints import byte_level_tokenizer
 from support.prompting import OPTIONS, function_tool, input_processor, model_with, user
 
 LIMIT = 4096
+IMAGE_TOKEN = "<image>"
 NOW = datetime(2030, 4, 5)
 TEMPLATE = "{{ strftime_now('%d %b %Y') }} {% for m in messages %}{{ m.content }}{% endfor %}"
 # Only a search by trial finds that this pattern cannot be enforced.
@@ -35,7 +36,7 @@ FORCED_CALL = Conversation([user("Hi")], tools=[ODD_TOOL], tool_choice="required
 @pytest.fixture(scope="module")
 def tokenizer():
     tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
-    tokenizer.add_special_tokens(list(IMAGE_TOKENS))
+    tokenizer.add_special_tokens([IMAGE_TOKEN, "<fake_token_around_image>", "<global-img>"])
     return tokenizer
 
 
@@ -44,7 +45,8 @@ def model(tokenizer):
     """A model in which every image takes 1,600 tokens."""
     sizes = {"serialized": tokenizer.to_str(), "size": tokenizer.get_vocab_size()}
     model = model_with(TokenizerSpec(**sizes, chat_template=TEMPLATE, special_tokens={"eos_token": "</s>"}), tokenizer)
-    tiling = {"tile_size": 40, "patch_size": 1, "merged": 1, "longest_edge": 0, "splits": False, "resample": 0}
+    design = Idefics3Design(tile_size=40, longest_edge=0, splits=False)
+    tiling = {"design": design, "patch_size": 1, "merged": 1, "resample": 0}
     vision = Vision(
         tower=model.model_config, mean=(), deviation=(), token_id=tokenizer.token_to_id(IMAGE_TOKEN), **tiling
     )

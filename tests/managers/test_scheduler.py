@@ -1,103 +1,14 @@
 """The scheduler against a fake runner, which checks what every KV slot holds."""
 
-from collections import defaultdict
-
 import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from continuo.configs.limits import blocks_for
-from continuo.managers.messages import Choice, Request, Sampling
-from continuo.managers.scheduler.scheduler import Scheduler
-from continuo.managers.scheduler.sequence import full_block_hashes
-from continuo.managers.speculation.speculator import Speculator
-from support.fake_runner import STOP, FakeRunner, next_token, plain_worker
-
-
-def expected_output(request, choice):
-    tokens = list(request.prompt_token_ids)
-    for _ in range(request.sampling.max_tokens):
-        tokens.append(next_token(tokens, request.sampling.seed, choice.index))
-        if tokens[-1] in request.sampling.stop_token_ids:
-            break
-    return tokens[len(request.prompt_token_ids) :]
-
-
-class Guesser:
-    """Drafts the right token, except at every `period`th position."""
-
-    token_cost = 0.0
-
-    def __init__(self, period):
-        self.period = period
-
-    def can_propose(self, sequence):
-        return len(sequence.token_ids) % 7 > 0
-
-    def num_unprocessed_tokens(self, sequence):
-        return 0
-
-    def propose(self, wanted):
-        return [self.guess(sequence, count) for sequence, count in wanted]
-
-    def guess(self, sequence, count):
-        tokens = sequence.token_ids.tolist()
-        for _ in range(count):
-            right = next_token(tokens, sequence.sampling.seed, sequence.choice_index)
-            tokens.append(right + 1 if len(tokens) % self.period == 0 else right)
-        return tokens[-count:]
-
-
-class Harness:
-    def __init__(self, num_blocks=64, max_num_seqs=8, budget=256, caching=True, overlap=False, wrong_every=None):
-        self.scheduler = Scheduler(num_blocks, max_num_seqs, budget, caching)
-        self.runner = FakeRunner(max_num_seqs, budget)
-        speculator = None
-        max_samples = 2 * max_num_seqs
-        if wrong_every:
-            speculator = Speculator(self.scheduler, Guesser(wrong_every), 20, min(budget, 40), budget)
-            max_samples += 40
-        self.worker = plain_worker(self.scheduler, self.runner, overlap, speculator, max_samples)
-        self.outputs = defaultdict(list)
-        self.finishes = {}
-        self.cached = defaultdict(int)
-        self.stats = None
-        self.next_id = 0
-
-    def add(self, prompt, max_tokens=4, n=1, stop=(), **fields):
-        choices = [Choice(self.next_id + i, i) for i in range(n)]
-        self.next_id += n
-        sampling = Sampling(seed=7, max_tokens=max_tokens, stop_token_ids=stop)
-        request = Request(prompt_token_ids=list(prompt), choices=choices, sampling=sampling, **fields)
-        self.scheduler.add(request)
-        return request
-
-    def step(self):
-        if report := self.worker.step():
-            for sequence_id, token_id in zip(report.sequence_ids, report.token_ids, strict=True):
-                assert sequence_id not in self.finishes
-                self.outputs[sequence_id].append(token_id)
-            assert not report.finishes.keys() & self.finishes.keys()
-            self.finishes |= report.finishes
-            self.cached |= report.cached_tokens
-            self.stats = report.stats
-
-    def finish(self):
-        for _ in range(20_000):
-            self.step()
-            if not self.scheduler.has_work:
-                assert self.stats.running == 0
-                assert self.stats.waiting == 0
-                assert self.stats.blocks_in_use == 0
-                return
-        pytest.fail("the scheduler makes no progress")
-
-    def hit(self, prompt, **fields):
-        request = self.add(prompt, max_tokens=1, **fields)
-        self.finish()
-        return self.cached[request.choices[0].sequence_id]
-
+from continuo.managers.messages import Choice
+from support.fake_runner import STOP
+from support.scheduling import STATE, Harness, expected_output, hashes_of, window
 
 LONGEST = 96
 new_requests = st.fixed_dictionaries(
@@ -128,11 +39,29 @@ new_requests = st.fixed_dictionaries(
     caching=st.booleans(),
     overlap=st.booleans(),
     wrong_every=st.sampled_from([None, None, 1, 3, 11, 1000]),
+    window_size=st.sampled_from([None, None, 2, 17, 40]),
+    spare_window_blocks=st.sampled_from([0, 1, 20]),
+    num_states=st.sampled_from([None, None, 4, 6, 30]),
 )
 def test_every_mix_gives_the_same_tokens_and_leaks_nothing(
-    events, spare_blocks, max_num_seqs, budget, caching, overlap, wrong_every
+    events,
+    spare_blocks,
+    max_num_seqs,
+    budget,
+    caching,
+    overlap,
+    wrong_every,
+    window_size,
+    spare_window_blocks,
+    num_states,
 ):
-    harness = Harness(blocks_for(LONGEST) + spare_blocks, max_num_seqs, budget, caching, overlap, wrong_every)
+    groups = {}
+    if window_size:
+        least = min(blocks_for(window_size) + 2 + 2 * blocks_for(budget), blocks_for(LONGEST))
+        groups[window(window_size)] = least + spare_window_blocks
+    if num_states:
+        groups[STATE] = num_states
+    harness = Harness(blocks_for(LONGEST) + spare_blocks, max_num_seqs, budget, caching, overlap, wrong_every, groups)
     requests = []
     aborted = set()
     for fields, steps, victim in events:
@@ -255,17 +184,12 @@ def test_a_request_resumes_from_its_earlier_output():
     assert resumed.outputs[0] == whole.outputs[0][5:]
 
 
-def hashes_of(prompt):
-    request = Request(prompt_token_ids=list(prompt), choices=[], sampling=Sampling(seed=0, max_tokens=1))
-    return full_block_hashes(request, Choice(0), short_length=0)
-
-
 def test_blocks_pinned_for_an_export_are_not_evicted():
     harness = Harness(num_blocks=6)
     kv_cache = harness.scheduler.kv_cache
     harness.hit(range(33))
     pinned = kv_cache.pin_cached(hashes_of(range(64)))
-    assert len(pinned) == 2
+    assert len(pinned[0]) == 2
     for first in range(100, 103):
         harness.add([first] * 60, max_tokens=1)
         harness.step()
@@ -279,15 +203,15 @@ def test_imported_blocks_are_matched_only_once_they_are_filled():
     hashes = hashes_of(range(48))
     abandoned = kv_cache.allocate_for_import(hashes, keep_free=0)
     kv_cache.unpin(abandoned.blocks)
-    assert kv_cache.pin_cached(hashes) == []
+    assert kv_cache.pin_cached(hashes) == [[]]
     filled = kv_cache.allocate_for_import(hashes[:2], keep_free=0)
     kv_cache.cache_imported(filled.blocks, hashes[:2])
     longer = kv_cache.allocate_for_import(hashes, keep_free=0)
-    assert longer.num_cached == 2
-    assert longer.blocks[:2] == filled.blocks
+    assert longer.num_cached == [2]
+    assert longer.blocks[0][:2] == filled.blocks[0]
     kv_cache.unpin(filled.blocks)
     kv_cache.unpin(longer.blocks)
-    assert kv_cache.num_free_blocks == kv_cache.num_blocks
+    assert kv_cache.num_blocks_in_use == 0
 
 
 def test_an_import_preempts_only_less_urgent_sequences_and_does_not_pass_waiting_ones():
@@ -297,7 +221,7 @@ def test_an_import_preempts_only_less_urgent_sequences_and_does_not_pass_waiting
     harness.step()
     assert scheduler.admit_import(hashes_of(range(32)), priority=0) is None  # it would leave no block to grow by
     assert scheduler.stats().preemptions == 0
-    assert len(scheduler.admit_import(hashes_of(range(32)), priority=-1).blocks) == 2
+    assert len(scheduler.admit_import(hashes_of(range(32)), priority=-1).blocks[0]) == 2
     assert scheduler.stats().preemptions == 1
     assert scheduler.admit_import(hashes_of(range(50, 66)), priority=0) is None
     assert scheduler.admit_import(hashes_of(range(50, 66)), priority=-1) is not None

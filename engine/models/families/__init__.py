@@ -9,15 +9,10 @@ import importlib
 from continuo.engine.models.families.base import Family, Wrapper
 
 _FILES = (
-    "llama",
-    "mistral",
-    "qwen",
-    "gemma",
-    "phi3",
-    "granite",
-    "gpt2",
-    "bert",
-    "idefics3",
+    *("llama", "mistral", "smollm3", "phi3", "granite", "gpt2", "gpt_oss"),
+    *("qwen", "qwen3_vl", "qwen3_5", "gemma", "gemma4", "muse"),
+    *("deepseek", "glm", "minimax", "nemotron", "lfm2"),
+    *("bert", "distilbert", "modernbert", "idefics3"),
 )
 
 _REGISTERED: dict[str, Family | Wrapper] = {

@@ -3,8 +3,10 @@
 from typing import Any
 
 from continuo.configs.fates import no_effect, refused
-from continuo.engine.models.families.base import ALL_BIASES, Family, Fields, WeightNames, activation
+from continuo.engine.models.families import specs
+from continuo.engine.models.families.base import Family, Fields
 from continuo.engine.models.families.keys import EVERY_MODEL, NO_ENCODER, SAME_VALUES, SIZES, TRAINING_ONLY, honoured
+from continuo.engine.models.families.names import MLPNames, WeightNames
 
 _OTHER_HEAD = no_effect("only the multiple-choice head reads it")
 _KEYS = {
@@ -22,28 +24,24 @@ _KEYS = {
 
 _NAMES = WeightNames(
     roots=("transformer.", ""),
-    layers="h",
+    layers=("h",),
     embedding="wte",
     positions="wpe",
     outer_norm="ln_f",
-    attention_norm="ln_1",
+    mixer_norm="ln_1",
     qkv=("attn.c_attn",),
     attention_out="attn.c_proj",
-    mlp_norm="ln_2",
-    mlp_in=("mlp.c_fc",),
-    mlp_out="mlp.c_proj",
+    ffn_norm="ln_2",
+    mlp=MLPNames(("mlp.c_fc",), "mlp.c_proj"),
     norm="layer",
     is_transposed=True,
 )
 
 
 def _fields(config: Any) -> Fields:
-    return ALL_BIASES | {
-        "intermediate_size": config.n_inner or 4 * config.hidden_size,
-        "norm_eps": config.layer_norm_epsilon,
-        "activation": activation(config.activation_function, is_gated=False),
-        "attention_scale": None if config.scale_attn_weights else 1.0,
-    }
+    scale = None if config.scale_attn_weights else 1.0
+    layers = specs.biased_layers(config, config.n_inner or 4 * config.hidden_size, config.activation_function, scale)
+    return {"layers": layers, "norm_eps": config.layer_norm_epsilon}
 
 
 FAMILIES = {"gpt2": Family("GPT2", _KEYS, _fields, _NAMES)}

@@ -1,36 +1,41 @@
 """Llama. Most other decoders are described by how they differ from it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from continuo.engine.models.families.base import Family, Fields, WeightNames, activation
+from continuo.configs.layers import (
+    FeedForwardSpec,
+    MixerSpec,
+)
+from continuo.engine.models.families import specs
+from continuo.engine.models.families.base import Family, Fields
 from continuo.engine.models.families.keys import LLAMA_LIKE, SAME_VALUES, honoured
+from continuo.engine.models.families.names import WeightNames, gated_mlp_names
 
 _KEYS = LLAMA_LIKE | honoured("attention_bias", "mlp_bias") | {"pretraining_tp": SAME_VALUES}
 
 LLAMA_NAMES = WeightNames(
-    roots=("model.", "", "model.text_model.", "model.language_model.", "language_model.model."),
-    layers="layers",
+    roots=("model.", "", "model.text_model.", "model.language_model.", "language_model.model.", "language_model."),
+    layers=("layers",),
     embedding="embed_tokens",
     outer_norm="norm",
-    attention_norm="input_layernorm",
+    mixer_norm="input_layernorm",
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     attention_out="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
-    mlp_out="mlp.down_proj",
+    ffn_norm="post_attention_layernorm",
+    mlp=gated_mlp_names("mlp"),
 )
 
 
-def llama_fields(config: Any, activation_name: str | None = None) -> Fields:
-    """Returns Llama's fields. `activation_name` is for a family that has no `hidden_act`."""
-    has_attention_bias = bool(getattr(config, "attention_bias", False))
-    return {
-        "qkv_bias": has_attention_bias,
-        "attention_out_bias": has_attention_bias,
-        "mlp_bias": bool(getattr(config, "mlp_bias", False)),
-        "norm_eps": config.rms_norm_eps,
-        "activation": activation(activation_name or config.hidden_act, is_gated=True),
-    }
+def llama_fields(
+    config: Any,
+    mixer: Callable[[int], MixerSpec] | None = None,
+    ffn: Callable[[int], FeedForwardSpec] | None = None,
+) -> Fields:
+    """Returns Llama's fields. `mixer` and `ffn` give another spec for the layer of each index."""
+    layers = specs.layers(config, mixer or partial(specs.attention, config), ffn or (lambda _: specs.mlp(config)))
+    return {"layers": layers, "norm_eps": config.rms_norm_eps}
 
 
 FAMILIES = {"llama": Family("Llama", _KEYS, llama_fields, LLAMA_NAMES)}

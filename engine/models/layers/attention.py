@@ -1,57 +1,154 @@
 """Self-attention over the paged KV cache, with grouped queries and RoPE."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from continuo.configs.layers import AttentionSpec
+from continuo.engine.models.caches import KVSpec
 from continuo.engine.models.layers.linear import Linear
-from continuo.engine.models.layers.rope import qkv_order
-from continuo.engine.models.loader import Loader
-from continuo.engine.models.model import ModelState
-from continuo.kernels.ops import Batch, KVCache, QKNorm
+from continuo.engine.models.layers.relative_bias import load_relative_bias
+from continuo.engine.models.layers.rope import head_order
+from continuo.engine.models.loader import Loader, Part
+from continuo.engine.models.model import ForwardPass
+from continuo.engine.models.parallel import rows_of_heads
+from continuo.kernels.ops import AttentionExtras, HeadNorm, Norm
+
+_Projection = Callable[[Tensor, Tensor | None], Tensor]  # takes the hidden state and the adapters
 
 
 class SelfAttention:
-    """A block's mixer. Its output projection is a separate call, so that a caller can drop tokens in between."""
+    """A `Mixer`. Each rank has some of the heads."""
 
-    def __init__(self, loader: Loader, prefix: str, layer_index: int) -> None:
-        model_config = loader.model_config
+    def __init__(self, loader: Loader, spec: AttentionSpec, layer_index: int) -> None:
+        prefix = loader.layer(layer_index)
+        heads = loader.tp.heads(spec.num_heads)
         self._ops = loader.ops
         self._tp = loader.tp
-        self._kind = model_config.attention(layer_index)
-        self.rope = model_config.window_rope if self._kind.window and model_config.window_rope else model_config.rope
-        self._query_width = model_config.num_heads * model_config.head_dim
-        self._qkv_proj = _load_qkv(loader, prefix)
-        self._qk_norm = _load_qk_norm(loader, prefix) if model_config.qk_norm else None
-        self._out_proj = loader.gathered_linear(
-            f"{prefix}.{loader.names.attention_out}",
-            model_config.hidden_size,
-            self._query_width,
-            model_config.attention_out_bias,
-        )
+        self._spec = spec
+        self._num_heads = len(heads)
+        self._query_width = spec.num_heads * spec.head_dim
 
-    def mix(self, x: Tensor, batch: Batch, cache: KVCache, state: ModelState, adapters: Tensor | None) -> Tensor:
-        """Writes the tokens' keys and values to the cache, and returns the outputs of this rank's heads."""
-        qkv = self._qkv_proj(x, adapters)
-        rope_rows = state.long_rope_rows if self.rope.long_frequencies else None
-        self._ops.rope_and_cache(qkv, state.ropes[self.rope], cache, batch, self._qk_norm, rope_rows)
-        return self._ops.attention(qkv, cache, batch, self._kind)
+        self._qkv_proj: _Projection
+        if spec.qk_norm == "all_heads":
+            self._qkv_proj = _NormedAcrossHeads(loader, spec, prefix)
+        else:
+            self._qkv_proj = loader.linear(
+                _qkv_parts(loader, spec, prefix), loader.model_config.hidden_size, spec.qkv_bias
+            )
+        self._head_norm = _load_head_norm(loader, spec, prefix)
+        self._gate_proj = _load_gate(loader, spec, prefix)
+        self._out_proj = loader.gathered_linear(
+            f"{prefix}.{loader.names.attention_out}", loader.model_config.hidden_size, self._query_width, spec.out_bias
+        )
+        sinks = loader.vector(f"{prefix}.self_attn.sinks", spec.num_heads, heads) if spec.has_sinks else None
+        self._extras = AttentionExtras(sinks, load_relative_bias(loader, spec.num_heads))
+
+        plan = loader.caches
+        self._group = plan.group_of(spec)
+        if spec.shares_cache_with is None:
+            self._cache_index = plan.add(KVSpec(self._group, loader.tp.shard_size(spec.num_kv_heads), spec.head_dim))
+            plan.index_by_layer[layer_index] = self._cache_index
+        else:
+            self._cache_index = plan.index_by_layer[spec.shares_cache_with]
+
+    def mix(self, x: Tensor, forward: ForwardPass) -> Tensor:
+        ops = self._ops
+        spec = self._spec
+        batch = forward.batch.for_group(self._group)
+        cache = forward.kv_cache(self._cache_index)
+        rotation = forward.state.rotations[spec.rope] if spec.rope else None
+        qkv = self._qkv_proj(x, forward.adapters)
+        if spec.shares_cache_with is None:
+            ops.rope_and_cache(qkv, rotation, cache, batch, self._head_norm)
+        else:
+            ops.rope(qkv, spec.head_dim, rotation, batch, self._head_norm)
+        extras = self._extras
+        if spec.sees_whole_images:
+            extras = extras._replace(visible_ends=forward.state.visible_ends)
+        mixed = ops.attention(qkv, self._num_heads, cache, batch, spec.kind, extras)
+        return ops.gate(mixed, self._gate_proj(x, forward.adapters), "sigmoid") if self._gate_proj else mixed
 
     def project(self, mixed: Tensor, adapters: Tensor | None) -> Tensor:
-        """Turns the result of `mix` into an update of the hidden state."""
         return self._out_proj(self._tp.all_gather(self._ops, mixed, self._query_width), adapters)
 
 
-def _load_qkv(loader: Loader, prefix: str) -> Linear:
-    model_config = loader.model_config
-    query_width = model_config.num_heads * model_config.head_dim
-    kv_width = model_config.num_kv_heads * model_config.head_dim
-    is_fused = len(loader.names.qkv) == 1
-    widths = [query_width + 2 * kv_width] if is_fused else [query_width, kv_width, kv_width]
-    outputs = {f"{prefix}.{name}": width for name, width in zip(loader.names.qkv, widths, strict=True)}
-    rows = loader.tp.qkv_rows(model_config, qkv_order(model_config))
-    return loader.linear(outputs, model_config.hidden_size, model_config.qkv_bias, rows)
+class _NormedAcrossHeads:
+    """Makes queries, keys and values, where one norm spans all query heads and another all key heads."""
+
+    def __init__(self, loader: Loader, spec: AttentionSpec, prefix: str) -> None:
+        self._ops = loader.ops
+        self._tp = loader.tp
+        hidden = loader.model_config.hidden_size
+        self._normed: list[tuple[Linear, Norm, int]] = []
+        for module, norm_module, heads in zip(
+            loader.names.qkv, loader.names.qk_norms, (spec.num_heads, spec.num_kv_heads), strict=False
+        ):
+            width = heads * spec.head_dim
+            order = rows_of_heads(torch.arange(heads), spec.head_dim, head_order(spec.rope, spec.head_dim))
+            shard = loader.tp.rows(width)
+            part = Part(f"{prefix}.{module}", width, order if shard is None else order[shard])
+            linear = loader.context.with_all_gather(loader.linear([part], hidden, spec.qkv_bias), width)
+            weight = loader.ops.pack_vector(loader.norm_weight(f"{prefix}.{norm_module}", width)[order])
+            self._normed.append((linear, Norm(weight, loader.model_config.norm_eps), heads))
+        self._value_proj = loader.linear(_qkv_parts(loader, spec, prefix)[2:], hidden, spec.qkv_bias)
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        ops = self._ops
+        queries, keys = (
+            self._tp.keep_heads(ops, ops.norm(linear(x, adapters), None, norm), heads)
+            for linear, norm, heads in self._normed
+        )
+        return ops.concat(ops.concat(queries, keys), self._value_proj(x, adapters))
 
 
-def _load_qk_norm(loader: Loader, prefix: str) -> QKNorm:
-    weights = [loader.norm_weight(f"{prefix}.{name}", loader.model_config.head_dim) for name in loader.names.qk_norms]
-    return QKNorm(loader.ops.pack_vector(torch.cat(weights)), loader.model_config.norm_eps)
+def _qkv_parts(loader: Loader, spec: AttentionSpec, prefix: str) -> list[Part]:
+    """Returns this rank's rows of the matrices that make queries, and any keys and values."""
+    dim = spec.head_dim
+    order = head_order(spec.rope, dim)
+    kv_heads = loader.tp.heads(spec.num_kv_heads)
+    query_stride = 2 * dim if spec.output_gate == "in_queries" else dim
+    query_width = spec.num_heads * query_stride
+    kv_width = spec.num_kv_heads * dim
+    queries = rows_of_heads(loader.tp.heads(spec.num_heads), query_stride, order)
+    keys = rows_of_heads(kv_heads, dim, order)
+    values = rows_of_heads(kv_heads, dim, dim)
+    modules = [f"{prefix}.{name}" for name in loader.names.qkv]
+    if len(modules) == 1:
+        rows = torch.cat([queries, query_width + keys, query_width + kv_width + values])
+        return [Part(modules[0], query_width + 2 * kv_width, rows)]
+    query_part = Part(modules[0], query_width, queries)
+    if spec.shares_cache_with is not None:
+        return [query_part]
+    value_module = modules[1] if spec.keys_are_values else modules[2]
+    return [query_part, Part(modules[1], kv_width, keys), Part(value_module, kv_width, values)]
+
+
+def _load_head_norm(loader: Loader, spec: AttentionSpec, prefix: str) -> HeadNorm | None:
+    if spec.qk_norm not in ("head", "unweighted"):
+        return None
+    dim = spec.head_dim
+    has_keys = spec.shares_cache_with is None
+    weights = torch.ones(1 + has_keys + (has_keys and spec.value_norm), dim)
+    if spec.qk_norm == "head":
+        modules = loader.names.qk_norms[: 1 + has_keys]
+        stored = torch.stack([loader.norm_weight(f"{prefix}.{module}", dim) for module in modules])
+        weights = torch.cat([stored[:, head_order(spec.rope, dim)], weights[len(stored) :].to(stored.device)])
+    return HeadNorm(loader.ops.pack_vector(weights), loader.model_config.norm_eps)
+
+
+def _load_gate(loader: Loader, spec: AttentionSpec, prefix: str) -> Linear | None:
+    dim = spec.head_dim
+    heads = loader.tp.heads(spec.num_heads)
+    hidden = loader.model_config.hidden_size
+    if spec.output_gate == "in_queries":  # each head's gates follow its query
+        part = Part(
+            f"{prefix}.{loader.names.qkv[0]}", 2 * spec.num_heads * dim, rows_of_heads(heads, 2 * dim, dim, dim)
+        )
+        return loader.linear([part], hidden, spec.qkv_bias)
+    if spec.output_gate == "separate":
+        return loader.linear(
+            [Part(f"{prefix}.self_attn.gate_proj", spec.num_heads * dim, rows_of_heads(heads, dim, dim))], hidden
+        )
+    return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from continuo.configs.model import Activation
+from continuo.configs.layers import Activation
 from continuo.engine.models.layers.lora_tables import AdapterHeads
 from continuo.kernels.ops import AllGather, MatrixGroup, Ops
 

@@ -16,8 +16,8 @@ from continuo.configs.errors import BadInputError
 
 _RANK_STEP = 16  # ranks are padded to a multiple of what tensor cores and vector units take at once
 _PEFT_PREFIX = "base_model.model."
-# Gemma 3's vision parts never run here, and only training reads VeLoRA's and MonteCLoRA's own tensors.
-_NO_EFFECT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|lora_velora_embed|lora_monteclora_sampler)(\.|$)")
+# Only training reads VeLoRA's and MonteCLoRA's own tensors.
+_NO_EFFECT = re.compile(r"(^|\.)(lora_velora_embed|lora_monteclora_sampler)(\.|$)")
 _WRAPPED = ("base_layer", "original_module", "token_adapter.base_layer")  # what PEFT calls a module that it wraps
 
 LoRAPair = tuple[Tensor, Tensor]  # A as [rank, inputs], and B as [outputs, rank] with the scale applied
@@ -43,6 +43,7 @@ class LoRAAdapter:
         self.unused = {
             name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in tensors.items() if not _NO_EFFECT.search(name)
         }
+        self._tensors = dict(self.unused)  # a pair is taken again by each layer that has some of its module's rows
 
     def take_pair(self, names: Sequence[str], outputs: int, inputs: int) -> LoRAPair:
         """Takes the pair for the module that has one of these names. Its rank is 0 if the adapter has none."""
@@ -75,15 +76,17 @@ class LoRAAdapter:
     def _take_pair(self, names: Sequence[str], suffixes: tuple[str, str], outputs: int, inputs: int) -> LoRAPair:
         for module in names:
             down_name, up_name = (f"{module}.{suffix}" for suffix in suffixes)
-            if down_name not in self.unused or up_name not in self.unused:
+            if down_name not in self._tensors or up_name not in self._tensors:
                 continue
             if module not in self._files.targets:  # PEFT would leave these out
                 raise BadInputError(
                     f"{self.title} has weights for {module}, which its target_modules, exclude_modules and "
                     "layers_to_transform leave out. Correct its config, or remove those weights"
                 )
-            down = self.unused.pop(down_name).float()
-            up = self.unused.pop(up_name).float()
+            down = self._tensors[down_name].float()
+            up = self._tensors[up_name].float()
+            self.unused.pop(down_name, None)
+            self.unused.pop(up_name, None)
             rank = len(down)
             if rank == 0 or down.shape != (rank, inputs) or up.shape != (outputs, rank):
                 raise BadInputError(

@@ -2,31 +2,32 @@
 
 from torch import Tensor
 
-from continuo.engine.models.loader import Loader
-from continuo.engine.models.model import Routes
+from continuo.configs.layers import MLPSpec
+from continuo.engine.models.families.names import MLPNames
+from continuo.engine.models.loader import Loader, Part
+from continuo.engine.models.model import ForwardPass
 
 
 class MLP:
-    def __init__(self, loader: Loader, prefix: str) -> None:
-        model_config = loader.model_config
-        names = loader.names
-        inner = model_config.intermediate_size
+    """A `FeedForward`."""
+
+    def __init__(self, loader: Loader, spec: MLPSpec, prefix: str, names: MLPNames) -> None:
+        hidden = loader.model_config.hidden_size
+        inner = spec.intermediate_size
         self._ops = loader.ops
         self._tp = loader.tp
-        self._activation = model_config.activation
-        self._intermediate_size = inner
-        groups = 2 if model_config.activation.is_gated else 1  # a gate's rows come before the up projection's
-        outputs = {f"{prefix}.{name}": groups * inner // len(names.mlp_in) for name in names.mlp_in}
-        self._up_proj = loader.linear(
-            outputs, model_config.hidden_size, model_config.mlp_bias, loader.tp.rows(inner, groups)
-        )
-        self._down_proj = loader.gathered_linear(
-            f"{prefix}.{names.mlp_out}", model_config.hidden_size, inner, model_config.mlp_bias
-        )
+        self._spec = spec
+        # A gate's rows come before the up projection's, in one matrix or in two.
+        groups = (2 if spec.activation.is_gated else 1) // len(names.inputs)
+        parts = [Part(f"{prefix}.{name}", groups * inner, loader.tp.rows(inner, groups)) for name in names.inputs]
+        self._up_proj = loader.linear(parts, hidden, spec.has_bias)
+        self._down_proj = loader.gathered_linear(f"{prefix}.{names.output}", hidden, inner, spec.has_bias)
 
-    def __call__(self, x: Tensor, adapters: Tensor | None, routes: Routes | None) -> Tensor:
+    def __call__(self, x: Tensor, forward: ForwardPass) -> Tensor:
+        adapters = forward.adapters
+        activation = self._spec.activation
         up = self._up_proj(x, adapters)
         if self._tp.size == 1:
-            return self._down_proj(up, adapters, self._activation)
-        activated = self._ops.activate(up, self._activation)  # before the all-gather, so that half as much travels
-        return self._down_proj(self._tp.all_gather(self._ops, activated, self._intermediate_size), adapters)
+            return self._down_proj(up, adapters, activation)
+        activated = self._ops.activate(up, activation)  # before the all-gather, so that half as much travels
+        return self._down_proj(self._tp.all_gather(self._ops, activated, self._spec.intermediate_size), adapters)

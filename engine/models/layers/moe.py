@@ -2,80 +2,106 @@
 
 from torch import Tensor
 
-from continuo.configs.model import Experts
-from continuo.engine.models.loader import Loader
-from continuo.engine.models.model import Routes
-from continuo.kernels.quantize import Weight
+from continuo.configs.layers import MoESpec
+from continuo.engine.models.layers.experts import load_experts
+from continuo.engine.models.layers.mlp import MLP
+from continuo.engine.models.loader import Loader, Part
+from continuo.engine.models.model import ForwardPass
+from continuo.kernels.ops import Norm
 
-# One family's checkpoints differ in these names, by the version of transformers that saved them.
-_MOE_NAMES = ("mlp", "block_sparse_moe")
-_ROUTER_NAMES = ("gate", "router.layer", "router")
-_STACKED_NAMES = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
-_SEPARATE_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
-_ExpertMatrices = list[list[Weight]]  # for each expert, the parts of one fused matrix
+class RoutedExperts:
+    """A router and its experts. Every rank holds a shard of every expert."""
+
+    def __init__(self, loader: Loader, spec: MoESpec, layer_index: int) -> None:
+        names = loader.names.experts
+        hidden = loader.model_config.hidden_size
+        self._ops = loader.ops
+        self._tp = loader.tp
+        self._spec = spec
+        self._moe_index = list(loader.model_config.experts_by_layer).index(layer_index)
+
+        modules = [".".join(filter(None, [loader.layer(layer_index), module])) for module in names.modules]
+        module_of_router = {f"{module}.{router}": module for module in modules for router in names.routers}
+        router = loader.first_stored(list(module_of_router))
+        moe = module_of_router[router]
+        self._router = loader.router(router, spec.num_experts, spec.has_router_bias, aliases=list(module_of_router))
+        self._choice_bias = (
+            loader.vector(f"{moe}.{names.choice_bias}", spec.num_experts) if spec.has_choice_bias else None
+        )
+        self._scales = loader.vector(f"{moe}.{names.scales}", spec.num_experts) if names.scales else None
+        self._matrices = load_experts(loader, spec, moe)
+        self._latent_projections = None
+        if spec.latent_size:
+            has_bias = bool(spec.shared_expert and spec.shared_expert.has_bias)
+            self._latent_projections = (
+                loader.gathered_linear(f"{moe}.fc1_latent_proj", spec.latent_size, hidden, has_bias),
+                loader.gathered_linear(f"{moe}.fc2_latent_proj", hidden, spec.latent_size, has_bias),
+            )
+
+    def __call__(self, x: Tensor, router_input: Tensor, forward: ForwardPass) -> Tensor:
+        logits = self._router(router_input, forward.adapters)
+        choices = self._ops.topk_router(logits, self._spec.routing, self._choice_bias, self._scales)
+        forward.write_output("routed_experts", self._moe_index, choices)
+        if not self._latent_projections:
+            return self._run_experts(x, choices)
+        narrow, widen = self._latent_projections
+        return widen(self._run_experts(narrow(x, forward.adapters), choices), forward.adapters)
+
+    def _run_experts(self, x: Tensor, choices: Tensor) -> Tensor:
+        all_gather = self._all_gather_hidden if self._tp.size > 1 else None
+        out = self._ops.grouped_mlp(x, choices, self._matrices, self._spec.expert.activation, all_gather=all_gather)
+        return self._tp.all_gather(self._ops, out, x.shape[1])
+
+    def _all_gather_hidden(self, hidden: Tensor) -> Tensor:
+        expert = self._spec.expert
+        groups = (2 if expert.activation.is_gated else 1) * self._spec.routing.top_k
+        return self._tp.all_gather(self._ops, hidden, expert.intermediate_size, groups)
 
 
 class MoE:
-    """Every rank holds a shard of every expert."""
+    """A `FeedForward` of routed experts, and any shared one."""
 
-    def __init__(self, loader: Loader, prefix: str, layer_index: int) -> None:
-        experts = loader.model_config.experts
-        assert experts
+    def __init__(self, loader: Loader, spec: MoESpec, layer_index: int) -> None:
+        prefix = loader.layer(layer_index)
+        names = loader.names.experts
         self._ops = loader.ops
-        self._tp = loader.tp
-        self._experts = experts
-        self._activation = loader.model_config.activation
-        self._moe_index = loader.model_config.expert_layers.index(layer_index)
+        self._routed = RoutedExperts(loader, spec, layer_index)
+        self._shared = MLP(loader, spec.shared_expert, prefix, names.shared) if spec.shared_expert else None
+        self._shared_gate = None
+        if names.shared_gate:
+            part = Part(f"{prefix}.{names.shared_gate}", 1)
+            self._shared_gate = loader.linear([part], loader.model_config.hidden_size, is_exact=True)
 
-        moe_of_router = {
-            f"{prefix}.{moe}.{router}": f"{prefix}.{moe}" for moe in _MOE_NAMES for router in _ROUTER_NAMES
-        }
-        routers = list(moe_of_router)
-        router = next((name for name in routers if name in loader), routers[0])
-        self._router = loader.router(router, experts.count, aliases=routers)
+    def __call__(self, x: Tensor, forward: ForwardPass) -> Tensor:
+        routed = self._routed(x, x, forward)
+        if not self._shared:
+            return routed
+        shared = self._shared(x, forward)
+        if self._shared_gate:
+            shared = self._ops.gate(shared, self._shared_gate(x, forward.adapters), "sigmoid")
+        return self._ops.add(routed, shared)
 
-        moe = moe_of_router[router]
-        gate_ups, downs = _read_stacked(loader, moe, experts) or _read_separate(loader, moe, experts)
-        modules = [f"{moe}.experts.0.{name}" for names in _SEPARATE_NAMES for name in names]
-        self._matrices = (loader.matrix_group(gate_ups, modules), loader.matrix_group(downs, modules))
 
-    def __call__(self, x: Tensor, adapters: Tensor | None, routes: Routes | None) -> Tensor:
+class NormedMoE:
+    """Gemma 4's `FeedForward`: the router, the routed experts and the shared one each have norms of their own."""
+
+    def __init__(self, loader: Loader, spec: MoESpec, layer_index: int) -> None:
+        assert spec.shared_expert
+        prefix = loader.layer(layer_index)
+        hidden = loader.model_config.hidden_size
+        self._ops = loader.ops
+        self._routed = RoutedExperts(loader, spec, layer_index)
+        self._shared = MLP(loader, spec.shared_expert, prefix, loader.names.mlp)
+        router_weight = loader.read(f"{prefix}.router.scale", hidden).float() * hidden**-0.5
+        self._router_norm = Norm(loader.ops.pack_vector(router_weight), loader.model_config.norm_eps)
+        self._routed_input_norm = loader.norm(f"{prefix}.pre_feedforward_layernorm_2")
+        self._routed_output_norm = loader.norm(f"{prefix}.post_feedforward_layernorm_2")
+        self._shared_output_norm = loader.norm(f"{prefix}.post_feedforward_layernorm_1")
+
+    def __call__(self, x: Tensor, forward: ForwardPass) -> Tensor:
         ops = self._ops
-        choices = ops.topk_router(self._router(x, adapters), self._experts.per_token, self._experts.renormalizes)
-        if routes:
-            routes.record(ops, self._moe_index, choices)
-        all_gather = self._all_gather_gate_up if self._tp.size > 1 else None
-        out = ops.grouped_mlp(x, choices, self._matrices, self._activation, all_gather=all_gather)
-        return self._tp.all_gather(ops, out, x.shape[1])
-
-    def _all_gather_gate_up(self, gate_up: Tensor) -> Tensor:
-        experts = self._experts
-        return self._tp.all_gather(self._ops, gate_up, experts.intermediate_size, groups=2 * experts.per_token)
-
-
-def _read_stacked(loader: Loader, moe: str, experts: Experts) -> tuple[_ExpertMatrices, _ExpertMatrices] | None:
-    """Reads experts that are stored as two 3-D tensors. Returns None if the checkpoint has them apart."""
-    hidden = loader.model_config.hidden_size
-    inner = experts.intermediate_size
-    for gate_up, down in _STACKED_NAMES:
-        if f"{moe}.{gate_up}" in loader:
-            gate_ups = loader.read(f"{moe}.{gate_up}", experts.count, 2 * inner, hidden, rows=loader.tp.rows(inner, 2))
-            downs = loader.read(f"{moe}.{down}", experts.count, hidden, inner, rows=loader.tp.rows(hidden))
-            return [[matrix] for matrix in gate_ups], [[matrix] for matrix in downs]
-    return None
-
-
-def _read_separate(loader: Loader, moe: str, experts: Experts) -> tuple[_ExpertMatrices, _ExpertMatrices]:
-    """Reads experts that are stored as three matrices each."""
-    hidden = loader.model_config.hidden_size
-    inner = experts.intermediate_size
-    stored_names = (names for names in _SEPARATE_NAMES if f"{moe}.experts.0.{names[0]}" in loader)
-    gate, up, down = next(stored_names, _SEPARATE_NAMES[0])
-    prefixes = [f"{moe}.experts.{index}" for index in range(experts.count)]
-    gate_ups = [
-        [loader.read_matrix(f"{expert}.{name}", inner, hidden, loader.tp.rows(inner)) for name in (gate, up)]
-        for expert in prefixes
-    ]
-    downs = [[loader.read_matrix(f"{expert}.{down}", hidden, inner, loader.tp.rows(hidden))] for expert in prefixes]
-    return gate_ups, downs
+        routed_input = ops.norm(forward.residual, None, self._routed_input_norm)
+        routed = self._routed(routed_input, ops.norm(forward.residual, None, self._router_norm), forward)
+        shared = ops.norm(self._shared(x, forward), None, self._shared_output_norm)
+        return ops.add(ops.norm(routed, None, self._routed_output_norm), shared)

@@ -1,4 +1,4 @@
-"""The pooler of an embedder or a reranker, which turns each sequence's hidden states into one vector."""
+"""The pooler of an embedder, a reranker or a classifier, which turns each sequence's hidden states into one vector."""
 
 from collections.abc import Callable
 from typing import Any
@@ -100,8 +100,8 @@ def _linear(ops: Ops[Any], weights: Weights, projection: Projection, inputs: int
 def _layer_norm(ops: Ops[Any], weights: Weights, projection: Projection) -> _Layer:
     width = projection.outputs
     weight = _float64_copy(ops, weights.read(f"{projection.name}.weight", width))
-    bias = _float64_copy(ops, weights.read(f"{projection.name}.bias", width))
-    return lambda x: functional.layer_norm(x.double(), (width,), weight, bias)
+    bias = _float64_copy(ops, weights.read(f"{projection.name}.bias", width)) if projection.has_bias else None
+    return lambda x: functional.layer_norm(x.double(), (width,), weight, bias, projection.eps)
 
 
 def _logit_score(ops: Ops[Any], weights: Weights, projection: Projection, model_config: ModelConfig) -> _Layer:

@@ -2,45 +2,55 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from continuo.configs.model import ModelConfig, Rope
+from continuo.configs.layers import Rope
+from continuo.kernels.ops import Rotation
 
 
-def rope_table(rope: Rope, head_dim: int, length: int) -> torch.Tensor:
-    """Returns a row for each position: the cosines, then the sines. A pair with no frequency is not rotated.
+def rotation_for(rope: Rope, length: int, device: torch.device) -> Rotation:
+    """Returns the rotation with a row for each position.
 
     With LongRoPE, `short_length` rows for short sequences come first, and then `length` rows for long ones.
     """
-    if not rope.long_frequencies:
-        return _cos_sin(rope.frequencies, rope.scale, head_dim, length)
-    short = _cos_sin(rope.frequencies, rope.scale, head_dim, rope.short_length)
-    long = _cos_sin(rope.long_frequencies, rope.scale, head_dim, length)
-    return torch.cat([short, long])
+    positions = np.arange(length)[:, None]
+    if rope.long_frequencies:
+        short = _cos_sin(np.arange(rope.short_length)[:, None], rope.frequencies, rope.scale)
+        return Rotation(torch.cat([short, _cos_sin(positions, rope.long_frequencies, rope.scale)]).to(device))
+    query_scales = None
+    if rope.query_scaling:
+        beta, period = rope.query_scaling
+        query_scales = (1 + beta * torch.log1p(torch.arange(length) // period)).to(device)
+    return Rotation(_cos_sin(positions, rope.frequencies, rope.scale).to(device), query_scales=query_scales)
 
 
-def _cos_sin(frequencies: tuple[float, ...], scale: float, head_dim: int, length: int) -> torch.Tensor:
+def table_at(rope: Rope, coordinates: NDArray[np.int64]) -> Tensor:
+    """Returns a table's rows for positions that have several coordinates, given as [tokens, axes]."""
+    return _cos_sin(coordinates[:, rope.axes], rope.frequencies, rope.scale)
+
+
+def _cos_sin(positions: NDArray[np.int64], frequencies: tuple[float, ...], scale: float) -> Tensor:
     # The angles are rounded to float32 as they were in training, which matters at long positions.
-    angles = np.arange(length, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)
-    table = np.zeros((length, 2, head_dim // 2), np.float32)
-    table[:, 0] = 1
-    table[:, 0, : len(frequencies)] = np.cos(angles, dtype=np.float64) * scale
-    table[:, 1, : len(frequencies)] = np.sin(angles, dtype=np.float64) * scale
+    angles = positions.astype(np.float32) * np.array(frequencies, np.float32)
+    table = np.empty((len(angles), 2, len(frequencies)), np.float32)
+    table[:, 0] = np.cos(angles, dtype=np.float64) * scale
+    table[:, 1] = np.sin(angles, dtype=np.float64) * scale
     return torch.from_numpy(table).flatten(1)
 
 
-def qkv_order(model_config: ModelConfig) -> torch.Tensor | None:
-    """Returns the order of the QKV matrix's rows for partial RoPE, or None if they keep their order.
+def head_order(rope: Rope | None, head_dim: int) -> Tensor:
+    """Returns the order in which a query's or key's dimensions are loaded.
 
-    The ops rotate dimensions that lie half a head apart, so each rotated pair is moved there.
+    The ops rotate dimensions that lie half a head apart, so each pair is moved there. A score does not depend on the
+    order, as long as queries and keys have the same.
     """
-    head_dim = model_config.head_dim
-    rotary_dim = 2 * len(model_config.rope.frequencies)
-    if rotary_dim in (0, head_dim):
-        return None
-    rotated = torch.arange(rotary_dim).view(2, -1)
-    unrotated = torch.arange(rotary_dim, head_dim).view(2, -1)
-    order_in_head = torch.cat([rotated, unrotated], 1).flatten()
-    num_rotated_heads = model_config.num_heads + model_config.num_kv_heads  # the values come last, and keep their order
-    order = torch.arange((num_rotated_heads + model_config.num_kv_heads) * head_dim).view(-1, head_dim)
-    order[:num_rotated_heads] = order[:num_rotated_heads, order_in_head]
-    return order.flatten()
+    if rope is None:
+        return torch.arange(head_dim)
+    rotated = torch.arange(rope.rotary_dim)
+    if rope.layout == "interleaved":
+        pairs = rotated.view(-1, 2).T
+    else:
+        num_parts = len(set(rope.axes)) if rope.layout == "halves_by_axis" else 1
+        pairs = rotated.view(num_parts, 2, -1).transpose(0, 1).flatten(1)
+    return torch.cat([pairs, torch.arange(rope.rotary_dim, head_dim).view(2, -1)], 1).flatten()

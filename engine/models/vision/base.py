@@ -9,10 +9,8 @@ from torch import Tensor
 class VisionTower(Protocol):
     """Turns an image's tiles into embeddings for the decoder."""
 
-    tiles_at_once: int  # the most tiles that one call of `encode` takes
-
     def encode(self, tiles: Tensor, adapter: int) -> Generator[None, None, Tensor]:
-        """Encodes uint8 [tiles, side, side, 3] on the device, and returns [image tokens, hidden].
+        """Encodes uint8 [tiles, height, width, 3] on the device, and returns [tokens, `image_feature_size`].
 
-        It yields after each layer, so that the worker can run decoder steps in between. `adapter` is 0 for none.
+        It yields in each layer, so that the worker can run decoder steps in between. `adapter` is 0 for none.
         """

@@ -16,23 +16,32 @@ from continuo.managers.control_messages import DeviceAssignment
 
 logger = logging.getLogger(__name__)
 
+_GPU_KERNELS = ("auto", "triton")
+
 
 def choose_platform(settings: EngineSettings, config: ModelConfig, assignment: DeviceAssignment) -> Platform:
     """Returns the GPU's platform if it can be used and the settings allow it, and otherwise the CPU's."""
-    if settings.kernels not in ("auto", "triton"):
+    if uses_cuda(settings):
+        from continuo.engine.worker.platforms.cuda import CudaPlatform  # it imports Triton
+
+        return CudaPlatform(settings, config, assignment)
+    if settings.kernels in _GPU_KERNELS and settings.device == "auto" and torch.cuda.is_available():
+        logger.warning("running on the CPU, because %s", _why_not_cuda())
+    return CpuPlatform(settings, config, assignment)
+
+
+def uses_cuda(settings: EngineSettings) -> bool:
+    """Tells whether a worker on this machine runs on a GPU. Raises `BadInputError` if it must, and cannot."""
+    if settings.device == "cpu":
+        return False
+    if settings.kernels not in _GPU_KERNELS:
         if settings.device == "cuda":
             raise BadInputError(f"the {settings.kernels} kernels run on CPUs, not with --device cuda")
-    elif settings.device != "cpu":
-        obstacle = _why_not_cuda()
-        if obstacle is None:
-            from continuo.engine.worker.platforms.cuda import CudaPlatform  # it imports Triton
-
-            return CudaPlatform(settings, config, assignment)
-        if settings.device == "cuda":
-            raise BadInputError(f"--device cuda cannot be used: {obstacle}")
-        if torch.cuda.is_available():
-            logger.warning("running on the CPU, because %s", obstacle)
-    return CpuPlatform(settings, config, assignment)
+        return False
+    obstacle = _why_not_cuda()
+    if obstacle and settings.device == "cuda":
+        raise BadInputError(f"--device cuda cannot be used: {obstacle}")
+    return obstacle is None
 
 
 def _why_not_cuda() -> str | None:

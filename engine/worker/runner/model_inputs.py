@@ -3,7 +3,6 @@
 Each input puts a persistent tensor into the model's state, where a recorded pass finds it, and fills it for each step.
 """
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -18,8 +17,7 @@ from continuo.engine.models.model import ModelState
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import copy_to, scatter_rows, upload
 from continuo.kernels.ops import Batch
-from continuo.managers.messages import Image
-from continuo.managers.scheduler.step import Admission, Ints, Step
+from continuo.managers.scheduler.step import Step
 
 
 class ModelInput(Protocol):
@@ -69,7 +67,7 @@ class LongRopeInput:
 
     def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, short_length: int) -> None:
         self._rope_rows = torch.zeros(capacity.max_tokens, dtype=torch.int32, device=device)
-        state.long_rope_rows = self._rope_rows
+        state.rotations = {rope: rotation._replace(rows=self._rope_rows) for rope, rotation in state.rotations.items()}
         self._short_length = short_length
         self._offsets = np.zeros(capacity.num_rows, np.int64)  # where each row's part of the table begins
 
@@ -96,55 +94,3 @@ class PoolerInput:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self._pooler(hidden, batch, upload(self._skipped_in_step, hidden.device))
-
-
-class ImageInput:
-    """Gathers the image features that a step's tokens stand for, and gives each token its index among them, or -1."""
-
-    def __init__(
-        self,
-        state: ModelState,
-        capacity: Capacity,
-        device: torch.device,
-        config: ModelConfig,
-        features_of: Callable[[Image], Tensor],
-    ) -> None:
-        assert config.vision
-        self._features = torch.empty(capacity.max_tokens, config.hidden_size, device=device)
-        self._indices = torch.full((capacity.max_tokens,), -1, dtype=torch.int32, device=device)
-        state.image_features = self._features
-        state.image_indices = self._indices
-        self._image_token_id = config.vision.token_id
-        self._features_of = features_of
-        self._images: dict[int, list[tuple[Image, Ints]]] = {}  # by row, each with its tokens' positions
-        self._last_image_ends = np.zeros(capacity.num_rows, np.int64)
-        self._is_blank = True  # every index is -1
-
-    def load(self, step: Step) -> None:
-        for admission in step.admissions:
-            self._admit(admission)
-        entries = np.flatnonzero(step.starts < self._last_image_ends[step.rows]).tolist()
-        if not entries and self._is_blank:
-            return
-        indices = np.full(len(self._indices), -1, np.int32)
-        entry_offsets = step.counts.cumsum() - step.counts  # among the step's tokens
-        num_gathered = 0
-        for entry in entries:
-            start = step.starts[entry]
-            for image, positions in self._images[int(step.rows[entry])]:
-                first, last = positions.searchsorted([start, start + step.counts[entry]]).tolist()
-                end = num_gathered + last - first
-                self._features[num_gathered:end] = self._features_of(image)[first:last]
-                indices[entry_offsets[entry] + positions[first:last] - start] = range(num_gathered, end)
-                num_gathered = end
-        copy_to(self._indices, indices)
-        self._is_blank = not entries
-
-    def _admit(self, admission: Admission) -> None:
-        images = admission.extras.images
-        located = []
-        for image in images:
-            is_image_token = admission.token_ids[image.start : image.end] == self._image_token_id
-            located.append((image, image.start + np.flatnonzero(is_image_token)))
-        self._images[admission.row] = located
-        self._last_image_ends[admission.row] = images[-1].end if images else 0

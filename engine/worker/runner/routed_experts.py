@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.configs.model import ModelConfig
-from continuo.engine.models.model import ModelState, Routes
+from continuo.engine.models.model import ModelState, SideOutput
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import start_download
 from continuo.managers.messages import TokenLogprobs
@@ -31,7 +31,8 @@ class RoutedExpertsRecorder:
     def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, table: NDArray[np.uint16]) -> None:
         _, num_layers, top_k = table.shape
         choices = torch.zeros(num_layers, capacity.max_tokens, 2 * top_k, device=device)  # (expert, weight) pairs
-        state.routes = Routes(choices, torch.arange(capacity.max_tokens, dtype=torch.int32, device=device))
+        token_indices = torch.arange(capacity.max_tokens, dtype=torch.int32, device=device)
+        state.outputs["routed_experts"] = SideOutput(choices, token_indices)
         self._step_experts = choices[:, :, ::2].transpose(0, 1)
         self._table = table
         self._block_tables = np.zeros((capacity.num_rows, blocks_for(capacity.max_model_len)), np.int64)
@@ -44,7 +45,7 @@ class RoutedExpertsRecorder:
             self._prompt_ends[admission.row] = admission.prompt_length
             if admission.sampling.max_tokens == 0:  # a last token is never computed
                 self._prompt_ends[admission.row] -= 1
-        rows, indices, blocks = step.new_blocks.T
+        _, rows, indices, blocks = step.new_blocks[step.new_blocks[:, 0] == 0].T  # the full group's
         self._block_tables[rows, indices] = blocks
 
     def start_reading(self, step: Step, wait_for_result: Callable[[], StepResult]) -> Callable[[], StepResult]:

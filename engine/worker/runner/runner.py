@@ -1,52 +1,31 @@
 """Runs the scheduler's steps on a model. Nothing here waits for the device but a step's own result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from continuo.configs.limits import blocks_for
-from continuo.engine.models.model import Model
+from continuo.configs.layers import StateSpec
+from continuo.engine.models.layers.rope import rotation_for
+from continuo.engine.models.model import ModelState
 from continuo.engine.weights.load import LoadedModel
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import start_download
+from continuo.engine.worker.runner.image_inputs import image_inputs
 from continuo.engine.worker.runner.inputs import InputBuffers
+from continuo.engine.worker.runner.kv_pool import KVPool
 from continuo.engine.worker.runner.model_inputs import (
     AdapterInput,
-    ImageInput,
     LongRopeInput,
     ModelInput,
     PoolerInput,
     SegmentInput,
 )
-from continuo.engine.worker.runner.routed_experts import RoutedExpertsRecorder, new_route_table
+from continuo.engine.worker.runner.routed_experts import RoutedExpertsRecorder
 from continuo.engine.worker.runner.sampler import Sampler
 from continuo.kernels.ops import SCRATCH_BLOCKS, Batch, KVCache
 from continuo.managers.messages import Image
 from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
-
-# The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
-_WARM_TOKENS = 8192
-_WARM_BYTES = 128 << 20
-
-
-@dataclass(frozen=True)
-class KVPool:
-    """The tensors that hold the blocks' contents. They can outlive the weights that filled them."""
-
-    caches: list[KVCache]
-    routes: NDArray[np.uint16] | None = None  # see routed_experts.py
-
-
-def new_kv_pool(model: Model, num_blocks: int, records_routes: bool = False) -> KVPool:
-    caches = model.new_state(num_blocks, 1).caches
-    block_bytes = sum(cache.data[0].nbytes for cache in caches)
-    warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // block_bytes)
-    for cache in caches:
-        cache.data[:warm_blocks].zero_()
-    return KVPool(caches, new_route_table(model.model_config, num_blocks) if records_routes else None)
 
 
 class ModelRunner:
@@ -63,10 +42,12 @@ class ModelRunner:
         config = model.model_config
         device = model.ops.device
         self._ops = model.ops
-        self._inputs = InputBuffers(capacity, device)
+        num_tables = 1 + sum(group.kind == "window" for group in capacity.other_groups)
+        has_state = any(isinstance(mixer, StateSpec) for mixer in config.mixers)
+        self._inputs = InputBuffers(capacity, device, num_tables, has_state)
         self._sampler = Sampler(capacity.num_rows, capacity.max_samples, device)
-        state = model.new_state(1, capacity.max_model_len)
-        state.caches = pool.caches
+        rotations = {rope: rotation_for(rope, capacity.max_model_len, device) for rope in config.ropes}
+        state = ModelState(pool.caches, rotations)
 
         self._model_inputs: list[ModelInput] = []
         self._routes: RoutedExpertsRecorder | None = None
@@ -79,12 +60,12 @@ class ModelRunner:
         if loaded.pooler:
             self._pooler = PoolerInput(loaded.pooler, capacity)
             self._model_inputs.append(self._pooler)
-        if config.num_segments:
+        if config.num_segments or config.position_offset:
             self._model_inputs.append(SegmentInput(state, capacity, device, config))
-        if config.rope.short_length:
-            self._model_inputs.append(LongRopeInput(state, capacity, device, config.rope.short_length))
+        if config.short_length:
+            self._model_inputs.append(LongRopeInput(state, capacity, device, config.short_length))
         if features_of:
-            self._model_inputs.append(ImageInput(state, capacity, device, config, features_of))
+            self._model_inputs += image_inputs(state, capacity, device, config, features_of)
 
         def forward(batch: Batch) -> Tensor:
             return model.forward(batch, state)
@@ -116,7 +97,7 @@ class ModelRunner:
 
     def _record(self, pool: KVPool) -> None:
         """Replaces the forward pass by a recording. That writes to the first blocks, which may hold cached values."""
-        scratch = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches]
+        scratch = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches if isinstance(cache, KVCache)]
         saved = [blocks.clone() for blocks in scratch]
         self._forward = self._ops.record(self._forward, self._inputs.largest_batch)
         for blocks, values in zip(scratch, saved, strict=True):

@@ -33,7 +33,11 @@ class _QueuedRequest:
 
 
 class ImageQueue:
-    def __init__(self, tower: VisionTower, vision: Vision, device: torch.device, ranks: RankGroup) -> None:
+    def __init__(
+        self, tower: VisionTower, vision: Vision, device: torch.device, ranks: RankGroup, step_tokens: int
+    ) -> None:
+        """`step_tokens` is about how many patches are encoded at once, if an image is cut into tiles."""
+        self._step_tokens = step_tokens
         self._tower = tower
         self._vision = vision
         self._device = device
@@ -93,7 +97,7 @@ class ImageQueue:
             try:
                 if next(queued.encoding, _FINISHED) is not _FINISHED:
                     return
-            except (OSError, ValueError, MemoryError) as error:
+            except (OSError, ValueError, MemoryError, torch.OutOfMemoryError) as error:
                 failure = f"an image could not be encoded: {error}"
             self._queue.popleft()
             for sequence_id in queued.choices:
@@ -120,7 +124,8 @@ class ImageQueue:
             yield
         tiles = upload(preprocessing.result(), self._device)
         features = []
-        for group in torch.split(tiles, self._tower.tiles_at_once):
+        patches_per_tile = tiles.shape[1] * tiles.shape[2] // self._vision.patch_size**2
+        for group in torch.split(tiles, max(1, self._step_tokens // patches_per_tile)):
             features.append((yield from self._tower.encode(group, adapter)))
         logger.debug("encoded an image of %d tiles", len(tiles))
         return torch.cat(features)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "kv_cache.h"
 #include "rows.h"
 #include "simd.h"
 #include "threads.h"
@@ -18,68 +19,26 @@ namespace continuo {
 constexpr int kKeySpan = 256;
 constexpr int kQueryRows = kRegisters == 32 ? 12 : 6;
 
-// One layer's cache: for each block and head, keys as [dim][token], then values as [token][dim].
-//
-// Float16 alone would saturate at 65,504. So each key and each value is divided by a power of two that brings its
-// largest element near the top of that range. These scales follow the values: the keys' first, one for each token.
-template <class T>
-struct KVCache {
-  static constexpr bool kIsScaled = std::is_same_v<T, Half>;
-
-  T* data;
-  int kv_heads, head_dim;
-
-  int padded_dim() const { return int(round_up(head_dim, 16)); }
-  T* keys(int block, int head) const {
-    return data + (int64_t{block} * kv_heads + head) * 2 * kBlockSize * (padded_dim() + kIsScaled);
-  }
-  T* values(int block, int head) const { return keys(block, head) + kBlockSize * padded_dim(); }
-  BFloat* key_scales(const T* keys) const { return (BFloat*)(keys + 2 * kBlockSize * padded_dim()); }
-  BFloat* value_scales(const T* keys) const { return key_scales(keys) + kBlockSize; }
-};
-
-// Chooses the scale of a key or a value, and returns its inverse. `rounded_like_the_cache` in reference.py is the same.
-INLINE float choose_scale(const float* vector, int dim, BFloat* scale) {
-  constexpr int kTopExponent = 14;  // of the largest element, once it is scaled
-  uint32_t largest = 0;
-  for (int d = 0; d < dim; d++) largest = std::max(largest, bit_cast<uint32_t>(vector[d]) & 0x7fffffffu);
-  int biased_exponent = largest ? std::max(int(largest >> 23) - kTopExponent, 1) : 127;
-  scale->bits = uint16_t(biased_exponent << 7);
-  return bit_cast<float>(uint32_t(254 - biased_exponent) << 23);
-}
-
-// Rotates one token's queries and keys in place by its row of the RoPE table, and stores its keys and values.
-template <class T>
-void rope_and_cache_row(float* qkv, const float* rotation, const KVCache<T>& cache, int heads, const Batch& batch, int token) {
-  int dim = cache.head_dim, position = batch.positions[token];
-  for (int head = 0; head < heads + cache.kv_heads; head++) rotate_head(qkv + head * dim, rotation, dim);
-  int block = batch.blocks_of(token)[position / kBlockSize], slot = position % kBlockSize;
-  for (int head = 0; head < cache.kv_heads; head++) {
-    const float *key = qkv + (heads + head) * dim, *value = key + cache.kv_heads * dim;
-    T *keys = cache.keys(block, head), *values = cache.values(block, head) + slot * cache.padded_dim();
-    float key_factor = 1, value_factor = 1;
-    if constexpr (KVCache<T>::kIsScaled) {
-      key_factor = choose_scale(key, dim, cache.key_scales(keys) + slot);
-      value_factor = choose_scale(value, dim, cache.value_scales(keys) + slot);
-    }
-    for (int d = 0; d < dim; d++) {
-      narrow(key[d] * key_factor, keys + d * kBlockSize + slot);
-      narrow(value[d] * value_factor, values + d);
-    }
-  }
-}
-
-// `Attention` in configs/model.py.
+// `Attention` in configs/layers.py, and `AttentionExtras` in kernels/ops.py.
 struct Attention {
   float scale;
-  int window;
+  int32_t window;
   float cap;
-  bool is_causal;
-
-  int first_visible(int length) const { return window ? std::max(length - window, 0) : 0; }
+  int32_t is_causal;
+  const float* sinks;  // this and the next two may be null
+  const float* relative_bias;
+  const int32_t* visible_ends;
+  int32_t bias_reach;
 };
 
-// The part of a sequence that a tile reads. It begins where a span does.
+struct Query {
+  const float* values;
+  float* out;
+  int head, position;
+  int first, end;  // the keys that it sees
+};
+
+// The part of a sequence that a tile reads. It begins where a block does.
 struct Keys {
   const int32_t* blocks;
   int begin, length;
@@ -95,27 +54,35 @@ class QueryTile {
 
   static int64_t scratch_size(const KVCache<T>& cache) { return Rows * (kKeySpan + 2 * cache.padded_dim()); }
 
-  // Row r sees its window of the first lengths[r] keys; lengths do not decrease.
-  void attend(const float* const* queries, const int* lengths, const Attention& kind, float* const* outs) {
+  void attend(const Query* queries, const Attention& kind) {
     std::fill_n(outputs_, Rows * padded_dim_, 0.0f);
     for (int r = 0; r < Rows; r++) {
-      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r][d] * kind.scale;
+      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r].values[d] * kind.scale;
       maxima_[r] = -FLT_MAX;  // finite, so that a span before the row's window makes no NaN
       totals_[r] = Vec{};
+      if (kind.sinks) {
+        maxima_[r] = kind.sinks[queries[r].head];
+        totals_[r][0] = 1;
+      }
     }
-    for (int start = keys_.begin; start < keys_.length; start += kKeySpan) {
-      int count = std::min(kKeySpan, keys_.length - start);
+    // The first span lacks the blocks before every row's window. They would add zero, and may have been given away.
+    for (int start = keys_.begin, count; start < keys_.length; start += count) {
+      count = std::min(kKeySpan - start % kKeySpan, keys_.length - start);
       plan_reads(start, count);
       for (int key = 0; key < count; key += kWide * kLanes) score(key, count);
       if (kIsScaled) apply_scales(count);
-      for (int r = 0; r < Rows; r++) weigh(r, count, kind.first_visible(lengths[r]) - start, lengths[r] - start, kind.cap);
+      for (int r = 0; r < Rows; r++) weigh(r, queries[r], kind, start, count);
       int d = 0;
-      for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(count, d);
-      for (; d < padded_dim_; d += kLanes) add_values<1>(count, d);
+      if (cache_.latent_dim) {
+        for (; d < cache_.latent_dim; d += kWide) add_latents(count, d);
+      } else {
+        for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(count, d);
+        for (; d < padded_dim_; d += kLanes) add_values<1>(count, d);
+      }
     }
     for (int r = 0; r < Rows; r++) {
       float inverse = 1.0f / sum_of(totals_[r]);
-      for (int d = 0; d < cache_.head_dim; d++) outs[r][d] = outputs_[r * padded_dim_ + d] * inverse;
+      for (int d = 0; d < cache_.value_dim(); d++) queries[r].out[d] = outputs_[r * padded_dim_ + d] * inverse;
     }
   }
 
@@ -130,7 +97,7 @@ class QueryTile {
     int blocks = int(ceil_div(count, kBlockSize));
     for (int i = 0; i < blocks; i++) {
       reads_[i] = cache_.keys(keys_.blocks[start / kBlockSize + i], kv_head_);
-      reads_[blocks + i] = reads_[i] + kBlockSize * padded_dim_;
+      reads_[blocks + i] = reads_[i] + (cache_.latent_dim ? 0 : kBlockSize * padded_dim_);
       if (kIsScaled && kPrefetches) prefetch(cache_.key_scales(reads_[i]));
     }
     bool is_last = start + count == keys_.length;
@@ -173,12 +140,17 @@ class QueryTile {
   }
 
   // Turns a row's scores into softmax weights, and notes how its earlier sums must shrink.
-  void weigh(int r, int count, int first_visible, int end_visible, float cap) {
+  void weigh(int r, const Query& query, const Attention& kind, int start, int count) {
     float* scores = scores_ + r * kKeySpan;
     int end = int(round_up(count, kLanes));
-    for (int key = 0; cap && key < end; key += kLanes) store(scores + key, soft_cap(load(scores + key), cap));
-    std::fill(scores, scores + std::clamp(first_visible, 0, end), -INFINITY);
-    std::fill(scores + std::clamp(end_visible, 0, end), scores + end, -INFINITY);
+    for (int key = 0; kind.cap && key < end; key += kLanes) store(scores + key, soft_cap(load(scores + key), kind.cap));
+    if (kind.relative_bias) {
+      const int reach = kind.bias_reach;
+      const float* bias = kind.relative_bias + query.head * (2 * reach + 1) + reach;
+      for (int key = 0; key < end; key++) scores[key] += bias[std::clamp(start + key - query.position, -reach, reach)];
+    }
+    std::fill(scores, scores + std::clamp(query.first - start, 0, end), -INFINITY);
+    std::fill(scores + std::clamp(query.end - start, 0, end), scores + end, -INFINITY);
     Vec largest = splat(maxima_[r]);
     for (int key = 0; key < end; key += kLanes) largest = max(load(scores + key), largest);
     float maximum = max_of(largest);
@@ -219,6 +191,29 @@ class QueryTile {
       UNROLL for (int c = 0; c < Wide; c++) store(outputs_ + r * padded_dim_ + d + c * kLanes, sums[r][c]);
   }
 
+  // Values that are part of the keys lie as [dim][token], so each lane sums the keys at its own positions.
+  __attribute__((noinline)) void add_latents(int count, int d) {
+    Vec sums[Rows][kWide] = {};
+    auto add = [&](int key, auto keep) __attribute__((always_inline)) {
+      const T* latents = reads_[key / kBlockSize] + d * kBlockSize + key % kBlockSize;
+      Vec value[kWide];
+      UNROLL for (int c = 0; c < kWide; c++) value[c] = keep(load(latents + c * kBlockSize));
+      UNROLL for (int r = 0; r < Rows; r++) {
+        Vec weights = keep(load(scores_ + r * kKeySpan + key));
+        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = fma(weights, value[c], sums[r][c]);
+      }
+    };
+    int key = 0;
+    for (; key + kLanes <= count; key += kLanes) add(key, [](Vec v) { return v; });
+    // The slots past the sequence's end may hold anything.
+    if (key < count) add(key, [is_stored = lane_indices() < count - key](Vec v) { return is_stored ? v : Vec{}; });
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int c = 0; c < kWide; c++) {
+        float& output = outputs_[r * padded_dim_ + d + c];
+        output = output * shrinks_[r] + sum_of(sums[r][c]);
+      }
+  }
+
   const KVCache<T>& cache_;
   const int kv_head_;
   const Keys keys_, following_;
@@ -231,25 +226,24 @@ class QueryTile {
 };
 
 template <class T>
-void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int heads, const Attention& kind,
-               const Batch& batch, int sequences, float* out) {
+void attention(ThreadPool& pool, const float* queries, int64_t query_stride, int heads, const KVCache<T>& cache,
+               const Attention& kind, const Batch& batch, int sequences, float* out) {
   // For one key head, query i is that of token i / group and of head i % group within the group.
   struct Queries { int first, count, last_token; };
-  int group = heads / cache.kv_heads, dim = cache.head_dim;
+  const int group = heads / cache.kv_heads;
   std::vector<Queries> tiles;
-  // Drafts come as further sequences in the same row. They share its keys, and so its tiles.
-  const int32_t* starts = batch.query_starts;
-  for (int s = 0, next = 1; s < sequences; s = next++) {
-    while (next < sequences && batch.token_rows[starts[next]] == batch.token_rows[starts[s]]) next++;
-    for (int first = starts[s] * group, end = starts[next] * group; first < end; first += kQueryRows)
-      tiles.push_back({first, std::min(kQueryRows, end - first), starts[next] - 1});
-  }
-  auto length_for = [&](Queries tile, int r) {
-    return batch.positions[kind.is_causal ? (tile.first + r) / group : tile.last_token] + 1;
+  for (TokenRun run : batch.runs(sequences))
+    for (int first = run.first * group, end = run.end * group; first < end; first += kQueryRows)
+      tiles.push_back({first, std::min(kQueryRows, end - first), run.end - 1});
+  auto first_visible = [&](int token) { return kind.window ? std::max(batch.positions[token] + 1 - kind.window, 0) : 0; };
+  auto end_visible = [&](int token, Queries tile) {
+    if (kind.is_causal) return kind.visible_ends ? kind.visible_ends[token] : batch.positions[token] + 1;
+    int length = batch.positions[tile.last_token] + 1;
+    return kind.window ? std::min(length, batch.positions[token] + kind.window) : length;
   };
   auto keys_of = [&](Queries tile) {
-    int begin = kind.first_visible(length_for(tile, 0)) / kKeySpan * kKeySpan;
-    return Keys{batch.blocks_of(tile.first / group), begin, length_for(tile, tile.count - 1)};
+    int first = tile.first / group, last = (tile.first + tile.count - 1) / group;
+    return Keys{batch.blocks_of(first), first_visible(first) / kBlockSize * kBlockSize, end_visible(last, tile)};
   };
 
   // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
@@ -257,19 +251,16 @@ void attention(ThreadPool& pool, const float* qkv, const KVCache<T>& cache, int 
     thread_local Scratch scratch;
     int kv_head = chunk / int(tiles.size());
     Queries tile = tiles[chunk % tiles.size()], next = tiles[(chunk + 1) % tiles.size()];
-    const float* queries[kQueryRows];
-    float* outs[kQueryRows];
-    int lengths[kQueryRows];
+    Query rows[kQueryRows];
     for (int r = 0; r < tile.count; r++) {
-      int64_t token = (tile.first + r) / group, head = kv_head * group + (tile.first + r) % group;
-      queries[r] = qkv + (token * (heads + 2 * cache.kv_heads) + head) * dim;
-      outs[r] = out + (token * heads + head) * dim;
-      lengths[r] = length_for(tile, r);
+      int token = (tile.first + r) / group, head = kv_head * group + (tile.first + r) % group;
+      rows[r] = {queries + token * query_stride + head * cache.head_dim,
+                 out + (int64_t{token} * heads + head) * cache.value_dim(),
+                 head, batch.positions[token], first_visible(token), end_visible(token, tile)};
     }
-    with_constant<kQueryRows>(tile.count, [&](auto rows) {
-      using Attender = QueryTile<T, rows>;
-      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.of<float>(Attender::scratch_size(cache)))
-          .attend(queries, lengths, kind, outs);
+    with_constant<kQueryRows>(tile.count, [&](auto height) {
+      using Attender = QueryTile<T, height>;
+      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.of<float>(Attender::scratch_size(cache))).attend(rows, kind);
     });
   });
 }

@@ -1,47 +1,43 @@
-// Mixtures of experts, and of adapters. `topk_router` and `grouped_mlp` in kernels/ops.py define them.
+// Mixtures of experts, and of adapters. `grouped_mlp` in kernels/ops.py defines them.
 //
 // The (token, choice) pairs are sorted by expert, and all the chosen experts' products run as one job. A row of a
 // product has the same bits in any batch, and a token's results are added in the order of its choices.
 #pragma once
 
-#include <cfloat>
 #include <vector>
 
 #include "formats.h"
+#include "routing.h"
 #include "rows.h"
 #include "threads.h"
 
 namespace continuo {
 
-struct Choice { float expert, weight; };
-
-inline void route_row(const float* logits, int experts, int count, bool renormalizes, Choice* out) {
-  thread_local std::vector<float> left;
-  left.resize(experts);
-  // A row that is not numbers fails through its residual. Here it only has to choose distinct experts.
-  std::transform(logits, logits + experts, left.begin(), [](float x) { return x == x ? std::clamp(x, -1e30f, 1e30f) : 0; });
-  float best = *std::max_element(left.begin(), left.end()), total = 0;
-  for (int i = 0; i < count; i++) {
-    auto next = std::max_element(left.begin(), left.end());
-    out[i] = {float(next - left.begin()), std::exp(*next - best)};
-    total += out[i].weight;
-    *next = -INFINITY;
-  }
-  if (!renormalizes)
-    for (float logit : left) total += std::exp(logit - best);
-  for (int i = 0; i < count; i++) out[i].weight /= total;
-}
-
 // Without `second`, the output is the first products' rows, in sorted order. Without `first`, the input is.
 struct GroupedMlp {
   std::vector<MatrixArgs> first, second;
-  int choices_per_row, function;
-  bool is_gated, adds;
+  int choices_per_row;
+  ActivationArgs activation;
+  bool adds;
 };
 
 // Runs a GroupedMlp, and keeps its working memory from one call to the next.
 class GroupedMlpRunner {
  public:
+  // `linear_by_head`: head h of each row is a row of its own, which chooses matrix h.
+  void run_by_head(ThreadPool& pool, const std::vector<MatrixArgs>& matrices, const float* x, int rows, float* out) {
+    const int heads = int(matrices.size());
+    const int64_t inputs = matrices[0].inputs, outputs = matrices[0].outputs;
+    starts_.resize(heads + 1);
+    for (int head = 0; head <= heads; head++) starts_[head] = head * rows;
+    float* results = results_.of<float>(starts_.back() * outputs);
+    multiply_all(pool, matrices, results, [&](int first) { return PlainRows{x + first / rows * inputs, heads * inputs}; });
+    pool.for_rows(rows, heads * outputs, [&](int64_t row) {
+      for (int head = 0; head < heads; head++)
+        std::copy_n(results + (starts_[head] + row) * outputs, outputs, out + (row * heads + head) * outputs);
+    });
+  }
+
   void run(ThreadPool& pool, const GroupedMlp& mlp, const float* x, const Choice* choices, int rows, float* out) {
     const int count = mlp.choices_per_row;
     sort_pairs(choices, rows, count, int(std::max(mlp.first.size(), mlp.second.size())));
@@ -55,7 +51,7 @@ class GroupedMlpRunner {
     const int64_t inner = mlp.second[0].inputs, width = mlp.second[0].outputs;
     float* results = results_.of<float>(starts_.back() * width);
     multiply_all(pool, mlp.second, results, [&](int first) {
-      return ActivatedRows{x + (first * inner << mlp.is_gated), inner, mlp.function, mlp.is_gated};
+      return ActivatedRows{x + (first * inner << mlp.activation.is_gated), inner, mlp.activation};
     });
     pool.for_rows(rows, width * count, [&](int64_t row) {
       float* sums = out + row * width;

@@ -1,11 +1,13 @@
 // The arguments of each op in the C interface. kernels/cpu/interface.py mirrors them, and `Ops` in kernels/ops.py
-// says what each op does. `extent` says which of a step's sizes counts the op's rows.
+// says what each op does. `extent` says which of a step's sizes counts the op's rows. A few are beside their kernels.
 #pragma once
 
+#include "attention.h"
 #include "batch.h"
 #include "experts.h"
 #include "formats.h"
 #include "sampling.h"
+#include "states.h"
 
 namespace continuo {
 
@@ -13,11 +15,7 @@ enum Extent { kTokens, kSamples };
 
 struct CacheArgs {
   void* data;
-  int32_t kv_heads, head_dim, dtype;
-};
-
-struct ActivationArgs {
-  int32_t function, is_gated;
+  int32_t kv_heads, head_dim, latent_dim, dtype;
 };
 
 struct EmbedArgs {
@@ -43,6 +41,39 @@ struct LinearArgs {
   float* out;
 };
 
+struct LinearByHeadArgs {
+  int32_t extent;
+  const float* x;
+  const MatrixArgs* matrices;
+  int32_t heads;
+  float* out;
+};
+
+struct GateArgs {
+  int32_t extent;
+  const float* x;
+  const float* gates;
+  int32_t width, gates_width, function;
+  float* out;
+};
+
+struct AddArgs {
+  int32_t extent;
+  const float* x;
+  const float* y;      // may be null
+  const float* scale;  // may be null
+  int32_t width;
+  float* out;
+};
+
+struct ConcatArgs {
+  int32_t extent;
+  const float* x;
+  const float* y;
+  int32_t heads, x_dim, y_dim;
+  float* out;
+};
+
 struct ActivateArgs {
   int32_t extent;
   const float* x;
@@ -59,14 +90,17 @@ struct NormArgs {
   const float* weight;
   const float* bias;  // null for an RMS norm
   float eps;
-  int32_t width;
+  int32_t width, groups;
   float* out;
 };
 
 struct TopkRouterArgs {
   int32_t extent;
   const float* x;  // the logits
-  int32_t experts, count, renormalizes;
+  int32_t experts;
+  RoutingArgs routing;
+  const float* bias;  // either of these two may be null
+  const float* scales;
   Choice* out;
 };
 
@@ -103,24 +137,16 @@ struct SelectSampledArgs {
 };
 
 struct RopeAndCacheArgs {
-  float* qkv;
-  const float* rope;
-  const int32_t* rope_rows;
-  CacheArgs cache;
-  int32_t heads;
+  RopeArgs rope;
+  CacheArgs cache;  // its data is null if there are only queries
   Batch batch;
-  const float* norm_weights;  // may be null
-  float norm_eps;
 };
 
 struct AttentionArgs {
-  const float* qkv;
+  const float* queries;
+  int32_t query_stride, heads;
   CacheArgs cache;
-  int32_t heads;
-  float scale;
-  int32_t window;
-  float cap;
-  int32_t is_causal;
+  Attention kind;
   Batch batch;
   float* out;
 };

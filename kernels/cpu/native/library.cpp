@@ -10,6 +10,7 @@
 #include "interface.h"
 #include "rows.h"
 #include "sampling.h"
+#include "states.h"
 #include "threads.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -25,7 +26,6 @@ struct Context {
   ThreadPool pool;
   Scratch scratch;
   GroupedMlpRunner grouped_mlp;
-  std::atomic<int64_t> ops_run{0};
 };
 
 using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
@@ -33,10 +33,6 @@ using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
 namespace {
 
 int rows_of(const Sizes& sizes, int extent) { return extent == kTokens ? sizes.tokens : sizes.samples; }
-
-ActivatedRows activated(const float* x, int width, ActivationArgs activation) {
-  return {x, width, activation.function, bool(activation.is_gated)};
-}
 
 template <class Format>
 bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
@@ -48,8 +44,8 @@ bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int 
 
 template <class Body>
 void with_type(const CacheArgs& c, Body body) {
-  if (c.dtype == kFloat16) body(KVCache<Half>{(Half*)c.data, c.kv_heads, c.head_dim});
-  else body(KVCache<float>{(float*)c.data, c.kv_heads, c.head_dim});
+  if (c.dtype == kFloat16) body(KVCache<Half>{(Half*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
+  else body(KVCache<float>{(float*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
 }
 
 template <class Body>
@@ -107,13 +103,10 @@ EXPORT Program* continuo_new_program() { return new Program; }
 EXPORT void continuo_free_program(Program* program) { delete program; }
 
 EXPORT void continuo_run(Context* context, const Program* program, int tokens, int sequences, int samples) {
-  for (const auto& op : *program) {
-    op(*context, Sizes{tokens, sequences, samples});
-    context->ops_run.store(context->ops_run + 1, std::memory_order_relaxed);
-  }
+  for (const auto& op : *program) op(*context, Sizes{tokens, sequences, samples});
 }
 
-EXPORT int64_t continuo_progress(const Context* context) { return context->ops_run; }
+EXPORT int64_t continuo_progress(const Context* context) { return context->pool.progress(); }
 
 // `rows` holds the address of each output's weights, whose type is `stored`. Only quantising may change the type.
 EXPORT int continuo_pack(Context* context, const MatrixArgs* args, const void* rows, int stored) {
@@ -153,15 +146,48 @@ EXPORT void continuo_gather_rows(Program* program, const GatherRowsArgs* args) {
 
 EXPORT void continuo_linear(Program* program, const LinearArgs* args) {
   const LinearArgs& a = *args;
-  if (a.activation.function == kIdentity) {
+  if (a.activation.function == kIdentity && !a.activation.is_gated) {
     append_product(program, a.extent, PlainRows{a.x, a.matrix.inputs}, a.matrix, a.out);
   } else {
-    append_product(program, a.extent, activated(a.x, a.matrix.inputs, a.activation), a.matrix, a.out);
+    append_product(program, a.extent, ActivatedRows{a.x, a.matrix.inputs, a.activation}, a.matrix, a.out);
   }
 }
 
+EXPORT void continuo_linear_by_head(Program* program, const LinearByHeadArgs* args) {
+  const std::vector matrices(args->matrices, args->matrices + args->heads);
+  program->push_back([matrices, a = *args](Context& context, const Sizes& sizes) {
+    context.grouped_mlp.run_by_head(context.pool, matrices, a.x, rows_of(sizes, a.extent), a.out);
+  });
+}
+
+EXPORT void continuo_gate(Program* program, const GateArgs* args) {
+  append_rowwise(program, args->extent, args->width, [a = *args](int64_t row) {
+    for (int i = 0; i < a.width; i += kLanes) {
+      int64_t at = row * a.width + i;
+      Vec gates = a.gates_width == 1 ? splat(a.gates[row]) : load_up_to(a.gates + at, a.width - i);
+      store_up_to(a.out + at, apply(a.function, gates) * load_up_to(a.x + at, a.width - i), a.width - i);
+    }
+  });
+}
+
+EXPORT void continuo_add(Program* program, const AddArgs* args) {
+  append_rowwise(program, args->extent, args->width, [a = *args](int64_t row) {
+    const float scale = a.scale ? *a.scale : 1;
+    for (int64_t i = row * a.width; i < (row + 1) * a.width; i++) a.out[i] = (a.y ? a.x[i] + a.y[i] : a.x[i]) * scale;
+  });
+}
+
+EXPORT void continuo_concat(Program* program, const ConcatArgs* args) {
+  append_rowwise(program, args->extent, args->heads * (args->x_dim + args->y_dim), [a = *args](int64_t row) {
+    for (int64_t head = row * a.heads; head < (row + 1) * a.heads; head++) {
+      float* middle = std::copy_n(a.x + head * a.x_dim, a.x_dim, a.out + head * (a.x_dim + a.y_dim));
+      std::copy_n(a.y + head * a.y_dim, a.y_dim, middle);
+    }
+  });
+}
+
 EXPORT void continuo_activate(Program* program, const ActivateArgs* args) {
-  ActivatedRows rows = activated(args->x, args->width, args->activation);
+  ActivatedRows rows{args->x, args->width, args->activation};
   append_rowwise(program, args->extent, args->width, [rows, width = args->width, out = args->out](int64_t row) {
     for (int i = 0; i < width; i += kLanes) store_up_to(out + row * width + i, rows.at(row, i, width - i), width - i);
   });
@@ -169,22 +195,24 @@ EXPORT void continuo_activate(Program* program, const ActivateArgs* args) {
 
 EXPORT void continuo_norm(Program* program, const NormArgs* args) {
   append_rowwise(program, args->extent, args->width, [a = *args](int64_t row) {
-    int64_t at = row * a.width;
-    norm_row(a.x + at, a.update ? a.update + at : nullptr, a.scale, {a.weight, a.bias, a.eps}, a.out + at, a.width);
+    for (int first = 0, size = a.width / a.groups; first < a.width; first += size) {
+      int64_t at = row * a.width + first;
+      Norm norm{a.weight + first, a.bias ? a.bias + first : nullptr, a.eps};
+      norm_row(a.x + at, a.update ? a.update + at : nullptr, a.scale, norm, a.out + at, size);
+    }
   });
 }
 
 EXPORT void continuo_topk_router(Program* program, const TopkRouterArgs* args) {
-  append_rowwise(program, args->extent, args->experts * args->count, [a = *args](int64_t row) {
-    route_row(a.x + row * a.experts, a.experts, a.count, a.renormalizes, a.out + row * a.count);
+  append_rowwise(program, args->extent, args->experts * args->routing.top_k, [a = *args](int64_t row) {
+    route_row(a.x + row * a.experts, a.experts, a.routing, a.bias, a.scales, a.out + row * a.routing.top_k);
   });
 }
 
 EXPORT void continuo_grouped_mlp(Program* program, const GroupedMlpArgs* args) {
   const GroupedMlpArgs a = *args;
   auto members = [=](const MatrixArgs* group) { return std::vector(group, group + (group ? a.group_size : 0)); };
-  GroupedMlp mlp{members(a.first), members(a.second), a.choices_per_row,
-                 a.activation.function, bool(a.activation.is_gated), bool(a.adds_to_out)};
+  GroupedMlp mlp{members(a.first), members(a.second), a.choices_per_row, a.activation, bool(a.adds_to_out)};
   program->push_back([=](Context& context, const Sizes& sizes) {
     context.grouped_mlp.run(context.pool, mlp, a.x, a.choices, rows_of(sizes, a.extent), a.out);
   });
@@ -209,26 +237,28 @@ EXPORT void continuo_select_sampled(Program* program, const SelectSampledArgs* a
 
 EXPORT void continuo_rope_and_cache(Program* program, const RopeAndCacheArgs* args) {
   with_type(args->cache, [=, a = *args](auto cache) {
-    int dim = cache.head_dim;
-    int width = (a.heads + 2 * cache.kv_heads) * dim;
-    append_rowwise(program, kTokens, width, [=](int64_t token) {
-      float* row = a.qkv + token * width;
-      for (int head = 0; a.norm_weights && head < a.heads + cache.kv_heads; head++) {
-        const float* weight = a.norm_weights + (head < a.heads ? 0 : dim);
-        norm_row(row + head * dim, nullptr, 1, {weight, nullptr, a.norm_eps}, row + head * dim, dim);
-      }
-      rope_and_cache_row(row, a.rope + int64_t{a.rope_rows[token]} * dim, cache, a.heads, a.batch, token);
+    append_rowwise(program, kTokens, a.rope.width(), [=](int64_t token) {
+      rope_row(a.rope, token);
+      const float* kv = a.rope.x + token * a.rope.width() + a.rope.query_heads * a.rope.head_dim;
+      if (cache.data) write_cache_row(kv, cache, a.batch, token);
     });
   });
 }
 
 EXPORT void continuo_attention(Program* program, const AttentionArgs* args) {
   with_type(args->cache, [=, a = *args](auto cache) {
-    Attention kind{a.scale, a.window, a.cap, bool(a.is_causal)};
     program->push_back([=](Context& context, const Sizes& sizes) {
-      attention(context.pool, a.qkv, cache, a.heads, kind, a.batch, sizes.sequences, a.out);
+      attention(context.pool, a.queries, a.query_stride, a.heads, cache, a.kind, a.batch, sizes.sequences, a.out);
     });
   });
+}
+
+EXPORT void continuo_convolve(Program* program, const ConvolveArgs* args) {
+  program->push_back([a = *args](Context& context, const Sizes& sizes) { convolve(context.pool, a, sizes.sequences); });
+}
+
+EXPORT void continuo_recur(Program* program, const RecurArgs* args) {
+  program->push_back([a = *args](Context& context, const Sizes& sizes) { recur(context.pool, a, sizes.sequences); });
 }
 
 // Runs at once, and is no part of a program.

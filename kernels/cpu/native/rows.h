@@ -36,7 +36,7 @@ inline void norm_row(float* residual, const float* update, float scale, const No
   }
 }
 
-enum Function { kIdentity, kSilu, kGeluTanh, kGelu };  // _FUNCTIONS in kernels/cpu/ops.py
+enum Function { kIdentity, kSilu, kGeluTanh, kGelu, kSigmoid, kRelu2, kClampedSwiglu };  // FUNCTIONS in arguments.py
 
 INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp(-max(splat(-64.0f), of))); }
 
@@ -50,29 +50,47 @@ INLINE Vec gelu(Vec x) {
 
 INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (1.0f + exp(min(splat(64.0f), x * (2 / cap)))); }
 
+INLINE Vec apply(int function, Vec x) {
+  switch (function) {
+    case kSilu: return times_sigmoid(x, x);
+    case kGeluTanh: return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+    case kGelu: return gelu(x);
+    case kSigmoid: return times_sigmoid(splat(1.0f), x);
+    case kRelu2: return max(Vec{}, x) * x;
+    default: return x;
+  }
+}
+
+// `Activation` in configs/layers.py.
+struct ActivationArgs {
+  int32_t function, is_gated;
+  float limit, alpha;
+};
+
 // An activation, computed as a matrix product reads it. A gated row holds its gates and then what they multiply.
 struct ActivatedRows {
   const float* x;
   int64_t width;
-  int function;
-  bool is_gated;
+  ActivationArgs activation;
 
   INLINE Vec at(int row, int column, int count) const {
-    const float* from = x + (row * width << is_gated) + column;
+    const float* from = x + (row * width << activation.is_gated) + column;
     Vec value = load_up_to(from, count);
-    if (function == kSilu) value = times_sigmoid(value, value);
-    else if (function == kGeluTanh) value = times_sigmoid(value, value * fma(value * value, splat(0.0713548163f), splat(1.5957691216f)));
-    else if (function == kGelu) value = gelu(value);
-    return is_gated ? value * load_up_to(from + width, count) : value;
+    if (!activation.is_gated) return apply(activation.function, value);
+    Vec gated = load_up_to(from + width, count);
+    if (activation.function != kClampedSwiglu) return apply(activation.function, value) * gated;
+    // With the limit first, `min` and `max` let a NaN through.
+    Vec limit = splat(activation.limit), gate = min(limit, value);
+    return times_sigmoid(gate, gate * activation.alpha) * (min(limit, max(-limit, gated)) + 1.0f);
   }
 };
 
-// Rotates pairs that lie half a head apart. `angles` holds the cosines and then the sines.
-inline void rotate_head(float* head, const float* angles, int head_dim) {
+// Rotates the first `pairs` of the pairs that lie half a head apart. `angles` holds the cosines and then the sines.
+inline void rotate_head(float* head, const float* angles, int pairs, int head_dim) {
   int half = head_dim / 2;
-  for (int i = 0; i < half; i += kLanes) {
-    int left = half - i;
-    Vec cos = load_up_to(angles + i, left), sin = load_up_to(angles + half + i, left);
+  for (int i = 0; i < pairs; i += kLanes) {
+    int left = pairs - i;
+    Vec cos = load_up_to(angles + i, left), sin = load_up_to(angles + pairs + i, left);
     Vec a = load_up_to(head + i, left), b = load_up_to(head + half + i, left);
     store_up_to(head + i, a * cos - b * sin, left);
     store_up_to(head + half + i, b * cos + a * sin, left);

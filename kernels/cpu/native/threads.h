@@ -72,11 +72,17 @@ class ThreadPool {
 
   int size() const { return int(runs_.size()); }
 
+  // The chunks that the caller's thread has run, so that another thread can tell a long op from a hang.
+  int64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+
   // Runs body(chunk) for each chunk in [0, chunks), on the caller's thread and the helpers.
   template <class Body>
   void for_each(int64_t chunks, const Body& body) {
     if (chunks <= 1 || size() == 1) {
-      for (int chunk = 0; chunk < chunks; chunk++) body(chunk);
+      for (int chunk = 0; chunk < chunks; chunk++) {
+        body(chunk);
+        count_progress();
+      }
       return;
     }
     body_ = &body;
@@ -117,12 +123,17 @@ class ThreadPool {
     }
   };
 
+  void count_progress() { progress_.store(progress() + 1, std::memory_order_relaxed); }
+
   // The job is read only after a claim, which keeps it from ending, so a late thread is harmless.
   void work(int self) {
     int64_t done = 0;
     for (int i = 0; i < size(); i++) {
       Run& run = runs_[(self + i) % size()];
-      for (int chunk; (chunk = run.claim(i == 0)) >= 0; done++) call_(body_, chunk);
+      for (int chunk; (chunk = run.claim(i == 0)) >= 0; done++) {
+        call_(body_, chunk);
+        if (self == 0) count_progress();
+      }
     }
     if (done && (unfinished_ -= done) == 0) job_finished_.notify();
   }
@@ -147,6 +158,7 @@ class ThreadPool {
   std::atomic<bool> stopping_{false};
   alignas(kCacheLine) std::atomic<uint64_t> job_{0};
   alignas(kCacheLine) std::atomic<int64_t> unfinished_{0};
+  alignas(kCacheLine) std::atomic<int64_t> progress_{0};
   alignas(kCacheLine) Signal job_posted_;
   Signal job_finished_;
 };

@@ -8,6 +8,7 @@ from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelConfig, ModelDescription, Vision
 from continuo.configs.model_files import ModelFiles
 from continuo.configs.pooling import Pooling
+from continuo.configs.vision import Idefics3Design
 from support.simulation.clock import Violation
 from support.simulation.cluster.adapter import Adapter
 from support.simulation.cluster.caller import Caller
@@ -31,10 +32,10 @@ TOPOLOGIES = {
 }
 _MIX = (*TOPOLOGIES, *("single", "single", "single", "replicated", "replicated", "prefill/decode") * 2, "encode")
 
-_SIZES = ("hidden_size", "intermediate_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
-_TEXT = ModelConfig(vocab_size=100, max_positions=256, norm_eps=1e-6, **dict.fromkeys(_SIZES, 1))
-_TILES = dict.fromkeys(("tile_size", "patch_size", "merged", "longest_edge", "resample"), 1)
-_VISION = Vision(tower=_TEXT, splits=False, mean=(), deviation=(), token_id=IMAGE_TOKEN, **_TILES)
+_TEXT = ModelConfig(vocab_size=100, max_positions=256, norm_eps=1e-6, hidden_size=1, layers=())
+_TILES = dict.fromkeys(("patch_size", "merged", "resample"), 1)
+_DESIGN = Idefics3Design(tile_size=1, longest_edge=1, splits=False)
+_VISION = Vision(tower=_TEXT, design=_DESIGN, mean=(), deviation=(), token_id=IMAGE_TOKEN, **_TILES)
 _MODELS = {
     "text": _TEXT,
     "vision": replace(_TEXT, vision=_VISION),

@@ -1,0 +1,1 @@
+"""The slower path, on which a model runs through transformers' own code."""

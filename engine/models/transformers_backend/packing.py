@@ -1,0 +1,160 @@
+"""Gives one of transformers' models our matrix products and adapters, by changing its modules in place."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from continuo.configs.errors import BadInputError
+from continuo.engine.models.layers.linear import Linear
+from continuo.engine.models.layers.lora import Table
+from continuo.engine.models.layers.lora_tables import AdapterEmbeddings, AdapterHeads, take_tables
+from continuo.engine.models.loader import LoadContext
+from continuo.engine.models.parallel import select_rows
+from continuo.kernels.ops import Batch
+
+
+class AdapterChoices(NamedTuple):
+    """The adapters of the pass in progress."""
+
+    batch: Batch
+    by_token: Tensor
+    by_sample: Tensor  # for the head
+
+
+class _PackedLinear(nn.Module):
+    """Stands in for an `nn.Linear`, and multiplies with our kernels."""
+
+    def __init__(self, linear: Linear, original: nn.Linear, adapters: Callable[[], Tensor | None]) -> None:
+        super().__init__()
+        self._linear = linear
+        self._adapters = adapters
+        self.in_features = original.in_features
+        self.out_features = original.out_features
+        self.weight = torch.empty(0, dtype=linear.ops.dtype, device=linear.ops.device)  # models ask it for their type
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype).contiguous()
+        adapters = self._adapters()
+        if self._linear.lora and adapters is not None and len(adapters) != len(rows):
+            raise BadInputError("an adapter changes a layer that does not see each token once")
+        out = self._linear(rows, adapters)
+        return out.view(*x.shape[:-1], out.shape[1])
+
+
+class PackedModel:
+    """Holds the changed model. Set `adapters` for the length of each pass."""
+
+    def __init__(self, context: LoadContext, model: Any, exercise: Callable[[Any], object]) -> None:
+        """`exercise` calls a model in every way that it will be called, to show which modules are used, and how."""
+        self.model = model
+        self.adapters: AdapterChoices | None = None
+        self._context = context
+        adapter_heads = self._adapt_tables()
+        called = _called_modules(model, exercise)
+        self._drop_unused_models(called)
+        linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+        read = _whose_weights_are_read(linears, lambda: exercise(model))
+        for name, module in linears.items():
+            if module in called and name not in read:
+                model.set_submodule(name, self._pack(name, module, adapter_heads))
+        # Copies, since transformers keeps what it was given mapped from the checkpoint, which may be saved over.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(context.ops.device, context.ops.dtype, copy=True)
+        for buffer in model.buffers():  # in their own types, such as RoPE's float32 frequencies
+            buffer.data = buffer.data.clone()
+        model.to(context.ops.device)
+
+    def _drop_unused_models(self, called: set[nn.Module]) -> None:
+        """Removes the towers for images and audio, which text never reaches."""
+        unused = [
+            name
+            for name, module in self.model.named_modules()
+            if isinstance(module, PreTrainedModel) and called.isdisjoint(module.modules())
+        ]
+        for name in reversed(unused):
+            self.model.set_submodule(name, nn.Identity())
+
+    def _pack(self, name: str, module: nn.Linear, adapter_heads: AdapterHeads | None) -> _PackedLinear:
+        """Packs this rank's shard of a linear module, as a layer that all-gathers its outputs."""
+        context = self._context
+        is_head = module is self.model.get_output_embeddings()
+        rows = context.tp.rows(module.out_features)
+        bias = module.bias if rows is None or module.bias is None else module.bias[rows]
+        bits = context.table_bits if is_head else context.bits
+        matrix = context.ops.pack_matrix([select_rows(module.weight, rows)], bias, bits)
+        linear = context.linear_with_lora(matrix, [([name], module.out_features)], module.in_features, rows)
+        linear = context.with_all_gather(linear, module.out_features)
+        if is_head:
+            linear = dataclasses.replace(linear, adapter_heads=adapter_heads)
+            return _PackedLinear(linear, module, lambda: self.adapters.by_sample if self.adapters else None)
+        return _PackedLinear(linear, module, lambda: self.adapters.by_token if self.adapters else None)
+
+    def _adapt_tables(self) -> AdapterHeads | None:
+        """Hooks the adapters' own embeddings into the model, and returns their own heads."""
+        context = self._context
+        if not context.adapters:
+            return None
+        names = {module: name for name, module in self.model.named_modules()}
+        embedding = self.model.get_input_embeddings()
+        head = self.model.get_output_embeddings()
+        if not any(adapter.has_tables([names[embedding], names[head]]) for adapter in context.adapters):
+            return None
+        changes, heads = take_tables(
+            context.ops,
+            context.adapters,
+            Table([names[embedding]], embedding.weight.data),
+            Table([names[head]], head.weight.data, head.bias),
+            is_tied=head.weight is embedding.weight,
+            rows=context.tp.rows(head.out_features),
+        )
+        if changes:
+            scale = float(getattr(embedding, "embed_scale", 1.0))  # as PEFT finds it
+            embedding.register_forward_hook(lambda _module, _ids, out: self._embed(changes, out, scale))
+        return heads
+
+    def _embed(self, changes: AdapterEmbeddings, embedded: Tensor, scale: float) -> Tensor:
+        if self.adapters is None:
+            return embedded
+        return changes.apply(embedded[0], self.adapters.batch, self.adapters.by_token, scale)[None]
+
+
+def _called_modules(model: nn.Module, exercise: Callable[[Any], object]) -> set[nn.Module]:
+    called: set[nn.Module] = set()
+    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in model.modules()]
+    try:
+        exercise(model)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return called
+
+
+def _whose_weights_are_read(linears: dict[str, nn.Linear], run: Callable[[], object]) -> set[str]:
+    """Returns the linear modules whose weight or bias the model computes with, other than by calling them."""
+    names = {id(parameter): name for name, module in linears.items() for parameter in module.parameters()}
+    read: set[str] = set()
+    running: list[nn.Module] = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if not running and isinstance(result, Tensor):
+                read.update(names[id(arg)] for arg in (*args, *(kwargs or {}).values()) if id(arg) in names)
+            return result
+
+    def leave(*_: object) -> None:
+        running.pop()
+
+    hooks = [module.register_forward_pre_hook(lambda module, _: running.append(module)) for module in linears.values()]
+    hooks += [module.register_forward_hook(leave, always_call=True) for module in linears.values()]
+    try:
+        with Watcher():
+            run()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return read

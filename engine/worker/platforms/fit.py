@@ -1,0 +1,43 @@
+"""Refuses a model whose weights cannot fit this machine, from its config alone, and so before their download."""
+
+import torch
+
+from continuo.configs.engine_settings import EngineSettings
+from continuo.configs.errors import BadInputError
+from continuo.configs.model import ModelConfig
+from continuo.engine.weights.load import weight_bytes
+from continuo.engine.weights.reader import asked_dtype
+from continuo.engine.worker.builder import QUANTIZATION_BITS
+from continuo.engine.worker.platforms.capacity import gib
+from continuo.engine.worker.platforms.choice import uses_cuda
+from continuo.engine.worker.platforms.resources import free_memory
+
+
+def check_model_can_fit(settings: EngineSettings, config: ModelConfig) -> None:
+    """Counts only one copy of the weights, so that it refuses nothing that could run. A worker checks again."""
+    if settings.distributed_executor_backend == "ray":  # the workers may be on other machines
+        return
+    dtype = asked_dtype(settings) or getattr(torch, config.stored_dtype)
+    advice = []
+    if uses_cuda(settings):
+        dtype = asked_dtype(settings) or torch.bfloat16
+        num_gpus = settings.tensor_parallel_size or (
+            torch.cuda.device_count() if settings.orchestrator == "spmd" else 1
+        )
+        largest = max(
+            torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())
+        )
+        room = int(num_gpus * largest * settings.gpu_memory_utilization)
+        shortage = f"{num_gpus} GPU(s) give {gib(room)} at --gpu-memory-utilization {settings.gpu_memory_utilization}"
+        advice.append("--tensor-parallel-size shares them among GPUs")
+    else:
+        room = free_memory()
+        shortage = f"only {gib(room)} of memory is free"
+    needed = weight_bytes(config, dtype, QUANTIZATION_BITS.get(settings.quantization))
+    if needed <= room:
+        return
+    for name, bits in QUANTIZATION_BITS.items():
+        if config.family and (smaller := weight_bytes(config, dtype, bits)) < needed:
+            advice.append(f"with --quantization {name} they need {gib(smaller)}")
+    refusal = f"the weights of {settings.model} need {gib(needed)}, and {shortage}, so they were not downloaded"
+    raise BadInputError("; ".join([refusal, *advice]))

@@ -1,0 +1,54 @@
+"""The tensors that hold the cache groups' blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from continuo.configs.limits import blocks_for
+from continuo.engine.models.caches import Cache, allocate_caches
+from continuo.engine.models.model import Model
+from continuo.engine.worker.runner.routed_experts import new_route_table
+
+# The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
+_WARM_TOKENS = 8192
+_WARM_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class KVPool:
+    """A model's caches. They can outlive the weights that filled them."""
+
+    caches: list[Cache]  # one for each of the model's `cache_specs`
+    tensors_by_group: list[list[Tensor]]  # all that a block consists of; each is [blocks, ...]
+    routes: NDArray[np.uint16] | None = None  # see routed_experts.py
+
+
+def new_kv_pool(model: Model, blocks_by_group: Sequence[int], records_routes: bool = False) -> KVPool:
+    caches = allocate_caches(model.ops, model.cache_specs, blocks_by_group)
+    tensors_by_group = _by_group(model, caches)
+    for tensors in filter(None, tensors_by_group):
+        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(tensor[0].nbytes for tensor in tensors))
+        for tensor in tensors:
+            tensor[:warm_blocks].zero_()
+    if not records_routes:
+        return KVPool(caches, tensors_by_group)
+    routes = new_route_table(model.model_config, blocks_by_group[0])
+    tensors_by_group[0].append(torch.from_numpy(routes.view(np.int16)).view(blocks_by_group[0], -1))
+    return KVPool(caches, tensors_by_group, routes)
+
+
+def bytes_per_block(model: Model) -> list[int]:
+    """Returns the size of a block in each cache group."""
+    caches = allocate_caches(model.ops, model.cache_specs, [1] * len(model.model_config.cache_groups))
+    return [sum(tensor.nbytes for tensor in tensors) for tensors in _by_group(model, caches)]
+
+
+def _by_group(model: Model, caches: list[Cache]) -> list[list[Tensor]]:
+    tensors: list[list[Tensor]] = [[] for _ in model.model_config.cache_groups]
+    for spec, cache in zip(model.cache_specs, caches, strict=True):
+        tensors[spec.group].append(cache.data)
+    return tensors

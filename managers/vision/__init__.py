@@ -1,0 +1,1 @@
+"""Images in prompts: their sizes, their tokens and their positions."""
