@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.files import read_json
-from continuo.configs.layers import AttentionSpec
+from continuo.configs.layers import AttentionSpec, Rope
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
@@ -38,7 +38,7 @@ def _difference(name: str, old: Any, new: Any) -> str | None:
     """Returns the first way in which two configs, or parts of them, differ."""
     if old == new:
         return None
-    if isinstance(old, msgspec.Struct) and type(old) is type(new):
+    if isinstance(old, msgspec.Struct) and not isinstance(old, Rope) and type(old) is type(new):
         differences = (_difference(field, value, getattr(new, field)) for field, value in asdict(old).items())
     elif name != "layers":
         return f"{name} is {new}, not {old}" if isinstance(new, int | float | str) else f"{name} differs"

@@ -29,6 +29,16 @@ class AbsentGPU:
         return 0
 
 
+def one_of_each_layer(model_config):
+    """Drops the layers that repeat, which take long to load and launch the same kernels."""
+    layers = list(dict.fromkeys(model_config.layers))
+    for index, layer in enumerate(layers):
+        if (owner := getattr(layer.mixer, "shares_cache_with", None)) is not None:
+            mixer = replace(layer.mixer, shares_cache_with=layers.index(model_config.layers[owner]))
+            layers[index] = replace(layer, mixer=mixer)
+    return replace(model_config, layers=tuple(layers))
+
+
 def main():
     triton.runtime.driver.set_active(AbsentGPU())
     run = triton.JITFunction.run
@@ -51,7 +61,7 @@ def main():
         dry_runs += [(published(family), None, False, False) for family in FAMILIES]
     for config, bits, deterministic, has_many in dry_runs:
         # The sampler is slow to compile, and only the vocabulary changes it.
-        worker = meta_worker(replace(described(config), vocab_size=128256), deterministic, bits=bits)
+        worker = meta_worker(replace(one_of_each_layer(described(config)), vocab_size=128256), deterministic, bits=bits)
         batches = [range(1), range(1, 256)] if has_many else [range(1)]
         for sequence_ids in batches:
             submit(worker, sequence_ids)

@@ -105,7 +105,7 @@ def test_both_spellings_of_rope(tiny_copy, kind):
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "'spiral' is not supported"),
         ({"architectures": ["LlamaForTokenClassification"]}, "its head is not one for"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
-        ({"num_hidden_layers": 3}, r"model\.layers\.2\.input_layernorm\.weight is missing"),
+        ({"num_hidden_layers": 3}, r"model\.layers\.2\.self_attn\.q_proj\.weight is missing"),
         ({"attention_bias": True}, r"q_proj\.bias is missing"),
         ({"intermediate_size": 64}, r"gate_proj\.weight has shape \[100, 72\]"),
         ({"hidden_size": "wide"}, r"config\.json"),

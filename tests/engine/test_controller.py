@@ -8,6 +8,7 @@ import pytest
 
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import EngineError
+from continuo.configs.model import ModelConfig
 from continuo.configs.model_files import ModelFiles, StagedFiles
 from continuo.managers.cluster.commands import AddReplica, DrainReplica, LoadEngine, UpdateWeights
 from continuo.managers.cluster.controller import ClusterController
@@ -41,9 +42,7 @@ from continuo.managers.vocabulary import Vocabulary
 from support.checkpoints import byte_level_tokenizer
 
 VOCABULARY = Vocabulary(byte_level_tokenizer())
-MODEL_CONFIG = SimpleNamespace(
-    needs_whole_prompts=False, pooling=None, vision=None, rope=SimpleNamespace(short_length=0)
-)
+MODEL_CONFIG = ModelConfig(vocab_size=100, hidden_size=1, layers=(), max_positions=100, norm_eps=0.0)
 MAX_NUM_SEQS = 4
 UPDATE = UpdateWeights(1, StagedFiles(1, b"new"))
 

@@ -92,7 +92,7 @@ def test_without_restarts_a_dead_child_is_an_error_and_never_a_hang(tiny):
 def test_a_failure_while_loading_gives_the_childs_own_cause(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=3)
     before = set(psutil.Process().children())
-    with pytest.raises(ValueError, match=r"model\.layers\.2\.input_layernorm\.weight is missing"):
+    with pytest.raises(ValueError, match=r"model\.layers\.2\.self_attn\.q_proj\.weight is missing"):
         Engine(tiny_copy)
     assert set(psutil.Process().children()) == before
 

@@ -119,7 +119,7 @@ def test_a_worker_that_cannot_load_again_gives_its_own_error(tiny_copy, monkeypa
         with pytest.raises(EngineError, match="have changed since they were loaded"):
             list(stream)
         assert engine.client.status == "failed"
-        wait_until(lambda: not children(engine))
+        wait_until(lambda: not engine.client.processes())
 
 
 def test_a_lost_folder_and_a_failed_fork_are_got_over(engine, monkeypatch):

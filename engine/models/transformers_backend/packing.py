@@ -1,7 +1,7 @@
 """Gives one of transformers' models our matrix products and adapters, by changing its modules in place."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,24 +56,29 @@ class PackedModel:
         adapter_heads = self._adapt_tables()
         called = _called_modules(model, exercise)
         self._drop_unused_models(called)
-        linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
-        read = _whose_weights_are_read(linears, lambda: exercise(model))
-        for name, module in linears.items():
-            if module in called and name not in read:
-                model.set_submodule(name, self._pack(name, module, adapter_heads))
-        # Copies, since transformers keeps what it was given mapped from the checkpoint, which may be saved over.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(context.ops.device, context.ops.dtype, copy=True)
+        to_pack = _packable_linears(model, called, exercise)
+        # transformers keeps its tensors mapped from the checkpoint, which may be saved over, so all are copied. The
+        # matrices go last, so that nothing else keeps a mapping and its pages once they are packed.
+        in_matrices = {id(weight) for name in to_pack for weight in model.get_submodule(name).parameters()}
+        self._copy(parameter for parameter in model.parameters() if id(parameter) not in in_matrices)
+        for name in to_pack:
+            model.set_submodule(name, self._pack(name, model.get_submodule(name), adapter_heads))
+        self._copy(parameter for parameter in model.parameters() if id(parameter) in in_matrices)  # a tied embedding
         for buffer in model.buffers():  # in their own types, such as RoPE's float32 frequencies
             buffer.data = buffer.data.clone()
         model.to(context.ops.device)
 
-    def _drop_unused_models(self, called: set[nn.Module]) -> None:
+    def _copy(self, parameters: Iterable[nn.Parameter]) -> None:
+        ops = self._context.ops
+        for parameter in parameters:
+            parameter.data = parameter.data.to(ops.device, ops.dtype, copy=True)
+
+    def _drop_unused_models(self, called: set[int]) -> None:
         """Removes the towers for images and audio, which text never reaches."""
         unused = [
             name
             for name, module in self.model.named_modules()
-            if isinstance(module, PreTrainedModel) and called.isdisjoint(module.modules())
+            if isinstance(module, PreTrainedModel) and called.isdisjoint(map(id, module.modules()))
         ]
         for name in reversed(unused):
             self.model.set_submodule(name, nn.Identity())
@@ -122,9 +127,10 @@ class PackedModel:
         return changes.apply(embedded[0], self.adapters.batch, self.adapters.by_token, scale)[None]
 
 
-def _called_modules(model: nn.Module, exercise: Callable[[Any], object]) -> set[nn.Module]:
-    called: set[nn.Module] = set()
-    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in model.modules()]
+def _called_modules(model: nn.Module, exercise: Callable[[Any], object]) -> set[int]:
+    """Returns the ids of the modules that run."""
+    called: set[int] = set()
+    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(id(module))) for module in model.modules()]
     try:
         exercise(model)
     finally:
@@ -133,8 +139,11 @@ def _called_modules(model: nn.Module, exercise: Callable[[Any], object]) -> set[
     return called
 
 
-def _whose_weights_are_read(linears: dict[str, nn.Linear], run: Callable[[], object]) -> set[str]:
-    """Returns the linear modules whose weight or bias the model computes with, other than by calling them."""
+def _packable_linears(model: nn.Module, called: set[int], exercise: Callable[[Any], object]) -> list[str]:
+    """Returns the linear modules that the model calls, and whose weight and bias it uses in no other way."""
+    linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+    # An embedding keeps its own copy of a table that it shares with the head.
+    owners = [*linears.values(), *(module for module in model.modules() if isinstance(module, nn.Embedding))]
     names = {id(parameter): name for name, module in linears.items() for parameter in module.parameters()}
     read: set[str] = set()
     running: list[nn.Module] = []
@@ -149,12 +158,12 @@ def _whose_weights_are_read(linears: dict[str, nn.Linear], run: Callable[[], obj
     def leave(*_: object) -> None:
         running.pop()
 
-    hooks = [module.register_forward_pre_hook(lambda module, _: running.append(module)) for module in linears.values()]
-    hooks += [module.register_forward_hook(leave, always_call=True) for module in linears.values()]
+    hooks = [module.register_forward_pre_hook(lambda module, _: running.append(module)) for module in owners]
+    hooks += [module.register_forward_hook(leave, always_call=True) for module in owners]
     try:
         with Watcher():
-            run()
+            exercise(model)
     finally:
         for hook in hooks:
             hook.remove()
-    return read
+    return [name for name, module in linears.items() if id(module) in called and name not in read]
