@@ -10,6 +10,8 @@ from transformers import AutoModel, AutoModelForImageTextToText
 from support.checkpoints import make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt
 from support.families import CONFIGS
+from support.vision import ask, largest_error, make_vision_checkpoint, picture
+from support.vision_families import VISION_CONFIGS, make_vision_family
 
 SIZES = {"hidden_size": 96, "intermediate_size": 128, "initializer_range": 0.05}
 PARAMS = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1, "allowed_token_ids": range(400)}
@@ -21,12 +23,18 @@ def families(run):
         config = SIZES | CONFIGS[family] | {"num_hidden_layers": 1} if run.is_toy else SIZES | CONFIGS[family]
         if family == "phi3":  # transformers would use the short factors for the short prompts
             config = SIZES | {"pad_token_id": 0, "partial_rotary_factor": 0.5, "sliding_window": 70}
-        if "num_experts_per_tok" in config:  # rounding can change a close choice, so all are chosen
-            config["num_experts_per_tok"] = 5
+        config = choosing_every_expert(config)
         dtype = run.dtypes[0]
         run.check(
             family, match_transformers, run, make_checkpoint(run.scratch / family, family, dtype, **config), dtype, {}
         )
+
+
+def choosing_every_expert(config):
+    """Rounding can change a close choice of experts, so all are chosen."""
+    counts = [config[name] for name in ("num_experts", "num_local_experts", "n_routed_experts") if name in config]
+    changes = {name: counts[0] for name in ("num_experts_per_tok", "top_k_experts") if name in config}
+    return config | changes | ({"topk_group": config["n_group"]} if "n_group" in config else {})
 
 
 def features(run):
@@ -38,6 +46,12 @@ def features(run):
         run.check("the slower path", match_transformers, run, folder, torch.float16, {})
         run.check("adapters", adapters, run)
         run.check("images", images, run)
+        for model_type in VISION_CONFIGS:
+            run.check(f"images, {model_type}", images_of_a_family, run, model_type)
+        folder = make_checkpoint(
+            run.scratch / "hybrid", "qwen3_5_text", torch.bfloat16, **SIZES | CONFIGS["qwen3_5_text"]
+        )
+        run.check("a hybrid, --deterministic", same_bits_in_any_batch, run, folder)
 
 
 def engine_for(run, folder, **settings):
@@ -95,11 +109,17 @@ def adapters(run):
 
 
 def images(run):
-    from support.vision import ask, largest_error, make_vision_checkpoint, picture
-
     processor = make_vision_checkpoint(run.scratch / "vision", **SIZES)
     chats = [ask(picture(70, 45), "A"), ask("B")]
     with engine_for(run, run.scratch / "vision", max_num_batched_tokens=50) as engine:
         results = engine.chat(chats, PARAMS)
     oracle = AutoModelForImageTextToText.from_pretrained(run.scratch / "vision")
     return judged(max(largest_error(oracle, processor, *pair) for pair in zip(chats, results, strict=True)))
+
+
+def images_of_a_family(run, model_type):
+    oracle, processor = make_vision_family(run.scratch / model_type, model_type, **SIZES)
+    chat = ask(picture(70, 45), "A")
+    with engine_for(run, run.scratch / model_type) as engine:
+        (result,) = engine.chat(chat, PARAMS)
+    return judged(largest_error(oracle, processor, chat, result))

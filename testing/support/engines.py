@@ -29,7 +29,9 @@ def load_oracle(model, dtype=torch.float32):
 def oracle_logprobs(oracle, result):
     """Returns transformers' logprobs at each step of `result`, as [output tokens, vocabulary]."""
     ids = result.prompt_token_ids + result.token_ids[:-1]
-    return oracle(torch.tensor([ids]), logits_to_keep=len(result.token_ids)).logits[0].float().log_softmax(-1)
+    count = len(result.token_ids)
+    logits = oracle(torch.tensor([ids]), logits_to_keep=count, use_cache=False).logits
+    return logits[0, -count:].float().log_softmax(-1)  # some models ignore logits_to_keep
 
 
 def largest_logprob_error(oracle, result):

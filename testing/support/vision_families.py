@@ -24,7 +24,7 @@ _IMAGE, _START, _END = range(400, 403)
 _UNUSED = 410
 _TOWER = {"hidden_size": 32, "intermediate_size": 40, "patch_size": 4, "initializer_range": 0.15}
 _LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
-_QWEN_TOWER = _TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
+_QWEN_TOWER = _TOWER | {"depth": 3, "num_heads": 2, "num_position_embeddings": 25}
 _QWEN = {"image_token_id": _IMAGE, "vision_start_token_id": _START, "vision_end_token_id": _END}
 _QWEN |= {"video_token_id": _UNUSED}
 _SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
@@ -98,11 +98,13 @@ def _processor(model_type, tokenizer, template):
     return PixtralProcessor(images, patch_size=4, spatial_merge_size=2, **ends, **common)
 
 
-def make_vision_family(folder, model_type, dtype=torch.float32):
+def make_vision_family(folder, model_type, **sizes):
     """Saves a checkpoint, and returns its model and its processor. A token has 8 pixels a side."""
     text_type, text_changes, options, image_text = VISION_CONFIGS[model_type]
-    text = tiny_config(text_type, **CONFIGS[text_type] | text_changes)
+    text = tiny_config(text_type, **CONFIGS[text_type] | text_changes | sizes)
     config = AutoConfig.for_model(model_type, text_config=text.to_dict(), **copy.deepcopy(options))
+    if model_type.startswith("qwen"):
+        config.vision_config.out_hidden_size = text.hidden_size
     config.initializer_range = text.initializer_range
     torch.manual_seed(0)
     model = random_model(config, AutoModelForImageTextToText)
@@ -111,7 +113,7 @@ def make_vision_family(folder, model_type, dtype=torch.float32):
             tensor.fill_((1 + torch.rand(())) * (-1 if name.endswith("min") else 1))
         elif name.endswith(("mm_input_projection_weight", "position_embedding_table")):  # these start as constants
             tensor.normal_(0, 0.2)
-    model.to(dtype).save_pretrained(folder)
+    model.save_pretrained(folder)
 
     inner = Tokenizer.from_str(byte_level_tokenizer().to_str())
     inner.add_tokens([f"<filler {index}>" for index in range(inner.get_vocab_size(), _IMAGE)])

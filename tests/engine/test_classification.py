@@ -79,3 +79,14 @@ def test_over_http(tmp_path):
         for index, result in enumerate(expected)
     ]
     assert reply["usage"]["prompt_tokens"] == sum(len(result.prompt_token_ids) for result in expected)
+
+
+@pytest.mark.slow
+def test_a_real_classifier():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    with inline(name, dtype="float32") as engine:
+        assert_matches(name, engine.classify(INPUTS))
+        assert [result.label for result in engine.classify(["A fine film.", "A dull film."])] == [
+            "POSITIVE",
+            "NEGATIVE",
+        ]

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPTS = [
     "The capital of France is",
@@ -24,7 +25,7 @@ PROMPTS = [
 GREEDY = {"temperature": 0, "max_tokens": 16, "logprobs": 5}
 
 
-@pytest.mark.parametrize("model", [GPT2, GRANITE])
+@pytest.mark.parametrize("model", [GPT2, GRANITE, SMOLLM3])
 def test_logprobs_match(model, caplog):
     with inline(model, dtype="float32", kv_cache_tokens=1024) as engine:
         results = engine.generate(PROMPTS, GREEDY)

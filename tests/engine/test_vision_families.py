@@ -152,3 +152,12 @@ def test_stages_and_ranks_give_the_same_answer(model):
     for options in ({"encode_workers": 1, "prefill_workers": 1, "decode_workers": 1}, {"tensor_parallel_size": 2}):
         with Engine(model.folder, dtype="float32", kv_cache_tokens=1024, **options) as engine:
             assert answers(engine.chat(CHATS, GREEDY)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about masked lanes
+def test_on_the_triton_kernels(model):
+    chat = ask(TALL, "Hi")
+    with inline(model.folder, dtype="float32", kernels="triton", enforce_eager=True, kv_cache_tokens=1024) as engine:
+        (result,) = engine.chat(chat, GREEDY | {"max_tokens": 2})
+    assert largest_error(model.oracle, model.processor, chat, result) < 1e-3

@@ -5,7 +5,9 @@ model is right when a prompt comes in chunks, so a chunk is put off until a step
 the batch's table, so a sequence that has no fitting cache is simply computed from its start.
 """
 
+import contextlib
 import inspect
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,7 +19,13 @@ from continuo.configs.model import ModelConfig
 from continuo.engine.models.caches import CacheSpec
 from continuo.engine.models.model import ModelState, OwnCacheSize
 from continuo.engine.models.transformers_backend.packing import AdapterChoices, PackedModel
-from continuo.engine.models.transformers_backend.trial import MISUSE, is_close, trial_batch
+from continuo.engine.models.transformers_backend.trial import (
+    MAX_ERROR,
+    MAX_FLOAT32_ERROR,
+    MISUSE,
+    relative_error,
+    trial_batch,
+)
 from continuo.kernels.ops import Batch, Ops
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by model, and by version of transformers
@@ -44,9 +52,10 @@ class OwnCacheTransformersModel:
         # With LongRoPE, every key changes when a sequence outgrows this length.
         self._short_length = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         self.uses_cache = False
+        self._gives_positions = False
         plain = self.forward(trial_batch(trial, 0, trial.shape[1]), ModelState([], {}))
         self._width = plain.shape[1]
-        self.own_cache = OwnCacheSize(0, 0) if model_config.pooling else self._try_the_cache(trial, plain)
+        self.own_cache = OwnCacheSize(0, 0) if model_config.pooling else self._choose_cache_use(trial, plain)
         self._rows = {}
 
     @torch.no_grad()
@@ -79,6 +88,8 @@ class OwnCacheTransformersModel:
             cached = _Cached(token_ids[:0], {})
         start = len(cached.token_ids)
         inputs = {"input_ids": token_ids[None, start:], "use_cache": self.uses_cache, **cached.arguments}
+        if self._gives_positions:
+            inputs["position_ids"] = torch.arange(start, length, device=token_ids.device)[None]
         num_logits = length - start
         if self._takes_logits_to_keep and not self.model_config.pooling:
             num_logits = inputs["logits_to_keep"] = -wanted[0]
@@ -97,23 +108,36 @@ class OwnCacheTransformersModel:
         outputs: Tensor = result.last_hidden_state if self.model_config.pooling else result.logits
         return outputs[0, wanted]
 
-    def _try_the_cache(self, trial: Tensor, plain: Tensor) -> OwnCacheSize:
-        """Turns the cache on if it gives the logits of a plain pass, and returns its size."""
+    def _choose_cache_use(self, trial: Tensor, plain: Tensor) -> OwnCacheSize:
+        """Turns the cache on if it gives the logits of a plain pass, and returns its size.
+
+        Some models count positions from their cache, in their own ways, and others must be told them. Both are tried.
+        """
+        self.uses_cache = True
+        outcomes = []
+        for gives_positions in (False, True):
+            self._gives_positions = gives_positions
+            with contextlib.suppress(*MISUSE):
+                error, size = self._try_the_cache(trial, plain)
+                outcomes.append((error, gives_positions, size))
+        error, self._gives_positions, size = min(outcomes, default=(math.inf, False, OwnCacheSize(0, 0)))
+        if error <= (MAX_FLOAT32_ERROR if self._packed.computes_in_float32 else MAX_ERROR):
+            return size
+        self.uses_cache = False
+        self._gives_positions = False
+        return OwnCacheSize(0, 0)
+
+    def _try_the_cache(self, trial: Tensor, plain: Tensor) -> tuple[float, OwnCacheSize]:
+        """Returns the error of running the trial's last tokens one by one, and the cache's size."""
         length = trial.shape[1]
         split = length * 5 // 8
         state = ModelState([], {})
-        self.uses_cache = True
-        try:
-            self.forward(trial_batch(trial, 0, split), state)
-            short_size = _size_of(self._rows[0].arguments)
-            steps = [self.forward(trial_batch(trial, start, start + 1), state) for start in range(split, length)]
-            per_token = max(_size_of(self._rows[0].arguments) - short_size, 0) // (length - split)
-            if is_close(torch.cat(steps), plain[split:]):
-                return OwnCacheSize(per_token, max(short_size - split * per_token, 0))
-        except MISUSE:
-            pass
-        self.uses_cache = False
-        return OwnCacheSize(0, 0)
+        self.forward(trial_batch(trial, 0, split), state)
+        short_size = _size_of(self._rows[0].arguments)
+        steps = [self.forward(trial_batch(trial, start, start + 1), state) for start in range(split, length)]
+        per_token = max(_size_of(self._rows[0].arguments) - short_size, 0) // (length - split)
+        size = OwnCacheSize(per_token, max(short_size - split * per_token, 0))
+        return relative_error(torch.cat(steps), plain[split:]), size
 
 
 def cache_arguments(result: Any) -> dict[str, Any]:

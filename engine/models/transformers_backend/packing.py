@@ -52,6 +52,7 @@ class PackedModel:
         """`exercise` calls a model in every way that it will be called, to show which modules are used, and how."""
         self.model = model
         self.adapters: AdapterChoices | None = None
+        self.computes_in_float32 = context.ops.dtype == torch.float32 and not context.bits
         self._context = context
         adapter_heads = self._adapt_tables()
         called = _called_modules(model, exercise)

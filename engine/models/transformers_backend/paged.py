@@ -19,7 +19,7 @@ from continuo.engine.models.caches import Cache, CacheSpec, KVSpec, allocate_cac
 from continuo.engine.models.families.specs import FULL, MAX_HEAD_DIM, SLIDING
 from continuo.engine.models.model import ModelState
 from continuo.engine.models.transformers_backend.packing import AdapterChoices, PackedModel
-from continuo.engine.models.transformers_backend.trial import is_close, trial_batch
+from continuo.engine.models.transformers_backend.trial import MAX_ERROR, relative_error, trial_batch
 from continuo.kernels.ops import AttentionExtras, Batch, KVCache, Ops
 
 _UNDERSTOOD_TENSORS = ("position_ids", "cache_position", "s_aux")  # among the options of attention; the last is sinks
@@ -88,7 +88,7 @@ class PagedTransformersModel:
         if not self.model_config.pooling and len(self.forward(first, state)) != 1:
             raise BadInputError("it gives the logits of every token")
         self.forward(first, state)
-        if not is_close(self.forward(trial_batch(trial, split, length), state), plain[split:]):
+        if relative_error(self.forward(trial_batch(trial, split, length), state), plain[split:]) > MAX_ERROR:
             raise BadInputError("its tokens affect one another other than through plain attention")
 
     def _attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

@@ -1,5 +1,7 @@
 """The short sequence with which loading finds out how a model can be run."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,8 @@ from continuo.configs.model import ModelConfig
 from continuo.kernels.ops import Batch
 
 _LENGTH = 24
-_MAX_ERROR = 0.1  # rounding in 16 or 8 bits stays far below it
+MAX_ERROR = 0.1  # rounding in 16 or 8 bits stays far below it
+MAX_FLOAT32_ERROR = 1e-3
 # What transformers' code raises when it is called in a way that it was not written for.
 MISUSE = (ValueError, RuntimeError, TypeError, AttributeError, IndexError, KeyError, AssertionError)
 
@@ -33,7 +36,8 @@ def trial_batch(tokens: Tensor, start: int, end: int) -> Batch:
     )
 
 
-def is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Compares rows of logits or hidden states, against how much the rows differ. NaN is not close."""
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Compares rows of logits or hidden states, against how much the rows differ. NaN counts as infinite."""
     expected = expected.float()
-    return bool((actual.float() - expected).norm() <= _MAX_ERROR * (expected - expected.mean(0)).norm())
+    error = (actual.float() - expected).norm() / (expected - expected.mean(0)).norm().clamp(min=1e-30)
+    return float(error.nan_to_num(math.inf))
