@@ -23,6 +23,8 @@ def families(run):
         config = SIZES | CONFIGS[family] | {"num_hidden_layers": 1} if run.is_toy else SIZES | CONFIGS[family]
         if family == "phi3":  # transformers would use the short factors for the short prompts
             config = SIZES | {"pad_token_id": 0, "partial_rotary_factor": 0.5, "sliding_window": 70}
+        if family == "gpt_oss":  # transformers 5.17 has this limit, whatever the config says
+            config["swiglu_limit"] = 7.0
         config = choosing_every_expert(config)
         dtype = run.dtypes[0]
         run.check(

@@ -67,13 +67,14 @@ def _quantization_config(config: Any) -> Any:
 def _fast_path_model_config(config: Any, fields: Fields) -> ModelConfig:
     wrapper = WRAPPERS.get(config.model_type)
     text = config.get_text_config() if wrapper else config
-    family = FAMILIES.get(text.model_type)
+    model_type = type(text).model_type  # a wrapper's file may give its text model another name
+    family = FAMILIES.get(model_type)
     if not family or not (wrapper or _is_class_of(family, config)):
         raise NoFastPathError("it is none of the families on the fast path")
     is_causal = not (family.is_encoder or _is_bidirectional(config))
     honoured = FamilyConfig(text, family, is_causal)
     sizes: Fields = fields | {
-        "family": text.model_type,
+        "family": model_type,
         "vocab_size": honoured.vocab_size,
         "hidden_size": honoured.hidden_size,
         "max_positions": honoured.max_position_embeddings,

@@ -40,6 +40,10 @@ class FamilyConfig(HonouredKeys):
             self._ropes[head_dim, layer_type] = read_rope(self._config, self._family, head_dim, layer_type)
         return self._ropes[head_dim, layer_type]
 
+    def as_saved(self, name: str) -> Any:
+        """Returns a key's value as a file has it, where transformers converts it as it loads."""
+        return self._config.to_dict()[name]
+
     def of_layer(self, index: int, names: tuple[str, ...]) -> list[Any]:
         """Returns one layer's values of the keys that may differ by layer. No other key may."""
         overrides = self._config.to_dict().get("per_layer_config") or {}

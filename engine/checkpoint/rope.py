@@ -11,7 +11,7 @@ from continuo.engine.models.families.specs import FULL
 
 # dynamic equals default up to the model's own length, and longer sequences are refused.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
-_DEFAULT_SECTIONS = {"qwen3_vl_text": (24, 20, 20)}
+_DEFAULT_SECTIONS = dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text"], (24, 20, 20))
 _QWEN3_5_SECTIONS = (11, 11, 10)
 
 

@@ -24,9 +24,14 @@ def auto_class(config: Any) -> Any:
     )
     for auto, names in classes:
         name = names.get(config.model_type)
-        if name and name in (config.architectures or [name]) and not config.is_encoder_decoder:
+        if name and _spelling(name) in map(_spelling, config.architectures or [name]) and not config.is_encoder_decoder:
             return auto
     return None
+
+
+def _spelling(class_name: str) -> str:
+    """Publishers' names differ from transformers' in case and underscores, as MPTForCausalLM does."""
+    return class_name.lower().replace("_", "")
 
 
 def empty_model(config: Any) -> Any:

@@ -44,7 +44,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     config = folder / "tokenizer_config.json"
     check_keys(read_optional_json(config), CONFIG_KEYS, config.name, unlisted=HONOURED)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # If mistral-common is installed, transformers would otherwise hand a tekken.json to that library.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
     except Exception as error:
         raise BadInputError(f"transformers cannot load the tokenizer in {folder}: {error}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):

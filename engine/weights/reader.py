@@ -14,6 +14,7 @@ from continuo.configs.adapters import AdapterFiles
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
+from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.models.loader import Weights
 from continuo.engine.weights.quantized import QuantizedWeights
@@ -82,9 +83,15 @@ class CheckpointReader(contextlib.ExitStack):
         )
 
     def _open(self, folder: Path) -> SafetensorsWeights:
-        if quantization := self._files.model_config.stored_quantization:
-            return QuantizedWeights(folder, self._dtype, quantization, self._files.read_error)
-        return SafetensorsWeights(folder, self._dtype, self._files.read_error)
+        model_config = self._files.model_config
+        weights: SafetensorsWeights
+        if quantization := model_config.stored_quantization:
+            weights = QuantizedWeights(folder, self._dtype, quantization, self._files.read_error)
+        else:
+            weights = SafetensorsWeights(folder, self._dtype, self._files.read_error)
+        if model_config.family:
+            weights.transposes_stacks = FAMILIES[model_config.family].weight_names.experts.may_be_transposed
+        return weights
 
 
 def read_adapter(files: AdapterFiles) -> LoRAAdapter:

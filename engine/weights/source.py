@@ -43,6 +43,7 @@ class SafetensorsWeights(Weights, ExitStack):
         self.num_bytes = sum(path.stat().st_size for path in self._mapped)
         self._bytes_since_mapping = 0
         self.on_first_read: Callable[[int], object] = lambda num_bytes: None
+        self.transposes_stacks = False  # as `ExpertNames.may_be_transposed` says
         self.was_read = False
         self.unread = {name for name in self._files if not name.endswith(BUFFERS)}
 
@@ -90,6 +91,8 @@ class SafetensorsWeights(Weights, ExitStack):
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         tensor = self.raw(name)
+        if self.transposes_stacks and ".experts." in name and tensor.ndim == 3 and tensor.shape != shape:
+            tensor = tensor.transpose(1, 2)
         if tensor.shape != shape:
             raise BadInputError(
                 f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"

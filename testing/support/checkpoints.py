@@ -24,8 +24,10 @@ CORPUS = [
     "naïve café señor 日本語 привет",
 ] * 3
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_TOWER = {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}}
 _WRAPPERS = {
-    "qwen3_vl_text": ("qwen3_vl", {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}}),
+    "qwen3_vl_text": ("qwen3_vl", _QWEN_TOWER),
+    "qwen3_vl_moe_text": ("qwen3_vl_moe", _QWEN_TOWER),
     "muse_glimmer_text": ("muse_glimmer", {"vision_config": _TOWER, "out_hidden_size": 32, "projector_hidden_size": 8}),
 }
 

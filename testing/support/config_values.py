@@ -66,6 +66,7 @@ _OWN_VALUES = {
 _RESIZED = (
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
     *("nemotron_h", "granitemoehybrid", "lfm2", "lfm2_moe", "smollm3", "gpt_oss", "muse_glimmer_text"),
+    "qwen3_vl_moe_text",
 )
 
 

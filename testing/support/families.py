@@ -55,6 +55,7 @@ CONFIGS = {
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "pad_token_id": 0, **_WINDOW},
     "gpt_oss": {"head_dim": 16, "swiglu_limit": 1.0, "rope_parameters": _YARN, **_EXPERTS, **_WINDOW},
     "qwen3_vl_text": {"head_dim": 24},
+    "qwen3_vl_moe_text": _QWEN_EXPERTS | {"head_dim": 24},
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,

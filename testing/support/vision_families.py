@@ -2,18 +2,13 @@
 
 import copy
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast, ProcessorMixin
-from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
-from transformers.models.gemma3.processing_gemma3 import Gemma3Processor
-from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
-from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
-from transformers.models.pixtral import image_processing_pil_pixtral
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
 
 from support.checkpoints import byte_level_tokenizer, random_model, tiny_config
 from support.families import CONFIGS
@@ -39,6 +34,12 @@ VISION_CONFIGS = {
         "qwen3_vl_text",
         {"rope_parameters": _SECTIONS | {"mrope_section": [6, 3, 3]}},
         _QWEN | {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}},
+        "<begin>[IMG]<end>",
+    ),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe_text",
+        {},
+        _QWEN | {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [1]}},
         "<begin>[IMG]<end>",
     ),
     "qwen3_5": (
@@ -78,24 +79,35 @@ def _template(image):
     )
 
 
+def _classes(package, name, image_package=None, image_name=None):
+    """Returns a processor's class and its image processor's.
+
+    Some processors import a function from the module that needs torchvision. Pillow's module has it too, and stands in.
+    """
+    image_package = image_package or package
+    pillow = import_module(f"transformers.models.{image_package}.image_processing_pil_{image_package}")
+    if not find_spec("torchvision"):
+        sys.modules.setdefault(pillow.__name__.replace("_pil_", "_"), pillow)
+    processing = import_module(f"transformers.models.{package}.processing_{package}")
+    return getattr(processing, f"{name}Processor"), getattr(pillow, f"{image_name or name}ImageProcessorPil")
+
+
 def _processor(model_type, tokenizer, template):
     common = {"tokenizer": tokenizer, "chat_template": template}
     if model_type.startswith("qwen"):
-        images = Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 16**2, "longest_edge": 56**2})
-        return Qwen3VLProcessor(images, **common)
+        processor, images = _classes("qwen3_vl", "Qwen3VL", "qwen2_vl", "Qwen2VL")
+        return processor(images(patch_size=4, size={"shortest_edge": 16**2, "longest_edge": 56**2}), **common)
     if model_type == "gemma3":
-        images = Gemma3ImageProcessorPil(size={"height": 40, "width": 40})
-        return Gemma3Processor(images, image_seq_length=25, **common)
+        processor, images = _classes("gemma3", "Gemma3")
+        return processor(images(size={"height": 40, "width": 40}), image_seq_length=25, **common)
     if model_type == "gemma4":
-        images = Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
-        return Gemma4Processor(None, images, video_processor=None, **common)
-    # Its processor imports one function from the module that needs torchvision, and Pillow's module has it too.
-    sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", image_processing_pil_pixtral)
-    from transformers.models.pixtral.processing_pixtral import PixtralProcessor
-
-    images = image_processing_pil_pixtral.PixtralImageProcessorPil(size={"longest_edge": 56})
+        processor, images = _classes("gemma4", "Gemma4")
+        return processor(
+            None, images(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2), video_processor=None, **common
+        )
+    processor, images = _classes("pixtral", "Pixtral")
     ends = {"image_break_token": "<begin>", "image_end_token": "<end>"}
-    return PixtralProcessor(images, patch_size=4, spatial_merge_size=2, **ends, **common)
+    return processor(images(size={"longest_edge": 56}), patch_size=4, spatial_merge_size=2, **ends, **common)
 
 
 def make_vision_family(folder, model_type, **sizes):

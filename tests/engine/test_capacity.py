@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
+from continuo.configs.layers import CacheGroupSpec
 from continuo.engine.worker.platforms import cpu
-from continuo.engine.worker.platforms.capacity import fit_capacity, wanted_capacity
+from continuo.engine.worker.platforms.capacity import Capacity, MemoryBudget, fit_capacity, wanted_capacity
 from continuo.engine.worker.platforms.resources import free_memory, usable_cores
 from continuo.managers.control_messages import DeviceAssignment
 from support.engines import inline, random_prompt
@@ -96,3 +97,17 @@ def test_affinity_is_respected():
         assert usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "given", "slots", "rows"),
+    [(200, {}, 128, 64), (200, {"kv_cache_tokens": 640_000}, 250, 125), (16, {}, 25, 12), (1, {}, 4, 2)],
+)
+def test_large_states_get_the_memory_that_the_machine_has(free_gib, given, slots, rows):
+    state = CacheGroupSpec("state")
+    budget = MemoryBudget(free_gib << 30, free_gib << 29, 4 << 30, "")
+    wanted = Capacity(1, 4096, 256, 256, {state: 1})
+    capacity = fit_capacity(EngineSettings(model="m", **given), wanted, [1 << 20, 160 << 20], budget)
+    assert capacity.other_groups[state] == slots
+    assert capacity.num_rows == min(rows, capacity.num_blocks)
+    assert capacity.num_blocks >= 2048 or free_gib == 1

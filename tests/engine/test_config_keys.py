@@ -12,8 +12,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForImag
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from continuo.engine.checkpoint.vision.towers import SIGLIP_KEYS
 from continuo.engine.models.families import FAMILIES, WRAPPERS
-from continuo.engine.models.families.idefics3 import TOWER_KEYS
 from continuo.engine.models.families.keys import ROPE_PARAMETERS
 from support.checkpoints import edit_json
 from support.config_values import YARN, small_sizes, values_for
@@ -30,7 +30,7 @@ from support.options import (
 )
 
 TABLES = {name: entry.keys for name, entry in (FAMILIES | WRAPPERS).items()}
-TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], TOWER_KEYS)
+TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], SIGLIP_KEYS)
 TESTED_APART = {
     *SIZES,
     *("n_positions", "n_embd", "n_layer", "n_head", "num_experts"),  # other names of sizes

@@ -16,6 +16,7 @@ from continuo.kernels.reference import ReferenceOps
 from support.checkpoints import make_adapter, make_checkpoint
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt, stats
 from support.families import CONFIGS
+from support.model_configs import described
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 
@@ -108,3 +109,11 @@ def test_the_same_request_gets_the_same_answer(tmp_path, family, quantization):
     with inline(folder, quantization=quantization, **tight) as engine:
         assert answers(engine.generate(prompts, params)) == alone
         assert stats(engine).preemptions
+
+
+def test_keys_as_their_publishers_spell_them():
+    (rope,) = described({"model_type": "minimax_m2", "head_dim": 128, "rotary_dim": 64}).ropes
+    assert rope.rotary_dim == 64
+    assert described({"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2"}}).family == "deepseek_v3"
+    embedder = described({"model_type": "gemma3_text", "use_bidirectional_attention": True, "sliding_window": 512})
+    assert embedder.mixers[0].kind.window == 257

@@ -57,6 +57,17 @@ def test_when_preempted(baseline, overlap):
         assert_drained(engine)
 
 
+def test_a_sessions_second_turn_resumes_from_a_snapshot(baseline):
+    params = {"max_tokens": 300, "ignore_eos": True, "logprobs": 1, "seed": 1}
+    with inline(baseline[0]) as engine:
+        with engine.session() as session:
+            session.generate(random_prompt(400), params)
+            second = session.generate(random_prompt(9, 1), params | {"max_tokens": 20})
+        (cold,) = engine.generate(second.prompt_token_ids, params | {"max_tokens": 20, "cache_salt": "cold"})
+    assert len(second.prompt_token_ids) - second.num_cached_tokens <= 9 + 256
+    assert second.outputs == cold.outputs
+
+
 def test_with_drafts_from_a_lookup(baseline):
     folder, expected = baseline
     with inline(folder, speculative_config={"method": "ngram"}) as engine:

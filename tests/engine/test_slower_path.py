@@ -137,3 +137,10 @@ def test_a_quantised_checkpoint_is_widened_to_16_bits(tmp_path, caplog):
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
     (result,) = run(folder, caplog, [random_prompt(40)], model_impl="auto")
     assert largest_logprob_error(oracle, result) < 1e-3
+
+
+def test_a_publishers_spelling_of_the_class_is_taken(tmp_path, caplog):
+    folder = make_checkpoint(tmp_path, "ernie4_5")
+    edit_json(folder / "config.json", architectures=["Ernie4_5_ForCausalLM"])
+    (result,) = run(folder, caplog, [random_prompt(9)], model_impl="auto")
+    assert largest_logprob_error(load_oracle(folder), result) < 1e-3

@@ -10,6 +10,7 @@ import peft
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from continuo import Engine
 from continuo.engine.checkpoint.vision import gemma4, pixtral, qwen, towers
@@ -28,7 +29,7 @@ CHATS = [ask("Look: ", WIDE, "What is it?"), ask(TALL, WIDE, "And", TALL, "these
 TOWER_KEYS = {"gemma3": towers.SIGLIP_KEYS, "gemma4": gemma4.TOWER_KEYS, "mistral3": pixtral.TOWER_KEYS}
 
 
-@pytest.fixture(scope="module", params=VISION_CONFIGS)
+@pytest.fixture(scope="module", params=[name for name in VISION_CONFIGS if name != "qwen3_vl_moe"])
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     oracle, processor = make_vision_family(folder, request.param)
@@ -135,6 +136,18 @@ def test_every_key_of_transformers_has_a_fate(model):
     assert parameter_names(type(model.processor).__init__) - set(family.keys) == {"tokenizer"}
     declared = {field.name for field in dataclasses.fields(model.oracle.config.vision_config)}
     assert declared - set(TOWER_KEYS.get(model.type, qwen.TOWER_KEYS)) == set()
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_qwen3_vls_experts_load_in_either_layout(tmp_path, is_transposed):
+    oracle, processor = make_vision_family(tmp_path, "qwen3_vl_moe")
+    tensors = {
+        name: tensor.mT.contiguous() if is_transposed and ".experts." in name else tensor
+        for name, tensor in oracle.state_dict().items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    with inline(tmp_path, dtype="float32", kv_cache_tokens=512) as engine:
+        assert largest_error(oracle, processor, CHATS[0], engine.chat(CHATS[0], GREEDY)[0]) < 1e-3
 
 
 def test_a_flag_bounds_an_images_size(tmp_path):

@@ -36,7 +36,7 @@ def _read(config: Any, processor: Processor) -> Vision:
     processor.require(patch_size=tower.patch_size, temporal_patch_size=tower.temporal_patch_size, merge_size=merged)
     if tower.out_hidden_size != config.text_config.hidden_size:
         raise BadInputError("the vision tower's out_hidden_size is not the text model's hidden_size")
-    deep_layers = tuple(tower.deepstack_visual_indexes) if config.model_type == "qwen3_vl" else ()
+    deep_layers = tuple(tower.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else ()
     if deep_layers != tuple(index for index in range(tower.depth) if index in deep_layers):
         raise BadInputError("deepstack_visual_indexes must be layers of the vision tower, in order")
     design = QwenDesign(

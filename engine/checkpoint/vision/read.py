@@ -18,7 +18,7 @@ from continuo.engine.checkpoint.vision.qwen import QWEN
 
 VISION_FAMILIES = {  # by the whole model's model_type
     **dict.fromkeys(["idefics3", "smolvlm"], IDEFICS3),
-    **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], QWEN),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], QWEN),
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
     "mistral3": PIXTRAL,

@@ -4,7 +4,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from continuo.configs.fates import no_effect, refused
+from continuo.configs.layers import AttentionSpec
 from continuo.engine.models.families import specs
 from continuo.engine.models.families.base import Family, Fields, Wrapper
 from continuo.engine.models.families.keys import (
@@ -49,7 +52,15 @@ def gemma_scales(config: Any) -> Fields:
 
 def _fields(config: Any, **attention: Any) -> Fields:
     cap = float(getattr(config, "attn_logit_softcapping", None) or 0)
-    mixer = partial(specs.attention, config, scale=config.query_pre_attn_scalar**-0.5, cap=cap, **attention)
+
+    def mixer(index: int) -> AttentionSpec:
+        spec = specs.attention(config, index, config.query_pre_attn_scalar**-0.5, cap, **attention)
+        if not (spec.kind.window and getattr(config, "use_bidirectional_attention", False)):
+            return spec
+        # The file's window spans both sides. Versions of transformers halve it in different ways, to the same effect.
+        window = config.as_saved("sliding_window") // 2 + 1
+        return msgspec.structs.replace(spec, kind=spec.kind._replace(window=window))
+
     mlp = specs.mlp(config, activation=config.hidden_activation)
     return llama_fields(config, mixer, lambda _: mlp) | gemma_scales(config)
 

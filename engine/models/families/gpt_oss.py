@@ -27,12 +27,14 @@ _KEYS = {
     "hidden_act": no_effect("its experts always have their own activation"),
 }
 _NAMES = replace(LLAMA_NAMES, experts=ExpertNames(modules=("mlp",), routers=("router",), is_interleaved=True))
-_ALPHA = 1.702  # where transformers has no key for it
+# Older versions of transformers have no keys for these.
+_ALPHA = 1.702
+_LIMIT = 7.0
 
 
 def _fields(config: Any) -> Fields:
     alpha = float(getattr(config, "swiglu_alpha", _ALPHA))
-    activation = Activation("clamped_swiglu", limit=float(config.swiglu_limit), alpha=alpha)
+    activation = Activation("clamped_swiglu", limit=float(getattr(config, "swiglu_limit", _LIMIT)), alpha=alpha)
     expert = MLPSpec(config.intermediate_size, activation, has_bias=True)
     experts = specs.moe(config.num_local_experts, expert, Routing(config.num_experts_per_tok), has_router_bias=True)
     return llama_fields(config, partial(specs.attention, config, has_sinks=True), lambda _: experts)

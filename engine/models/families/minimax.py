@@ -25,7 +25,10 @@ _NAMES = replace(LLAMA_NAMES, experts=ExpertNames(choice_bias="e_score_correctio
 def _fields(config: Any) -> Fields:
     routing = Routing(config.num_experts_per_tok, is_sigmoid=True)
     experts = specs.moe(config.num_local_experts, specs.mlp(config), routing, has_choice_bias=True)
-    return llama_fields(config, partial(specs.attention, config, qk_norm="all_heads"), lambda _: experts)
+    rope = config.rope(config.head_dim, specs.FULL)
+    if "partial_rotary_factor" not in config.rope_parameters:  # older versions of transformers do not derive it
+        rope = config.rope(getattr(config, "rotary_dim", None) or config.head_dim, specs.FULL)
+    return llama_fields(config, partial(specs.attention, config, qk_norm="all_heads", rope=rope), lambda _: experts)
 
 
 FAMILIES = {"minimax_m2": Family("MiniMaxM2", _KEYS, _fields, _NAMES, has_partial_rope=True)}

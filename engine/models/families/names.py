@@ -29,6 +29,7 @@ class ExpertNames:
     scales: str | None = None  # a factor for each expert's weight
 
     is_interleaved: bool = False  # gpt-oss's way of storing experts
+    may_be_transposed: bool = False  # a stack is [experts, inputs, outputs] if only that fits its shape
 
 
 @dataclass(frozen=True, kw_only=True)

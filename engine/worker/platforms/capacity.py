@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _MIN_SCORED_TOKENS = 128  # a step has logits for at least this many prompt tokens
 _LEAST_WINDOW_SHARE = 0.25  # of the full group's tokens that a window's pool holds by default
 _MIN_STATE_SLOTS = 4
+_USUAL_STATE_SLOTS = 128
 _SPARE_STATE_SLOTS = 64  # for snapshots, beside those for each row
 _STATE = CacheGroupSpec("state")
 
@@ -91,12 +92,20 @@ class _PoolSizes:
         self._block_bytes = block_bytes
         self.num_slots = 0
         if _STATE in wanted.other_groups:
-            # State takes at most half of the usual memory, and only what a given number of tokens leaves.
-            room = min(budget.usual, budget.most_by_default) // 2
-            if settings.kv_cache_tokens:
-                room = min(room, budget.most_by_default - self.total_bytes(blocks_for(settings.kv_cache_tokens)))
-            useful = 4 * wanted.num_rows + _SPARE_STATE_SLOTS
-            self.num_slots = max(min(useful, room // block_bytes[-1]), _MIN_STATE_SLOTS)
+            self.num_slots = self._state_slots(settings, budget)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.num_slots * self._block_bytes[-1]
+
+    def _state_slots(self, settings: EngineSettings, budget: MemoryBudget) -> int:
+        """States take half of the usual memory, or more if they are large or a larger KV pool is asked for."""
+        slot_bytes = self._block_bytes[-1]
+        given_bytes = self.total_bytes(blocks_for(settings.kv_cache_tokens)) if settings.kv_cache_tokens else 0
+        desired = max(budget.usual // 2, _USUAL_STATE_SLOTS * slot_bytes, given_bytes)
+        room = min(desired, budget.most_by_default // 2, budget.most_by_default - given_bytes)
+        useful = 4 * self._wanted.num_rows + _SPARE_STATE_SLOTS
+        return max(min(useful, room // slot_bytes), _MIN_STATE_SLOTS)
 
     def other_groups(self, num_blocks: int) -> dict[CacheGroupSpec, int]:
         return {
@@ -133,7 +142,8 @@ def fit_capacity(settings: EngineSettings, wanted: Capacity, block_bytes: list[i
     if settings.kv_cache_tokens:
         num_blocks = blocks_for(settings.kv_cache_tokens)
     else:
-        desired = max(sizes.most_blocks(budget.usual, settings.max_num_seqs * blocks_for(length)), blocks_for(length))
+        usual = max(budget.usual, budget.usual // 2 + sizes.state_bytes)
+        desired = max(sizes.most_blocks(usual, settings.max_num_seqs * blocks_for(length)), blocks_for(length))
         num_blocks = max(1, sizes.most_blocks(budget.most_by_default, desired))
     pool_tokens = num_blocks * BLOCK_SIZE
     if sizes.total_bytes(num_blocks) > budget.most:
@@ -153,6 +163,6 @@ def fit_capacity(settings: EngineSettings, wanted: Capacity, block_bytes: list[i
     max_tokens = min(wanted.max_tokens, pool_tokens)
     num_rows = min(wanted.num_rows, max_tokens, num_blocks)
     if sizes.num_slots:
-        num_rows = min(num_rows, 3 * sizes.num_slots // 4)  # the rest are left for snapshots and drafts
+        num_rows = min(num_rows, sizes.num_slots // 2)  # the rest are left for snapshots and drafts
     other_groups = sizes.other_groups(num_blocks)
     return Capacity(num_blocks, min(length, pool_tokens), max_tokens, num_rows, other_groups, wanted.whole_image_tokens)
