@@ -50,6 +50,8 @@ _OWN_VALUES = {
         "rope_parameters": _BY_LAYER_TYPE,
         "use_bidirectional_attention": "vision",
     },
+    "distilbert": {"hidden_dim": 48, "activation": "silu", "sinusoidal_pos_embds": True}
+    | dict.fromkeys(["dropout", "qa_dropout", "seq_classif_dropout"], 0.5),
     "modernbert": {"rope_parameters": _BY_LAYER_TYPE, "head_dim": None},
     "ministral3": {"rope_parameters": YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}},
     "muse_glimmer_text": {"layer_rope_theta": [0, 7.0]},

@@ -33,7 +33,16 @@ TABLES = {name: entry.keys for name, entry in (FAMILIES | WRAPPERS).items()}
 TABLES |= dict.fromkeys(["idefics3_vision", "smolvlm_vision"], SIGLIP_KEYS)
 TESTED_APART = {
     *SIZES,
-    *("n_positions", "n_embd", "n_layer", "n_head", "num_experts"),  # other names of sizes
+    *(
+        "n_positions",
+        "n_embd",
+        "n_layer",
+        "n_head",
+        "dim",
+        "n_layers",
+        "n_heads",
+        "num_experts",
+    ),  # other names of sizes
     *("transformers_version", "architectures", "dtype"),  # each save writes these
     "return_dict",  # it changes the type of the oracle's output
     *("add_cross_attention", "time_step_limit", "use_bidirectional_attention"),

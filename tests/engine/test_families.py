@@ -19,6 +19,17 @@ from support.families import CONFIGS
 from support.model_configs import described
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
+# Triton's interpreter is slow, so the default suite gives it only these families. Between them they use every op.
+EVERY_KIND_OF_LAYER = (
+    "phi3",
+    "gpt2",
+    "gpt_oss",
+    "qwen3_5_moe_text",
+    "gemma4_text",
+    "deepseek_v3",
+    "nemotron_h",
+    "lfm2",
+)
 
 
 def in_the_references_layout(cache):
@@ -62,8 +73,14 @@ def test_every_decoder_has_a_row():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about masked lanes
-@pytest.mark.parametrize("kernels", ["auto", "triton"])
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [(family, "auto") for family in CONFIGS]
+    + [
+        pytest.param(family, "triton", marks=[] if family in EVERY_KIND_OF_LAYER else pytest.mark.slow)
+        for family in CONFIGS
+    ],
+)
 def test_a_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
     """Past its window, and past the length that its RoPE was scaled from."""
     length = 900

@@ -21,7 +21,7 @@ from continuo.entrypoints.protocols.audio import SpeechBody, TranscriptionBody
 from continuo.entrypoints.protocols.forms import fields_of_form
 from continuo.entrypoints.protocols.pictures import ImagesBody, VideoBody
 from continuo.managers.chat.image_parts import IMAGE_PART_FATES
-from continuo.managers.chat.images import take_images
+from continuo.managers.vision.placement import take_images
 from continuo.plugins import Audio, Picture, Segment, TranscriptionRequest
 from support.engines import wait_until
 from support.servers import StubModel, serving, stub_catalog

@@ -23,7 +23,8 @@ PRODUCTS = {"attend", "attend_in_shares", "linear", "quantized_linear"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that the kernels mask
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)  # the interpreter cannot multiply bf16
+# The interpreter cannot multiply bfloat16.
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
     CHECKS[name]("cpu", dtype)
