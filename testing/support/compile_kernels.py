@@ -18,6 +18,9 @@ from support.dry_runs import meta_worker, submit
 from support.model_configs import described, published
 
 
+FEW_EXPERTS = published("qwen3_5_moe_text") | {"num_experts": 16}  # each takes long to quantise on meta tensors
+
+
 class AbsentGPU:
     def get_current_target(self):
         return GPUTarget("cuda", int(sys.argv[1]), 32)
@@ -52,7 +55,7 @@ def main():
     sampler.start_download = lambda samples: lambda: np.zeros(samples.shape, np.int32)
     runner.start_download = lambda vectors: lambda: np.zeros(vectors.shape, np.float32)
     # A model, its bits, whether it is deterministic, and whether a large batch follows a lone sequence.
-    dry_runs = [(model_configs.LLAMA_3_1_8B, None, False, True), (published("qwen3_5_moe_text"), 4, False, False)]
+    dry_runs = [(model_configs.LLAMA_3_1_8B, None, False, True), (FEW_EXPERTS, 4, False, False)]
     dry_runs += [(model_configs.GEMMA_2_2B, None, False, False), (published("mpnet"), None, True, False)]
     if "--every-tile" in sys.argv:
         each = [(model_configs.QWEN3_30B_A3B, None), *(run[:2] for run in dry_runs)]

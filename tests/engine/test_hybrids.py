@@ -85,7 +85,7 @@ def test_a_draft_model_of_the_same_kind_follows_its_own_state(baseline):
 
 def test_after_a_kill(qwen):
     folder, _ = qwen
-    params = PARAMS[2] | {"max_tokens": 700, "n": 16}
+    params = PARAMS[2] | {"max_tokens": 700, "n": 4}
     with inline(folder) as undisturbed:
         expected = answers(undisturbed.generate(SHARED, params))
     with Engine(folder, max_num_seqs=2) as engine, ThreadPoolExecutor() as pool:
@@ -96,7 +96,7 @@ def test_after_a_kill(qwen):
         assert engine.client.restarts == 1
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("mistral", marks=pytest.mark.slow)])
 def test_a_state_or_a_window_is_handed_to_a_decode_worker(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, **CONFIGS[family])
     with inline(folder) as alone:

@@ -56,7 +56,7 @@ def test_embeddings_match_and_have_the_same_bits_in_any_batch(tmp_path, model_ty
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("model_type", ["bert", *ENCODERS])
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", "mpnet"])
 def test_the_triton_kernels(tmp_path, model_type):
     folder, oracle = embedder(tmp_path, model_type, "mean", dense=True)
     texts = ["a", "the quick brown fox jumps over the lazy dog"]  # longer than the windows

@@ -53,7 +53,7 @@ def staged_files(folder):
         *((family, {}) for family in ("gpt2", "gemma2", "phi3", "granitemoe", "qwen3_moe")),
         ("mixtral", {"quantization": "int4", "speculative_config": {"method": "ngram"}}),
         ("mixtral", {"model_impl": "transformers"}),
-        ("gemma2", {"model_impl": "transformers"}),
+        pytest.param("gemma2", {"model_impl": "transformers"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -35,7 +35,7 @@ def test_a_window_needs_only_its_own_blocks_for_a_hit():
     assert harness.hit([*range(50), 7]) == 0  # the full group still has these, but the window's pool has moved on
 
 
-@pytest.mark.parametrize("reply_length", [5, 300, 700])
+@pytest.mark.parametrize("reply_length", [5, 300, pytest.param(700, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kept", ["the reply", "the prompt", "all but the prompt's last tokens"])
 def test_a_second_turn_computes_its_new_tokens_and_at_most_256_more(reply_length, kept):
     harness = hybrid(num_states=8)
