@@ -17,7 +17,6 @@ from support import model_configs
 from support.dry_runs import meta_worker, submit
 from support.model_configs import described, published
 
-
 FEW_EXPERTS = published("qwen3_5_moe_text") | {"num_experts": 16}  # each takes long to quantise on meta tensors
 
 
