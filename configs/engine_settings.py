@@ -20,12 +20,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         bool, about("Let the text of user and tool messages spell control tokens, such as <|im_end|>.")
     ] = False
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral", "granite"],
-        about("How the model writes tool calls; auto goes by its template."),
+        str, about("How the model writes tool calls, by vLLM's or SGLang's name; auto goes by its template.")
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek-r1", "mistral"],
-        about("How the model marks its reasoning; auto goes by its template."),
+        str, about("How the model marks its reasoning, by vLLM's or SGLang's name, or none; auto goes by its template.")
     ] = "auto"
     skip_tokenizer_init: Annotated[bool, about("Load no tokenizer: prompts and outputs are token ids.")] = False
     load_format: Annotated[

@@ -77,6 +77,10 @@ class TooLargeError(RejectedError):
     """A body or a file is over its limit."""
 
 
+class UnsupportedEncodingError(RejectedError):
+    """A body is compressed in a way that the server does not read."""
+
+
 class QueueFullError(RejectedError):
     """Too many requests are waiting. The caller may try again soon."""
 

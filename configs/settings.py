@@ -14,6 +14,7 @@ from continuo.configs.derived import stage_sizes
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import unknown_name
 from continuo.configs.numbers import refuse_grouped_digits
+from continuo.configs.parser_names import check_parser_names
 from continuo.configs.server_settings import ServerSettings
 from continuo.configs.setting_info import SettingInfo, describe_settings
 from continuo.configs.speculation import SpeculativeConfig
@@ -91,6 +92,7 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_engine(settings: EngineSettings) -> None:
+    check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
     if settings.is_embedding and settings.runner == "generate":
         raise ValueError("--is-embedding contradicts --runner generate")
     if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:

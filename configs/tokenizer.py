@@ -1,5 +1,7 @@
 """What the engine needs to know about a checkpoint's tokenizer."""
 
+from typing import Any
+
 import msgspec
 
 
@@ -9,6 +11,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     split_special_tokens: bool = False
     chat_template: str | None = None
     tool_template: str | None = None  # if the model has another for conversations with tools
+    response_template: dict[str, Any] | None = None  # how transformers would parse a reply
     why_no_template: str = "this model has no chat template"
     special_tokens: dict[str, str] = {}  # bos_token, eos_token and so on, for the template
     chat_control_tokens: tuple[str, ...] | None = None  # if the checkpoint lists those that are not special

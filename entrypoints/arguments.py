@@ -23,6 +23,8 @@ class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    documents: Sequence[Mapping[str, Any]] | None
+    reasoning_effort: str | None
 
 
 def prompt_list(prompts: Any) -> list[Any]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from continuo.configs.errors import AsleepError, EngineError
-from continuo.managers.chat.reply_parser import Part, ReplyParser
 from continuo.managers.messages import Finish, Request, TextPiece, TokenLogprobs
 from continuo.managers.outputs import Delta, Logprob, Output, Result, ToolCall
+from continuo.managers.replies.parser import Part, ReplyParser
 from continuo.managers.vocabulary import Vocabulary
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -101,7 +101,8 @@ class OutputCollector:
             if state.parser:
                 if state.parser.is_reasoning and piece.token_id is not None:
                     self.num_reasoning_tokens += 1
-                _apply_parts(state, delta, state.parser.feed(piece.text, piece.finish is not None))
+                is_cut = piece.finish is not None and piece.finish.reason != "stop"
+                _apply_parts(state, delta, state.parser.feed(piece.text, piece.finish is not None, is_cut))
             state.texts.append(delta.text)
             if piece.finish:
                 delta.weight_version = result.weight_version = piece.weight_version
@@ -150,7 +151,8 @@ class OutputCollector:
 
     def _close(self, state: _OpenOutput, delta: Delta, finish: Finish) -> None:
         output = state.output
-        has_called = state.parser and output.tool_calls and not state.parser.is_in_call and finish.reason == "stop"
+        has_whole_calls = state.parser and output.tool_calls and not state.parser.has_unfinished_call
+        has_called = has_whole_calls and finish.reason == "stop"
         delta.finish_reason = output.finish_reason = "tool_calls" if has_called else finish.reason
         delta.stop_reason = output.stop_reason = finish.stop_reason
         output.text = "".join(state.texts)

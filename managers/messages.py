@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from continuo.configs.errors import AsleepError
+from continuo.managers.replies.format import ExpectedReply
 from continuo.managers.token_rules import TokenRules
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -47,19 +48,8 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
     markers: tuple[int, ...] = ()  # special tokens that the reply's parser must see
+    reasoning: ExpectedReply | None = None  # if there are stop strings, which apply only after the reasoning
     earlier_token_ids: tuple[int, ...] = ()  # in a session, the last before this turn: they may begin a character
-
-
-class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a chat reply's text divides into reasoning, an answer and tool calls."""
-
-    reasoning_tags: tuple[str, str] | None = None  # unless the prompt has ruled reasoning out
-    begins_reasoning: bool = False  # the prompt has opened the reasoning
-    tool_format: str | None = None  # unless no call may come
-    tool_names: tuple[str, ...] = ()
-    parallel_calls: bool = True
-    has_only_calls: bool = False  # the grammar allows nothing else
-    hidden: tuple[str, ...] = ()  # the text of `TextOptions.markers`
 
 
 class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -101,7 +91,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     choices: list[Choice]
     sampling: Sampling
     text: TextOptions = TextOptions()
-    reply: ReplyFormat | None = None
+    reply: ExpectedReply | None = None
     priority: int = 0
     cache_salt: str = ""
     extras: ModelExtras = NO_EXTRAS

@@ -101,10 +101,22 @@ class TranscriptionRequest(msgspec.Struct, frozen=True):
     languages: tuple[str, ...] = ()  # those to detect among, if `language` is None
     keywords: tuple[str, ...] = ()  # words that are likely to be said
     params: dict[str, Any] = {}  # seed, top_p, top_k, min_p and repetition_penalty, where they were given
+    wants_scores: bool = False  # in each segment
 
     def samples(self) -> NDArray[np.float32]:
         """Returns the audio as floats from -1 to 1."""
         return np.frombuffer(self.pcm, "<i2").astype(np.float32) / np.float32(32768)
+
+
+class SegmentScores(msgspec.Struct, frozen=True):
+    """How a segment was decoded, under the names that OpenAI's verbose_json has."""
+
+    seek: int  # where its window begins, in hundredths of a second
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float  # this and the next two are its window's
+    compression_ratio: float
+    no_speech_prob: float
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -114,6 +126,7 @@ class Segment(msgspec.Struct, frozen=True):
     start: float  # in seconds
     end: float
     language: str = ""
+    scores: SegmentScores | None = None
 
 
 class SpeechRequest(msgspec.Struct, frozen=True):

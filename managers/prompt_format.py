@@ -24,6 +24,7 @@ class PromptFormat:
         self,
         spec: TokenizerSpec | None,
         tokenizer: Tokenizer,
+        eos_token_ids: tuple[int, ...],
         options: PromptOptions,
         max_model_len: int,
         images: Placeholders | None,
@@ -32,7 +33,9 @@ class PromptFormat:
         self._spec = spec
         self._marks = options.marks
         self._max_model_len = max_model_len
-        self._prompter = Prompter(spec, tokenizer, options, images) if spec and spec.chat_template else None
+        self._prompter = None
+        if spec and spec.chat_template:
+            self._prompter = Prompter(spec, tokenizer, eos_token_ids, options, images)
 
     @property
     def prompter(self) -> Prompter:

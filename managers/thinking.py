@@ -1,35 +1,72 @@
-"""Gives a request its `thinking_token_budget`: once that is spent, the next token closes the reasoning."""
+"""Gives a request what concerns its reasoning: a budget of tokens, and stop strings that wait for the answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from continuo.configs.errors import InvalidRequestError
+from continuo.managers.encoding import encode_ids
 from continuo.managers.messages import Request
+from continuo.managers.replies.format import ExpectedReply
+from continuo.managers.replies.patterns import trigger
 from continuo.managers.token_rules import ThinkingBudget, TokenRules
 from continuo.managers.validation import thinking_budget
 
 _NAME = "thinking_token_budget"
 
 
-def with_thinking_budget(request: Request, params: Mapping[str, Any], tokenizer: Tokenizer, is_chat: bool) -> Request:
-    """Returns the request with a token rule for its budget, if it has one that can take effect."""
-    tokens = thinking_budget(params)
-    if tokens is None:
-        return request
-    if not is_chat:
+def refuse_thinking_budget(params: Mapping[str, Any]) -> None:
+    """Refuses a budget for a plain prompt."""
+    if thinking_budget(params) is not None:
         raise InvalidRequestError(f"{_NAME} needs chat messages", _NAME, "unsupported_parameter")
+
+
+def with_thinking_budget(
+    request: Request, params: Mapping[str, Any], tokenizer: Tokenizer, thinks: bool | None
+) -> Request:
+    """Returns the request with a token rule that closes the reasoning once its budget is spent.
+
+    A request that wants no reasoning has a budget of 0, in case the template cannot switch it off.
+    """
+    asked = thinking_budget(params)
+    tokens = 0 if thinks is False else asked
     reply = request.reply
     sampling = request.sampling
     # A tag that is the reply's very last token would leave no room for an answer.
-    if not (reply and reply.reasoning_tags) or tokens >= sampling.max_tokens - 1:
+    if tokens is None or not (reply and reply.format.reasoning) or tokens >= sampling.max_tokens - 1:
         return request
-    opening_id, closing_id = map(tokenizer.token_to_id, reply.reasoning_tags)
-    if opening_id is None or closing_id is None:
+    reasoning = reply.format.reasoning
+    closing_ids = _ids(tokenizer, reasoning.closing)
+    if tokenizer.token_to_id(trigger(reasoning.closing)) != closing_ids[0]:  # its end could not be seen in the tokens
+        if asked is None:
+            return request
         message = f"{_NAME} (budget_tokens) is not supported by this model, whose reasoning tags are not single tokens"
         raise InvalidRequestError(message, _NAME, "unsupported_parameter")
-    budget = ThinkingBudget(tokens, None if reply.begins_reasoning else opening_id, closing_id)
+    opening_ids = () if reply.begins_reasoning else _ids(tokenizer, reasoning.opening.rstrip())
+    call_ids = [tokenizer.token_to_id(trigger(call.begin + call.head)) for call in reply.format.calls]
+    added = tokenizer.get_added_tokens_decoder()
+    # Under a grammar, a call cannot begin before the closing.
+    interrupting = () if sampling.grammar else tuple(own for own in call_ids if own in added)
+    budget = ThinkingBudget(tokens, opening_ids, closing_ids, interrupting)
     rules = replace(sampling.rules or TokenRules(), thinking=budget)
     return replace(request, sampling=replace(sampling, rules=rules))
+
+
+def reasoning_before_stops(reply: ExpectedReply, stops: Sequence[str]) -> ExpectedReply | None:
+    """Returns what the detokenizer needs to find the answer's start, unless a stop is meant to end the reasoning."""
+    reasoning = reply.format.reasoning
+    if not stops or not (reasoning or reply.format.text_openings):
+        return None
+    if reasoning and any(trigger(reasoning.closing) in stop for stop in stops):
+        return None
+    return ExpectedReply(
+        format=replace(reply.format, calls=()), begins_reasoning=reply.begins_reasoning, begins_text=reply.begins_text
+    )
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+    """Tokenises a text that stands inside a reply, where a tokenizer adds no space before it."""
+    whole = tokenizer.token_to_id(text)
+    return (whole,) if whole is not None else tuple(encode_ids(tokenizer, text, add_special_tokens=False))

@@ -7,11 +7,14 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+_MOST_LEADING_SPACES = 3  # tokens before a reasoning's opening
+
 
 class ThinkingBudget(msgspec.Struct, frozen=True, array_like=True):
     tokens: int
-    opening_id: int | None  # None if the prompt has opened the reasoning
-    closing_id: int
+    opening_ids: tuple[int, ...]  # none if the prompt has opened the reasoning
+    closing_ids: tuple[int, ...]
+    call_ids: tuple[int, ...] = ()  # any of these begins a call, which a forced closing would break
 
 
 class TokenRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,8 +36,8 @@ class TokenLimits(NamedTuple):
 def token_limits(rules: TokenRules, token_ids: Sequence[int], prompt_length: int) -> TokenLimits:
     """Returns the tokens that the rules force or ban after `token_ids`."""
     length = len(token_ids)
-    if rules.thinking and _is_spent(rules.thinking, token_ids, prompt_length):
-        return TokenLimits([rules.thinking.closing_id], ())
+    if rules.thinking and (closing := _closing_left(rules.thinking, token_ids, prompt_length)):
+        return TokenLimits(closing[:1], ())
     if forced := dict(rules.forced_at).get(length):
         return TokenLimits(forced, ())
     banned = [*rules.suppressed, *dict(rules.suppressed_at).get(length, ())]
@@ -46,16 +49,21 @@ def token_limits(rules: TokenRules, token_ids: Sequence[int], prompt_length: int
     return TokenLimits((), banned)
 
 
-def _is_spent(budget: ThinkingBudget, token_ids: Sequence[int], prompt_length: int) -> bool:
-    """Returns whether the reasoning is still open and has used up its budget."""
+def _closing_left(budget: ThinkingBudget, token_ids: Sequence[int], prompt_length: int) -> tuple[int, ...]:
+    """Returns what the reasoning's closing still lacks, if the budget has been used up."""
     if len(token_ids) - prompt_length < budget.tokens:
-        return False
-    output = np.array(token_ids[prompt_length:])
-    if (output == budget.closing_id).any():
-        return False
-    if budget.opening_id is None:
-        return True
-    return bool((output[: len(output) - budget.tokens] == budget.opening_id).any())
+        return ()
+    opening = budget.opening_ids
+    starts = range(prompt_length, prompt_length + _MOST_LEADING_SPACES + 1)
+    opened = next((at for at in starts if tuple(token_ids[at : at + len(opening)]) == opening), None)
+    if opened is None:
+        return ()
+    start = opened + len(opening)
+    written = tuple(token_ids[start + budget.tokens : start + budget.tokens + len(budget.closing_ids)])
+    if len(token_ids) < start + budget.tokens or written != budget.closing_ids[: len(written)]:
+        return ()
+    has_ended = np.isin(token_ids[start : start + budget.tokens], (budget.closing_ids[0], *budget.call_ids)).any()
+    return () if has_ended else budget.closing_ids[len(written) :]
 
 
 def _repeating(token_ids: Sequence[int], size: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The tokenizer manager: prompts and parameters in, checked requests out."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from continuo.configs.limits import MAX_COUNTED_TOKENS
 from continuo.configs.model import ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.conversation import Conversation
+from continuo.managers.chat.fields import IMAGE_REFUSED
 from continuo.managers.chat.options import PromptOptions, Timestamp
-from continuo.managers.chat.prompter import ChatPrompt, Prompter
+from continuo.managers.chat.prompter import ChatPrompt
 from continuo.managers.chat.request_grammar import RequestGrammars
+from continuo.managers.chat.truncation import without_old_turns
 from continuo.managers.messages import Request
 from continuo.managers.needs import Steps
 from continuo.managers.pooling import PoolingInput
@@ -23,9 +26,9 @@ from continuo.managers.pooling_requests import PoolingRequests
 from continuo.managers.prompt_format import PromptFormat
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import answer_grammar
-from continuo.managers.thinking import with_thinking_budget
+from continuo.managers.thinking import reasoning_before_stops, refuse_thinking_budget, with_thinking_budget
 from continuo.managers.turns import History, Turn, after_a_reply, check_tools_are_shown, ids_after_the_reply
-from continuo.managers.validation import Validator, as_list, well_formed
+from continuo.managers.validation import Fields, Validator, as_list, well_formed
 from continuo.managers.vision.placeholders import placeholders_of
 from continuo.managers.vision.placement import ImagePlacer, PromptImage, take_images
 from continuo.managers.vocabulary import build_tokenizer
@@ -70,7 +73,9 @@ class TokenizerManager:
         placeholders = self._images.placeholders if self._images else None
 
         def served_model(description: ModelDescription, its_tokenizer: Tokenizer) -> _ServedModel:
-            prompt_format = PromptFormat(description.tokenizer, its_tokenizer, options, max_model_len, placeholders)
+            prompt_format = PromptFormat(
+                description.tokenizer, its_tokenizer, description.eos_token_ids, options, max_model_len, placeholders
+            )
             validator = Validator.for_model(description, max_model_len, adapters, records_experts)
             pooling = None
             if self._pooling:
@@ -85,10 +90,6 @@ class TokenizerManager:
         self._sequence_ids = itertools.count()
         num_tokens = model.tokenizer.size if model.tokenizer else 0
         self._grammars = RequestGrammars(has_eos=any(token_id < num_tokens for token_id in model.eos_token_ids))
-
-    @property
-    def prompter(self) -> Prompter:
-        return self._base.format.prompter
 
     def prepare(
         self, prompts: Sequence[Any], params: Sequence[Params], seeds: Sequence[int], now: Timestamp
@@ -145,13 +146,11 @@ class TokenizerManager:
             use = {0: "embeddings and reranking", 1: "reranking"}.get(len(self._pooling.labels), "classification")
             raise InvalidRequestError(f"this model is for {use}, and cannot generate text", "model")
         prompt, history = prompt if isinstance(prompt, Turn) else Turn(prompt)
-        is_chat = isinstance(prompt, Conversation)
-        if is_chat:
+        if isinstance(prompt, Conversation):
             conversation = dataclasses.replace(prompt, now=now)
-            request = yield from self._chat_request(conversation, history, params, seed, served)
-        else:
-            request = yield from self._plain_request(prompt, history, params, seed, served)
-        return with_thinking_budget(request, params, served.format.tokenizer, is_chat)
+            return (yield from self._chat_request(conversation, history, params, seed, served))
+        refuse_thinking_budget(params)
+        return (yield from self._plain_request(prompt, history, params, seed, served))
 
     def _plain_request(
         self, prompt: Any, history: History, params: dict[str, Any], seed: int, served: _ServedModel
@@ -172,7 +171,8 @@ class TokenizerManager:
         self, conversation: Conversation, history: History, params: dict[str, Any], seed: int, served: _ServedModel
     ) -> Steps[Request]:
         param, answer = answer_grammar(params.get("structured_outputs"))
-        prompter = served.format.prompter
+        if conversation.drops_old_turns:
+            conversation = yield from without_old_turns(conversation, functools.partial(self._fits, params, served))
 
         def encode(text: str) -> list[int]:
             return served.format.encode_chat(text, self._max_model_len, truncates="truncate_prompt_tokens" in params)
@@ -184,14 +184,29 @@ class TokenizerManager:
         else:
             chat, images = yield from self._chat_prompt(conversation, served.format)
             ids = encode(chat.text)
-        reply = chat.reply
-        grammar = yield from self._grammars.for_chat(prompter.grammar, reply, chat.tools, answer, param)
+        # An answer's grammar covers the calls too, so they cannot turn out malformed.
+        reply = replace(chat.reply, streams_calls=True) if answer else chat.reply
+        grammar = yield from self._grammars.for_chat(chat.expectations.grammar, reply, chat.tools, answer, param)
         request = served.validator.request(_after_history(history, ids), params, self._sequence_ids, seed, grammar)
         request = self._with_images(request, history, images)
-        if not (reply.reasoning_tags or reply.tool_format):
+        if not reply.format.needs_parser:
             return request
-        markers = tuple(prompter.special_ids[marker] for marker in reply.hidden)
-        return replace(request, reply=reply, text=replace(request.text, markers=markers))
+        markers = tuple(chat.expectations.special_ids[marker] for marker in reply.hidden)
+        text = replace(request.text, markers=markers, reasoning=reasoning_before_stops(reply, request.text.stop))
+        request = replace(request, reply=reply, text=text)
+        return with_thinking_budget(request, params, served.format.tokenizer, chat.thinks)
+
+    def _fits(self, params: dict[str, Any], served: _ServedModel, conversation: Conversation) -> Steps[bool]:
+        """Returns whether a prompt leaves room for `max_tokens`, or for an eighth of the context if that is less."""
+        room = Fields(params).integer("max_tokens", self._max_model_len, 0)
+        try:
+            chat, _ = yield from self._chat_prompt(conversation, served.format)
+            length = len(served.format.encode_chat(chat.text, self._max_model_len, truncates=False))
+        except InvalidRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return False
+        return length + min(room, self._max_model_len // 8) <= self._max_model_len
 
     def _plain_prompt(self, prompt: Any) -> Steps[tuple[Any, list[PromptImage]]]:
         """Returns the text or the token ids, and the images, from any of vLLM's forms of a prompt."""
@@ -213,9 +228,12 @@ class TokenizerManager:
         """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
         if not self._images:
-            if self._why_no_images and take_images(conversation.messages, self._marks.image)[1]:
-                raise self._image_refusal("messages")
-            return prompter.prompt(conversation), []
+            try:
+                return prompter.prompt(conversation), []
+            except InvalidRequestError as error:
+                if self._why_no_images and error.code == IMAGE_REFUSED:
+                    raise self._image_refusal("messages") from None
+                raise
         messages, sources = take_images(conversation.messages, self._marks.image)
         chat = prompter.prompt(dataclasses.replace(conversation, messages=messages))
         if not sources:

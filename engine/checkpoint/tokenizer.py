@@ -71,14 +71,16 @@ def tokenizer_spec(tokenizer: Any, folder: Path) -> TokenizerSpec:
         cleans_spaces=tokenizer.decode(ids) != tokenizer.decode(ids, clean_up_tokenization_spaces=False),
         fill_token=getattr(tokenizer, "fill_token", None) if hasattr(tokenizer, "set_infilling_processor") else None,
     )
-    spec = with_chat_options(spec, tokenizer.init_kwargs)
+    spec = with_chat_options(spec, read_optional_json(folder / "tokenizer_config.json") | tokenizer.init_kwargs)
     if _has_other_chat_code(tokenizer):
         return replace(spec, why_no_template=f"{type(tokenizer).__name__} has its own apply_chat_template")
     return with_templates(spec, templates)
 
 
 def with_chat_options(spec: TokenizerSpec, config: Mapping[str, Any]) -> TokenizerSpec:
-    """Adds the options for control tokens from tokenizer_config.json."""
+    """Adds the options for control tokens and replies from tokenizer_config.json."""
+    if isinstance(config.get("response_template"), dict):
+        spec = replace(spec, response_template=config["response_template"])
     listed = config.get("chat_control_tokens")
     if listed is not None:
         spec = replace(spec, chat_control_tokens=tuple(map(str, listed)))

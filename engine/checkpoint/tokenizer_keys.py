@@ -10,7 +10,6 @@ _NEVER_PADDED = no_effect("no prompt is padded")
 _ONLY_ON_REQUEST = no_effect("transformers, too, cuts a text only as each call asks")
 _BOOKKEEPING = no_effect("it records where the tokenizer came from")
 _FOUND_BY_NAME = no_effect("transformers finds the files by their usual names")
-_FOR_PARSING = no_effect("only transformers' parse_response reads it")
 
 CONFIG_KEYS: Fates = {
     # Which class is built, and from what.
@@ -24,8 +23,8 @@ CONFIG_KEYS: Fates = {
     **dict.fromkeys(["add_bos_token", "add_eos_token"], HONOURED),
     # Chat.
     **dict.fromkeys(["chat_template", "chat_control_tokens", "sanitize_control_tokens"], HONOURED),
-    "response_template": _FOR_PARSING,
-    "response_schema": _FOR_PARSING,
+    "response_template": HONOURED,
+    "response_schema": no_effect("it is response_template's forerunner, and the chat template shows the same"),
     # Models that pool read these. For the others they only make transformers warn.
     **dict.fromkeys(["model_max_length", "max_len", "truncation_side", "model_input_names"], HONOURED),
     # `detokenize` follows these. Generated text is streamed, and has the spaces that the model wrote.

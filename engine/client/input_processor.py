@@ -17,7 +17,6 @@ from continuo.configs.model import ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.marks import Marks
 from continuo.managers.chat.options import PromptOptions
-from continuo.managers.chat.prompter import Prompter
 from continuo.managers.messages import Request
 from continuo.managers.needs import CheckGrammar, ImageFile, ReadClock, ReadImage, Steps
 from continuo.managers.sampling_params import Params
@@ -61,10 +60,6 @@ class InputProcessor:
             from continuo.engine.images.sources import ImageReader
 
             self._image_reader = ImageReader(media_domains(settings), settings.max_image_pixels)
-
-    @property
-    def prompter(self) -> Prompter:
-        return self._manager.prompter
 
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> Generator[Future[Any], None, list[Request]]:
         """Returns a checked request for each prompt. It yields each future that the caller must wait for first."""

@@ -4,18 +4,20 @@ Whisper writes words for any sound. So the voice detector first finds where spee
 figure settles the doubtful places, and all the rest is silenced.
 """
 
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 import transformers
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from continuo.engine.media.detector import SILENT_BELOW, speech_probabilities
 from continuo.engine.plugins.torch_setup import DType, set_up
 from continuo.engine.plugins.whisper_model import Heard, WhisperModel
-from continuo.managers.plugins import SPEECH_RATE, Plugin, Segment, TranscriptionRequest
+from continuo.managers.plugins import SPEECH_RATE, Plugin, Segment, SegmentScores, TranscriptionRequest
 from continuo.managers.speech.spans import Span, find_spans, likeliest_clip, within_spans
 
 # Lengths are in samples.
@@ -118,11 +120,23 @@ class _Transcription:
         if unclosed and not (decoded.is_cut and reached >= SPEECH_RATE):
             phrases.append(unclosed)
             reached = unclosed.end
+        scores = None
+        if self._request.wants_scores and phrases:
+            window_text = "".join(phrase.text for phrase in phrases).strip().encode()
+            scores = SegmentScores(
+                seek=offset * 100 // SPEECH_RATE,
+                tokens=[],
+                temperature=self._request.temperature,
+                avg_logprob=model.mean_logprob(heard, language, decoded.tokens),
+                compression_ratio=len(window_text) / len(zlib.compress(window_text)),
+                no_speech_prob=heard.no_speech,
+            )
         segments = []
-        for text, start, end in phrases:
+        for text, start, end, tokens in phrases:
             if any(map(str.isalnum, text)):
                 first, last = within_spans(offset + start, offset + end, spans)
-                segments.append(Segment(text, _seconds(first), _seconds(last), LANGUAGES[language]))
+                own_scores = scores and replace(scores, tokens=tokens)
+                segments.append(Segment(text, _seconds(first), _seconds(last), LANGUAGES[language], own_scores))
         return segments, self._unheard(spans, offset + reached, decoded.is_cut)
 
     def _unheard(self, spans: list[Span], reached: int, is_cut: bool) -> list[Span]:

@@ -37,6 +37,7 @@ class Phrase(NamedTuple):
     text: str
     start: int  # in samples
     end: int
+    tokens: list[int]
 
 
 class Decoded(NamedTuple):
@@ -116,12 +117,12 @@ class WhisperModel:
                 continue
             moment = (token - self.vocabulary.first_timestamp) * _TICK
             if words:
-                phrases.append(Phrase(self.vocabulary.text_of(words), start, moment))
+                phrases.append(Phrase(self.vocabulary.text_of(words), start, moment, words))
             words = []
             start = moment
         if not words:
             return phrases, None
-        return phrases, Phrase(self.vocabulary.text_of(words), start, max(start, num_samples))
+        return phrases, Phrase(self.vocabulary.text_of(words), start, max(start, num_samples), words)
 
     def _logits(self, states: Tensor, tokens: list[int]) -> Tensor:
         ids = torch.tensor([tokens], device=self._model.device)

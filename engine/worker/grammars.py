@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from continuo.configs.errors import BadInputError
+from continuo.configs.limits import MAX_SCHEMA_PROPERTIES
 from continuo.configs.model import ModelDescription
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 128
 _MIN_MASKS_FOR_THREADS = 32  # fewer are done before a thread would wake
+_MAX_ITEMS_IN_ROW = 8 * MAX_SCHEMA_PROPERTIES  # each optional property takes about four
 _MAX_ERROR_CHARS = 500
 
 
@@ -45,7 +47,8 @@ class GrammarCompiler:
 
         with self._tokenizer_lock:
             tokenizer = self._tokenizer
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # some faults show only now
         if trial.is_error():

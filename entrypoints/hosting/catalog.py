@@ -107,11 +107,11 @@ class Catalog:
 
     def find(self, category: str, name: str) -> HostedModel:
         """Returns the model of that name. No name, or one of OpenAI's, means the category's default."""
-        return self._matches(category, name)[0]
+        return self.matches(category, name)[0]
 
     def model_for(self, category: str, name: str, request: Any) -> HostedModel:
         """Like `find`, but the request may decide among the category's models."""
-        matches = self._matches(category, name)
+        matches = self.matches(category, name)
         if isinstance(request, DiffusionRequest):
             from continuo.engine.plugins.registry import plugin_name
 
@@ -183,7 +183,7 @@ class Catalog:
         """Returns the largest model's capacity, which the limit of their shared queue follows."""
         return max(model.sequence_capacity or self._default_capacity for model in self.models)
 
-    def _matches(self, category: str, name: str) -> list[HostedModel]:
+    def matches(self, category: str, name: str) -> list[HostedModel]:
         """Returns the named model, or all of the category's if the name leaves the choice open."""
         candidates = [model for model in self.models if _takes_category(model.entry, category)]
         if not candidates:

@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from continuo.entrypoints.hosting.admission import AdmissionControl
 from continuo.entrypoints.http.reading import wait_for_disconnect
 from continuo.entrypoints.http.request_log import note_reply
-from continuo.entrypoints.http.streaming import end_stream, send_chunk, start_stream
+from continuo.entrypoints.http.streaming import BodyStream, end_stream
 from continuo.entrypoints.protocols import sse
 from continuo.entrypoints.protocols.reply import Reply
 from continuo.entrypoints.protocols.translation import Translation
@@ -43,7 +43,7 @@ class GenerationResponse(Response):
         self._reply.generation.abort()
 
     async def _send_events(self, send: Send) -> None:
-        await start_stream(send, sse.MEDIA_TYPE)
-        async for data in self._reply.frames():
-            await send_chunk(send, data)
+        async with BodyStream(send, sse.MEDIA_TYPE) as body:
+            async for data in self._reply.frames():
+                await body.write(data)
         await end_stream(send)

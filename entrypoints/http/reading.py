@@ -1,7 +1,11 @@
 """Reads a request's body, within limits that keep it from stalling the server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import gzip
+import io
+import reprlib
+import zlib
+from collections.abc import Awaitable, Callable, Container, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -9,7 +13,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from continuo.configs.errors import TooLargeError
+from continuo.configs.errors import InvalidRequestError, TooLargeError, UnsupportedEncodingError
 from continuo.configs.limits import MAX_JSON_ITEMS
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.hosted import HostedModel
@@ -23,12 +27,19 @@ _MAX_FORM_FIELDS = 1024  # a list has a field for each item
 
 
 async def read_limited(
-    request: Request, max_bytes: int, read: Callable[[Request], Awaitable[T]], refusal: str | None = None
+    request: Request,
+    max_bytes: int,
+    read: Callable[[Request], Awaitable[T]],
+    refusal: str | None = None,
+    encodings: Container[str] = ("identity",),
 ) -> T:
     """Calls `read` on the request under Starlette's body limit, and raises `TooLargeError(refusal)` beyond it.
 
     The limit wraps only the reading. Around a whole route, Starlette would replace the API's error with plain text.
     """
+    if (encoding := _content_encoding(request)) not in encodings:
+        message = f"a body with the Content-Encoding {reprlib.repr(encoding)} cannot be read here"
+        raise UnsupportedEncodingError(f"{message}; send it {'with gzip or ' * ('gzip' in encodings)}as it is")
     results: list[T] = []
 
     async def read_app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,6 +52,20 @@ async def read_limited(
     return results[0]
 
 
+def _content_encoding(request: Request) -> str:
+    return request.headers.get("content-encoding", "").strip().lower() or "identity"
+
+
+def _gunzipped(data: bytes, max_bytes: int) -> bytes:
+    try:
+        plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidRequestError(f"the body is not valid gzip: {error}") from None
+    if len(plain) > max_bytes:
+        raise TooLargeError(f"decompressed, the body is larger than {max_bytes} bytes (--max-body-bytes)")
+    return plain
+
+
 async def off_loop_if_large(request: Request, work: Callable[[], T]) -> T:
     """Runs `work`, on a thread if the body that `read_json` read was large."""
     if request.state.is_large:
@@ -49,7 +74,10 @@ async def off_loop_if_large(request: Request, work: Callable[[], T]) -> T:
 
 
 async def read_json(request: Request, max_bytes: int, if_empty: bytes = b"") -> Json:
-    data = await read_limited(request, max_bytes, Request.body) or if_empty
+    data = await read_limited(request, max_bytes, Request.body, encodings=("identity", "gzip"))
+    if _content_encoding(request) == "gzip":
+        data = await asyncio.to_thread(_gunzipped, data, max_bytes)
+    data = data or if_empty
     request.state.is_large = len(data) > _MAX_BYTES_ON_LOOP
 
     def parse() -> Json:

@@ -1,10 +1,12 @@
 """Finds the model that a request names, and keeps the protocols' `Service` for each."""
 
+import contextlib
 import dataclasses
 import functools
 
 from fastapi import Request
 
+from continuo.configs.errors import UnavailableError
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.hosting.engine_model import EngineModel
@@ -14,6 +16,7 @@ from continuo.entrypoints.protocols.engine_backend import EngineBackend
 from continuo.entrypoints.protocols.plugin_backend import PluginBackend, no_such_route
 from continuo.entrypoints.protocols.response_store import ResponseStore
 from continuo.entrypoints.protocols.service import Service
+from continuo.entrypoints.protocols.translation import Translation
 
 
 class Services:
@@ -30,6 +33,21 @@ class Services:
             if name in (model.name, *model.aliases):
                 return model
         return self.catalog.find("llm", name)
+
+    async def suited(self, route: type[Translation], name: str) -> HostedModel:
+        """Returns the model of that name. With no name, it is the first of those that the route is made for."""
+        matches = self.catalog.matches(route.category, name)
+        for model in matches if len(matches) > 1 and route.category == "embedding" else ():
+            with contextlib.suppress(UnavailableError):  # it has failed to load, and another may serve
+                await self.catalog.ready(model)
+                pooling = (
+                    model.engine.client.model_config.pooling
+                    if isinstance(model, EngineModel) and model.engine
+                    else None
+                )
+                if route.suits(len(pooling.labels) if pooling else 0):
+                    return model
+        return matches[0]
 
     async def named(self, name: str) -> tuple[AsyncEngine, Service]:
         """Returns the engine of that name and its service, once it has loaded."""

@@ -83,6 +83,7 @@ async def _model_card(catalog: Catalog, model: HostedModel, name: str, created: 
         await catalog.ready(model)
     engine = catalog.engines.get(model.name)
     status = model.status
+    max_model_len = engine.max_model_len if engine and status not in ("starting", "failed") else None
     return {
         "id": name,
         "object": "model",
@@ -91,7 +92,10 @@ async def _model_card(catalog: Catalog, model: HostedModel, name: str, created: 
         "type": "model",
         "display_name": name,
         "created_at": time.strftime("%FT%TZ", time.gmtime(created)),
-        "max_model_len": engine.max_model_len if engine and status not in ("starting", "failed") else None,
+        "lifecycle": "active",
+        "max_input_tokens": max_model_len,
+        "max_tokens": max_model_len,
+        "max_model_len": max_model_len,
         "parent": model.name if name in model.aliases else None,
         "category": model.category,
         "status": status,

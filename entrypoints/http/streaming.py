@@ -1,7 +1,9 @@
 """Sends a response's body a chunk at a time."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
+from typing import Self
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -11,19 +13,48 @@ from continuo.entrypoints.http.reading import unless_disconnected
 from continuo.entrypoints.protocols import sse
 from continuo.entrypoints.protocols.errors import EXPECTED_ERRORS, api_error
 
+KEEP_ALIVE_S = 5.0
 
-async def start_stream(send: Send, media_type: str) -> None:
-    headers = [
-        (b"content-type", media_type.encode()),
-        (b"cache-control", b"no-cache"),
-        (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+class BodyStream:
+    """A streamed body, as a context. Idle server-sent events get a comment, or proxies would drop them."""
+
+    def __init__(self, send: Send, media_type: str) -> None:
+        self._send = send
+        self._media_type = media_type
+        self._is_idle = True
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        headers = [
+            (b"content-type", self._media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if self._media_type == sse.MEDIA_TYPE:
+            self._keeper = asyncio.create_task(self._keep_alive())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+
+    async def write(self, chunk: bytes) -> None:
+        if chunk:
+            self._is_idle = False
+            await send_chunk(self._send, chunk)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            self._is_idle = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._is_idle:
+                await send_chunk(self._send, sse.KEEP_ALIVE)
 
 
 async def send_chunk(send: Send, chunk: bytes) -> None:
-    if chunk:
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
 
 async def end_stream(send: Send) -> None:
@@ -56,8 +87,8 @@ class ChunkedResponse(Response):
     async def _send_chunks(self, send: Send) -> None:
         async with contextlib.aclosing(self._chunks):
             first_chunk = await anext(self._chunks, b"")
-            await start_stream(send, self._media_type)
-            self._has_started = True
-            await send_chunk(send, first_chunk)
-            async for chunk in self._chunks:
-                await send_chunk(send, chunk)
+            async with BodyStream(send, self._media_type) as body:
+                self._has_started = True
+                await body.write(first_chunk)
+                async for chunk in self._chunks:
+                    await body.write(chunk)

@@ -23,7 +23,7 @@ def add_text_routes(app: FastAPI, services: Services) -> None:
         catalog.admission.refuse_if_draining()
         path = request.scope["route"].path
         body = await read_json(request, max_bytes)
-        model = catalog.find(TRANSLATIONS[path].category, _model_name(body))
+        model = await services.suited(TRANSLATIONS[path], _model_name(body))
         await wait_for_model(request, catalog, model)
         service = services.for_caller(services.of_loaded(model), request)
         translation = await off_loop_if_large(request, lambda: translate(path, _with_real_name(body, model), service))

@@ -51,6 +51,7 @@ class TranscriptionBody(Body, kw_only=True):
             languages=languages,
             keywords=_as_tuple(self.keywords) + _as_tuple(self.hotwords),
             params=without_nulls({name: getattr(self, name) for name in _SAMPLING_FIELDS}),
+            wants_scores=self.response_format == "verbose_json",
         )
 
 
@@ -106,6 +107,7 @@ def transcript(segments: list[Segment], response_format: str, seconds: float) ->
         reply["duration"] = seconds
         reply["segments"] = [
             {"id": index, "start": segment.start, "end": segment.end, "text": segment.text}
+            | (msgspec.structs.asdict(segment.scores) if segment.scores else {})
             for index, segment in enumerate(segments)
         ]
     return reply

@@ -54,6 +54,7 @@ class ChoicesTranslation(Translation):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    null_fields: ClassVar[tuple[str, ...]]  # that a whole reply's choice has, as null, unless they were asked for
 
     def __init__(self, body: ChoicesBody, params: Json, service: Service) -> None:
         super().__init__(body, service)
@@ -118,7 +119,9 @@ class ChoicesTranslation(Translation):
 
     def _choice(self, index: int, part: Delta | Output) -> Json:
         prompt = self._unstarted.pop(index, None)
-        choice = {"index": index, **self._content(index, part, prompt), "finish_reason": part.finish_reason}
+        choice = {"index": index, "finish_reason": part.finish_reason, **self._content(index, part, prompt)}
+        if not self.streams:  # vLLM's clients read these without asking for them
+            choice |= dict.fromkeys(self.null_fields)
         if part.finish_reason:
             choice["stop_reason"] = part.stop_reason
             choice["weight_version"] = self._results[index].weight_version

@@ -34,6 +34,7 @@ class Completion(ChoicesTranslation):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    null_fields = ("token_ids", "prompt_token_ids", "prompt_logprobs")
 
     def __init__(self, parsed: Json, service: Service) -> None:
         body, params = parse_body(parsed, CompletionBody)

@@ -1,5 +1,6 @@
 """Maps the engine's errors to HTTP statuses, and to bodies in OpenAI's shape and in Anthropic's."""
 
+import re
 from typing import NamedTuple
 
 from continuo.configs import errors
@@ -24,10 +25,12 @@ _STATUS_BY_TYPE: dict[type[Exception], int] = {
     errors.BodyTimeoutError: 408,
     errors.ConflictError: 409,
     errors.TooLargeError: 413,
+    errors.UnsupportedEncodingError: 415,
     errors.QueueFullError: 429,
     errors.ShuttingDownError: 503,
     errors.UnavailableError: 503,
 }
+_LENGTHS = re.compile(r"(\d+) tokens.*context length is (\d+) tokens")  # in the message of `too_long`
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -55,7 +58,8 @@ class ApiError(NamedTuple):
     def anthropic_body(self) -> Json:
         message = self.message
         if self.code == "context_length_exceeded":  # agents compact their history on these words
-            message = f"prompt is too long: {message}"
+            lengths = _LENGTHS.search(message)
+            message = "prompt is too long: " + (f"{lengths[1]} tokens > {lengths[2]} maximum" if lengths else message)
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -7,8 +7,10 @@ import pydantic_core
 from continuo.entrypoints.protocols.blocks import Block, BlockTranslation
 from continuo.entrypoints.protocols.bodies import Json, parse_body
 from continuo.entrypoints.protocols.errors import api_error
-from continuo.entrypoints.protocols.messages_input import CountTokensBody, MessagesBody, signature_of
+from continuo.entrypoints.protocols.messages_input import CountTokensBody, MessagesBody
+from continuo.entrypoints.protocols.opaque import as_opaque
 from continuo.entrypoints.protocols.service import Service
+from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import set_once
 
 _DELTAS = {  # by a block's kind: the type of its deltas, and the field that holds a piece
@@ -38,12 +40,17 @@ class Messages(BlockTranslation):
         self.prompts = [body.conversation()]
         self.params = params
         self._shows_reasoning = body.shows_reasoning
+        self._has_started = False
 
     def whole(self) -> Json:
         return self._message([self._content(block) for block in self._blocks]) | self._stop_fields()
 
-    def opening(self) -> list[Json]:
-        return [{"type": "message_start", "message": self._message([])}]
+    def events(self, deltas: list[Delta]) -> list[Json]:
+        if self._has_started:
+            return super().events(deltas)
+        self._has_started = True
+        # It waits for the first token, since only then is it known how much of the prompt was cached.
+        return [{"type": "message_start", "message": self._message([])}, *super().events(deltas)]
 
     def closing(self) -> list[Json]:
         return [
@@ -67,7 +74,7 @@ class Messages(BlockTranslation):
         stop = {"type": "content_block_stop", "index": block.index}
         if not self._is_omitted(block):
             return [stop]
-        delta = {"type": "signature_delta", "signature": signature_of(block.text)}
+        delta = {"type": "signature_delta", "signature": as_opaque(block.text)}
         return [{"type": "content_block_delta", "index": block.index, "delta": delta}, stop]
 
     def _is_omitted(self, block: Block) -> bool:
@@ -77,7 +84,7 @@ class Messages(BlockTranslation):
         if block.call:
             return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _tool_input(block.text)}
         if self._is_omitted(block):
-            return {"type": "thinking", "thinking": "", "signature": "" if block.is_open else signature_of(block.text)}
+            return {"type": "thinking", "thinking": "", "signature": "" if block.is_open else as_opaque(block.text)}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": ""}
         return {"type": "text", "text": block.text}
@@ -91,17 +98,27 @@ class Messages(BlockTranslation):
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": self._usage(),
+            "usage": self._usage() | ({} if content else {"output_tokens": 0}),
         }
 
     def _stop_fields(self) -> Json:
         output = self._output
         if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-        return {"stop_reason": _STOP_REASONS[output.finish_reason or "abort"], "stop_sequence": None}
+        reason = _STOP_REASONS[output.finish_reason or "abort"]
+        if reason == "max_tokens" and self._totals.num_tokens != self.params.get("max_tokens"):
+            length = self._totals.num_prompt_tokens + self._totals.num_tokens
+            reason = "model_context_window_exceeded" if length >= self.service.client.max_model_len else reason
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
-        return {"input_tokens": self._totals.num_prompt_tokens, "output_tokens": self._totals.num_tokens}
+        totals = self._totals
+        return {
+            "input_tokens": totals.num_prompt_tokens - totals.num_cached_tokens,
+            "cache_read_input_tokens": totals.num_cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": totals.num_tokens,
+        }
 
 
 def _tool_input(arguments: str) -> Any:

@@ -1,7 +1,5 @@
 """Reads a request to Anthropic's Messages API as a conversation."""
 
-import base64
-import contextlib
 from typing import Any, ClassVar
 
 import msgspec
@@ -11,12 +9,12 @@ from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols import messages_tools
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured, without_nulls
 from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, ONLY_A_LABEL, WHEN_COUNTING, WITH_ONE_OUTPUT, with_fate
+from continuo.entrypoints.protocols.opaque import from_opaque
 from continuo.entrypoints.protocols.reasoning import ReasoningBody, last_user_index, without_reasoning
 from continuo.managers.chat.conversation import Conversation
 
 # Claude Code sends this line first, and changes it with each request, which would defeat the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
-_SIGNATURE_PREFIX = "continuo:"
 
 OUTPUT_FIELDS: Fates = {**with_fate("effort format", HONOURED), "task_budget": refused()}
 EDIT_TYPES: Fates = {
@@ -78,15 +76,19 @@ class MessagesBody(ReasoningBody, kw_only=True):
             if is_honoured(edit.get("type"), EDIT_TYPES, f"context_management.edits[{index}]"):
                 turns = _with_latest_thinking(turns, edit.get("keep"))
         turns = _system_turn(self.system, "system") + self.with_wanted_reasoning(turns)
-        effort = without_nulls({"reasoning_effort": self.output_config.get("effort")})
+        reasoning = self.reasoning_options()
+        if reasoning["thinks"] is None and reasoning["reasoning_effort"] is None:
+            reasoning["thinks"] = False  # Anthropic's default, whatever the effort in output_config
+        reasoning["reasoning_effort"] = reasoning["reasoning_effort"] or self.output_config.get("effort")
         is_prefilled = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         return Conversation(
             turns,
             continue_final_message=is_prefilled,
-            chat_template_kwargs=effort | self.template_variables(),
             tools=messages_tools.functions(self.tools),
             tool_choice=messages_tools.tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls and not self.tool_choice.get("disable_parallel_tool_use"),
+            streams_calls=any(tool.get("eager_input_streaming") is True for tool in self.tools),
+            **reasoning,
         )
 
     def _turns(self) -> list[Json]:
@@ -96,24 +98,22 @@ class MessagesBody(ReasoningBody, kw_only=True):
             is_cleared = index < last_user and message.get("clear_at") == "next_user_message"
             if not is_cleared:
                 turns += _chat_messages(message, f"messages[{index}]")
-        return turns
+        return _with_user_turns_joined(turns)
 
 
 class CountTokensBody(MessagesBody, kw_only=True):
     fates: ClassVar[Fates] = WHEN_COUNTING
 
 
-def signature_of(thought: str) -> str:
-    """Returns a signature that carries omitted thinking, unencrypted, so that the model has it in the next turn."""
-    return _SIGNATURE_PREFIX + base64.b64encode(thought.encode()).decode()
-
-
-def _thought(block: Json) -> str:
-    signature = block.get("signature")
-    if not block["thinking"] and isinstance(signature, str) and signature.startswith(_SIGNATURE_PREFIX):
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode()
-    return str(block["thinking"])
+def _with_user_turns_joined(turns: list[Json]) -> list[Json]:
+    """Joins user messages that follow one another, as Anthropic does."""
+    joined: list[Json] = []
+    for turn in turns:
+        if joined and joined[-1]["role"] == turn["role"] == "user":
+            joined[-1]["content"] += turn["content"]
+        else:
+            joined.append(turn)
+    return joined
 
 
 def _with_latest_thinking(turns: list[Json], keep: Any) -> list[Json]:
@@ -167,7 +167,7 @@ def _chat_messages(message: Json, where: str) -> list[Json]:
     for block in _blocks(content, where):
         match block:
             case {"type": "tool_result"}:
-                parts = _parts(block.get("content") or "", where)
+                parts = _parts(block.get("content") or "", where, is_result=True)
                 if block.get("is_error") or block.get("status") == "failed":
                     parts.insert(0, "Error:")
                 results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts})
@@ -175,7 +175,7 @@ def _chat_messages(message: Json, where: str) -> list[Json]:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
                 calls.append({"id": block.get("id"), "type": "function", "function": function})
             case {"type": "thinking", "thinking": str()}:
-                thoughts.append(_thought(block))
+                thoughts.append(block["thinking"] or from_opaque(block.get("signature")) or "")
             case _:
                 rest.append(block)
     if results and not (rest or calls):
@@ -196,7 +196,7 @@ def _blocks(content: Any, where: str) -> list[Json]:
     return blocks
 
 
-def _parts(content: Any, where: str) -> list[Any]:
+def _parts(content: Any, where: str, is_result: bool = False) -> list[Any]:
     """Returns `content` as texts, and as images in OpenAI's form."""
     parts: list[Any] = []
     for block in _blocks(content, where):
@@ -211,6 +211,8 @@ def _parts(content: Any, where: str) -> list[Any]:
                 parts.append({"type": "image_url", "image_url": f"data:;base64,{data}"})
             case {"type": "image", "source": {"type": "url", "url": str(url)}}:
                 parts.append({"type": "image_url", "image_url": url})
+            case {"type": "document" | "image" as kind} if is_result:  # the model is told that it was left out
+                parts.append({"type": "file"} if kind == "document" else "[An image was left out here.]")
             case {"source": {"type": source}}:
                 message = f"{where} has a block of type {block['type']!r} whose source is of type {source!r}"
                 raise InvalidRequestError(f"{message}, which is not supported", _top_field(where))

@@ -26,10 +26,11 @@ TOOL_TYPES: Fates = {
     **with_fate("computer computer_toolset browser_toolset", refused("describe it as a custom tool")),
 }
 TOOL_FIELDS: Fates = {
-    **with_fate("type name description input_schema input_examples strict max_characters", HONOURED),
+    **with_fate(
+        "type name description input_schema input_examples strict max_characters eager_input_streaming", HONOURED
+    ),
     "cache_control": CACHED_ANYWAY,
     "defer_loading": no_effect("the model sees every tool from the start"),
-    "eager_input_streaming": no_effect("a call's input is always streamed as it is written"),
     "allowed_callers": refused("only the model calls tools", unless=(["direct"],)),
 }
 CHOICE_FIELDS: Fates = with_fate("type name disable_parallel_tool_use", HONOURED)

@@ -29,7 +29,7 @@ _REASON = "a plugin runs this model"
 # A plugin is given the prompt or the messages, and the sampling parameters. These fields would not reach it.
 _TEXT_FATES: Fates = {
     **with_fate(
-        "tools chat_template_kwargs reasoning reasoning_effort thinking verbosity rid",
+        "tools functions documents chat_template_kwargs reasoning reasoning_effort thinking verbosity rid",
         refused(_REASON, unless=([], {})),
     ),
     **with_fate(

@@ -61,6 +61,10 @@ class Embeddings(_PoolingTranslation):
 class Rerank(_PoolingTranslation):
     body_type = RerankBody
 
+    @staticmethod
+    def suits(num_labels: int) -> bool:
+        return num_labels == 1
+
     def __init__(self, parsed: Json, service: Service) -> None:
         body, params = parse_body(parsed, RerankBody)
         super().__init__(body, service)
@@ -85,6 +89,10 @@ class Rerank(_PoolingTranslation):
 
 class Classify(_PoolingTranslation):
     body_type = ClassifyBody
+
+    @staticmethod
+    def suits(num_labels: int) -> bool:
+        return num_labels > 1
 
     def __init__(self, parsed: Json, service: Service) -> None:
         body, params = parse_body(parsed, ClassifyBody)

@@ -36,8 +36,8 @@ class ReasoningBody(TextBody, kw_only=True):
         is_omitted = (self.thinking or {}).get("display") == "omitted" or (self.reasoning or {}).get("exclude")
         return self.include_reasoning and not is_omitted
 
-    def template_variables(self) -> Json:
-        """Returns the chat template's variables, of which a template reads those that it knows.
+    def reasoning_options(self) -> Json:
+        """Returns the fields of a `Conversation` that are about reasoning and the template's variables.
 
         `chat_template_kwargs` overrides what the other fields imply.
         """
@@ -45,18 +45,23 @@ class ReasoningBody(TextBody, kw_only=True):
         thinking = self.thinking or {}
         check_fields(reasoning, REASONING_FIELDS, "reasoning")
         check_fields(thinking, THINKING_FIELDS, "thinking")
-        effort = thinking.get("effort") or reasoning.get("effort") or self.reasoning_effort
-        thinks = reasoning.get("enabled", None if effort is None else effort != "none")
+        thinks = reasoning.get("enabled")
+        if not isinstance(thinks, bool | None):
+            raise InvalidRequestError("reasoning.enabled must be true or false", "reasoning")
         if thinking:
             kind = thinking.get("type") or "enabled"
             if not isinstance(kind, str) or kind not in _THINKS:
                 raise InvalidRequestError(f"thinking.type must be one of {', '.join(_THINKS)}", "thinking")
             thinks = _THINKS[kind]
-        variables = {"reasoning_effort": effort, "enable_thinking": thinks, "verbosity": self.verbosity}
+        variables: Json = {"verbosity": self.verbosity}
         context = reasoning.get("context")
         if context in ("all_turns", "current_turn"):
             variables["preserve_thinking"] = context == "all_turns"
-        return without_nulls(variables) | self.chat_template_kwargs
+        return {
+            "reasoning_effort": thinking.get("effort") or reasoning.get("effort") or self.reasoning_effort,
+            "thinks": thinks,
+            "chat_template_kwargs": without_nulls(variables) | self.chat_template_kwargs,
+        }
 
     def set_budget(self, params: Json) -> None:
         """Puts the thinking budget into `params`, from whichever field gives it."""
@@ -82,4 +87,6 @@ def last_user_index(messages: list[Any]) -> int:
 def without_reasoning(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
-    return {name: value for name, value in message.items() if name not in ("reasoning", "reasoning_content")}
+    return {
+        name: value for name, value in message.items() if name not in ("reasoning", "reasoning_content", "thinking")
+    }

@@ -3,13 +3,13 @@
 import copy
 import reprlib
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import cachetools
 import msgspec
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.entrypoints.protocols.bodies import Json
+from continuo.entrypoints.protocols.bodies import Json, without_nulls
 
 _OVERHEAD_BYTES = 500  # an entry's key and its places in the cache's tables
 _Key = tuple[bytes, str]  # an owner and an id
@@ -52,3 +52,37 @@ class ResponseStore:
             )
             raise InvalidRequestError(message, param, "previous_response_not_found" if param else "response_not_found")
         return msgspec.json.decode(data, type=Stored)
+
+    def with_references_resolved(self, items: list[Any]) -> list[Any]:
+        """Replaces each `item_reference` with the output item that it names. An item's id has its response's in it."""
+        outputs: dict[str, list[Json]] = {}  # by response, since reading one decodes its whole conversation
+
+        def resolved(item: Any) -> Any:
+            match item:
+                case {"id": str(item_id)} if item.get("type") == "item_reference" or without_nulls(item).keys() == {
+                    "id"
+                }:
+                    response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]
+                    if response_id not in outputs:
+                        outputs[response_id] = self._output_of(response_id)
+                    return next((own for own in outputs[response_id] if own["id"] == item_id), None) or _lost(item_id)
+                case {"type": "item_reference"}:
+                    raise InvalidRequestError("an item_reference needs an id", "input")
+            return item
+
+        return list(map(resolved, items))
+
+    def _output_of(self, response_id: str) -> list[Json]:
+        try:
+            output: list[Json] = self.get(response_id).response["output"]
+        except InvalidRequestError:
+            return []
+        return output
+
+
+def _lost(item_id: str) -> NoReturn:
+    message = (
+        f"the item {reprlib.repr(item_id)} is not stored: its response is unknown, had store set to false, or newer "
+        "ones have taken its place (--response-store-bytes). Send the item itself"
+    )
+    raise InvalidRequestError(message, "input", "item_not_found")

@@ -1,18 +1,27 @@
 """OpenAI's Responses API."""
 
+import dataclasses
 import itertools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, refused
 from continuo.entrypoints.protocols.blocks import Block, BlockTranslation
-from continuo.entrypoints.protocols.bodies import Json, check_fields, parse_body
+from continuo.entrypoints.protocols.bodies import Json, check_fields, parse_body, without_nulls
 from continuo.entrypoints.protocols.chat import check_top_logprobs, logprob_entries
+from continuo.entrypoints.protocols.compaction import (
+    MAX_SUMMARY_TOKENS,
+    TRIGGER,
+    asks_for_compaction,
+    kept_items,
+    since_compaction,
+)
 from continuo.entrypoints.protocols.errors import public_message
 from continuo.entrypoints.protocols.fields import CACHED_ANYWAY, IF_TRUE, WHEN_COUNTING, WITH_ONE_OUTPUT, with_fate
 from continuo.entrypoints.protocols.lark_calls import forced_lark_call
+from continuo.entrypoints.protocols.opaque import as_opaque
 from continuo.entrypoints.protocols.reasoning import ReasoningBody
 from continuo.entrypoints.protocols.response_store import Stored
 from continuo.entrypoints.protocols.responses_input import as_messages, found_tools
@@ -21,12 +30,13 @@ from continuo.entrypoints.protocols.service import Service
 from continuo.managers.chat.conversation import Conversation, plain_data
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import set_once
+from continuo.managers.structured.constraints import SPELLINGS
 
 _STREAMED_AS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _ECHOED_FIELDS = (
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning",
-    "store", "text", "tool_choice", "tools", "top_logprobs",
+    "store", "text", "tool_choice", "tools", "top_logprobs", "truncation",
 )  # fmt: skip
 TEXT_FIELDS: Fates = with_fate("format verbosity", HONOURED)
 CACHE_FIELDS: Fates = {**with_fate("mode ttl comparison_response_id", CACHED_ANYWAY), "prewarm": IF_TRUE}
@@ -46,6 +56,7 @@ class ResponsesBody(ReasoningBody, kw_only=True):
     include: list[str] = msgspec.field(default_factory=list)
     top_logprobs: int = 0
     metadata: dict[str, Any] | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     prompt_cache_options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
@@ -58,12 +69,16 @@ class Responses(BlockTranslation):
         check_top_logprobs(body.top_logprobs)
         check_fields(body.prompt_cache_options, CACHE_FIELDS, "prompt_cache_options")
         self._body = body
-        self._items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        items = service.store.with_references_resolved(items)
         if body.previous_response_id is not None:
-            self._items = service.store.get(body.previous_response_id, "previous_response_id").items + self._items
-        self._tools = FlatTools(body.tools + found_tools(self._items, body.tools))
-        messages = as_messages(self._items, self._tools)
-        if not messages:
+            items = service.store.get(body.previous_response_id, "previous_response_id").items + items
+        self._tools = FlatTools(body.tools + found_tools(items, body.tools))
+        self._compacts = asks_for_compaction(items)
+        items = since_compaction(items)
+        self._items = items[:-1] if self._compacts else items
+        messages = as_messages(items, self._tools)
+        if len(messages) <= self._compacts:
             raise InvalidRequestError("input must have at least one message", "input")
         messages = body.with_wanted_reasoning(messages)
         if body.instructions:
@@ -71,12 +86,19 @@ class Responses(BlockTranslation):
         body.verbosity = body.text.get("verbosity") or body.verbosity
         conversation = Conversation(
             messages,
-            chat_template_kwargs=body.template_variables(),
             tools=self._tools.functions,
             tool_choice=self._tools.choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
+            drops_old_turns=body.truncation == "auto",
+            **body.reasoning_options(),
         )
         self.params = _params(body, params)
+        if self._compacts:
+            conversation = dataclasses.replace(conversation, tool_choice="none", thinks=False, drops_old_turns=True)
+            free = {
+                name: value for name, value in self.params.items() if name not in (*SPELLINGS, "structured_outputs")
+            }
+            self.params = {"max_tokens": MAX_SUMMARY_TOKENS} | free
         self._lark_call = forced_lark_call(conversation, self._tools)
         if self._lark_call:
             conversation = self._lark_call.conversation()
@@ -99,7 +121,7 @@ class Responses(BlockTranslation):
         }
         status = "incomplete" if self._is_incomplete else "completed"
         response = self._response(status) | {"output": output, "usage": usage}
-        if self._output.finish_reason == "length":
+        if self._is_incomplete and self._output.finish_reason == "length":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._body.store:
             self.service.store.put(Stored(response, self._items + output))
@@ -116,7 +138,10 @@ class Responses(BlockTranslation):
             if not (delta.reasoning or delta.tool_calls):
                 vocabulary = self.service.client.vocabulary
                 self._unsent_logprobs += logprob_entries(delta, self._body.top_logprobs, vocabulary, vocabulary.label)
-            self._is_incomplete = delta.finish_reason in ("length", "abort")
+            # A summary that has reached its length still serves.
+            self._is_incomplete = delta.finish_reason == "abort" or (
+                delta.finish_reason == "length" and not self._compacts
+            )
             shown = delta if self._body.shows_reasoning else msgspec.structs.replace(delta, reasoning="")
             events += super().events([shown])
         return events
@@ -131,13 +156,13 @@ class Responses(BlockTranslation):
 
     def _opened(self, block: Block) -> list[Json]:
         added = self._event("output_item.added", output_index=block.index, item=self._item(block))
-        if block.call:
+        if block.call or self._is_summary(block):
             return [added]
         return [added, self._block_event(block, "content_part.added", part=self._part(block))]
 
     def _grown(self, block: Block, piece: str) -> list[Json]:
-        if block.call and self._declared(block).kind != "function":
-            return []  # its item is made from the JSON, so it goes out whole
+        if self._is_summary(block) or (block.call and self._declared(block).kind != "function"):
+            return []  # its item is made from the whole text
         fields: Json = {"delta": piece}
         if block.kind == "text":
             fields["logprobs"] = self._unsent_logprobs
@@ -153,7 +178,7 @@ class Responses(BlockTranslation):
             events.append(self._block_event(block, "custom_tool_call_input.done", input=item["input"]))
         elif item["type"] == "function_call":
             events = [self._block_event(block, done, name=item["name"], arguments=block.text)]
-        elif block.call:
+        elif block.call or self._is_summary(block):
             events = []
         else:
             part = self._part(block)
@@ -180,13 +205,20 @@ class Responses(BlockTranslation):
         }
 
     def _item(self, block: Block) -> Json:
+        if self._is_summary(block):
+            return {"id": self._item_id(block), "type": "compaction", "encrypted_content": as_opaque(block.text)}
         item: Json = {"id": self._item_id(block), "status": self._item_status(block)}
         if block.call:
             return item | {"call_id": block.call.id} | self._declared(block).call_item(block.text)
         item["content"] = [] if block.is_open else [self._part(block)]
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant"}
+        if "reasoning.encrypted_content" in self._body.include:  # some clients send back nothing else
+            item["encrypted_content"] = None if block.is_open else as_opaque(block.text)
         return item | {"type": "reasoning", "summary": []}
+
+    def _is_summary(self, block: Block) -> bool:
+        return self._compacts and block.kind == "text"
 
     def _item_status(self, block: Block) -> str:
         if block.is_open:
@@ -221,6 +253,41 @@ class Responses(BlockTranslation):
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
+
+
+class CompactBody(ResponsesBody, kw_only=True):
+    input: str | list[Any] = msgspec.field(default_factory=list)
+
+
+class Compact(Responses):
+    """/v1/responses/compact, whose output is the next request's input."""
+
+    body_type = CompactBody
+
+    def __init__(self, parsed: Json, service: Service) -> None:
+        body, _ = parse_body(parsed, CompactBody)
+        if body.stream:
+            raise InvalidRequestError("a compaction cannot be streamed", "stream")
+        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        super().__init__(parsed | {"input": [*items, TRIGGER], "store": False}, service)
+
+    def whole(self) -> Json:
+        response = super().whole()
+        summaries = [item for item in response["output"] if item["type"] == "compaction"]
+        if self._is_incomplete or not summaries:
+            raise EngineError("the model did not finish a summary")
+        kept = [_as_listed(item, f"msg_{self._request_id}_in{at}") for at, item in enumerate(kept_items(self._items))]
+        fields = {name: response[name] for name in ("id", "created_at", "usage")}
+        return fields | {"object": "response.compaction", "output": [*kept, *summaries]}
+
+
+def _as_listed(item: Json, item_id: str) -> Json:
+    """Returns an input item in the full form that the API gives back."""
+    if item.get("type") == "additional_tools":
+        return {"id": item_id} | without_nulls(item)
+    content = item["content"]
+    parts = [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+    return {"id": item_id, "type": "message", "status": "completed"} | without_nulls(item) | {"content": parts}
 
 
 def _params(body: ResponsesBody, params: Json) -> Json:

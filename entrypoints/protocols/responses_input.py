@@ -6,14 +6,16 @@ from typing import Any
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 from continuo.entrypoints.protocols.bodies import Json, check_fields, is_honoured
+from continuo.entrypoints.protocols.compaction import compaction_message
 from continuo.entrypoints.protocols.fields import IF_TRUE, ONLY_A_LABEL, with_fate
+from continuo.entrypoints.protocols.opaque import from_opaque
 from continuo.entrypoints.protocols.responses_tools import BUILT_IN, FlatTools
 
 ITEM_TYPES: Fates = {
     **with_fate(
         """message reasoning function_call function_call_output custom_tool_call custom_tool_call_output shell_call
         shell_call_output local_shell_call local_shell_call_output apply_patch_call apply_patch_call_output
-        tool_search_call tool_search_output""",
+        tool_search_call tool_search_output item_reference additional_tools compaction compaction_trigger""",
         HONOURED,
     ),
     **with_fate(
@@ -21,10 +23,9 @@ ITEM_TYPES: Fates = {
         no_effect("it records what OpenAI's servers did. The text that the assistant made of it stays"),
     ),
     **with_fate(
-        """item_reference additional_tools configuration_update compaction compaction_trigger computer_call
-        computer_call_output mcp_list_tools mcp_approval_request mcp_approval_response mcp_call program program_output
-        reasoning_deadline current_time_reminder clock_call clock_call_output video_metadata_call
-        video_metadata_call_output video_read_call video_read_call_output""",
+        """configuration_update computer_call computer_call_output mcp_list_tools mcp_approval_request
+        mcp_approval_response mcp_call program program_output reasoning_deadline current_time_reminder clock_call
+        clock_call_output video_metadata_call video_metadata_call_output video_read_call video_read_call_output""",
         refused(),
     ),
 }
@@ -33,17 +34,17 @@ ITEM_FIELDS: Fates = {
         "type role content summary name namespace call_id arguments input output action operation tools", HONOURED
     ),
     **with_fate("id status phase caller execution environment max_output_length", ONLY_A_LABEL),
-    "encrypted_content": no_effect("only OpenAI's servers write it, or can read it"),
+    "encrypted_content": HONOURED,
     "async": IF_TRUE,
 }
 
 
 def found_tools(items: list[Any], declared: list[Json]) -> list[Json]:
-    """Returns the tools that the client's searches have added. A namespace may recur with other members."""
+    """Returns the tools that the input's items have added. A namespace may recur with other members."""
     found: dict[tuple[str, str], Json] = {}
     for item in items:
         match item:
-            case {"type": "tool_search_output", "tools": list(tools)}:
+            case {"type": "tool_search_output" | "additional_tools", "tools": list(tools)}:
                 found |= _by_name(tools)
     known = _by_name(declared) if found else {}
     return [tool for name, tool in found.items() if name not in known]
@@ -84,10 +85,17 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
             has_content = bool(messages) and "content" in messages[-1]
             assistant_message(start_new=has_content)["content"] = item.get("content")
         elif kind == "message":
-            messages.append({"role": item.get("role"), "content": item.get("content")})
+            if not isinstance(item.get("role"), str):
+                raise InvalidRequestError(f"input[{index}] must have a role", "input")
+            messages.append({"role": item["role"], "content": item.get("content")})
         elif kind == "reasoning":
-            if thought := _joined_text(item.get("content")) or _joined_text(item.get("summary")):
+            whole = _joined_text(item.get("content")) or from_opaque(item.get("encrypted_content"))
+            if thought := whole or _joined_text(item.get("summary")):
                 assistant_message(start_new=True)["reasoning"] = thought
+        elif kind.startswith("compaction"):
+            messages.append(compaction_message(item))
+        elif kind == "additional_tools":
+            pass  # they are among the request's tools
         elif kind.endswith("_call"):
             call = {"id": item.get("call_id"), "type": "function", "function": _called_function(item, tools)}
             assistant_message().setdefault("tool_calls", []).append(call)

@@ -18,6 +18,7 @@ TRANSLATIONS: dict[str, type[Translation]] = {
     "/v1/completions": Completion,
     "/v1/messages": messages.Messages,
     "/v1/responses": responses.Responses,
+    "/v1/responses/compact": responses.Compact,
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,

@@ -6,6 +6,7 @@ from continuo.entrypoints.protocols.bodies import Json
 
 MEDIA_TYPE = "text/event-stream; charset=utf-8"
 DONE = b"data: [DONE]\n\n"  # how OpenAI's and SGLang's streams of text end
+KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
 
 
 def frame(data: Json, name: str | None = None) -> bytes:

@@ -41,6 +41,11 @@ class Translation(abc.ABC):
         self._adapter = body.model if body.model in service.backend.adapters else None
         self._created = int(time.time())
 
+    @staticmethod
+    def suits(num_labels: int) -> bool:
+        """Returns whether the route is made for a model that pools to so many labels. An embedder has none."""
+        return num_labels == 0
+
     def params_by_prompt(self) -> list[Json]:
         return [self._with_adapter(self.params)] * len(self.prompts)
 

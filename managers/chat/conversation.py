@@ -1,19 +1,31 @@
 """Checks chat messages and brings them to the plain form that templates expect."""
 
+import base64
 import contextlib
 import dataclasses
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic_core
+
 from continuo.configs.errors import InvalidRequestError
-from continuo.managers.chat.fields import CALL_FATES, MESSAGE_FATES, PART_FATES, check_fields, check_part_type
+from continuo.managers.chat.fields import (
+    CALL_FATES,
+    MESSAGE_FATES,
+    PART_FATES,
+    UNREADABLE_PARTS,
+    check_fields,
+    check_part_type,
+)
 from continuo.managers.chat.options import Timestamp
 from continuo.managers.validation import well_formed
 
 Message = dict[str, Any]
 _TEXT_FIELDS = {"refusal": "refusal", "tool_reference": "name"}  # by a part's type, where it is not `text`
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?:;charset=[\w-]+)?;base64,")
 _THOUGHTS = ("thinking", "reasoning")
 
 
@@ -28,6 +40,11 @@ class Conversation:
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    documents: Any = None
+    reasoning_effort: str | None = None
+    thinks: bool | None = None  # by default, unless the effort is "none"; with no effort, the template decides
+    streams_calls: bool = False  # before they are known to be well formed
+    drops_old_turns: bool = False  # if the prompt would leave the reply no room
     now: Timestamp | None = None  # the request's time, for the template. The tokenizer manager sets it
 
 
@@ -57,6 +74,16 @@ def plain_messages(messages: Any, image_mark: str) -> list[Message]:
     return [_plain_message(message, f"messages[{index}]", image_mark) for index, message in enumerate(plain)]
 
 
+def plain_documents(documents: Any) -> list[Message] | None:
+    """Checks a conversation's documents, and returns a copy."""
+    plain = plain_data(documents, "documents")
+    if plain is not None and not (isinstance(plain, list) and all(isinstance(own, dict) for own in plain)):
+        raise InvalidRequestError(
+            'documents must be a list of objects, such as {"title": ..., "text": ...}', "documents"
+        )
+    return plain or None
+
+
 def with_prefix(conversation: Conversation, messages: list[Message]) -> Conversation:
     """Reads a final message's `prefix` as `continue_final_message`."""
     if messages[-1].get("prefix") is not True:
@@ -75,13 +102,12 @@ def _plain_message(given: Any, where: str, image_mark: str) -> Message:
         raise InvalidRequestError(f"{where} has no content", "messages")
     if message["role"] == "assistant":
         _move_thoughts(message, where)
+    if message["role"] == "tool" and isinstance(message["content"], list):
+        message["content"] = list(map(_or_a_note, message["content"]))
     message["content"] = _text_of(message.get("content", ""), where, image_mark)
     if refusal := message.pop("refusal", None):
         message["content"] = "\n".join(filter(None, [message["content"], _text_of(refusal, where)]))
-    if "reasoning" in message:
-        if not isinstance(message["reasoning"], str):
-            raise InvalidRequestError(f"{where}.reasoning must be a string", "messages")
-        message.setdefault("reasoning_content", message["reasoning"])  # the name that templates read
+    _name_reasoning(message, where)
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise InvalidRequestError(f"{where}.tool_calls must be a list", "messages")
@@ -90,6 +116,40 @@ def _plain_message(given: Any, where: str, image_mark: str) -> Message:
     if calls:
         message["tool_calls"] = [_plain_call(call, where) for call in calls]
     return message
+
+
+def _name_reasoning(message: Message, where: str) -> None:
+    """Gives a message's reasoning the name that most templates read, whichever it came under."""
+    for field in ("reasoning_content", *_THOUGHTS):
+        if not isinstance(message.get(field, ""), str):
+            raise InvalidRequestError(f"{where}.{field} must be a string", "messages")
+        if field in message and not message.get("reasoning_content"):
+            message["reasoning_content"] = message[field]
+
+
+def _or_a_note(part: Any) -> Any:
+    """Replaces a part of a tool's result that the model cannot read. A refusal would end the session for good."""
+    if not isinstance(part, dict) or _file_text(part) is not None:
+        return part
+    for word, kinds in UNREADABLE_PARTS.items():
+        if part.get("type") in kinds:
+            return f"[{word} was left out here, because this model cannot read it.]"
+    return part
+
+
+def _file_text(part: Message) -> str | None:
+    """Returns the name and the text of a part that holds a text file as a data: URL, or else None."""
+    file = part.get("file", part)
+    if part.get("type") not in UNREADABLE_PARTS["A file"] or not isinstance(file, dict):
+        return None
+    found = _TEXT_FILE.match(str(file.get("file_data")))
+    if not found:
+        return None
+    try:
+        text = base64.b64decode(file["file_data"][found.end() :]).decode("utf-8-sig")
+    except ValueError:
+        return None
+    return f"File: {file['filename']}\n{text}" if file.get("filename") else text
 
 
 def _move_thoughts(message: Message, where: str) -> None:
@@ -126,10 +186,19 @@ def _plain_call(call: Any, where: str) -> dict[str, Any]:
         check_fields(call, CALL_FATES, f"{where}.tool_calls", "messages")
     if not _has_function(call) or not isinstance(call["function"].get("name"), str):
         raise InvalidRequestError(f"each of {where}.tool_calls must have a function with a name", "messages")
-    arguments: Any = call["function"].get("arguments") or {}
-    with contextlib.suppress(TypeError, ValueError, RecursionError):  # the API sends text; templates want an object
-        arguments = plain_data(json.loads(arguments), "messages")
-    return {**call, "function": call["function"] | {"arguments": arguments}}
+    return {**call, "function": call["function"] | {"arguments": _as_object(call["function"].get("arguments") or {})}}
+
+
+def _as_object(arguments: Any) -> Any:
+    """The API sends arguments as text, and templates want an object, even for a call that was cut short."""
+    parsed = arguments
+    if isinstance(arguments, str):
+        try:
+            parsed = plain_data(json.loads(arguments), "messages")
+        except (ValueError, RecursionError):
+            with contextlib.suppress(ValueError):
+                parsed = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    return parsed if isinstance(parsed, dict) else {"invalid_json": arguments}
 
 
 def _text_of(content: Any, where: str, image_mark: str | None = None) -> str:
@@ -146,6 +215,8 @@ def _text_of(content: Any, where: str, image_mark: str | None = None) -> str:
 def _text_of_part(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
+    if isinstance(part, dict) and (file_text := _file_text(part)) is not None:
+        return file_text
     kind: Any = part.get("type", "text") if isinstance(part, dict) else None
     check_part_type(kind, where)
     check_fields(part, PART_FATES, where, "messages")

@@ -6,10 +6,12 @@ from typing import Any
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, refused
 
+IMAGE_REFUSED = "image_not_supported"  # an error's code
+
 _ONLY_TEXT = refused("this model takes only text")
 _NO_AUDIO = refused("a chat model here takes no audio; /v1/audio/transcriptions makes text of it")
 _NO_VIDEO = refused("a chat model here takes no video")
-_NO_FILES = refused("files are not read; send the file's text")
+_NO_FILES = refused("only a file of text in UTF-8 is read, from a data: URL in file_data")
 _NO_EMBEDDINGS = refused("a prompt cannot hold embeddings")
 _CACHED_ANYWAY = no_effect("every prefix is cached")
 _ABOUT_THE_REPLY = no_effect("it describes an earlier reply, whose text is in the content")
@@ -23,6 +25,7 @@ MESSAGE_FATES: Fates = {
     "refusal": HONOURED,
     "reasoning": HONOURED,
     "reasoning_content": HONOURED,
+    "thinking": HONOURED,
     "tool_calls": HONOURED,
     "function_call": HONOURED,
     "tool_call_id": HONOURED,
@@ -57,6 +60,14 @@ PART_TYPE_FATES: Fates = {
     "audio_embeds": _NO_EMBEDDINGS,
     "video_embeds": _NO_EMBEDDINGS,
     "prompt_embeds": _NO_EMBEDDINGS,
+}
+
+# In a tool's result, a note that begins with these words takes such a part's place.
+UNREADABLE_PARTS = {
+    "An image": ("image", "image_url", "image_pil", "input_image"),
+    "A sound": ("audio_url", "input_audio"),
+    "A video": ("video_url",),
+    "A file": ("file", "input_file"),
 }
 
 PART_FATES: Fates = {
@@ -116,4 +127,5 @@ def check_part_type(kind: Any, where: str) -> None:
     """Refuses a type of content part that the model cannot read."""
     fate = PART_TYPE_FATES.get(kind, _ONLY_TEXT) if isinstance(kind, str) else _ONLY_TEXT
     if fate.kind == "refused":
-        raise InvalidRequestError(f"{where} is of type {kind!r}, and {fate.reason}", "messages")
+        code = IMAGE_REFUSED if kind in UNREADABLE_PARTS["An image"] else None
+        raise InvalidRequestError(f"{where} is of type {kind!r}, and {fate.reason}", "messages", code)

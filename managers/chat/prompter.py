@@ -1,30 +1,43 @@
 """Turns a conversation into a prompt's text, and says how to read and constrain the reply."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.control_tokens import ControlTokens
-from continuo.managers.chat.conversation import Conversation, Message, plain_messages, with_prefix
+from continuo.managers.chat.conversation import Conversation, Message, plain_documents, plain_messages, with_prefix
 from continuo.managers.chat.escaping import Escaper
-from continuo.managers.chat.formats import TOOL_FORMATS, reasoning_tags, tool_format_name
+from continuo.managers.chat.expectations import Expectations
 from continuo.managers.chat.options import PromptOptions
-from continuo.managers.chat.reply_grammar import ReplyGrammar
-from continuo.managers.chat.template import ChatTemplate, template_variables
+from continuo.managers.chat.template import ChatTemplate, template_variables, template_words
+from continuo.managers.chat.thinking_switch import SWITCH_VARIABLES, ThinkingSwitch
 from continuo.managers.chat.tool_prompt import ToolPrompt
 from continuo.managers.chat.tools import Tool, Toolbox, toolbox
 from continuo.managers.encoding import encode_ids
-from continuo.managers.messages import ReplyFormat
+from continuo.managers.replies.format import ExpectedReply
+from continuo.managers.replies.known import FAMILIES
 from continuo.managers.vision.placeholders import Placeholders
 
 
 class ChatPrompt(NamedTuple):
     text: str  # it may be escaped, so only `Prompter.encode` can tokenise it
-    reply: ReplyFormat
+    reply: ExpectedReply
     tools: Toolbox | None
+    expectations: Expectations  # of the template that made it
+    thinks: bool | None
+
+
+class _Template(NamedTuple):
+    """A chat template, with all that probes have found out about it."""
+
+    template: ChatTemplate
+    expectations: Expectations
+    tool_prompt: ToolPrompt
+    switch: ThinkingSwitch
 
 
 class _TemplateInputs(NamedTuple):
@@ -34,60 +47,60 @@ class _TemplateInputs(NamedTuple):
 
 
 class Prompter:
-    """Renders and tokenises conversations with one chat template. Safe to call from several threads."""
+    """Renders and tokenises conversations with one model's chat templates. Safe to call from several threads."""
 
     def __init__(
-        self, spec: TokenizerSpec, tokenizer: Tokenizer, options: PromptOptions, images: Placeholders | None
+        self,
+        spec: TokenizerSpec,
+        tokenizer: Tokenizer,
+        eos_token_ids: Collection[int],
+        options: PromptOptions,
+        images: Placeholders | None,
     ) -> None:
+        def probed(source: str) -> _Template:
+            template = ChatTemplate(source, spec.special_tokens, options, images)
+            expectations = Expectations(template.probes, source, spec, tokenizer, eos_token_ids, options)
+            taught, *_ = expectations.format.calls or FAMILIES["hermes"].calls
+            switch = ThinkingSwitch(template.render_probe, template_words(source))
+            return _Template(template, expectations, ToolPrompt(template, taught), switch)
+
         assert spec.chat_template is not None
         self.marks = options.marks
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(spec.chat_template, spec.special_tokens, options, images)
-        self._tool_template = self._template
-        if spec.tool_template:
-            self._tool_template = ChatTemplate(spec.tool_template, spec.special_tokens, options, images)
-
-        tool_source = spec.tool_template or spec.chat_template
-        self.tool_format = tool_format_name(options.tool_parser, tool_source)
-        self.reasoning_tags = reasoning_tags(options.reasoning_parser, spec.chat_template)
-        self._tool_markers = TOOL_FORMATS[self.tool_format].markers
-        self._tool_prompt = ToolPrompt(self._tool_template, TOOL_FORMATS[self.tool_format])
-
-        markers = (*self._tool_markers, *(self.reasoning_tags or ()))
-        added_tokens = tokenizer.get_added_tokens_decoder()
-        added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
-        marker_ids = {text: added_ids[text] for text in markers if text in added_ids}
-        self.special_ids = {text: token_id for text, token_id in marker_ids.items() if added_tokens[token_id].special}
-        # llguidance also takes any added token in angle brackets for a special one.
-        bracketed_ids = {text: token_id for text, token_id in marker_ids.items() if text.startswith("<")}
-        self.grammar = ReplyGrammar(self.special_ids | bracketed_ids)
-
-        sources = [spec.chat_template, tool_source]
-        image_tokens = images.control_tokens if images else ()
-        self._controls = ControlTokens(spec, tokenizer, self.marks, sources, [*markers, *image_tokens])
-        self._escaper = None if options.allow_control_tokens else Escaper(self._controls, sources, markers)
+        self._plain = probed(spec.chat_template)
+        self._with_tools = probed(spec.tool_template) if spec.tool_template else self._plain
+        both = (self._plain.expectations, self._with_tools.expectations)
+        sources = [spec.chat_template, spec.tool_template or spec.chat_template]
+        others = [*(text for own in both for text in own.markers), *(images.control_tokens if images else ())]
+        self._controls = ControlTokens(spec, tokenizer, self.marks, sources, others)
+        tags = [tag for own in both for tag in own.tags]
+        self._escaper = None if options.allow_control_tokens else Escaper(self._controls, sources, tags)
         self._escapes_every_role = spec.escapes_every_role
 
     def prompt(self, conversation: Conversation) -> ChatPrompt:
-        """Checks a conversation, and returns its prompt's text with the format of the reply."""
+        """Checks a conversation, and returns its prompt's text with what the reply may hold."""
         messages = plain_messages(conversation.messages, self.marks.image)
         tools = toolbox(conversation)
-        conversation = with_prefix(conversation, messages)
-        text, messages = self._render(conversation, messages, tools.offered if tools else [])
-        reply_so_far = messages[-1]["content"] if conversation.continue_final_message else ""
-        tags, is_open = self._reasoning_state(text, reply_so_far)
-        tool_markers = self._tool_markers if tools else ()
-        markers = (*tool_markers, *(tags or ()))
-        reply = ReplyFormat(
-            reasoning_tags=tags,
-            begins_reasoning=is_open,
-            tool_format=self.tool_format if tools else None,
-            tool_names=tuple(function["name"] for function in tools.callable) if tools else (),
-            parallel_calls=not tools or tools.is_parallel,
-            has_only_calls=bool(tools and tools.is_required),
-            hidden=tuple(marker for marker in markers if marker in self.special_ids),
+        uses_tools = tools or any("tool_calls" in message for message in messages)
+        own = self._with_tools if uses_tools else self._plain
+        expectations = own.expectations
+        if tools:
+            expectations.require_calls()
+        thinks = _thinks(conversation)
+        conversation = dataclasses.replace(
+            with_prefix(conversation, messages),
+            chat_template_kwargs=own.switch.variables(thinks, conversation.reasoning_effort)
+            | template_variables(conversation),
+            documents=plain_documents(conversation.documents),
         )
-        return ChatPrompt(text, reply, tools)
+        text, messages = self._render(own, _TemplateInputs(conversation, messages, tools.offered if tools else []))
+        reply_so_far = messages[-1]["content"] if conversation.continue_final_message else ""
+        reasoning = expectations.format.reasoning
+        if thinks is False and reasoning and not reply_so_far and expectations.has_opened_reasoning(text, ""):
+            text += reasoning.closing  # the template has no switch
+        streams_calls = conversation.streams_calls or bool(tools and tools.is_enforced)
+        reply = expectations.expected(text, reply_so_far, tools, streams_calls)
+        return ChatPrompt(text, reply, tools, expectations, thinks)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenises the text of a `ChatPrompt`."""
@@ -95,32 +108,19 @@ class Prompter:
             return self._controls.encode(text, add_special_tokens)
         return encode_ids(self._tokenizer, text, add_special_tokens)
 
-    def _reasoning_state(self, text: str, reply_so_far: str) -> tuple[tuple[str, str] | None, bool]:
-        """Returns the reasoning tags, unless the prompt rules reasoning out, and whether the prompt has opened it."""
-        if not self.reasoning_tags:
-            return None, False
-        opening, closing = self.reasoning_tags
-        # Only the reply's own beginning counts: a user may quote a tag.
-        if text.rstrip().endswith(opening) or (opening in reply_so_far and closing not in reply_so_far):
-            return self.reasoning_tags, True
-        if reply_so_far or text.rstrip().endswith(closing):
-            return None, False
-        return self.reasoning_tags, False
-
-    def _render(
-        self, conversation: Conversation, messages: list[Message], tools: list[Tool]
-    ) -> tuple[str, list[Message]]:
+    def _render(self, own: _Template, given: _TemplateInputs) -> tuple[str, list[Message]]:
         """Returns the prompt's text, and the messages as they stand in it."""
-        uses_tools = tools or any("tool_calls" in message for message in messages)
-        template = self._tool_template if uses_tools else self._template
-        given = _TemplateInputs(conversation, messages, tools)
+
+        def arranged(inputs: _TemplateInputs) -> tuple[list[Message], list[Tool] | None]:
+            return own.tool_prompt.arrange(inputs.messages, inputs.tools, inputs.conversation.documents)
+
         safe = self._escaped(given)
-        rendering = template.render(safe.conversation, *self._tool_prompt.arrange(safe.messages, safe.tools))
+        rendering = own.template.render(safe.conversation, *arranged(safe))
         if not self._escaper or safe is given:
-            return rendering.text, messages
+            return rendering.text, given.messages
         # A template that measures or sorts texts can tell that they were escaped, and a clean prompt must not change.
         try:
-            plain = template.render_like(rendering, conversation, *self._tool_prompt.arrange(messages, tools))
+            plain = own.template.render_like(rendering, given.conversation, *arranged(given))
         except InvalidRequestError:
             return rendering.text, safe.messages
         return self._escaper.choose(plain, rendering.text), safe.messages
@@ -130,12 +130,23 @@ class Prompter:
         escaper = self._escaper
         if not escaper:
             return given
-        variables = template_variables(given.conversation)
+        variables: dict[str, Any] = dict(given.conversation.chat_template_kwargs or {})
         safe_variables = dict(zip(variables, escaper.escape(list(variables.values())), strict=True))
         safe_variables |= {name: value for name, value in variables.items() if name.endswith("_token")}
         messages = escaper.escape_messages(given.messages, self._escapes_every_role)
-        tools = escaper.escape(given.tools)
-        if (messages, tools, safe_variables) == (given.messages, given.tools, variables):
-            return given
-        conversation = dataclasses.replace(given.conversation, chat_template_kwargs=safe_variables)
-        return _TemplateInputs(conversation, messages, tools)
+        tools, documents = escaper.escape([given.tools, given.conversation.documents])
+        conversation = dataclasses.replace(given.conversation, chat_template_kwargs=safe_variables, documents=documents)
+        safe = _TemplateInputs(conversation, messages, tools)
+        return given if safe == given else safe
+
+
+def _thinks(conversation: Conversation) -> bool | None:
+    """Returns whether the request wants reasoning. A switch in `chat_template_kwargs` is left to the template."""
+    effort = conversation.reasoning_effort
+    if not isinstance(effort, str | None):
+        raise InvalidRequestError("reasoning_effort must be a string", "reasoning_effort")
+    if not SWITCH_VARIABLES.isdisjoint(template_variables(conversation)):
+        return None
+    if conversation.thinks is None and effort is not None:
+        return effort != "none"
+    return conversation.thinks

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import json
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from continuo.configs.errors import InvalidRequestError
-from continuo.configs.limits import MAX_GRAMMAR_CHARS, MAX_GRAMMAR_SECONDS
-from continuo.managers.chat.reply_grammar import ReplyGrammar, serialized
+from continuo.configs.limits import MAX_GRAMMAR_CHARS, MAX_GRAMMAR_SECONDS, MAX_TOOL_GRAMMAR_CHARS
 from continuo.managers.chat.tools import Toolbox
-from continuo.managers.messages import ReplyFormat
 from continuo.managers.needs import CheckGrammar, ReadClock, Steps
-from continuo.managers.structured.constraints import Grammar, json_grammar
+from continuo.managers.replies.format import ExpectedReply
+from continuo.managers.replies.grammar import EnforcedTool, ReplyGrammar, serialized
+from continuo.managers.structured.constraints import Grammar
 from continuo.managers.structured.relaxing import drop_known_faults, drop_other_faults
-from continuo.managers.structured.schemas import Schema, close_objects
+from continuo.managers.structured.schemas import Schema, close_objects, drop_idle_keywords
 from continuo.managers.validation import well_formed
 
 logger = logging.getLogger(__name__)
@@ -23,14 +24,9 @@ _MAX_SEARCH_SECONDS = 6 * MAX_GRAMMAR_SECONDS
 _CACHED_TOOL_LISTS = 32
 
 
-class _EnforcedTool(NamedTuple):
-    function: dict[str, Any]  # with the parameters that the grammar has
-    skipped: set[str]  # the schema keywords that were taken out
-
-
 @dataclasses.dataclass(slots=True)
 class _CachedSearch:
-    tools: list[_EnforcedTool] | None = None  # once a search has finished
+    tools: list[EnforcedTool] | None = None  # once a search has finished
 
 
 class _SearchTooLongError(Exception):
@@ -43,7 +39,7 @@ class RequestGrammars:
     def __init__(self, has_eos: bool) -> None:
         self._has_eos = has_eos
         # An agent sends the same tools with every request. `lru_cache` is safe across threads without a lock.
-        self._cached_search = functools.lru_cache(_CACHED_TOOL_LISTS)(lambda functions: _CachedSearch())
+        self._cached_search = functools.lru_cache(_CACHED_TOOL_LISTS)(lambda functions, formats: _CachedSearch())
         self._log_once = functools.lru_cache(_CACHED_TOOL_LISTS)(_log_skipped)
 
     def for_text(self, answer: Grammar | None, param: str) -> Steps[str | None]:
@@ -51,35 +47,34 @@ class RequestGrammars:
         return self._checked([answer] if answer else [], param)
 
     def for_chat(
-        self, builder: ReplyGrammar, reply: ReplyFormat, tools: Toolbox | None, answer: Grammar | None, param: str
+        self, builder: ReplyGrammar, reply: ExpectedReply, tools: Toolbox | None, answer: Grammar | None, param: str
     ) -> Steps[str | None]:
         """Returns the grammar of a chat reply, or None if that is free.
 
         A keyword in a tool's parameters that cannot be enforced is skipped, unless the tool is strict.
         """
         if not tools or not (answer or tools.is_enforced):
-            return (yield from self._checked(builder.build(reply, None, answer), param))
+            return (yield from self._checked(builder.build(reply, (), answer) if answer else [], param))
         yield from self.for_text(answer, param)  # alone first, so that an error names the field at fault
 
-        def checked_grammar(enforced: list[_EnforcedTool]) -> Steps[str | None]:
-            narrowed = dataclasses.replace(tools, callable=[tool.function for tool in enforced])
-            return self._checked(builder.build(reply, narrowed, answer), "tools")
+        def checked_grammar(enforced: list[EnforcedTool]) -> Steps[str | None]:
+            return self._checked(builder.build(reply, enforced, answer), "tools")
 
         functions = json.dumps(tools.callable)
         enforced = [_without_known_faults(function) for function in json.loads(functions)]
         try:
             grammar = yield from checked_grammar(enforced)
         except InvalidRequestError:
-            cached = self._cached_search(functions)
+            cached = self._cached_search(functions, reply.format.calls)
             if cached.tools is None:
-                cached.tools = yield from self._search(functions)
+                cached.tools = yield from self._search(functions, functools.partial(builder.for_arguments, reply))
             enforced = cached.tools
             grammar = yield from checked_grammar(enforced)
         if any(tool.skipped for tool in enforced):
             self._log_once(_describe_skipped(tools, enforced), hash(functions))
         return grammar
 
-    def _search(self, functions: str) -> Steps[list[_EnforcedTool]]:
+    def _search(self, functions: str, build: Callable[[Schema], list[Grammar]]) -> Steps[list[EnforcedTool]]:
         """Finds, by trial, the keywords that keep the tools' grammars from compiling. `functions` is JSON."""
         began = yield ReadClock()
 
@@ -87,11 +82,7 @@ class RequestGrammars:
             now = yield ReadClock()
             if now - began > _MAX_SEARCH_SECONDS:
                 raise _SearchTooLongError
-            try:
-                grammar = json_grammar(schema)
-            except (TypeError, ValueError) as error:
-                raise InvalidRequestError(f"tools cannot be enforced: {error}", "tools") from None
-            yield from self._checked([grammar], "tools")
+            yield from self._checked(build(schema), "tools")
 
         enforced = [_without_known_faults(function) for function in json.loads(functions)]
         try:
@@ -109,10 +100,11 @@ class RequestGrammars:
         if not grammars:
             return None
         grammar = well_formed(serialized(grammars))
+        max_chars = MAX_TOOL_GRAMMAR_CHARS if param == "tools" else MAX_GRAMMAR_CHARS
         if not self._has_eos:
             fault = "it needs a tokenizer and an EOS token"
-        elif len(grammar) > MAX_GRAMMAR_CHARS:
-            fault = f"its grammar has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARS}"
+        elif len(grammar) > max_chars:
+            fault = f"its grammar has {len(grammar)} characters, and the limit is {max_chars}"
         else:
             fault = yield CheckGrammar(grammar)
         if fault:
@@ -120,9 +112,10 @@ class RequestGrammars:
         return grammar
 
 
-def _without_known_faults(function: dict[str, Any]) -> _EnforcedTool:
+def _without_known_faults(function: dict[str, Any]) -> EnforcedTool:
     """Takes out the keywords that are known not to compile. It changes `function`, which must be a copy."""
     schema = function.get("parameters") or {"properties": {}}
+    drop_idle_keywords(schema)
     close_objects(schema)  # a model that may add properties to a tool's own will invent some
     skipped = set() if function.get("strict") else drop_known_faults(schema)
     types = schema.get("type", "object")
@@ -132,10 +125,10 @@ def _without_known_faults(function: dict[str, Any]) -> _EnforcedTool:
         if function.get("strict"):
             raise InvalidRequestError(f"the parameters of {function['name']!r} must be of type object", "tools")
         skipped.add("type")
-    return _EnforcedTool(function | {"parameters": schema | {"type": "object"}}, skipped)
+    return EnforcedTool(function | {"parameters": schema | {"type": "object"}}, skipped)
 
 
-def _describe_skipped(tools: Toolbox, enforced: list[_EnforcedTool]) -> str:
+def _describe_skipped(tools: Toolbox, enforced: list[EnforcedTool]) -> str:
     """Names tools by their indices and keywords by JSON Schema's names, so that none of the user's text is logged."""
     indices = {tool["function"]["name"]: index for index, tool in enumerate(tools.offered)}
     return "; ".join(

@@ -1,10 +1,9 @@
 """Renders a conversation with the model's Jinja template, to the same text as transformers does."""
 
 import functools
-import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -13,7 +12,9 @@ import jinja2.parser
 import jinja2.sandbox
 
 from continuo.configs.errors import BadInputError, InvalidRequestError
+from continuo.managers.chat.arrangements import arrangements
 from continuo.managers.chat.conversation import Conversation, Message, plain_data
+from continuo.managers.chat.message_shapes import MessageShapes
 from continuo.managers.chat.options import PromptOptions
 from continuo.managers.vision.placeholders import Placeholders
 from continuo.managers.vision.placement import as_parts
@@ -77,7 +78,7 @@ def template_variables(conversation: Conversation) -> dict[str, Any]:
 
 class Rendering(NamedTuple):
     text: str
-    arrangement: int  # the first of `_arrangements` that the template took
+    arrangement: int  # the first of `arrangements` that the template took
 
 
 class ChatTemplate:
@@ -94,12 +95,25 @@ class ChatTemplate:
         # A vision model's own template loops over each message's parts. One from --chat-template may not.
         self._images = images
         self._takes_parts = images is not None and re.search(r"""["']image["']""", source) is not None
+        self._shapes = MessageShapes(self._probe, template_words(source))
+        self.probes = self._shapes.probes
+        self.render_probe = self._shapes.render_probe
+
+    def _probe(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
+        """Renders made-up messages as they are. Returns None if the template refuses them."""
+        if self._images and self._takes_parts and self._images.needs_parts:
+            messages = [self._with_parts(own) if isinstance(own["content"], str) else own for own in messages]
+        given = {**self._variables, "strftime_now": self._started.strftime, **variables, "messages": messages}
+        try:
+            return self._template.render(given)
+        except Exception:  # a template is a program, and can fail in any way
+            return None
 
     def render(self, conversation: Conversation, messages: list[Message], tools: list[Any] | None = None) -> Rendering:
         """Renders the first arrangement of `messages` that the template takes. They come from `plain_messages`."""
         variables = self._variables_for(conversation, tools)
         refusal = None
-        for index, arranged in enumerate(_arrangements(self._with_known_roles(messages))):
+        for index, arranged in enumerate(arrangements(self._with_known_roles(messages))):
             try:
                 text = self._render(arranged, variables)
                 self._check_nothing_dropped(arranged, variables, text)
@@ -116,8 +130,7 @@ class ChatTemplate:
     ) -> str:
         """Renders the same turns with other texts, which needs none of the checks again."""
         variables = self._variables_for(conversation, tools)
-        arrangements = _arrangements(self._with_known_roles(messages))
-        arranged = next(itertools.islice(arrangements, earlier.arrangement, None))
+        arranged = list(arrangements(self._with_known_roles(messages)))[earlier.arrangement]
         if conversation.continue_final_message:
             return self._left_open(arranged, variables)
         return self._render(arranged, variables)
@@ -142,6 +155,8 @@ class ChatTemplate:
         )
         if tools:
             variables["tools"] = tools
+        if conversation.documents:
+            variables["documents"] = conversation.documents
         return variables
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
@@ -149,6 +164,7 @@ class ChatTemplate:
         marker = self._images.framed_marker if self._images else ""
         if self._takes_parts:
             messages = list(map(self._with_parts, messages))
+        messages = list(map(self._shapes.shaped, messages))
         try:
             return self._template.render(variables | {"messages": messages}).replace(marks.image, marker)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -190,18 +206,3 @@ class ChatTemplate:
         if not found:
             raise InvalidRequestError("the chat template drops the final message, so it cannot go on", "messages")
         return text if rest.startswith(" ") else text.rstrip()  # trim where the template does
-
-
-def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yields the messages as given; then, for stricter templates, with one system turn first; then with none."""
-    yield messages
-    system = [message["content"] for message in messages if message["role"] == "system"]
-    if not system:
-        return
-    others = [message for message in messages if message["role"] != "system"]
-    instructions = "\n\n".join(system)
-    yield [{"role": "system", "content": instructions}, *others]
-    if others and others[0]["role"] == "user":
-        yield [others[0] | {"content": f"{instructions}\n\n{others[0]['content']}"}, *others[1:]]
-    else:
-        yield [{"role": "user", "content": instructions}, *others]

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
 from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, refused
-from continuo.managers.structured.schemas import close_objects, has_inexact_constant, make_exact, subschemas
+from continuo.managers.structured.schemas import (
+    check_width,
+    close_objects,
+    drop_idle_keywords,
+    has_inexact_constant,
+    make_exact,
+    subschemas,
+)
 
 Grammar = dict[str, Any]  # one entry of llguidance's "grammars"
 
@@ -152,8 +159,15 @@ def json_grammar(schema: Any, **options: Any) -> Grammar:
     plain = json.loads(json.dumps({**schema, "x-guidance": guidance}, allow_nan=False))
     if any(map(has_inexact_constant, subschemas(plain))):
         raise ValueError("an integer in enum or const is beyond 2**53, and would be rounded; make it a string")
+    check_width(plain)
+    drop_idle_keywords(plain)
     make_exact(plain)
     return {"json_schema": plain}
+
+
+def arguments_grammar(schema: Any) -> Grammar:
+    """Returns the grammar for JSON in a tool call, where some models write `\\u00f8` for any letter beyond ASCII."""
+    return json_grammar(schema, json_allow_general_unicode_escapes=True)
 
 
 def _lark(kind: str, value: Any) -> str:

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from continuo.managers.needs import Steps
-from continuo.managers.structured.schemas import BRANCHES, BY_NAME, NESTED, Schema, has_inexact_constant, subschemas
+from continuo.managers.structured.schemas import (
+    BRANCHES,
+    BY_NAME,
+    NESTED,
+    TYPE_ALIASES,
+    Schema,
+    has_inexact_constant,
+    subschemas,
+)
 
 _ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 _NEVER_ENFORCED = (
@@ -13,8 +21,6 @@ _NEVER_ENFORCED = (
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
 )
-_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
-_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 _LOOKS_AROUND_OR_BACK = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9k])")
 # Where keywords clash, the earlier is kept. Those that hold schemas go first, so that each of theirs is tried in place.
 _HOLDERS = (*BY_NAME, *BRANCHES, *NESTED)
@@ -43,7 +49,7 @@ def drop_known_faults(schema: Schema) -> set[str]:
             part.pop(keyword, None)
         kind = part.get("type")
         if isinstance(kind, str):
-            part["type"] = _TYPES.get(kind, kind)
+            part["type"] = TYPE_ALIASES.get(kind, kind)
         for keyword in _known_faults(part):
             del part[keyword]
             dropped.add(keyword)
@@ -61,8 +67,6 @@ def _known_faults(part: Schema) -> list[str]:
     faults = [*_NEVER_ENFORCED]
     if _LOOKS_AROUND_OR_BACK.search(str(part.get("pattern", ""))):
         faults.append("pattern")
-    if part.get("format") not in _FORMATS and part.get("type") not in ("integer", "number"):
-        faults.append("format")
     faults += [keyword for keyword in ("const", "enum") if has_inexact_constant({keyword: part.get(keyword)})]
     return [keyword for keyword in faults if keyword in part]
 

@@ -5,10 +5,43 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from continuo.configs.limits import MAX_SCHEMA_PROPERTIES
+
 Schema = dict[str, Any]
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 BRANCHES = ("allOf", "anyOf", "oneOf")
 NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties")
+# The keywords that constrain values of only some types.
+ABOUT_TYPE = {
+    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), ("string",)),
+    **dict.fromkeys(
+        ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), ("integer", "number")
+    ),
+    **dict.fromkeys(("items", "prefixItems", "additionalItems", "unevaluatedItems", "uniqueItems"), ("array",)),
+    **dict.fromkeys(("minItems", "maxItems", "contains", "minContains", "maxContains"), ("array",)),
+    **dict.fromkeys(("properties", "required", "additionalProperties", "patternProperties"), ("object",)),
+    **dict.fromkeys(("minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"), ("object",)),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ("object",)),
+}
+CONSTRAINING = frozenset(
+    {*ABOUT_TYPE, *BRANCHES, "type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "not", "if"}
+)
+FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+TYPE_ALIASES = {  # Python's names, which hand-written tools often have
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    "propertyNames": (True, {}, {"type": "string"}),
+    "uniqueItems": (False,),
+    "not": (False,),
+    **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems"), (True, {})),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
+}
 _EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 # llguidance passes over these where `$schema` names a draft that lacks them.
@@ -32,10 +65,10 @@ def subschemas(schema: Any) -> Iterator[Schema]:
             yield part
             pending += [part.get(key) for key in (*BRANCHES, *NESTED)]
             pending += [list(part[key].values()) for key in BY_NAME if isinstance(part.get(key), dict)]
-            pending.append(_referred_to(part.get("$ref"), schema))
+            pending.append(referred_to(part.get("$ref"), schema))
 
 
-def _referred_to(reference: Any, root: Any) -> Any:
+def referred_to(reference: Any, root: Any) -> Any:
     """Returns the target of a `$ref`, or None. It may lie outside `$defs`, as OpenAPI's `#/components/...` do."""
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
@@ -43,6 +76,13 @@ def _referred_to(reference: Any, root: Any) -> Any:
     for step in unquote(reference).split("/")[1:]:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
+
+
+def type_names(schema: Schema) -> list[str]:
+    """Returns the types that a schema's own `type` names."""
+    given = schema.get("type")
+    names = given if isinstance(given, list) else [given]
+    return [TYPE_ALIASES.get(name, name) for name in names if isinstance(name, str)]
 
 
 def make_exact(schema: Schema) -> None:
@@ -55,6 +95,34 @@ def make_exact(schema: Schema) -> None:
             if isinstance(bound, int) and _EXACT_INTEGERS < abs(bound) < 2**64:
                 is_looser = float(bound) < bound if inward > 0 else float(bound) > bound
                 part[keyword] = math.nextafter(bound, inward) if is_looser else bound
+
+
+def check_width(schema: Schema) -> None:
+    """Refuses an object with so many properties that its grammar would compile, and then fail in mid-generation."""
+    for part in subschemas(schema):
+        properties = part.get("properties")
+        if isinstance(properties, dict) and len(properties) > MAX_SCHEMA_PROPERTIES:
+            raise ValueError(f"an object has {len(properties)} properties, and the limit is {MAX_SCHEMA_PROPERTIES}")
+
+
+def drop_idle_keywords(schema: Schema) -> None:
+    """Drops keywords that llguidance refuses, where they constrain nothing."""
+    for part in subschemas(schema):
+        idle = [keyword for keyword, values in _IDLE_VALUES.items() if _is_one_of(part.get(keyword), values)]
+        if "format" in part and part["format"] not in FORMATS:  # to JSON Schema, a format is only an annotation
+            idle.append("format")
+        if "if" not in part or not part.keys() & {"then", "else"}:
+            idle += ["if", "then", "else"]
+        if "contains" not in part:
+            idle += ["minContains", "maxContains"]
+        for keyword in idle:
+            part.pop(keyword, None)
+
+
+def _is_one_of(value: Any, options: tuple[Any, ...]) -> bool:
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if key not in ("title", "description")}
+    return any(value == option and type(value) is type(option) for option in options)
 
 
 def has_inexact_constant(schema: Schema) -> bool:

@@ -100,7 +100,8 @@ class ServerProcess(contextlib.AbstractContextManager):
 
     def __init__(self, *arguments, launcher=(CONTINUO,)):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen([*launcher, "serve", *map(str, arguments)], stdout=self._log, stderr=self._log)
+        command = ["env", "--default-signal", *launcher, "serve", *map(str, arguments)]  # even under nohup
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
 
     @property
     def log(self):

@@ -36,7 +36,11 @@ FAMILIES = {
 
 def family_checkpoint(folder, family):
     template, special, plain = FAMILIES[family]
-    tokenizer = AutoTokenizer.from_pretrained(make_checkpoint(folder, template=template))
+    return add_tokens(make_checkpoint(folder, template=template), special, plain)
+
+
+def add_tokens(folder, special, plain):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([AddedToken(text, special=text in special, normalized=False) for text in special + plain])
     tokenizer.save_pretrained(folder)
     return folder

@@ -37,7 +37,6 @@ def assert_valid(calls):
 @every_family
 def test_a_required_call_is_made_in_the_templates_format(engines, family):
     engine = engines[family]
-    assert engine.client.tokenizer.prompter.tool_format == family.replace("none", "hermes")
     options = {"tools": TOOLS, "tool_choice": "required", **NO_THINKING}
     outputs = [output for output in engine.chat(ASK, MANY, **options)[0].outputs if output.finish_reason != "length"]
     assert {(output.finish_reason, output.text) for output in outputs} == {("tool_calls", "")}

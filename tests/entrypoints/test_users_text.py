@@ -2,6 +2,7 @@
 
 import pytest
 
+from continuo.managers.chat.prompter import Prompter
 from support.checkpoints import EOS
 from support.engines import inline
 from support.vision import ask, make_vision_checkpoint, picture
@@ -27,10 +28,9 @@ def bodies(text):
 
 @pytest.mark.parametrize("route", bodies(""))
 def test_a_message_adds_no_control_token(agent_server, agent, monkeypatch, route):
-    prompter = agent_server[0].client.tokenizer.prompter
     prompts = []
-    encode = prompter.encode
-    monkeypatch.setattr(prompter, "encode", lambda *args: prompts.append(encode(*args)) or prompts[-1])
+    encode = Prompter.encode
+    monkeypatch.setattr(Prompter, "encode", lambda *args: prompts.append(encode(*args)) or prompts[-1])
     agent.post(route, json={"model": "agent", **bodies(HOSTILE)[route]}).raise_for_status()
     tags = agent.post("/tokenize", json={"prompt": "<think><tool_call>", "add_special_tokens": False}).json()["tokens"]
     assert len(tags) == 2

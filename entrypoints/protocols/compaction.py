@@ -1,0 +1,51 @@
+"""Compaction in the Responses API: the model sums a conversation up, and the summary takes its place."""
+
+from typing import Any
+
+from continuo.configs.errors import InvalidRequestError
+from continuo.entrypoints.protocols.bodies import Json
+from continuo.entrypoints.protocols.opaque import from_opaque
+
+MAX_SUMMARY_TOKENS = 2048
+TRIGGER = {"type": "compaction_trigger"}
+_INSTRUCTION = (
+    "Sum up this conversation for yourself. You will go on from the summary, with nothing else but the user's "
+    "messages. Say what is wanted, what has been done and found, with the names and values that matter, and what is "
+    "left to do. Reply with the summary alone."
+)
+
+
+def asks_for_compaction(items: list[Any]) -> bool:
+    kinds = [_kind(item) for item in items]
+    if TRIGGER["type"] in kinds[:-1]:
+        raise InvalidRequestError("a compaction_trigger must be the last item of input", "input")
+    return kinds[-1:] == [TRIGGER["type"]]
+
+
+def since_compaction(items: list[Any]) -> list[Any]:
+    """Leaves out the items that the latest summary stands for."""
+    last = max((index for index, item in enumerate(items) if _kind(item) == "compaction"), default=0)
+    return [*kept_items(items[:last]), *items[last:]]
+
+
+def kept_items(items: list[Any]) -> list[Any]:
+    """Returns the items that stay beside a summary: what the user and the operator wrote, and added tools."""
+    return [
+        item
+        for item in items
+        if _kind(item) == "additional_tools" or (_kind(item) == "message" and item.get("role") != "assistant")
+    ]
+
+
+def compaction_message(item: Json) -> Json:
+    """Returns the message for a summary or a trigger. It is a user's, since a summary may quote any text."""
+    if item["type"] == TRIGGER["type"]:
+        return {"role": "user", "content": _INSTRUCTION}
+    summary = from_opaque(item.get("encrypted_content"))
+    if summary is None:
+        raise InvalidRequestError("input has a compaction item that this server did not make, and cannot read", "input")
+    return {"role": "user", "content": f"Here is your own summary of the conversation so far:\n\n{summary}"}
+
+
+def _kind(item: Any) -> Any:
+    return (item.get("type") or "message") if isinstance(item, dict) else None
