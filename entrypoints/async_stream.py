@@ -27,6 +27,8 @@ class AsyncStream(BaseStream):
 
     async def __anext__(self) -> Delta:
         if not self._unread:
+            await self.start()
+            self._handle.collector.keeps_logprobs = False  # a reader of deltas never sees the results
             self._unread += await self.next_deltas()
         if not self._unread:
             raise StopAsyncIteration

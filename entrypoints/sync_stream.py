@@ -30,6 +30,7 @@ class Stream(BaseStream):
 
     def __next__(self) -> Delta:
         if not self._unread:
+            self._handle.collector.keeps_logprobs = False  # a reader of deltas never sees the results
             self._unread += self._next_deltas()
         if not self._unread:
             raise StopIteration

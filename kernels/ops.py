@@ -176,6 +176,7 @@ class Ops(Protocol[Matrix]):
     device: torch.device
     dtype: torch.dtype  # of what goes into a matrix product
     name: str
+    replays_in_place: bool  # every replay fills the very tensors that the recorded pass made
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
         """Joins [outputs, inputs] weights into one matrix, at the width they come in or quantised to `bits`.

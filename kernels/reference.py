@@ -55,6 +55,7 @@ def rounded_like_the_cache(vectors: Tensor) -> Tensor:
 
 class ReferenceOps:
     name = "reference"
+    replays_in_place = False
     dtype = torch.float32
 
     def __init__(self, cache_dtype: torch.dtype) -> None:

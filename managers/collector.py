@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from continuo.configs.errors import AsleepError, EngineError
 from continuo.managers.chat.reply_parser import Part, ReplyParser
 from continuo.managers.messages import Finish, Request, TextPiece, TokenLogprobs
 from continuo.managers.outputs import Delta, Logprob, Output, Result, ToolCall
+from continuo.managers.raw_outputs import RawCollector, Widths, num_prompt_values, raw_sizes
 from continuo.managers.vocabulary import Vocabulary
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -33,6 +35,7 @@ class _OpenOutput:
     parser: ReplyParser | None
     pending_scores: _PendingScores | None  # until its first delta
     experts: list[bytes] | None  # if they are wanted
+    raw: RawCollector | None = None  # if logits or hidden states are
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
 
@@ -41,14 +44,21 @@ class OutputCollector:
     """Builds one call's results as its pieces arrive."""
 
     def __init__(
-        self, request_id: str, requests: Sequence[Request], vocabulary: Vocabulary, routes_shape: tuple[int, int]
+        self,
+        request_id: str,
+        requests: Sequence[Request],
+        vocabulary: Vocabulary,
+        routes_shape: tuple[int, int],
+        raw_widths: Widths = MappingProxyType({}),
     ) -> None:
         self._request_id = request_id
         self._routes_shape = routes_shape
+        self._raw_widths = raw_widths
+        self.raw_sizes = raw_sizes(requests, raw_widths)
         self._vocabulary = vocabulary
         self.results: list[Result] = []
         self._open: dict[int, _OpenOutput] = {}
-        self.logprobs_to_come = 0  # for the prompts, counted once for each output
+        self.logprobs_to_come = 0  # for the prompts, with their raw values, counted once for each output
         for request in requests:
             self._open_request(request)
         self.outputs = [state.output for state in self._open.values()]  # by a delta's index
@@ -57,7 +67,7 @@ class OutputCollector:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.num_logprobs = 0
-        self.keeps_logprobs = True  # in the results, as well as in the deltas
+        self.keeps_logprobs = True  # and raw values: in the results, as well as in the deltas
         self.vectors: dict[int, bytes] = {}  # by output, from a model that pools
         self._prompt_experts: dict[int, bytes] = {}  # by the id of a result that is only scored
         self._failures: list[tuple[Result, Finish]] = []
@@ -84,6 +94,8 @@ class OutputCollector:
             if state.pending_scores:
                 self.logprobs_to_come -= state.pending_scores.num_logprobs
                 delta.prompt_logprobs = result.prompt_logprobs
+                delta.prompt_logits = result.prompt_logits
+                delta.prompt_hidden_states = result.prompt_hidden_states
                 state.pending_scores = None
             if piece.num_cached_tokens and output.index == 0:
                 result.num_cached_tokens = piece.num_cached_tokens
@@ -93,6 +105,8 @@ class OutputCollector:
                 output.token_ids.append(piece.token_id)
                 if state.experts is not None and piece.logprobs and piece.logprobs.experts:
                     state.experts.append(piece.logprobs.experts)
+                if state.raw and piece.logprobs:
+                    state.raw.add_token(piece.logprobs, delta, self.keeps_logprobs)
                 if piece.logprobs and output.logprobs is not None:
                     delta.logprobs = [self._logprobs(piece.token_id, piece.logprobs)]
                     if self.keeps_logprobs:
@@ -127,6 +141,7 @@ class OutputCollector:
         pending_scores = None
         if sampling.prompt_logprobs is not None:
             pending_scores = _PendingScores(len(request.prompt_token_ids) * (sampling.prompt_logprobs + 1))
+            pending_scores.num_logprobs += num_prompt_values(request, self._raw_widths)
             self.logprobs_to_come += pending_scores.num_logprobs * len(request.choices)
         for choice in request.choices:
             output = Output(choice.index, "", [], None if sampling.logprobs is None else [])
@@ -135,6 +150,8 @@ class OutputCollector:
             experts: list[bytes] | None = [] if sampling.routed_experts else None
             index = len(self._open)
             self._open[choice.sequence_id] = _OpenOutput(index, result, output, parser, pending_scores, experts)
+            if sampling.raw_outputs:
+                self._open[choice.sequence_id].raw = RawCollector(sampling.raw_outputs, self._raw_widths)
 
     def _add_before_scores(self, state: _OpenOutput, pending_scores: _PendingScores, piece: TextPiece) -> list[Delta]:
         """Holds a later choice's piece. The first choice's brings the prompt's logprobs, and releases those held."""
@@ -146,6 +163,8 @@ class OutputCollector:
         state.result.prompt_logprobs = [None, *(self._logprobs(*pair) for pair in scored)]
         if piece.prompt_logprobs and piece.prompt_logprobs[-1].experts:
             self._prompt_experts[id(state.result)] = piece.prompt_logprobs[-1].experts
+        if state.raw:
+            state.raw.add_prompt(piece.prompt_logprobs or (), state.result)
         return self.add([piece, *pending_scores.held])
 
     def _close(self, state: _OpenOutput, delta: Delta, finish: Finish) -> None:
@@ -159,6 +178,8 @@ class OutputCollector:
             data = bytearray().join(state.experts or [self._prompt_experts.get(id(state.result), b"")])
             output.routed_experts = np.frombuffer(data, np.uint16).reshape(-1, *self._routes_shape)
             delta.routed_experts = output.routed_experts
+        if state.raw:
+            state.raw.close(output, delta)
         if finish.vector:
             self.vectors[state.index] = finish.vector
         if finish.error:

@@ -12,6 +12,8 @@ from continuo.managers.token_rules import TokenRules
 
 FinishReason = Literal["stop", "length", "abort"]
 WeightVersion = int | str
+RawName = Literal["logits", "hidden_states"]
+Positions = Literal["all", "output", "last"]  # the prompt's and the output's, the output's, or its last token's
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -35,6 +37,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's JSON form
     prolongs_grammar: bool = False  # ignore_eos with a grammar: it ends only where it cannot go on
     routed_experts: Literal["array", "ray"] | None = None  # the form in which the caller gets them
+    raw_outputs: dict[RawName, Positions] = {}
     rules: TokenRules | None = None  # from the model's generation config, and a thinking budget
 
 
@@ -124,6 +127,11 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     top_ids: list[int]
     top_logprobs: list[float]
     experts: bytes | None = None  # uint16, of the tokens before it that no earlier record has covered
+    logits: bytes | None = None  # float32: this and the next are the rows that predict the token
+    hidden_states: bytes | None = None
+
+
+NO_LOGPROBS = TokenLogprobs(0.0, 0, [], [])  # for a token of which only the other fields are wanted
 
 
 class Finish(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -3,10 +3,13 @@
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from continuo.managers.messages import WeightVersion
 
 FinishReason = Literal["stop", "length", "abort", "tool_calls"]
+Rows = NDArray[np.float32]  # [tokens, width]: logits or last hidden states, each row those that predict its token
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
@@ -44,6 +47,10 @@ class Delta(msgspec.Struct):
     prompt_logprobs: PromptLogprobs | None = None  # in an output's first delta
     routed_experts: Any = None  # this and the next are in its last
     weight_version: WeightVersion | None = None
+    logits: Rows | None = None
+    hidden_states: Rows | None = None
+    prompt_logits: Rows | None = None  # this and the next are in an output's first delta
+    prompt_hidden_states: Rows | None = None
 
 
 class Output(msgspec.Struct):
@@ -58,6 +65,8 @@ class Output(msgspec.Struct):
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
     routed_experts: Any = None  # uint16 [prompt + output - 1, layers, experts for a token], or Ray's reference to it
+    logits: Rows | None = None
+    hidden_states: Rows | None = None
 
     @property
     def message(self) -> dict[str, Any]:
@@ -89,6 +98,8 @@ class Result(msgspec.Struct):
     prompt: str | None = None  # if it was given as text
     prompt_logprobs: PromptLogprobs | None = None
     weight_version: WeightVersion = 0
+    prompt_logits: Rows | None = None  # this and the next are from the prompt's second token on
+    prompt_hidden_states: Rows | None = None
 
     @property
     def text(self) -> str:
@@ -109,6 +120,14 @@ class Result(msgspec.Struct):
     @property
     def routed_experts(self) -> Any:
         return self.outputs[0].routed_experts
+
+    @property
+    def logits(self) -> Rows | None:
+        return self.outputs[0].logits
+
+    @property
+    def hidden_states(self) -> Rows | None:
+        return self.outputs[0].hidden_states
 
     @property
     def reasoning(self) -> str:

@@ -15,9 +15,8 @@ _REASON = "the plugin that runs this model does not list it in its sampling_para
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["n", "top_p", "repetition_penalty"], (1,)),
     **dict.fromkeys(["min_tokens", "min_p", "presence_penalty", "frequency_penalty"], (0,)),
-    **dict.fromkeys(
-        ["ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens", "return_routed_experts"], (False,)
-    ),
+    **dict.fromkeys(["ignore_eos", "include_stop_str_in_output", "spaces_between_special_tokens"], (False,)),
+    **dict.fromkeys(["return_routed_experts", "return_logits", "return_hidden_states"], (False,)),
     **dict.fromkeys(["stop", "stop_token_ids", "logit_bias", "cache_salt"], ("", [], {})),
     "top_k": (0, -1),
     "thinking_token_budget": (-1,),

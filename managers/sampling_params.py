@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
+from continuo.managers.messages import Positions
 from continuo.managers.structured.constraints import SPELLINGS, respell
 
 GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
@@ -40,6 +41,8 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     return_routed_experts: bool | Literal["ray"] | None = None
+    return_logits: bool | Positions | None = None
+    return_hidden_states: bool | Positions | None = None
     allowed_token_ids: Sequence[int] | None = None
     structured_outputs: Any = None
     truncate_prompt_tokens: int | None = None

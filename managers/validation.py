@@ -6,18 +6,19 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
 from continuo.configs import limits
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.model import ModelDescription
-from continuo.managers.messages import Choice, ModelExtras, Request, Sampling, TextOptions
+from continuo.managers.messages import Choice, ModelExtras, Positions, RawName, Request, Sampling, TextOptions
 from continuo.managers.model_defaults import ModelDefaults
 from continuo.managers.sampling_params import GREEDY_BELOW, Params, given_values
 
 _INT64 = 2**63
+_TRUE_POSITIONS: dict[RawName, Positions] = {"logits": "output", "hidden_states": "all"}  # the latter is SGLang's
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -208,6 +209,9 @@ class Validator:
         prompt_logprobs = self._num_logprobs(fields, "prompt_logprobs")
         if routed_experts and min(max_tokens, room) == 0 and prompt_logprobs is None:
             prompt_logprobs = 0  # with no token to make, the model runs the prompt only if its logprobs are wanted
+        raw_outputs = _raw_outputs(fields, min(max_tokens, room))
+        if "all" in raw_outputs.values() and prompt_logprobs is None:
+            prompt_logprobs = 0  # a prompt's rows come with its scores
         return Sampling(
             seed=fields.integer("seed", default_seed, -_INT64, 2 * _INT64 - 1),
             max_tokens=min(max_tokens, room),
@@ -227,6 +231,7 @@ class Validator:
             grammar=grammar,
             prolongs_grammar=ignores_eos and bool(grammar),
             routed_experts=routed_experts,
+            raw_outputs=raw_outputs,
             rules=defaults.rules(prompt_length, min(max_tokens, room), ignores_eos),
         )
 
@@ -305,6 +310,22 @@ def too_long(length: str, max_model_len: int) -> InvalidRequestError:
     """Returns the error for a prompt that exceeds the context. `length` includes its unit."""
     message = f"the prompt has {length}, but this model's maximum context length is {max_model_len} tokens"
     return InvalidRequestError(message, "prompt", "context_length_exceeded")
+
+
+def _raw_outputs(fields: Fields, max_tokens: int) -> dict[RawName, Positions]:
+    wanted: dict[RawName, Positions] = {}
+    for name, if_true in _TRUE_POSITIONS.items():
+        param = f"return_{name}"
+        given = fields.values.get(param, False)
+        if not isinstance(given, bool | np.bool_ | str) or given not in (False, True, *get_args(Positions)):
+            raise _refuse(param, 'true, false, "all", "output" or "last"', given)
+        if not given:
+            continue
+        wanted[name] = next((positions for positions in get_args(Positions) if positions == given), if_true)
+        if max_tokens == 0 and wanted[name] != "all":
+            message = f'{param} gives rows for output tokens, and this request can make none; "all" gives the prompt\'s'
+            raise InvalidRequestError(message, param)
+    return wanted
 
 
 def _stop_strings(given: Any) -> tuple[str, ...]:

@@ -157,7 +157,12 @@ class EngineClient:
             self.settings, model, tokenizer, self.max_model_len, adapter_specs, checker.submit
         )
         self._context = RequestContext(
-            self.connection, self.tokenizer, self.vocabulary, model.model_config.routes_shape, self.settings.ray_address
+            self.connection,
+            self.tokenizer,
+            self.vocabulary,
+            model.model_config.routes_shape,
+            {"logits": model.model_config.vocab_size, "hidden_states": model.model_config.hidden_size},
+            self.settings.ray_address,
         )
         self.model_config = model.model_config
         self.sampling_defaults = model.sampling_defaults

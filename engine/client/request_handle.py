@@ -3,7 +3,7 @@
 import concurrent.futures
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from continuo.managers.cluster.commands import Pause
 from continuo.managers.collector import OutputCollector
 from continuo.managers.messages import Abort, Request, Submit
 from continuo.managers.outputs import Delta
+from continuo.managers.raw_outputs import Widths
 from continuo.managers.sampling_params import Params
 from continuo.managers.vocabulary import Vocabulary
 
@@ -29,6 +30,7 @@ class RequestContext(NamedTuple):
     inputs: "InputProcessor"
     vocabulary: Vocabulary
     routes_shape: tuple[int, int]  # of one token's routed experts
+    raw_widths: Widths
     ray_address: str | None
 
 
@@ -46,6 +48,7 @@ class RequestHandle:
         self.request_id = self._connection.new_request_id()
         self.queue = OutputQueue()
         self.is_aborted = False
+        self.check_totals: Callable[[OutputCollector], None] | None = None  # may refuse the call before it is submitted
         self._arrived = time.monotonic()
         self._startup: Iterator[Future[Any]] | None = None
         self._advancing = threading.RLock()
@@ -135,8 +138,10 @@ class RequestHandle:
         self._connection.check_alive()
         with self._connection.report_rejection():
             requests = yield from self._prepare()
-        self.requests = requests
-        self.collector = self._new_collector()
+            self.requests = requests
+            self.collector = self._new_collector()
+            if self.check_totals:
+                self.check_totals(self.collector)
         for result, prompt in zip(self.collector.results, self._prompts, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         self._submit(requests)
@@ -181,4 +186,7 @@ class RequestHandle:
             self._connection.send(Abort(unfinished))
 
     def _new_collector(self) -> OutputCollector:
-        return OutputCollector(self.request_id, self.requests, self._context.vocabulary, self._context.routes_shape)
+        context = self._context
+        return OutputCollector(
+            self.request_id, self.requests, context.vocabulary, context.routes_shape, context.raw_widths
+        )

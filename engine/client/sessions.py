@@ -22,8 +22,9 @@ from continuo.configs.errors import InvalidRequestError, SessionError
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.client.outputs import OutputQueue
 from continuo.engine.client.request_handle import RequestContext, RequestHandle
-from continuo.managers.messages import Request, TextPiece
+from continuo.managers.messages import Positions, RawName, Request, TextPiece
 from continuo.managers.outputs import Result
+from continuo.managers.raw_outputs import without_stale_rows
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.turns import History, Turn, tools_of
 from continuo.managers.validation import Fields
@@ -54,9 +55,12 @@ class _RecordingQueue(OutputQueue):
     def __init__(self, on_finish: Callable[[], None]) -> None:
         super().__init__()
         self.recorded: list[TextPiece] = []
+        self.raw_outputs: dict[RawName, Positions] = {}
         self._on_finish = on_finish
 
     def put(self, piece: TextPiece) -> None:
+        if self.raw_outputs and self.recorded and piece.token_id is not None:
+            self.recorded[-1] = without_stale_rows(self.recorded[-1], self.raw_outputs)
         self.recorded.append(piece)
         if piece.finish:
             self._on_finish()  # first, so that a reader who sees the end finds the session free
@@ -68,9 +72,9 @@ class TurnHandle(RequestHandle):
 
     def __init__(self, context: RequestContext, session: SessionState, prompt: Any, params: Params) -> None:
         super().__init__(context, [], [params])
-        queue = _RecordingQueue(self._on_finish)
-        self.queue = queue
-        self._pieces = queue.recorded
+        self._recorder = _RecordingQueue(self._on_finish)
+        self.queue = self._recorder
+        self._pieces = self._recorder.recorded
         self._session = session
         self._prompt = [] if prompt is None else prompt
         self._earlier_turn = session.turn
@@ -134,6 +138,7 @@ class TurnHandle(RequestHandle):
 
     def _prepare(self) -> Generator[Future[Any], None, list[Request]]:
         (request,) = yield from super()._prepare()
+        self._recorder.raw_outputs = request.sampling.raw_outputs
         self._tools = self._session.history.tools | tools_of(self._prompt)
         text = replace(request.text, earlier_token_ids=tuple(request.prompt_token_ids[-_MAX_UNFINISHED_BYTES:]))
         return [replace(request, session=self._session.id, text=text)]

@@ -76,6 +76,8 @@ class Decoder:
             return forward.residual
         if last_for_all is None:
             forward.keep_sampled()
+        if state.hidden_states is not None:
+            state.hidden_states.append(forward.residual)
         logits = self._head(forward.residual, forward.adapters)
         return ops.soft_cap(logits, self.model_config.logit_cap) if self.model_config.logit_cap else logits
 

@@ -33,6 +33,8 @@ class ModelState:
     image_indices: Tensor | None = None  # [tokens]: rows of `image_features`, or -1 for text
     visible_ends: Tensor | None = None  # [tokens]: as `AttentionExtras` has them, where an image's tokens see it all
     outputs: dict[OutputName, SideOutput] = field(default_factory=dict)  # those that the runner wants
+    # If it is a list, a pass adds its sampled tokens' last hidden states, times the config's `logit_scale`.
+    hidden_states: list[Tensor] | None = None
 
     def adapter_choices(self, ops: Ops[Any], batch: Batch) -> Tensor | None:
         """Returns each token's adapter as a choice for `Ops.grouped_mlp`, or None if no adapter is loaded."""

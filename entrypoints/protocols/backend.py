@@ -1,7 +1,7 @@
 """The interface between the protocols and a model. An engine provides it, and so does a text or embedding plugin."""
 
 import abc
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from continuo.entrypoints.arguments import single_prompt
 from continuo.entrypoints.protocols.bodies import Body, Json
 from continuo.managers.outputs import Delta, Output, Result
 from continuo.managers.plugins import TextDelta, TextRequest
+from continuo.managers.raw_outputs import RawSizes
 
 
 class Totals(Protocol):
@@ -24,7 +25,8 @@ class Totals(Protocol):
     num_tokens: int
     num_reasoning_tokens: int
     num_logprobs: int  # those kept in the outputs
-    logprobs_to_come: int  # those of the prompts
+    logprobs_to_come: int  # those of the prompts, and the prompts' logits and hidden states
+    raw_sizes: RawSizes
 
     @property
     def num_cached_tokens(self) -> int: ...
@@ -35,6 +37,7 @@ class Generation(abc.ABC):
 
     request_id: str
     totals: Totals  # set once `start` has returned
+    check_totals: Callable[[Totals], None] | None = None  # an engine calls it before it submits, so that it may refuse
 
     @abc.abstractmethod
     async def start(self, streams: bool) -> None:

@@ -81,7 +81,7 @@ class Chat(ChoicesTranslation):
 
     def whole(self) -> Json:
         prompt_logprobs = self._totals.results[0].prompt_logprobs
-        if not prompt_logprobs:
+        if not (prompt_logprobs and self._choices_have_prompt_logprobs):
             return super().whole()
         self._choices_have_prompt_logprobs = False  # vLLM has them once, beside the choices
         return super().whole() | {"prompt_logprobs": prompt_logprobs}

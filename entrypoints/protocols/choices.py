@@ -8,6 +8,7 @@ from typing import ClassVar
 import msgspec
 
 from continuo.configs.fates import HONOURED, Fates, no_effect
+from continuo.entrypoints.protocols import raw_outputs
 from continuo.entrypoints.protocols.backend import Totals
 from continuo.entrypoints.protocols.bodies import Json, check_fields
 from continuo.entrypoints.protocols.fields import IF_TRUE, with_fate
@@ -64,7 +65,7 @@ class ChoicesTranslation(Translation):
         self._shows_reasoning = body.shows_reasoning
         self._choices_have_prompt_logprobs = "prompt_logprobs" in params
         self._num_tokens_sent = 0
-        self.params = dict(params)
+        self.params = raw_outputs.with_choice_defaults(params)
         if body.max_completion_tokens is not None:
             self.params["max_tokens"] = body.max_completion_tokens
 
@@ -107,7 +108,7 @@ class ChoicesTranslation(Translation):
             self._num_tokens_sent += len(delta.token_ids)
             has_reasoning = delta.reasoning and self._shows_reasoning
             has_content = delta.text or has_reasoning or delta.tool_calls or delta.logprobs or delta.prompt_logprobs
-            if has_content or delta.finish_reason or self._returns_ids:
+            if has_content or delta.finish_reason or self._returns_ids or raw_outputs.has_rows(delta):
                 chunks.append(self._chunk(self._choice(delta.index, delta)))
         return chunks
 
@@ -124,6 +125,7 @@ class ChoicesTranslation(Translation):
             choice["weight_version"] = self._results[index].weight_version
         if part.routed_experts is not None:
             choice["routed_experts"] = self.service.encoded_experts(part.routed_experts)
+        raw_outputs.add_to_choice(choice, self.params, part, prompt)
         if self._returns_ids:
             choice["token_ids"] = part.token_ids
             if prompt:

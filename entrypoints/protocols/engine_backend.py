@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from continuo.configs.limits import MOST_UNREAD
+from continuo.configs.limits import MAX_WHOLE_LOGPROBS, MOST_UNREAD
 from continuo.engine.client.client import EngineClient
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.async_stream import AsyncStream
-from continuo.entrypoints.protocols.backend import Backend, EmbeddingCall, Generation
+from continuo.entrypoints.protocols.backend import Backend, EmbeddingCall, Generation, Totals
 from continuo.entrypoints.protocols.bodies import Body, Json
 from continuo.managers.outputs import Delta
 from continuo.managers.pooling import Embedder
@@ -43,12 +43,16 @@ class _EngineGeneration(Generation):
         self.request_id = stream.request_id
 
     async def start(self, streams: bool) -> None:
-        await self._stream.start()
         handle = self._stream.handle
+        handle.check_totals = self.check_totals
+        try:
+            await self._stream.start()
+        finally:
+            handle.check_totals = None  # a session keeps its last handle
         self.totals = handle.collector
         if streams:
             handle.collector.keeps_logprobs = False
-            handle.bound_unread(MOST_UNREAD + _UNREAD_PER_OUTPUT * self.totals.num_outputs)
+            handle.bound_unread(_most_unread(self.totals))
         else:
             handle.wake_every(_PIECES_PER_WAKEUP)
 
@@ -60,3 +64,11 @@ class _EngineGeneration(Generation):
 
     def abort_prompt(self, index: int) -> None:
         self._stream.handle.abort_prompt(index)
+
+
+def _most_unread(totals: Totals) -> int:
+    """Returns how many tokens a stream may run ahead of its client. They are fewer if each brings rows of values."""
+    most = MOST_UNREAD + _UNREAD_PER_OUTPUT * totals.num_outputs
+    if per_token := totals.raw_sizes.per_token:
+        return min(most, MAX_WHOLE_LOGPROBS // per_token + totals.num_outputs)
+    return most

@@ -77,7 +77,7 @@ _NOT_IMPLEMENTED: Fates = {
     ),
     **with_fate(
         """background watermark watermarking require_reasoning normalize use_audio_in_video need_wait_for_mm_inputs
-        enable_response_messages flat_logprobs return_hidden_states return_prompt_text return_prompt_token_ids
+        enable_response_messages flat_logprobs return_prompt_text return_prompt_token_ids
         return_weight_versions return_cached_tokens_details return_spec_tokens_details return_meta_info
         return_input_ids_in_sglext return_output_ids_in_sglext return_sampling_mask return_flat_raw_sampling_mask
         return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_indexer_topk return_bytes
@@ -131,7 +131,7 @@ WITHOUT_A_TEMPLATE: Fates = {
 # For a route whose reply has room for one output, and for no scores of the prompt.
 WITH_ONE_OUTPUT: Fates = {
     "n": refused(unless=(1,)),
-    "return_routed_experts": IF_TRUE,
+    **with_fate("return_routed_experts return_logits return_hidden_states", IF_TRUE),
     **with_fate("logprobs prompt_logprobs", refused(_ELSEWHERE)),
 }
 

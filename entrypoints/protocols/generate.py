@@ -8,6 +8,7 @@ import msgspec
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
+from continuo.entrypoints.protocols import raw_outputs
 from continuo.entrypoints.protocols.backend import Totals
 from continuo.entrypoints.protocols.bodies import Json, TextBody, check_fields, parse_body, without_nulls
 from continuo.entrypoints.protocols.choices import by_rank
@@ -64,14 +65,17 @@ class _OutputSoFar:
 
     rid: str
     result: Result
+    params: Json
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    deltas_with_rows: list[Delta] = field(default_factory=list)
     last_delta: Delta | None = None
 
 
 class Generate(Translation):
     body_type = GenerateBody
+    holds_raw_outputs = True  # since each event repeats the whole output
 
     def __init__(self, parsed: Json, service: Service) -> None:
         body, top_level_params = parse_body(parsed, GenerateBody)
@@ -85,7 +89,8 @@ class Generate(Translation):
         if len(given) != count:
             message = f"there are {count} prompts, and sampling_params has {len(given)} entries"
             raise InvalidRequestError(message, "sampling_params")
-        self._params = [self._prompt_params(top_level_params, sampling_params) for sampling_params in given]
+        pairs = zip(_by_prompt(top_level_params, count), given, strict=True)
+        self._params = [self._prompt_params(*pair) for pair in pairs]
         self._name_prompts(body.rid)
 
     def params_by_prompt(self) -> list[Json]:
@@ -95,8 +100,8 @@ class Generate(Translation):
         super().begin(request_id, totals)
         rids = self.rids or [request_id] * len(totals.results)
         self._outputs: list[_OutputSoFar] = []
-        for rid, result in zip(rids, totals.results, strict=True):
-            self._outputs += [_OutputSoFar(rid, result) for _ in result.outputs]
+        for rid, result, params in zip(rids, totals.results, self._params, strict=True):
+            self._outputs += [_OutputSoFar(rid, result, params) for _ in result.outputs]
 
     def absorb(self, deltas: list[Delta]) -> None:
         for delta in deltas:
@@ -104,6 +109,8 @@ class Generate(Translation):
             output.text += delta.text
             output.token_ids += delta.token_ids
             output.logprobs += delta.logprobs or ()
+            if raw_outputs.has_rows(delta):
+                output.deltas_with_rows.append(delta)
             output.last_delta = delta
 
     def whole(self) -> Any:
@@ -141,11 +148,14 @@ class Generate(Translation):
         }
         if self._body.return_logprob:
             start = max(self._body.logprob_start_len, 0)
-            prompt_logprobs = result.prompt_logprobs or []
+            is_prompt_wanted = self._body.logprob_start_len >= 0  # it may have been scored only for its hidden states
+            prompt_logprobs = (result.prompt_logprobs or []) if is_prompt_wanted else []
             meta |= self._logprobs("input", result.prompt_token_ids[start:], prompt_logprobs[start:])
             meta |= self._logprobs("output", output.token_ids, output.logprobs)
         if last.routed_experts is not None:
             meta["routed_experts"] = self.service.encoded_experts(last.routed_experts)
+        if last.finish_reason:
+            meta |= raw_outputs.meta_info(output.params, result, output.deltas_with_rows)
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
 
     def _logprobs(self, side: str, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None]) -> Json:
@@ -181,6 +191,17 @@ def _prompts(body: GenerateBody) -> tuple[list[Any], bool]:
     if not isinstance(given, str):
         raise InvalidRequestError("image_data needs text, with a mark for each image", "image_data")
     return [{"prompt": given, "multi_modal_data": {"image": body.image_data}}], False
+
+
+def _by_prompt(top_level_params: Json, count: int) -> list[Json]:
+    """Returns each prompt's top-level parameters. SGLang takes a list for `return_hidden_states`."""
+    name = "return_hidden_states"
+    given = top_level_params.get(name)
+    if not isinstance(given, list):
+        return [top_level_params] * count
+    if len(given) != count:
+        raise InvalidRequestError(f"there are {count} prompts, and {name} has {len(given)} entries", name)
+    return [top_level_params | {name: value} for value in given]
 
 
 def _finish_reason(last: Delta, num_tokens: int) -> Json | None:

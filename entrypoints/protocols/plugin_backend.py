@@ -21,6 +21,7 @@ from continuo.entrypoints.protocols.pooling_bodies import EmbeddingsBody, Plugin
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.outputs import Delta, FinishReason, Output, Result
 from continuo.managers.plugins import EmbeddingRequest, TextDelta, TextRequest, Vector
+from continuo.managers.raw_outputs import RawSizes
 
 Replies = AsyncGenerator[TextDelta | Vector, None]
 
@@ -33,7 +34,8 @@ _TEXT_FATES: Fates = {
         refused(_REASON, unless=([], {})),
     ),
     **with_fate(
-        "echo top_logprobs continue_final_message return_token_ids return_routed_experts",
+        """echo top_logprobs continue_final_message return_token_ids return_routed_experts return_logits
+        return_hidden_states""",
         refused(_REASON, unless=(False,)),
     ),
     **with_fate("logprobs prompt_logprobs", refused(_REASON)),
@@ -98,6 +100,7 @@ class _PluginTotals:
     num_reasoning_tokens = 0
     num_logprobs = 0
     logprobs_to_come = 0
+    raw_sizes = RawSizes()
 
     def __init__(self, request_id: str) -> None:
         self._request_id = request_id

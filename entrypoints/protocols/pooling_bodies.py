@@ -19,7 +19,9 @@ _SAMPLING: Fates = {
     "n": refused(_NO_TOKENS, unless=(1,)),
     "logprobs": refused(_NO_TOKENS, unless=(False,)),
     "prompt_logprobs": refused(_NO_TOKENS),
-    "return_routed_experts": refused(_NO_TOKENS, unless=(False,)),
+    **dict.fromkeys(
+        ("return_routed_experts", "return_logits", "return_hidden_states"), refused(_NO_TOKENS, unless=(False,))
+    ),
 }
 _SHARED: Fates = {
     **_SAMPLING,

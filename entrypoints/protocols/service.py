@@ -1,8 +1,6 @@
 """A model as the protocols serve it: its backend, and the state that they keep between requests."""
 
-import base64
 import functools
-import io
 import reprlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +14,7 @@ from continuo.engine.client.ray_objects import RayObjectRegistry
 from continuo.entrypoints.protocols.backend import Backend
 from continuo.entrypoints.protocols.bodies import Json
 from continuo.entrypoints.protocols.names import RequestNames, SessionOwners
+from continuo.entrypoints.protocols.npy import encoded_array
 from continuo.entrypoints.protocols.response_store import ResponseStore
 
 
@@ -54,9 +53,7 @@ class Service:
         """Returns an array as a .npy file in base64, or Ray's reference as JSON. Call it off the event loop."""
         if not isinstance(routed_experts, np.ndarray):
             return self._ray_objects.share(routed_experts)
-        file = io.BytesIO()
-        np.save(file, routed_experts, allow_pickle=False)
-        return base64.b64encode(file.getbuffer()).decode()
+        return encoded_array(routed_experts)
 
     @functools.cached_property
     def _ray_objects(self) -> RayObjectRegistry:

@@ -27,6 +27,8 @@ class Translation(abc.ABC):
     category: ClassVar[str] = "llm"  # of the models that have this route
     # Whether each event is named by its `type`. If not, the stream ends with [DONE].
     names_events: ClassVar[bool] = False
+    # Whether a stream holds its logits and hidden states for its last event.
+    holds_raw_outputs: ClassVar[bool] = False
 
     prompts: list[Any]
     params: Json

@@ -52,6 +52,7 @@ class CpuOps:
     """An op runs at once, or inside `record` joins a program that one native call replays."""
 
     dtype = torch.float32
+    replays_in_place = True
 
     def __init__(self, cache_dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         self.device = torch.device("cpu")

@@ -41,6 +41,7 @@ _BLOCK = 1024  # values for a program of an elementwise kernel
 
 class TritonOps:
     name = "triton"
+    replays_in_place = False  # each graph has tensors of its own, and other batches run eagerly
 
     def __init__(
         self,

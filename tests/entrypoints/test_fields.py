@@ -251,6 +251,7 @@ EXTRA = SAMPLING | {
     "truncate_prompt_tokens": ({}, 1),
     "lora_path": ({}, "tuned"),
     "prompt_logprobs": ({}, 1),
+    "return_hidden_states": ({}, True),
     "return_tokens_as_token_ids": ({"logprobs": 1}, True),
     "structured_outputs": ({}, {"choice": ["x"]}),
     "response_format": ({}, SCHEMA),

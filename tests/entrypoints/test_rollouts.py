@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from continuo import AsyncEngine
+from continuo.engine.client.request_handle import RequestHandle
 from support.checkpoints import make_checkpoint
 from support.engines import inline, stats, wait_until
 from support.families import CONFIGS
@@ -21,6 +22,7 @@ from support.servers import serving
 
 SAMPLING = {"max_new_tokens": 6, "sampling_seed": 1, "ignore_eos": True}
 OURS = {"max_tokens": 6, "seed": 1, "ignore_eos": True}
+ALL_ROWS = {"return_logits": "all", "return_hidden_states": "all"}
 ENDLESS = {"input_ids": [5], "sampling_params": SAMPLING | {"max_new_tokens": 1000, "n": 32}}
 
 
@@ -83,6 +85,104 @@ def test_generate_has_sglangs_shape(served, oracle):
     assert [result["meta_info"]["completion_tokens"] for result in batch] == [6, 2]
 
 
+def events_of(client, path, body):
+    with client.stream("POST", path, json=body | {"stream": True}) as stream:
+        assert stream.status_code == 200
+        return [json.loads(line.removeprefix("data: ")) for line in stream.iter_lines() if line.startswith("data: {")]
+
+
+def test_generate_gives_hidden_states_in_sglangs_shape(served, oracle):
+    _, client = served
+    (expected,) = oracle.generate([5, 6, 7], OURS | ALL_ROWS)
+    first, *later = expected.hidden_states.tolist()
+    body = {"input_ids": [[5, 6, 7]] * 4, "return_hidden_states": [True, "last", "output", False]}
+    every, last, output, neither = (reply["meta_info"] for reply in generate(client, **body, return_logprob=True))
+    assert every["hidden_states"] == [[*expected.prompt_hidden_states.tolist(), first], *later]
+    assert every["input_token_logprobs"] == []
+    assert last["hidden_states"] == later[-1]
+    assert output["hidden_states"] == [first, *later]
+    assert "hidden_states" not in neither
+    *earlier, final = events_of(client, "/generate", {"input_ids": [5, 6, 7], "sampling_params": SAMPLING | ALL_ROWS})
+    assert not any("logits" in event["meta_info"] for event in earlier)
+    assert final["meta_info"]["hidden_states"] == every["hidden_states"]
+    for name in ("logits", "prompt_logits"):
+        np.testing.assert_array_equal(as_array(final["meta_info"][name]), getattr(expected, name), strict=True)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_choices_have_logits_and_hidden_states(served, oracle, path):
+    _, client = served
+    is_chat = "chat" in path
+    messages = [{"role": "user", "content": "the"}]
+    body = OURS | {"n": 2} | ({"messages": messages} if is_chat else {"prompt": [5, 6, 7]})
+    params = OURS | ALL_ROWS | {"n": 2}
+    (expected,) = oracle.chat(messages, params) if is_chat else oracle.generate([5, 6, 7], params)
+    reply = client.post(path, json=body | ALL_ROWS).json()
+    chunks = [event["choices"][0] for event in events_of(client, path, body | ALL_ROWS)]
+    assert "prompt_logprobs" not in reply
+    for choice, output in zip(reply["choices"], expected.outputs, strict=True):
+        own = [chunk for chunk in chunks if chunk["index"] == output.index and "logits" in chunk]
+        assert [row for chunk in own for row in chunk["hidden_states"]] == choice["hidden_states"]
+        assert choice["hidden_states"] == output.hidden_states.tolist()
+        np.testing.assert_array_equal(as_array(choice["logits"]), output.logits, strict=True)
+        np.testing.assert_array_equal(np.concatenate([as_array(chunk["logits"]) for chunk in own]), output.logits)
+        for part in (choice, own[0]):
+            assert part["prompt_hidden_states"] == expected.prompt_hidden_states.tolist()
+            np.testing.assert_array_equal(as_array(part["prompt_logits"]), expected.prompt_logits, strict=True)
+    sglangs = body | {"n": 1, "return_hidden_states": True}
+    last = expected.hidden_states[-1].tolist()
+    assert client.post(path, json=sglangs).json()["choices"][0]["hidden_states"] == last
+    final = events_of(client, path, sglangs)[-1]["choices"][0]
+    assert (final["delta"] if is_chat else final)["hidden_states"] == last
+
+
+def test_rows_count_against_the_limit_on_logprobs(served, monkeypatch):
+    engine, client = served
+    vocab_size = engine.client.model_config.vocab_size
+    monkeypatch.setattr("continuo.entrypoints.protocols.reply.MAX_WHOLE_LOGPROBS", 6 * vocab_size)
+    fits = OURS | {"prompt": [5, 6, 7], "return_logits": True}
+    assert client.post("/v1/completions", json=fits).status_code == 200
+    assert client.post("/v1/completions", json=fits | {"max_tokens": 50, "return_logits": "last"}).status_code == 200
+    assert "logprobs; stream it" in client.post("/v1/completions", json=fits | {"logprobs": 1}).text
+    assert len(events_of(client, "/v1/completions", fits | {"max_tokens": 7})) == 7
+    session = client.post("/open_session", json={}).json()
+    turn = {"input_ids": [5], "session_params": {"id": session}, "return_logits": True}
+    for path, body, advice in [
+        ("/v1/completions", fits | {"max_tokens": 7}, "lower max_tokens"),
+        ("/v1/completions", fits | {"n": 2}, "lower max_tokens"),
+        ("/v1/completions", fits | {"return_hidden_states": "last"}, "return_hidden_states and return_logits"),
+        ("/v1/completions", fits | {"prompt": [5] * 8, "return_logits": "all", "stream": True}, "shorter prompts"),
+        ("/generate", turn | {"stream": True}, "lower max_tokens"),
+    ]:
+        reply = client.post(path, json=body)
+        assert reply.status_code == 400
+        assert advice in reply.json()["error"]["message"]
+    assert generate(client, **turn)["meta_info"]["prompt_tokens"] == 1  # the refused turn was never submitted
+
+
+def test_a_stream_of_logits_runs_less_far_ahead_of_its_client(served, monkeypatch):
+    engine, client = served
+    bounds = []
+    limit = 10 * engine.client.model_config.vocab_size
+    monkeypatch.setattr("continuo.entrypoints.protocols.engine_backend.MAX_WHOLE_LOGPROBS", limit)
+    monkeypatch.setattr(RequestHandle, "bound_unread", lambda _, most: bounds.append(most))
+    for asks in (True, False):
+        events_of(client, "/v1/completions", OURS | {"prompt": [5], "return_logits": asks})
+    assert bounds[0] == 11
+    assert bounds[1] > 2000
+
+
+@pytest.mark.parametrize("name", ["return_logits", "return_hidden_states"])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/responses", {"input": "a"}), ("/v1/messages", {"messages": [{"role": "user", "content": "a"}]})],
+)
+def test_a_reply_with_no_place_for_rows_refuses_them(served, path, body, name):
+    reply = served[1].post(path, json=body | {"max_tokens": 1, name: True})
+    assert reply.status_code == 400
+    assert name in reply.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -92,7 +192,9 @@ def test_generate_has_sglangs_shape(served, oracle):
         ({"text": ["a", "b"], "rid": ["one"]}, "rid has 1 entries"),
         ({"text": "a", "sampling_params": {"top_p": 7}}, "top_p"),
         ({"text": "a", "session_params": {"id": "s", "offset": 3}}, "session_params.offset is not supported"),
-        ({"text": "a", "return_hidden_states": True}, "not supported"),
+        ({"text": "a", "return_entropy": True}, "not supported"),
+        ({"text": "a", "return_hidden_states": "first"}, '"output" or "last", not'),
+        ({"text": ["a", "b"], "return_hidden_states": [True]}, "return_hidden_states has 1 entries"),
     ],
 )
 def test_a_bad_generate_is_explained(served, body, message):

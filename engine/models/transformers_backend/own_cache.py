@@ -18,6 +18,7 @@ from torch import Tensor
 from continuo.configs.model import ModelConfig
 from continuo.engine.models.caches import CacheSpec
 from continuo.engine.models.model import ModelState, OwnCacheSize
+from continuo.engine.models.transformers_backend.hidden_states import keeping_hidden_states
 from continuo.engine.models.transformers_backend.packing import AdapterChoices, PackedModel
 from continuo.engine.models.transformers_backend.trial import (
     MAX_ERROR,
@@ -74,7 +75,8 @@ class OwnCacheTransformersModel:
             if wanted:
                 token_ids = batch.token_ids[row, : positions[end - 1] + 1].to(torch.long, copy=True)
                 adapter = None if state.adapters is None else state.adapters[row]
-                outputs.append(self._run(row, token_ids, cached if end - first == 1 else None, adapter, wanted))
+                with keeping_hidden_states(self._packed.model, state, wanted):
+                    outputs.append(self._run(row, token_ids, cached if end - first == 1 else None, adapter, wanted))
         if not outputs:
             return torch.empty(0, self._width, dtype=self.ops.dtype, device=self.ops.device)
         return torch.cat(outputs).to(self.ops.dtype)

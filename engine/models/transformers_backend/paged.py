@@ -18,6 +18,7 @@ from continuo.configs.model import ModelConfig
 from continuo.engine.models.caches import Cache, CacheSpec, KVSpec, allocate_caches
 from continuo.engine.models.families.specs import FULL, MAX_HEAD_DIM, SLIDING
 from continuo.engine.models.model import ModelState
+from continuo.engine.models.transformers_backend.hidden_states import keeping_hidden_states
 from continuo.engine.models.transformers_backend.packing import AdapterChoices, PackedModel
 from continuo.engine.models.transformers_backend.trial import MAX_ERROR, relative_error, trial_batch
 from continuo.kernels.ops import AttentionExtras, Batch, KVCache, Ops
@@ -63,7 +64,8 @@ class PagedTransformersModel:
             self._packed.adapters = AdapterChoices(batch, adapters, self.ops.select_sampled(adapters, batch))
         self._pass = batch, iter(state.caches)
         try:
-            return self._outputs(**inputs)
+            with keeping_hidden_states(self._packed.model, state, batch.sample_indices):
+                return self._outputs(**inputs)
         finally:
             self._pass = None
             self._packed.adapters = None

@@ -184,4 +184,5 @@ def draft_pool_sizes(config: ModelConfig, num_blocks: int, max_sequences: int) -
 
 
 def _admission(sequence: Sequence) -> Admission:
-    return sequence.admission(msgspec.structs.replace(sequence.sampling, logprobs=None, prompt_logprobs=None))
+    sampling = msgspec.structs.replace(sequence.sampling, logprobs=None, prompt_logprobs=None, raw_outputs={})
+    return sequence.admission(sampling)

@@ -16,10 +16,8 @@ from continuo.configs.model import ModelConfig
 from continuo.engine.models.model import ModelState, SideOutput
 from continuo.engine.worker.platforms.capacity import Capacity
 from continuo.engine.worker.runner.host_device_copy import start_download
-from continuo.managers.messages import TokenLogprobs
+from continuo.managers.messages import NO_LOGPROBS
 from continuo.managers.scheduler.step import Ints, Step, StepResult
-
-_NO_LOGPROBS = TokenLogprobs(0.0, 0, [], [])
 
 
 def new_route_table(config: ModelConfig, num_blocks: int) -> NDArray[np.uint16]:
@@ -58,7 +56,7 @@ class RoutedExpertsRecorder:
             result = wait_for_result()
             self._table[written_slots] = wait_for_experts()
             for index, slots in slots_by_token.items():
-                logprobs = result.logprobs.get(index, _NO_LOGPROBS)
+                logprobs = result.logprobs.get(index, NO_LOGPROBS)
                 result.logprobs[index] = replace(logprobs, experts=self._table[slots].tobytes())
             for index, slots in slots_by_score.items():
                 if score := result.scores[index]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from continuo.configs.layers import StateSpec
@@ -21,10 +22,11 @@ from continuo.engine.worker.runner.model_inputs import (
     PoolerInput,
     SegmentInput,
 )
+from continuo.engine.worker.runner.raw_outputs import RawOutputReader
 from continuo.engine.worker.runner.routed_experts import RoutedExpertsRecorder
 from continuo.engine.worker.runner.sampler import Sampler
 from continuo.kernels.ops import SCRATCH_BLOCKS, Batch, KVCache
-from continuo.managers.messages import Image
+from continuo.managers.messages import Image, RawName
 from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 
 
@@ -49,7 +51,10 @@ class ModelRunner:
         rotations = {rope: rotation_for(rope, capacity.max_model_len, device) for rope in config.ropes}
         state = ModelState(pool.caches, rotations)
 
-        self._model_inputs: list[ModelInput] = []
+        self._state = state
+        self._raw_outputs = RawOutputReader(capacity.num_rows, config.logit_scale)
+        self._raw_sources: dict[RawName, Tensor] = {}  # of the last pass, if any row is wanted
+        self._model_inputs: list[ModelInput] = [self._raw_outputs]
         self._routes: RoutedExpertsRecorder | None = None
         self._pooler: PoolerInput | None = None
         if pool.routes is not None:
@@ -70,7 +75,9 @@ class ModelRunner:
         def forward(batch: Batch) -> Tensor:
             return model.forward(batch, state)
 
+        self._eager_forward = forward
         self._forward: Callable[[Batch], Tensor] = forward
+        self._replayed_hidden_states: Tensor | None = None
         if record and model.is_recordable:
             self._record(pool)
 
@@ -80,6 +87,9 @@ class ModelRunner:
         for model_input in self._model_inputs:
             model_input.load(step)
         batch = self._inputs.load(step)
+        if "hidden_states" in self._raw_outputs.wanted:
+            logits, self._raw_sources["hidden_states"] = self._forward_with_hidden_states(batch)
+            return batch, logits
         return batch, self._forward(batch)
 
     def sample(
@@ -91,14 +101,29 @@ class ModelRunner:
             return lambda: StepResult(np.empty(0, np.int32), vectors=wait_for_vectors())
         samples = self._ops.sample(logits, self._sampler.tables_with(masks), batch)
         wait_for_result = self._sampler.start_reading(samples, step)
+        if self._raw_outputs.wanted:
+            sources, self._raw_sources = self._raw_sources, {}
+            wait_for_result = self._raw_outputs.start_reading(step, sources | {"logits": logits}, wait_for_result)
         if self._routes:
             return self._routes.start_reading(step, wait_for_result)
         return wait_for_result
+
+    def _forward_with_hidden_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self._replayed_hidden_states is not None:
+            return self._forward(batch), self._replayed_hidden_states
+        parts = self._state.hidden_states = []
+        logits = self._eager_forward(batch)
+        self._state.hidden_states = None
+        return logits, torch.cat(parts)
 
     def _record(self, pool: KVPool) -> None:
         """Replaces the forward pass by a recording. That writes to the first blocks, which may hold cached values."""
         scratch = [cache.data[:SCRATCH_BLOCKS] for cache in pool.caches if isinstance(cache, KVCache)]
         saved = [blocks.clone() for blocks in scratch]
+        self._state.hidden_states = [] if self._ops.replays_in_place else None
         self._forward = self._ops.record(self._forward, self._inputs.largest_batch)
+        if self._state.hidden_states:  # holding the buffer is all that it takes, so a replay does no more work
+            (self._replayed_hidden_states,) = self._state.hidden_states
+        self._state.hidden_states = None
         for blocks, values in zip(scratch, saved, strict=True):
             blocks.copy_(values)
