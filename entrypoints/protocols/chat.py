@@ -90,17 +90,17 @@ class Chat(ChoicesTranslation):
 
     def opening(self) -> list[Json]:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        first, *others = [self._chunk({"index": index, **role}) for index in self._unstarted]
-        return (
-            [first | {"prompt_token_ids": self._prompt_token_ids}, *others] if self._returns_ids else [first, *others]
-        )
+        chunks = [self._chunk({"index": index, **role}) for index in self._unstarted]
+        if self._returns_ids:
+            chunks[0]["prompt_token_ids"] = self._prompt_token_ids
+        return chunks
 
     def events(self, deltas: list[Delta]) -> list[Json]:
         return super().events(list(map(self._lark_call.as_call, deltas)) if self._lark_call else deltas)
 
     def whole(self) -> Json:
+        prompt_logprobs = self._totals.results[0].prompt_logprobs if self._choices_have_prompt_logprobs else None
         self._choices_have_prompt_logprobs = False  # vLLM has them once, beside the choices
-        prompt_logprobs = self._totals.results[0].prompt_logprobs
         return super().whole() | {"prompt_logprobs": prompt_logprobs, "prompt_token_ids": self._prompt_token_ids}
 
     @property
