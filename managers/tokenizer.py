@@ -14,7 +14,6 @@ from continuo.configs.limits import MAX_COUNTED_TOKENS
 from continuo.configs.model import ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.managers.chat.conversation import Conversation
-from continuo.managers.chat.fields import IMAGE_REFUSED
 from continuo.managers.chat.options import PromptOptions, Timestamp
 from continuo.managers.chat.prompter import ChatPrompt
 from continuo.managers.chat.request_grammar import RequestGrammars
@@ -228,12 +227,9 @@ class TokenizerManager:
         """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
         if not self._images:
-            try:
-                return prompter.prompt(conversation), []
-            except InvalidRequestError as error:
-                if self._why_no_images and error.code == IMAGE_REFUSED:
-                    raise self._image_refusal("messages") from None
-                raise
+            if self._why_no_images and take_images(_without_results(conversation.messages), self._marks.image)[1]:
+                raise self._image_refusal("messages")
+            return prompter.prompt(conversation), []
         messages, sources = take_images(conversation.messages, self._marks.image)
         chat = prompter.prompt(dataclasses.replace(conversation, messages=messages))
         if not sources:
@@ -257,6 +253,12 @@ def _is_chat(prompt: Any) -> bool:
     if isinstance(prompt, Turn):
         prompt = prompt.prompt
     return isinstance(prompt, Conversation)
+
+
+def _without_results(messages: Any) -> list[Any]:
+    """Leaves out tools' results, in which an image that the model cannot read becomes a note."""
+    listed = messages if isinstance(messages, list | tuple) else ()
+    return [message for message in listed if not (isinstance(message, Mapping) and message.get("role") == "tool")]
 
 
 def _after_history(history: History, ids: Any) -> Any:

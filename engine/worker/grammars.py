@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from continuo.configs.errors import BadInputError
-from continuo.configs.limits import MAX_SCHEMA_PROPERTIES
+from continuo.configs.limits import MAX_OPTIONAL_PROPERTIES
 from continuo.configs.model import ModelDescription
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 128
 _MIN_MASKS_FOR_THREADS = 32  # fewer are done before a thread would wake
-_MAX_ITEMS_IN_ROW = 8 * MAX_SCHEMA_PROPERTIES  # each optional property takes about four
+_MAX_ITEMS_IN_ROW = 8 * MAX_OPTIONAL_PROPERTIES  # each optional property takes about four
 _MAX_ERROR_CHARS = 500
 
 

@@ -6,8 +6,6 @@ from typing import Any
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, refused
 
-IMAGE_REFUSED = "image_not_supported"  # an error's code
-
 _ONLY_TEXT = refused("this model takes only text")
 _NO_AUDIO = refused("a chat model here takes no audio; /v1/audio/transcriptions makes text of it")
 _NO_VIDEO = refused("a chat model here takes no video")
@@ -15,7 +13,7 @@ _NO_FILES = refused("only a file of text in UTF-8 is read, from a data: URL in f
 _NO_EMBEDDINGS = refused("a prompt cannot hold embeddings")
 _CACHED_ANYWAY = no_effect("every prefix is cached")
 _ABOUT_THE_REPLY = no_effect("it describes an earlier reply, whose text is in the content")
-_NO_CUSTOM_TOOLS = refused("use a function that has one string parameter")
+_NO_CUSTOM_TOOLS = refused("use a function that has one string parameter")  # the server's routes do that themselves
 
 # The template gets every field of a message, as it does in transformers, and prints those that its model knows.
 MESSAGE_FATES: Fates = {
@@ -127,5 +125,4 @@ def check_part_type(kind: Any, where: str) -> None:
     """Refuses a type of content part that the model cannot read."""
     fate = PART_TYPE_FATES.get(kind, _ONLY_TEXT) if isinstance(kind, str) else _ONLY_TEXT
     if fate.kind == "refused":
-        code = IMAGE_REFUSED if kind in UNREADABLE_PARTS["An image"] else None
-        raise InvalidRequestError(f"{where} is of type {kind!r}, and {fate.reason}", "messages", code)
+        raise InvalidRequestError(f"{where} is of type {kind!r}, and {fate.reason}", "messages")

@@ -14,7 +14,7 @@ from continuo.managers.replies.schema_branches import SchemaBranches
 from continuo.managers.replies.text_schemas import TEXT_KEYWORDS, text_expression
 from continuo.managers.replies.writer import write_argument, write_literal
 from continuo.managers.structured.constraints import arguments_grammar, literal
-from continuo.managers.structured.schemas import ABOUT_TYPE, Schema, check_width
+from continuo.managers.structured.schemas import ABOUT_TYPE, FORMATS, Schema, check_width
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
@@ -157,6 +157,8 @@ class ArgumentGrammar:
 
     def _text(self, schema: Schema) -> str:
         self._skipped |= _keywords(schema) - TEXT_KEYWORDS
+        if "format" in schema and schema["format"] not in FORMATS:
+            self._skipped.add("format")
         return text_expression(schema) if _keywords(schema) != {"type"} else ANY_TEXT
 
     def _one_of(self, alternatives: list[str]) -> str:

@@ -45,6 +45,7 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tail: str = ""
     between: str | None = ""  # None if a reply has one call at most
     end: str = ""  # it may run on into the end of the turn, so a model can stop anywhere in it
+    is_slip: bool = False  # models write it by mistake, so it is read but never forced
 
 
 class Reasoning(msgspec.Struct, frozen=True, array_like=True):

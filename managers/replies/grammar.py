@@ -60,7 +60,7 @@ class _Builder:
             alternatives.append(f"{text_opening} {self._prose(text_end)}")
             if not text_opening:  # the prose has them, and may be empty
                 calls = tuple(call for call in calls if not is_distinctive(call.begin + call.head))
-        written = [f"{_GAP} {rules.text(_before_name(call))} {self._run(call)}" for call in calls]
+        written = [f"{_GAP} {rules.text(_before_name(call))} {self._run(call)}" for call in calls if not call.is_slip]
         reasoning = self._format.reasoning
         if written and text_opening and reasoning and self._expected.has_only_calls:  # some write an empty message
             written = [f"({text_opening} {rules.text(reasoning.closing)})? {rules.one_of(written)}"]
@@ -86,7 +86,7 @@ class _Builder:
             banned += [rf"\s*{beginning}(?s:.*)" for beginning in beginnings]
         prose = " & ".join([ANY_TEXT, *(f"~/{pattern}/" for pattern in dict.fromkeys(banned))])
         alternatives = [f"{rules.terminal(f'/(?s:.+)/ & {prose}')} {text_end}"]
-        for call in marked:
+        for call in (call for call in marked if not call.is_slip):
             lead = rules.through(rules.terminal(prose), _before_name(call).lstrip(SPACE))
             alternatives.append(f"{lead} {self._run(call)}")
         return rules.one_of(alternatives)

@@ -99,6 +99,7 @@ def _calls(*formats: CallFormat) -> ReplyFormat:
     return ReplyFormat(calls=formats)
 
 
+_LIST_IN_TAGS = replace(_listed("<tool_call>", "</tool_call>"), is_slip=True)
 _LLAMA = CallFormat(head='{"name": "{name}", "parameters": ', tail="}", between="; ")
 _MISTRAL = CallFormat(head="[TOOL_CALLS]{name}[ARGS]")
 _KIMI = CallFormat(
@@ -111,11 +112,13 @@ _MINIMAX_ARGUMENT = ArgumentForm('<parameter name="{key}">', "</parameter>\n")
 
 # Where several families begin with the same marker, the earlier is chosen for a template that only mentions it.
 FAMILIES = {
-    "granite": _calls(_listed("<|tool_call|>"), _listed("<tool_call>", "</tool_call>")),
-    "hermes": _calls(_each_in("<tool_call>", "</tool_call>"), _listed("<tool_call>", "</tool_call>")),
+    "granite": _calls(_listed("<|tool_call|>"), _LIST_IN_TAGS),
+    "hermes": _calls(_each_in("<tool_call>", "</tool_call>"), _LIST_IN_TAGS),
     "mistral": _calls(_listed("[TOOL_CALLS]"), _MISTRAL, CallFormat(head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]")),
     "llama3_json": _calls(_LLAMA, replace(_LLAMA, begin="<|python_tag|>")),
-    "qwen3_coder": _calls(_xml("<tool_call>\n", "\n</tool_call>", "\n"), _xml("", "\n</tool_call>", "\n")),
+    "qwen3_coder": _calls(
+        _xml("<tool_call>\n", "\n</tool_call>", "\n"), replace(_xml("", "\n</tool_call>", "\n"), is_slip=True)
+    ),
     "seed_oss": _calls(_xml("<seed:tool_call>\n", "\n</seed:tool_call>", "")),
     "glm45": _calls(_glm("\n")),
     "glm47": _calls(_glm("")),
@@ -137,7 +140,7 @@ FAMILIES = {
     "internlm": _calls(
         CallFormat(head='<|action_start|><|plugin|>\n{"name": "{name}", "parameters": ', tail="}<|action_end|>")
     ),
-    "xlam": _calls(_listed(""), _listed("```json\n", "\n```"), _listed("<tool_call>", "</tool_call>")),
+    "xlam": _calls(_listed(""), _listed("```json\n", "\n```"), _LIST_IN_TAGS),
     "openai": _harmony(),
 }
 FAMILY_ALIASES = {

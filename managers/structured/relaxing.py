@@ -8,6 +8,7 @@ from continuo.managers.needs import Steps
 from continuo.managers.structured.schemas import (
     BRANCHES,
     BY_NAME,
+    FORMATS,
     NESTED,
     TYPE_ALIASES,
     Schema,
@@ -67,6 +68,8 @@ def _known_faults(part: Schema) -> list[str]:
     faults = [*_NEVER_ENFORCED]
     if _LOOKS_AROUND_OR_BACK.search(str(part.get("pattern", ""))):
         faults.append("pattern")
+    if part.get("format") not in FORMATS and part.get("type") not in ("integer", "number"):
+        faults.append("format")
     faults += [keyword for keyword in ("const", "enum") if has_inexact_constant({keyword: part.get(keyword)})]
     return [keyword for keyword in faults if keyword in part]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from continuo.configs.limits import MAX_SCHEMA_PROPERTIES
+from continuo.configs.limits import MAX_OPTIONAL_PROPERTIES
 
 Schema = dict[str, Any]
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -27,6 +27,10 @@ CONSTRAINING = frozenset(
     {*ABOUT_TYPE, *BRANCHES, "type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "not", "if"}
 )
 FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+_OTHER_FORMATS = (  # JSON Schema defines these too, and no grammar here enforces them
+    *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+)
 TYPE_ALIASES = {  # Python's names, which hand-written tools often have
     "str": "string",
     "int": "integer",
@@ -98,18 +102,21 @@ def make_exact(schema: Schema) -> None:
 
 
 def check_width(schema: Schema) -> None:
-    """Refuses an object with so many properties that its grammar would compile, and then fail in mid-generation."""
+    """Refuses an object with so many optional properties that its grammar could fail in mid-generation."""
     for part in subschemas(schema):
-        properties = part.get("properties")
-        if isinstance(properties, dict) and len(properties) > MAX_SCHEMA_PROPERTIES:
-            raise ValueError(f"an object has {len(properties)} properties, and the limit is {MAX_SCHEMA_PROPERTIES}")
+        if not isinstance(part.get("properties"), dict):
+            continue
+        required = part.get("required")
+        count = len(part["properties"]) - (len(required) if isinstance(required, list) else 0)
+        if count > MAX_OPTIONAL_PROPERTIES:
+            raise ValueError(f"an object has {count} optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}")
 
 
 def drop_idle_keywords(schema: Schema) -> None:
     """Drops keywords that llguidance refuses, where they constrain nothing."""
     for part in subschemas(schema):
         idle = [keyword for keyword, values in _IDLE_VALUES.items() if _is_one_of(part.get(keyword), values)]
-        if "format" in part and part["format"] not in FORMATS:  # to JSON Schema, a format is only an annotation
+        if part.get("format") not in (*FORMATS, *_OTHER_FORMATS):  # JSON Schema gives it no meaning
             idle.append("format")
         if "if" not in part or not part.keys() & {"then", "else"}:
             idle += ["if", "then", "else"]

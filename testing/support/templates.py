@@ -9,6 +9,7 @@ _HEAD = "{{ bos_token }}{% if tools %}[tools] {{ tools | tojson }}{{ eos_token }
 _TURN = "[{{ m.role }}] {{ m.content }}"
 _TAIL = "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
 _CALL = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+_LLAMA_CALL = _CALL.replace('"arguments"', '"parameters"')
 _EACH = "{% for c in m.tool_calls or [] %}"
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('ids have 9 characters') }}{% endif %}"
 _ONE = "{% if not loop.first %}{{ raise_exception('one call a turn, ipython') }}{% endif %}"
@@ -23,7 +24,7 @@ FAMILIES = {
         [],
         ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     ),
-    "llama3_json": (f"{_HEAD}{_TURN}{_EACH}{_ONE}{_CALL}{{% endfor %}}{_TAIL}", ["<|python_tag|>"], []),
+    "llama3_json": (f"{_HEAD}{_TURN}{_EACH}{_ONE}{_LLAMA_CALL}{{% endfor %}}{_TAIL}", ["<|python_tag|>"], []),
     "mistral": (f"{_HEAD}{_TURN}{_EACH}{_NINE}[TOOL_CALLS]{_CALL}{{% endfor %}}{_TAIL}", ["[TOOL_CALLS]"], []),
     "mistral_args": (
         f"{_HEAD}{_TURN}{_EACH}{_NINE}[TOOL_CALLS]{{{{ c.function.name }}}}[ARGS]{{% endfor %}}{_TAIL}",

@@ -140,7 +140,7 @@ def test_a_later_turn_cannot_bring_a_tool_that_the_model_would_never_see(engine)
 
 def test_a_later_turn_can_bring_a_tool_where_the_template_lists_them_last(tiny):
     template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{{ tools | tojson }}"
-    with inline(tiny, chat_template=template) as engine, engine.session() as session:
+    with inline(tiny, chat_template=template, tool_call_parser="hermes") as engine, engine.session() as session:
         session.generate([{"role": "user", "content": "a"}], {"max_tokens": 1})
         result = session.generate([{"role": "user", "content": "b"}], {"max_tokens": 1}, tools=TOOLS[1:])
         assert "get_time" in engine.detokenize(result.prompt_token_ids)

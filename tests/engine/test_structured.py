@@ -111,9 +111,10 @@ def test_a_grammar_that_would_crash_or_stall_the_compiler_is_refused(engine, mon
     deep = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}}
     with pytest.raises(ValueError, match="too deep"):
         engine.generate("the", {"guided_json": deep})
+    wide = {"properties": {str(i): {} for i in range(3000)}}
     monkeypatch.setattr("continuo.engine.orchestrator.grammar_check.MAX_GRAMMAR_SECONDS", 0.01)
     with pytest.raises(ValueError, match=r"more than 0\.01 s"):
-        engine.generate("the", {"guided_json": {"properties": {str(i): {} for i in range(3000)}}})
+        engine.generate("the", {"guided_json": wide | {"required": list(wide["properties"])}})
     monkeypatch.undo()
     assert engine.generate("the", {"regex": "still here"})[0].text == "still here"
 
@@ -150,9 +151,9 @@ def test_a_model_with_no_eos_takes_no_grammar(tiny_copy):
 
 
 def test_a_grammar_that_fails_midway_fails_its_request_alone(engine):
-    branches = range(2100)  # more than the parser lets a row have
+    branches = range(8300)  # more than the parser lets a row have
     grammar = f"start: /[ab]/ /[cd]/ ({' | '.join(f'r{i}' for i in branches)})\n"
-    grammar += "".join(f'r{i}: "c" "{i}"\n' for i in branches)
+    grammar += "".join(f'r{i}:"c""{i}"\n' for i in branches)
     with pytest.raises(EngineError, match="prompt 0: the grammar could not be followed") as failure:
         engine.generate(["the"] * 2, [{"guided_grammar": grammar}, {"regex": "ok"}])
     assert failure.value.results[1].text == "ok"

@@ -103,6 +103,8 @@ def answer(http, path, **fields):
     parts = {name: value for name, value in whole.items() if name in kept} if type(whole) is dict else {"n": len(whole)}
     if path == RESPONSES:
         del parts["text"]
+    if path == MESSAGES:
+        parts["usage"]["input_tokens"] += parts["usage"].pop("cache_read_input_tokens")
     varying = {"id", "call_id", "prompt_tokens_details", "input_tokens_details"}
     return json.loads(json.dumps(parts), object_hook=lambda found: {k: found[k] for k in found.keys() - varying})
 
@@ -192,6 +194,8 @@ HONOURED = {
         "reasoning_effort": ({}, "low"),
         "verbosity": ({}, "low"),
         "response_format": ({}, SCHEMA),
+        "functions": ({}, [FUNCTION]),
+        "function_call": ({"functions": [FUNCTION]}, "none"),
     },
     COMPLETIONS: SAMPLING | {"prompt": ({}, "a"), "echo": ({}, True), "logprobs": ({}, 0)},
     RESPONSES: {name: SAMPLING[name] for name in ("temperature", "top_p", "stream")}
@@ -219,8 +223,8 @@ HONOURED = {
         "context_management": ({"messages": ASK + THOUGHTS}, {"edits": [{"type": "clear_thinking_20251015"}]}),
     },
 }
-# These choose the model, or act on the store of responses, which test_responses.py covers.
-NOT_IN_THE_ANSWER = {"model", "store", "previous_response_id", "metadata", "prompt_cache_options"}
+# These choose the model, or act on stored responses or on a prompt that is too long. Other tests cover them.
+NOT_IN_THE_ANSWER = {"truncation", "model", "store", "previous_response_id", "metadata", "prompt_cache_options"}
 
 
 @pytest.mark.parametrize("path", HONOURED)
@@ -259,6 +263,7 @@ EXTRA = SAMPLING | {
     "regex": ({}, "x"),
     "ebnf": ({}, 'root ::= "x"'),
     "chat_template_kwargs": ({}, {"verbosity": "low"}),
+    "documents": ({}, [{"text": "A"}]),
     "thinking": ({}, {"type": "enabled", "effort": "low"}),
     "thinking_token_budget": (THINKING, 2),
     "include_reasoning": (THINKING, False),

@@ -21,6 +21,10 @@ def messages(agent):
         yield client.messages
 
 
+def prompt_tokens(usage):
+    return usage.input_tokens + usage.cache_read_input_tokens
+
+
 def both_ways(messages, /, **options):
     """Returns the whole reply, once it has been checked against the streamed one."""
     options = PLAIN | SEEDED | options
@@ -29,7 +33,12 @@ def both_ways(messages, /, **options):
         EVENT.validate_python(event.model_dump())
     with messages.stream(**options) as stream:
         streamed = stream.get_final_message()
-    ids = {"id": True, "content": {"__all__": {"id", "parsed_output"}}}
+    assert prompt_tokens(streamed.usage) == prompt_tokens(whole.usage)
+    ids = {
+        "id": True,
+        "usage": {"input_tokens", "cache_read_input_tokens"},
+        "content": {"__all__": {"id", "parsed_output"}},
+    }
     assert streamed.model_dump(exclude=ids, exclude_none=True) == whole.model_dump(exclude=ids, exclude_none=True)
     return whole
 
@@ -39,7 +48,7 @@ def test_text_stop_sequences_and_counting(messages):
     reply = both_ways(messages, max_tokens=30, **prompt)
     assert reply.stop_reason == "max_tokens"
     assert reply.usage.output_tokens == 30
-    assert messages.count_tokens(**prompt, **PLAIN).input_tokens == reply.usage.input_tokens
+    assert messages.count_tokens(**prompt, **PLAIN).input_tokens == prompt_tokens(reply.usage)
     text = reply.content[0].text
     stop = next(char for char in text[8:] if char.isalpha())
     stopped = both_ways(messages, max_tokens=30, stop_sequences=[stop], **prompt)
@@ -85,7 +94,7 @@ def test_thinking_and_structured_output(messages, agent):
     assert both_ways(messages, **options).content[0].thinking
 
 
-def test_what_claude_code_sends(agent_server, agent):
+def test_what_claude_code_sends(agent):
     def send(stamp):
         system = [
             {"type": "text", "text": f"x-anthropic-billing-header: cch={stamp};"},
@@ -96,10 +105,8 @@ def test_what_claude_code_sends(agent_server, agent):
         body = {"system": system, "messages": turns, "tools": tools, "max_tokens": 32000, "stop_sequences": ["e"]}
         return agent.post("/v1/messages?beta=true", json=body | {"metadata": {"user_id": "u"}, "seed": 1}).json()
 
-    first = send(1)
-    hits = agent_server[0].metrics()["prefix_cache_hits_total"]
-    assert send(22222)["usage"] == first["usage"]
-    assert agent_server[0].metrics()["prefix_cache_hits_total"] - hits >= first["usage"]["input_tokens"] - 16
+    assert send(1)["usage"]["input_tokens"] > 100
+    assert send(22222)["usage"]["input_tokens"] <= 16  # the rest was cached
 
 
 def test_a_final_assistant_turn_is_continued(messages, agent):

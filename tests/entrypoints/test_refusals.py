@@ -23,6 +23,7 @@ CASES = [
     (errors.BodyTimeoutError("why"), 408, "INTERNAL"),
     (errors.ConflictError("why"), 409, "INTERNAL"),
     (errors.TooLargeError("why"), 413, "RESOURCE_EXHAUSTED"),
+    (errors.UnsupportedEncodingError("why"), 415, "INTERNAL"),
     (errors.QueueFullError("why"), 429, "RESOURCE_EXHAUSTED"),
     (errors.ShuttingDownError("why"), 503, "UNAVAILABLE"),
     (errors.UnavailableError("why"), 503, "UNAVAILABLE"),

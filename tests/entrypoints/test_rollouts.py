@@ -119,7 +119,7 @@ def test_choices_have_logits_and_hidden_states(served, oracle, path):
     (expected,) = oracle.chat(messages, params) if is_chat else oracle.generate([5, 6, 7], params)
     reply = client.post(path, json=body | ALL_ROWS).json()
     chunks = [event["choices"][0] for event in events_of(client, path, body | ALL_ROWS)]
-    assert "prompt_logprobs" not in reply
+    assert reply.get("prompt_logprobs") is None
     for choice, output in zip(reply["choices"], expected.outputs, strict=True):
         own = [chunk for chunk in chunks if chunk["index"] == output.index and "logits" in chunk]
         assert [row for chunk in own for row in chunk["hidden_states"]] == choice["hidden_states"]

@@ -48,7 +48,10 @@ def unlisted(forms, fates, leaves=()):
 def front():
     tokenizer = byte_level_tokenizer()
     sizes = {"serialized": tokenizer.to_str(), "size": tokenizer.get_vocab_size()}
-    return Front(TokenizerSpec(**sizes, chat_template=PRINTS_ALL, special_tokens={"eos_token": "</s>"}))
+    return Front(
+        TokenizerSpec(**sizes, chat_template=PRINTS_ALL, special_tokens={"eos_token": "</s>"}),
+        tool_call_parser="hermes",
+    )
 
 
 def outcome(front, messages=None, params=None, **options):

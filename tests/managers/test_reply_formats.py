@@ -224,6 +224,12 @@ def test_a_schema_of_500_optional_strings(style):
         assert allows_each_token(front, request, json.dumps(arguments))
 
 
+def test_a_schema_that_would_fail_in_mid_generation_is_refused():
+    wide = {"properties": {f"field_{index}": TEXT for index in range(1025)}}
+    with pytest.raises(InvalidRequestError, match="1025 optional properties, and the limit is 1024"):
+        front_of(STYLES["xml"]).request("?", guided_json=wide)
+
+
 def allows_each_token(front, request, text):
     """Computes a mask before each token, as a worker does, since some limits are met only then."""
     matcher = front.compiler.new_matcher(request.sampling.grammar)

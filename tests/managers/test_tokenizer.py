@@ -100,15 +100,17 @@ def test_developer_becomes_system_unless_the_template_knows_it(tiny, front):
 @pytest.mark.parametrize(
     ("guard", "expected"),
     [
-        ("{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}", "[system] a\n\ne"),
-        ("{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}", "[system] a\n\ne"),
-        ("{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}", "[user] a\n\ne\n\nHi there"),
-        ("{% if m.role == 'system' %}{% continue %}{% endif %}", "[user] a\n\ne\n\nHi there"),
+        ("{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}", "[system] a"),
+        ("{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}", "[system] a"),
+        ("{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}", "[user] a\n\nHi there\n\ne"),
+        ("{% if m.role == 'system' %}{% continue %}{% endif %}", "[user] a\n\nHi there\n\ne"),
     ],
 )
 def test_system_turns_move_to_where_the_template_takes_them(tiny, guard, expected):
     messages = [{"role": "system", "content": "a"}, USER, {"role": "developer", "content": "e"}]
-    assert Front(tiny, TURNS.replace("[", guard + "[")).chat_text(messages).startswith(expected)
+    text = Front(tiny, TURNS.replace("[", guard + "[")).chat_text(messages)
+    assert text.startswith(expected)
+    assert "e" in text.partition("Hi there")[2]  # a later one stays in its place, or the cached prefix would change
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,11 @@ OPTIONS = {
     "add_prefix_space": True,
     "legacy": False,
     "fix_mistral_regex": True,
-    "chat_template": {"default": NAMING, "tool_use": "{{ tools[0].function.name }}" + TEMPLATE, "rag": "no"},
+    "chat_template": {
+        "default": NAMING,
+        "tool_use": "{{ tools[0].function.name }} in <tool_call>" + TEMPLATE,
+        "rag": "no",
+    },
     "chat_control_tokens": ["<tool>"],
     "sanitize_control_tokens": True,
     "response_template": {"fields": {}},

@@ -49,7 +49,7 @@ def assert_answered(engine, result):
         assert output.finish_reason in ("stop", "length")
         assert len(result.prompt_token_ids) + len(output.token_ids) <= LIMIT
         assert all(0 <= token_id < VOCAB_SIZE for token_id in output.token_ids)
-    msgspec.json.encode(result.outputs)
+    msgspec.json.encode(result.outputs, enc_hook=lambda array: array.tolist())
     assert_drained(engine)
 
 
