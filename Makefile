@@ -25,6 +25,7 @@ lint: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[slow-tests]'
+	npm install --silent --ignore-scripts --no-audit --no-fund --prefix .venv/agents @openai/codex opencode-ai
 	$(BIN)/pytest -m slow
 
 # These two need no set-up. gpu-check runs from the checkout, on whichever Python has torch.
