@@ -5,6 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from continuo.configs.server_settings import ServerSettings
+from continuo.configs.setting_info import one_or_several
 
 # Without one of these a protection is off. So a blank one, most likely a secret that failed to load, is an error.
 PROTECTIONS = ("api_key", "ssl_certfile", "ssl_keyfile")
@@ -19,7 +20,7 @@ def check_access(settings: ServerSettings) -> None:
     """Raises a `ValueError` for a mistake in these settings, before anything loads."""
     for name in (*PROTECTIONS, "host"):  # an empty host would be every address
         value = getattr(settings, name)
-        if value is not None and not value.strip():
+        if value == () or not all(text.strip() for text in one_or_several(value)):
             raise ValueError(f"--{name.replace('_', '-')} must be left out, or not empty")
     allowed_origins(settings)
     allowed_hosts(settings)
@@ -55,6 +56,12 @@ def api_key(given: str | None) -> str | None:
             )
         return key
     return None
+
+
+def api_keys(settings: ServerSettings) -> list[str]:
+    """Returns every key that opens the server. With none, it is open."""
+    keys = map(api_key, one_or_several(settings.api_key) or [None])
+    return [key for key in keys if key]
 
 
 def allowed_origins(settings: ServerSettings) -> list[str]:

@@ -58,6 +58,7 @@ class AdapterFiles(msgspec.Struct, frozen=True, kw_only=True):
     """A LoRA adapter in PEFT's format."""
 
     name: str
+    id: int = 0  # by which requests choose it. The engine gives it, and never gives it to another adapter
     folder: bytes
     alpha: float
     alpha_patterns: dict[str, float] = {}

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from continuo.configs.engine_settings import EngineSettings
+from continuo.configs.vision import MediaLimit
 
 Stage = Literal["worker", "encode", "prefill", "decode"]  # a plain worker runs every stage
 
@@ -24,6 +25,22 @@ def sequence_capacity(settings: EngineSettings) -> int:
 def adapter_paths(settings: EngineSettings) -> dict[str, str]:
     """Returns each LoRA adapter's path by its name, in the order that numbers the adapters."""
     return dict(settings.lora_modules)
+
+
+def adapter_ids(settings: EngineSettings) -> dict[str, int]:
+    """Returns the id of each adapter in --lora-modules, by its name."""
+    return {name: number for number, name in enumerate(adapter_paths(settings), start=1)}
+
+
+def max_images(settings: EngineSettings) -> int | None:
+    """Returns the most images that a prompt may have, if there is a limit."""
+    limit = settings.limit_mm_per_prompt.image if settings.limit_mm_per_prompt else None
+    return limit.count if isinstance(limit, MediaLimit) else limit
+
+
+def is_text_only(settings: EngineSettings) -> bool:
+    """Returns whether the settings rule images out, so that no vision tower is loaded."""
+    return settings.language_model_only or max_images(settings) == 0
 
 
 def media_domains(settings: EngineSettings) -> frozenset[str]:

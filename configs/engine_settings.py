@@ -1,12 +1,12 @@
 """The settings of one engine. Its workers get a copy, so no secret belongs here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from continuo.configs.setting_info import Count, Seconds, about
 from continuo.configs.speculation import SpeculativeConfig
-from continuo.configs.vision import ImageOptions
+from continuo.configs.vision import ImageOptions, MediaLimits
 
 Workers = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 
@@ -14,8 +14,19 @@ Workers = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[str, about("A Hugging Face Hub name or a folder.", "model_path")]
     revision: Annotated[str | None, about("The Hub branch, tag or commit.")] = None
+    download_dir: Annotated[str | None, about("Where Hub models are kept. Default: Hugging Face's cache.")] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, about("Keys that replace those of config.json, as JSON.", "json_model_override_args")
+    ] = None
+    tokenizer: Annotated[
+        str | None, about("A Hub name or a folder to take the tokenizer from. Default: MODEL.", "tokenizer_path")
+    ] = None
+    tokenizer_revision: Annotated[str | None, about("The tokenizer's Hub branch, tag or commit.")] = None
     trust_remote_code: Annotated[bool, about("Let the checkpoint's own Python code build its tokenizer.")] = False
     chat_template: Annotated[str | None, about("A Jinja chat template, or a file that holds one.")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, about("The template's variables, as JSON, where a request does not set them.")
+    ] = None
     allow_control_tokens: Annotated[
         bool, about("Let the text of user and tool messages spell control tokens, such as <|im_end|>.")
     ] = False
@@ -47,8 +58,15 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "transformers"], about("transformers runs its own code even for a family on the fast path.")
     ] = "auto"
     generation_config: Annotated[
-        Literal["auto", "vllm"], about("vllm takes only the EOS ids from the model's generation_config.json.")
+        str, about("vllm takes only the EOS ids from the model's generation_config.json; a folder holds another.")
     ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, about("Sampling defaults over the model's, as JSON.", "preferred_sampling_params")
+    ] = None
+    seed: Annotated[
+        Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        about("Seeds the seeds of requests that have none. Default: they are random.", "random_seed"),
+    ] = None
     lora_modules: Annotated[
         tuple[tuple[str, str], ...],  # names and paths, in the order that numbers the adapters
         about("LoRA adapters, each as NAME=PATH. A request chooses one by its model.", "lora_paths", several=True),
@@ -60,7 +78,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     mm_processor_kwargs: Annotated[
         ImageOptions | None, about('How images are scaled, as JSON, such as {"max_pixels": 1000000}.')
     ] = None
-    language_model_only: Annotated[bool, about("Load no vision tower, and refuse images.")] = False
+    language_model_only: Annotated[bool, about("Load no vision tower, and refuse images.", "disable_multimodal")] = (
+        False
+    )
+    limit_mm_per_prompt: Annotated[
+        MediaLimits | None,
+        about('The most images in a prompt, as JSON, such as {"image": 4}.', "limit_mm_data_per_request"),
+    ] = None
     speculative_config: Annotated[
         SpeculativeConfig | None,
         about('Draft tokens ahead, as JSON: {"method": "ngram"} or {"method": "draft_model", "model": NAME}.'),
@@ -79,7 +103,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         about("The most tokens in a step. Default: 256 on a CPU, 8192 on a GPU.", "chunked_prefill_size"),
     ] = None
     gpu_memory_utilization: Annotated[
-        float, msgspec.Meta(gt=0, le=1), about("The share of the GPU's memory to use.", "mem_fraction_static")
+        float,
+        msgspec.Meta(gt=0, le=1),
+        about("The share of the GPU's memory to use.", "mem_fraction_static", "device_memory_utilization"),
     ] = 0.9
     enforce_eager: Annotated[bool, about("Do not use CUDA graphs.", "disable_cuda_graph")] = False
     deterministic: Annotated[

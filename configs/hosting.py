@@ -25,12 +25,13 @@ class Hosting(NamedTuple):
     engine: EngineSettings  # from the flags and the top of the file; plugins take their timeouts from it
     entries: list[ModelEntry]  # each category's default is the first of that category
     shared: Mapping[str, Any]  # the settings that were given, which a listed engine's parameters override
+    ignored: tuple[str, ...] = ()  # as in `AllSettings`, for a model that the flags name
 
     @classmethod
     def of_one(cls, settings: AllSettings) -> "Hosting":
         """Returns a list of one model, the one that the settings name."""
         entry = ModelEntry(name=settings.model_name, category=AUTO_CATEGORY)
-        return cls(settings.server, settings.engine, [entry], {})
+        return cls(settings.server, settings.engine, [entry], {}, settings.ignored)
 
     @classmethod
     def of_entries(cls, entries: list[ModelEntry], shared: Mapping[str, Any]) -> "Hosting":
@@ -45,7 +46,7 @@ class Hosting(NamedTuple):
     def settings_for(self, entry: ModelEntry) -> AllSettings:
         """Returns one engine's settings. Raises a `ValueError` for a mistake in its entry."""
         if entry.category == AUTO_CATEGORY:
-            return AllSettings(self.engine, self.server)
+            return AllSettings(self.engine, self.server, self.ignored)
         if entry.workers > 1 or entry.stages:
             raise ValueError("an engine takes data-parallel-size and its like as parameters, not workers or stages")
         runner = "pooling" if entry.category == "embedding" else "generate"

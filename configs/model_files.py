@@ -1,11 +1,15 @@
 """Which files a worker loads, and how a weight update changes that."""
 
+from collections.abc import Collection, Sequence
+
 import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.model import ModelConfig
 from continuo.configs.pins import PinnedFolder
+
+PinnedAdapter = tuple[AdapterFiles, PinnedFolder]
 
 
 class ModelFiles(msgspec.Struct, frozen=True):
@@ -29,6 +33,19 @@ class ModelFiles(msgspec.Struct, frozen=True):
     def reads_folder(self) -> bool:
         """Whether a load opens the base checkpoint's weights."""
         return self.needs_folder and not self.is_dummy
+
+    @property
+    def adapter_numbers(self) -> dict[int, int]:
+        """Each named adapter's place in the loaded model, from 1, by its id."""
+        return {adapter.id: number for number, adapter in enumerate(self.adapters, 1) if not adapter.is_default}
+
+    def with_adapters(self, added: Sequence[PinnedAdapter], removed_ids: Collection[int]) -> "ModelFiles":
+        """Returns these files with other adapters. An added one replaces any that has its id."""
+        gone = {*removed_ids, *(adapter.id for adapter, _ in added)}
+        present = zip(self.adapters, self.pinned_adapters, strict=True)
+        pairs = [*(pair for pair in present if pair[0].id not in gone), *added]
+        adapters = tuple(adapter for adapter, _ in pairs)
+        return replace(self, adapters=adapters, pinned_adapters=tuple(pinned for _, pinned in pairs))
 
 
 class StagedFiles(msgspec.Struct, frozen=True):

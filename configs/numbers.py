@@ -1,6 +1,7 @@
 """Numbers as people type them."""
 
 import re
+from fractions import Fraction
 from typing import Any
 
 import msgspec
@@ -9,6 +10,17 @@ from continuo.configs.errors import BadInputError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,'\u2019\s]\d{3})+")
 _WITH_DECIMALS = re.compile(r"(\d+)[.,](\d{3})")
+_WITH_SUFFIX = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)([kmgKMG])")
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def without_suffix(text: str) -> str:
+    """Spells out a whole number such as 32k or 1.5M. As in vLLM, k is 1,000 and K is 1,024."""
+    parts = _WITH_SUFFIX.fullmatch(text)
+    if not parts:
+        return text
+    number = Fraction(parts[1]) * _MULTIPLES[parts[2]]
+    return str(number) if number.denominator == 1 else text
 
 
 def refuse_grouped_digits(name: str, value: Any, kind: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from continuo.configs.setting_info import Count, Seconds, about
+from continuo.configs.setting_info import Count, Seconds, about, one_or_several
 
 _PORTS = msgspec.Meta(ge=0, le=65535)
 
@@ -35,11 +35,21 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     video_store_bytes: Annotated[
         int, msgspec.Meta(ge=1, le=2**62), about("Memory for finished videos; the oldest go first.")
     ] = 1 << 30
-    served_model_name: Annotated[str | None, about("The model's name in the API. Default: MODEL.")] = None
-    api_key: Annotated[
-        str | None,
-        about("The key that every route but /health needs. Default: $CONTINUO_API_KEY or $VLLM_API_KEY."),
+    served_model_name: Annotated[
+        str | tuple[str, ...] | None,
+        about("The model's names in the API. Replies have the first. Default: MODEL.", several=True),
     ] = None
+    api_key: Annotated[
+        str | tuple[str, ...] | None,
+        about("Keys; all routes but /health need one. Default: $CONTINUO_API_KEY or $VLLM_API_KEY.", several=True),
+    ] = None
+    root_path: Annotated[
+        str,
+        msgspec.Meta(pattern=r"^(/[\w.~-]+)*/?\Z"),
+        about("A prefix, such as /llm, under which a proxy shows the routes.", "fastapi_root_path"),
+    ] = ""
+    enable_tokenizer_info_endpoint: Annotated[bool, about("Serve /tokenizer_info, with the chat template.")] = True
+    disable_fastapi_docs: Annotated[bool, about("Do not serve /openapi.json.")] = False
     ssl_certfile: Annotated[str | None, about("A PEM certificate chain, which turns TLS on.")] = None
     ssl_keyfile: Annotated[str | None, about("Its private key, if that is in another file.")] = None
     allowed_origins: Annotated[tuple[str, ...], about("Origins that browsers may call from, with commas, or *.")] = ()
@@ -49,9 +59,14 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         int,
         msgspec.Meta(ge=0, le=2**31 - 1),
-        about("Outputs that may wait beyond --max-num-seqs; more get a 429."),
+        about("Outputs that may wait beyond --max-num-seqs; more get a 429.", "max_num_queued_reqs"),
     ] = 4096
     max_body_bytes: Annotated[Count, about("The largest request body.")] = 32 << 20
     shutdown_timeout: Annotated[
         Seconds, about("Seconds that open requests get to finish, after SIGTERM or Ctrl-C.")
     ] = 25.0
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        """The values of --served-model-name."""
+        return tuple(name for name in one_or_several(self.served_model_name) if name)

@@ -14,6 +14,11 @@ def about(text: str, *aliases: str, negated: str | None = None, several: bool = 
     return msgspec.Meta(description=text, extra={"aliases": aliases, "negated": negated, "several": several})
 
 
+def one_or_several(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Returns the values of a setting that takes one text or several."""
+    return (value,) if isinstance(value, str) else value or ()
+
+
 class SettingInfo(msgspec.Struct, frozen=True):
     name: str
     type: Any
@@ -32,6 +37,12 @@ class SettingInfo(msgspec.Struct, frozen=True):
     @property
     def is_switch(self) -> bool:
         return bool in self.plain_types
+
+    @property
+    def is_object(self) -> bool:
+        """Whether its value is a JSON object."""
+        kinds = [get_origin(kind) or kind for kind in self.plain_types]
+        return any(isinstance(kind, type) and issubclass(kind, dict | msgspec.Struct) for kind in kinds)
 
     @property
     def is_list(self) -> bool:

@@ -13,11 +13,13 @@ from continuo.configs.config_file import open_config
 from continuo.configs.derived import stage_sizes
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import unknown_name
-from continuo.configs.numbers import refuse_grouped_digits
+from continuo.configs.json_values import json_object, with_dotted_keys
+from continuo.configs.numbers import refuse_grouped_digits, without_suffix
 from continuo.configs.parser_names import check_parser_names
+from continuo.configs.peers.flags import PEER_FLAGS, PeerFlag, check_peer_flag
+from continuo.configs.peers.translated import our_value, translate
 from continuo.configs.server_settings import ServerSettings
 from continuo.configs.setting_info import SettingInfo, describe_settings
-from continuo.configs.speculation import SpeculativeConfig
 
 SETTINGS = describe_settings(EngineSettings, server=False) | describe_settings(ServerSettings, server=True)
 _BY_ANY_NAME = {name: info for info in SETTINGS.values() for name in (info.name, *info.aliases, info.negated) if name}
@@ -26,11 +28,22 @@ _BY_ANY_NAME = {name: info for info in SETTINGS.values() for name in (info.name,
 class AllSettings(NamedTuple):
     engine: EngineSettings
     server: ServerSettings
+    ignored: tuple[str, ...] = ()  # other engines' flags that were given, and have no effect
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The model's names in the API."""
+        return self.server.served_names or (self.engine.model,)
 
     @property
     def model_name(self) -> str:
-        """The model's name in the API."""
-        return self.server.served_model_name or self.engine.model
+        """The name that replies have."""
+        return self.model_names[0]
+
+
+def setting_named(name: str) -> SettingInfo | None:
+    """Returns the setting that has this name or alias."""
+    return _BY_ANY_NAME.get(name)
 
 
 def load_settings(values: Mapping[str, Any]) -> EngineSettings:
@@ -41,11 +54,15 @@ def load_settings(values: Mapping[str, Any]) -> EngineSettings:
 def load_all_settings(values: Mapping[str, Any]) -> AllSettings:
     """Builds settings from keywords or flags. They override the file named by `config`, if there is one."""
     given = _merge_with_config(values)
+    peer_flags = {name: given.pop(name) for name in list(given) if name not in SETTINGS}
+    for name, value in translate(peer_flags):
+        _set_once(given, name, _convert(name, value, SETTINGS[name]))
     if not given.get("model"):
         raise ValueError("no model was given: name a Hugging Face Hub model or a folder")
     settings = AllSettings(
         EngineSettings(**{name: value for name, value in given.items() if not SETTINGS[name].server}),
         ServerSettings(**{name: value for name, value in given.items() if SETTINGS[name].server}),
+        tuple(name for name in peer_flags if PEER_FLAGS[name].fate.kind != "honoured"),
     )
     _check_engine(settings.engine)
     _check_adapter_names(settings)
@@ -69,15 +86,23 @@ def _merge_with_config(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the values converted to their types, under their fields' names. A None counts as not given."""
+    """Returns the values converted to their types, under their fields' names. A None counts as not given.
+
+    Other engines' flags are kept under their own names, unless they are refused.
+    """
     checked: dict[str, Any] = {}
-    for spelling, given in values.items():
-        name = str(spelling).replace("-", "_")
+    for spelling, given in _without_dots(values).items():
+        name = spelling.replace("-", "_")
         has_no_prefix = name.startswith("no_")
         name = name.removeprefix("no_")
         info = _BY_ANY_NAME.get(name)
+        peer_flag = None if info else PEER_FLAGS.get(name)
+        if peer_flag and (peer_flag.takes == "nothing" or not has_no_prefix):
+            if given is not None:
+                checked[name] = _peer_value(peer_flag, given, has_no_prefix)
+            continue
         if info is None or (has_no_prefix and not info.is_switch):
-            raise ValueError(_unknown_setting(str(spelling)))
+            raise ValueError(_unknown_setting(spelling))
         if given is None:
             continue
         value = _convert(spelling, given, info)
@@ -85,14 +110,40 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
             value = not value
         if name == info.negated:
             value = not value
-        if checked.setdefault(info.name, value) != value:
-            both = "" if info.name == "api_key" else f", as {checked[info.name]!r} and as {value!r}"
-            raise ValueError(f"{info.name} is given twice{both}")
+        _set_once(checked, info.name, value)
     return checked
+
+
+def _set_once(checked: dict[str, Any], name: str, value: Any) -> None:
+    if checked.setdefault(name, value) != value:
+        both = "" if name == "api_key" else f", as {checked[name]!r} and as {value!r}"
+        raise ValueError(f"{name} is given twice{both}")
+
+
+def _without_dots(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges dotted names into their objects. Any other name with a dot is unknown."""
+    for spelling in map(str, values):
+        name = spelling.partition(".")[0].replace("-", "_")
+        info = _BY_ANY_NAME.get(name)
+        if "." in spelling and not (info.is_object if info else name in PEER_FLAGS):
+            raise ValueError(f"{name} has no keys" if info else _unknown_setting(spelling))
+    return with_dotted_keys({str(spelling): value for spelling, value in values.items()})
+
+
+def _peer_value(flag: PeerFlag, value: Any, is_negated: bool) -> Any:
+    if flag.takes == "nothing":
+        try:
+            value = msgspec.convert(value, bool, strict=False) != is_negated
+        except msgspec.ValidationError:
+            raise ValueError(f"{flag.name} must be true or false") from None
+    check_peer_flag(flag, value)
+    return value
 
 
 def _check_engine(settings: EngineSettings) -> None:
     check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
+    if "messages" in (settings.default_chat_template_kwargs or {}):
+        raise ValueError("--default-chat-template-kwargs cannot set messages")
     if settings.is_embedding and settings.runner == "generate":
         raise ValueError("--is-embedding contradicts --runner generate")
     if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:
@@ -106,7 +157,7 @@ def _check_engine(settings: EngineSettings) -> None:
 
 
 def _check_adapter_names(settings: AllSettings) -> None:
-    taken = {settings.model_name}
+    taken = set(settings.model_names)
     for name, path in settings.engine.lora_modules:
         if not (name and path):
             raise ValueError(f"each of --lora-modules must be NAME=PATH, not {name or path!r}")
@@ -124,6 +175,7 @@ def _unknown_setting(spelling: str) -> str:
 
 
 def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
+    value = our_value(info.name, value)
     if {int, float} & set(info.plain_types):
         refuse_grouped_digits(spelling, value, info.type)
     if isinstance(value, os.PathLike):
@@ -131,17 +183,17 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
     elif hasattr(value, "item"):  # a numpy scalar
         value = value.item()
     elif isinstance(value, str) and int in info.plain_types:
-        value = value.replace("_", "")
+        value = without_suffix(value.replace("_", ""))
     elif info.name == "dtype":
         value = str(value).removeprefix("torch.")
     if info.is_list:
         value = _list_items(value, info)
+    elif info.several and isinstance(value, list | tuple) and len(value) == 1:
+        (value,) = value
+    elif info.is_object and not isinstance(value, msgspec.Struct):
+        value = json_object(spelling, value)
     try:
-        if SpeculativeConfig in info.plain_types and not isinstance(value, SpeculativeConfig):
-            value = json.loads(value if isinstance(value, str) else json.dumps(value, default=os.fspath))
         return msgspec.convert(value, info.type, strict=False)  # not strict: flags arrive as text
-    except (json.JSONDecodeError, TypeError) as error:
-        raise ValueError(f"{spelling} cannot be {value!r}: it must be a JSON object ({error})") from None
     except msgspec.ValidationError as error:
         reason = f"choose from {', '.join(info.choices)}" if info.choices else str(error)
         if "got `" in reason and int in info.plain_types:
@@ -172,5 +224,14 @@ def _adapter_pairs(value: Any) -> Any:
     if isinstance(value, str):
         value = [value] if value else []
     if isinstance(value, list | tuple | set | frozenset):
-        return [item.partition("=")[::2] if isinstance(item, str) else item for item in value]
+        return [_adapter_pair(item) for item in value]
     return value
+
+
+def _adapter_pair(item: Any) -> Any:
+    """Reads NAME=PATH, or an object as vLLM and SGLang have it. That object's other keys only describe or place it."""
+    if isinstance(item, str) and item.lstrip().startswith("{"):
+        item = json_object("lora_modules", item)
+    if isinstance(item, Mapping):
+        return item.get("name") or item.get("lora_name") or "", item.get("path") or item.get("lora_path") or ""
+    return item.partition("=")[::2] if isinstance(item, str) else item

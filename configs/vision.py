@@ -69,3 +69,20 @@ class ImageOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_soft_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None = None
     size: dict[str, _Pixels] | None = None
     do_image_splitting: bool | None = None
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
+
+class MediaLimit(msgspec.Struct, frozen=True):
+    """vLLM's longer form of a limit. Its other keys only size that engine's profiling pass."""
+
+    count: _Count | None = None
+
+
+class MediaLimits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The value of --limit-mm-per-prompt. A prompt can hold no video or audio, which is within any limit."""
+
+    image: _Count | MediaLimit | None = None
+    video: _Count | MediaLimit | None = None
+    audio: _Count | MediaLimit | None = None

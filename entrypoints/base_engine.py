@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from continuo.configs.server_settings import ServerSettings
+from continuo.configs.peers.flags import log_ignored
 from continuo.configs.settings import AllSettings, load_all_settings
 from continuo.engine.client.client import EngineClient
 from continuo.entrypoints.arguments import params_list
@@ -31,19 +31,20 @@ class BaseEngine:
         `process_group` is for `orchestrator="spmd"`, where the default is all of torch.distributed's ranks.
         """
         loaded = load_all_settings({"model": model, **settings})
-        self._attach(EngineClient(loaded.engine, process_group), loaded.server)
+        self._attach(EngineClient(loaded.engine, process_group), loaded)
         self.client.load()
 
-    def _attach(self, client: EngineClient, server_settings: ServerSettings) -> None:
+    def _attach(self, client: EngineClient, settings: AllSettings) -> None:
+        log_ignored(settings.ignored)
         self.client = client
-        self.server_settings = server_settings  # for the protocols around this engine; its client never sees them
+        self.server_settings = settings.server  # for the protocols around this engine; its client never sees them
         weakref.finalize(self, self.client.close)  # when the engine is dropped, or the script ends
 
     @classmethod
     def load_in_background(cls, settings: AllSettings, sources: "Sources | None" = None) -> Self:
         """Returns an engine that is still loading, for a server that must answer meanwhile."""
         engine = cls.__new__(cls)
-        engine._attach(EngineClient(settings.engine, serves=True, sources=sources), settings.server)
+        engine._attach(EngineClient(settings.engine, serves=True, sources=sources), settings)
 
         def load() -> None:
             with contextlib.suppress(Exception):  # the client keeps it as its `failure`

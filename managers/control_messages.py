@@ -43,6 +43,7 @@ class ValidateWeights(msgspec.Struct, frozen=True, tag=True):
 
     files: ModelFiles
     num_new: int  # how many of `files.updates` are new; with none, the folder is
+    only_adapters: bool = False  # the adapters are all that is new
 
 
 class SetWorkerState(msgspec.Struct, frozen=True, tag=True):

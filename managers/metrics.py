@@ -33,6 +33,10 @@ HISTOGRAMS = {
     "request_prefill_time_seconds": "The time to the first token, less the time in the queue.",
     "request_decode_time_seconds": "From the first token to the last.",
 }
+TOKEN_HISTOGRAMS = {
+    "request_prompt_tokens": "The prompt's length, for each sequence that ended.",
+    "request_generation_tokens": "The output's length, for each sequence that ended.",
+}
 STAGE_GAUGES = {  # these and the next are for each worker
     "running": "Sequences in its running batch.",
     "waiting": "Sequences in its queue.",
@@ -54,6 +58,7 @@ STAGE_COUNTERS = {
     "transfer_failures_total": "Transfers that failed or were late, so that their tensors were computed again.",
 }
 BUCKET_BOUNDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6))
+_TOKEN_BOUNDS = tuple(float(digit * 10**power) for power in range(7) for digit in (1, 2, 5))
 _STATS_FIELDS = {  # the counters that follow a field of the worker's `Stats`
     "num_preemptions_total": "preemptions",
     "spec_decode_num_draft_tokens_total": "drafted_tokens",
@@ -64,13 +69,14 @@ _FINISH = attrgetter("finish")
 
 
 class Histogram:
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BUCKET_BOUNDS) + 1)
+    def __init__(self, bounds: tuple[float, ...] = BUCKET_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def add(self, seconds: float, count: int = 1) -> None:
-        self.counts[bisect.bisect_left(BUCKET_BOUNDS, seconds)] += count
-        self.total += seconds * count
+    def add(self, value: float, count: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += count
+        self.total += value * count
 
 
 @dataclass(slots=True)
@@ -79,6 +85,8 @@ class _Timing:
 
     arrived: float
     prompt_tokens: int  # 0 for a request's later choices
+    prompt_length: int
+    adapter: int
     queued: float | None = None
     first_token: float | None = None
 
@@ -89,21 +97,32 @@ class Metrics:
     def __init__(self) -> None:
         self.counters = dict.fromkeys(COUNTERS, 0)
         self.histograms = {name: Histogram() for name in HISTOGRAMS}
+        self.histograms |= {name: Histogram(_TOKEN_BOUNDS) for name in TOKEN_HISTOGRAMS}
         self.finishes = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._stats = Stats()
         self._timings: dict[int, _Timing] = {}
         self._last_token_at: dict[int, float] = {}
+        self._output_lengths: Counter[int] = Counter()
 
     def open(self, requests: Sequence[Request], arrived: float) -> None:
         """Starts timing the requests' sequences."""
         for request in requests:
+            length = len(request.prompt_token_ids)
             for choice in request.choices:
-                prompt_tokens = len(request.prompt_token_ids) if choice.index == 0 else 0
-                self._timings[choice.sequence_id] = _Timing(arrived, prompt_tokens)
+                prompt_tokens = length if choice.index == 0 else 0
+                self._timings[choice.sequence_id] = _Timing(arrived, prompt_tokens, length, request.extras.adapter)
 
     def forget(self, sequence_id: int) -> None:
         self._timings.pop(sequence_id, None)
         self._last_token_at.pop(sequence_id, None)
+        self._output_lengths.pop(sequence_id, None)
+
+    def adapters_in_use(self) -> tuple[set[int], set[int]]:
+        """Returns the adapters' ids of the sequences that have begun to run, and of those that have not."""
+        timings = list(self._timings.values())
+        running = {timing.adapter for timing in timings if timing.queued is not None}
+        waiting = {timing.adapter for timing in timings if timing.queued is None}
+        return running, waiting
 
     def observe(self, batch: TextBatch, now: float) -> None:
         """Counts a batch that arrived at the time `now`."""
@@ -140,6 +159,7 @@ class Metrics:
 
     def _time_tokens(self, pieces: list[TextPiece], now: float) -> None:
         self.counters["generation_tokens_total"] += len(pieces)
+        self._output_lengths.update(map(_SEQUENCE_ID, pieces))
         new_times = dict.fromkeys(map(_SEQUENCE_ID, pieces), now)
         previous_times = Counter(map(self._last_token_at.get, new_times))  # None counts the first tokens
         if None in previous_times:
@@ -171,6 +191,8 @@ class Metrics:
         if timing := self._timings.get(piece.sequence_id):
             self.finishes["error" if piece.finish.error else piece.finish.reason] += 1
             self.histograms["e2e_request_latency_seconds"].add(now - timing.arrived)
+            self.histograms["request_prompt_tokens"].add(timing.prompt_length)
+            self.histograms["request_generation_tokens"].add(self._output_lengths[piece.sequence_id])
             if timing.first_token is not None:
                 self.histograms["request_decode_time_seconds"].add(now - timing.first_token)
         self.forget(piece.sequence_id)

@@ -1,5 +1,6 @@
 """What a checkpoint's generation config asks of a request, beyond default values for its parameters."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ class ModelDefaults:
         """`stated` is a description's `sampling_defaults`."""
         self.params = {name: value for name, value in stated.items() if name in PARAM_NAMES}
         self.biases: dict[int, float] = {word[0]: bias for word, bias in stated.get("sequence_bias", ())}
+        self.max_tokens_limit = int(stated.get("max_tokens_limit", sys.maxsize))  # from --override-generation-config
         self._stated = stated
         words = [tuple(word) for word in stated.get("bad_words_ids", ())]
         self._suppressed = (*stated.get("suppress_tokens", ()), *(word[0] for word in words if len(word) == 1))

@@ -149,7 +149,7 @@ class Reranker:
             self.params.setdefault("truncate_prompt_tokens", -1)
 
     def rankings(self, collector: OutputCollector) -> list[Ranking]:
-        scores = self._scores(finished_vectors(collector))
+        scores = self.scores(finished_vectors(collector))
         rankings = [Ranking(index, float(score), self.documents[index]) for index, score in enumerate(scores)]
         return sorted(rankings, key=lambda ranking: -ranking.relevance_score)[: self._top_n]
 
@@ -170,7 +170,8 @@ class Reranker:
         documents = [PoolingInput(document, None, for_documents) for document in self.documents]
         return [PoolingInput(query, None, for_query), *documents]
 
-    def _scores(self, vectors: list[_Vector64]) -> list[float]:
+    def scores(self, vectors: list[_Vector64]) -> list[float]:
+        """Returns each document's score, from the vectors of `inputs`."""
         pooling = self._pooling
         if pooling.scores_pairs:
             activation = _ACTIVATIONS[pooling.score_activation if self._uses_activation else "identity"]

@@ -1,18 +1,27 @@
 """A request's parameters, as callers write them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from continuo.configs.errors import InvalidRequestError, unknown_name
 from continuo.managers.messages import Positions
 from continuo.managers.structured.constraints import SPELLINGS, respell
+from continuo.managers.vllm_params import without_vllm_keywords
 
 GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
+class _Keywords:
+    """What a `SamplingParams` remembers beside its fields. To `LLM`, max_tokens=None is not the same as none given."""
+
+    __slots__ = ("names_max_tokens",)
+    names_max_tokens: bool
+
+
 @dataclass(kw_only=True, slots=True, init=False, repr=False)
-class SamplingParams:
+class SamplingParams(_Keywords):
     """The parameters of one request.
 
     `None` means unset: the model's default applies, and failing that the engine's.
@@ -51,9 +60,13 @@ class SamplingParams:
     lora: str | None = None
 
     def __init__(self, **values: Any) -> None:
-        given = given_values(values)
+        given = given_values(without_vllm_keywords(values))
         for name in PARAM_NAMES:
             setattr(self, name, given.get(name))
+        self.names_max_tokens = "max_tokens" in values  # type: ignore[misc]  # mypy misses the base's slot
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in given_values(self).items())

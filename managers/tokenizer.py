@@ -55,10 +55,16 @@ class TokenizerManager:
         max_model_len: int,
         options: PromptOptions,
         *,
-        adapters: Sequence[str] = (),
+        adapters: Mapping[str, int] | None = None,
         adapter_tokenizers: Mapping[str, TokenizerSpec] | None = None,
         records_experts: bool = False,
+        template_defaults: Mapping[str, Any] | None = None,
+        max_images: int | None = None,
     ) -> None:
+        """`adapters` has each adapter's id by its name, and may change later."""
+        adapter_ids = {} if adapters is None else adapters
+        self._template_defaults = template_defaults or {}
+        self._max_images = max_images
         self._max_model_len = max_model_len
         self._marks = options.marks
         self._pooling = model.model_config.pooling
@@ -75,20 +81,28 @@ class TokenizerManager:
             prompt_format = PromptFormat(
                 description.tokenizer, its_tokenizer, description.eos_token_ids, options, max_model_len, placeholders
             )
-            validator = Validator.for_model(description, max_model_len, adapters, records_experts)
+            validator = Validator.for_model(description, max_model_len, adapter_ids, records_experts)
             pooling = None
             if self._pooling:
                 pooling = PoolingRequests(description, its_tokenizer, max_model_len, validator, options)
             return _ServedModel(prompt_format, validator, description.eos_token_ids, pooling)
 
+        def served_adapter(spec: TokenizerSpec) -> _ServedModel:
+            return served_model(*_with_adapters_tokenizer(model, tokenizer, spec))
+
         self._base = served_model(model, tokenizer)
-        self._adapters = {
-            name: served_model(*_with_adapters_tokenizer(model, tokenizer, spec))
-            for name, spec in (adapter_tokenizers or {}).items()
-        }
+        self._served_adapter = served_adapter
+        self._adapters = {name: served_adapter(spec) for name, spec in (adapter_tokenizers or {}).items()}
         self._sequence_ids = itertools.count()
         num_tokens = model.tokenizer.size if model.tokenizer else 0
         self._grammars = RequestGrammars(has_eos=any(token_id < num_tokens for token_id in model.eos_token_ids))
+
+    def set_adapter_tokenizer(self, name: str, spec: TokenizerSpec | None) -> None:
+        """Gives an adapter a tokenizer of its own, or with None the base model's."""
+        if spec:
+            self._adapters[name] = self._served_adapter(spec)
+        else:
+            self._adapters.pop(name, None)
 
     def prepare(
         self, prompts: Sequence[Any], params: Sequence[Params], seeds: Sequence[int], now: Timestamp
@@ -226,6 +240,7 @@ class TokenizerManager:
     ) -> Steps[tuple[ChatPrompt, list[PromptImage]]]:
         """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
+        conversation = _with_template_defaults(conversation, self._template_defaults)
         if not self._images:
             if self._why_no_images and take_images(_without_results(conversation.messages), self._marks.image)[1]:
                 raise self._image_refusal("messages")
@@ -244,6 +259,10 @@ class TokenizerManager:
     def _with_images(self, request: Request, history: History, images: list[PromptImage]) -> Request:
         if not self._images or not (images or history.images):
             return request
+        count = len(history.images) + len(images)
+        if self._max_images is not None and count > self._max_images:
+            message = f"the prompt has {count} images, and the limit is {self._max_images} (--limit-mm-per-prompt)"
+            raise InvalidRequestError(message, "prompt")
         earlier = self._images.without_positions(history.images, history.token_ids)
         located = self._images.locate(request, earlier + images)
         return replace(request, extras=replace(request.extras, images=located))
@@ -259,6 +278,13 @@ def _without_results(messages: Any) -> list[Any]:
     """Leaves out tools' results, in which an image that the model cannot read becomes a note."""
     listed = messages if isinstance(messages, list | tuple) else ()
     return [message for message in listed if not (isinstance(message, Mapping) and message.get("role") == "tool")]
+
+
+def _with_template_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    given = {} if conversation.chat_template_kwargs is None else conversation.chat_template_kwargs
+    if not defaults or not isinstance(given, Mapping):  # the prompter refuses another type
+        return conversation
+    return dataclasses.replace(conversation, chat_template_kwargs={**defaults, **given})
 
 
 def _after_history(history: History, ids: Any) -> Any:

@@ -19,6 +19,7 @@ from continuo.managers.sampling_params import GREEDY_BELOW, Params, given_values
 
 _INT64 = 2**63
 _TRUE_POSITIONS: dict[RawName, Positions] = {"logits": "output", "hidden_states": "all"}  # the latter is SGLang's
+_NO_ADAPTERS: Mapping[str, int] = {}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -100,7 +101,7 @@ class Validator:
         eos_token_ids: tuple[int, ...] = (),
         sampling_defaults: Mapping[str, Any] | None = None,
         has_text: bool = True,
-        adapters: Sequence[str] = (),
+        adapters: Mapping[str, int] = _NO_ADAPTERS,
         records_experts: bool = False,
     ) -> None:
         self._vocab_size = vocab_size
@@ -108,12 +109,16 @@ class Validator:
         self._eos_token_ids = eos_token_ids
         self._defaults = ModelDefaults(sampling_defaults or {})
         self._has_text = has_text
-        self._adapters = list(adapters)
+        self._adapters = adapters  # their ids by name. Its owner changes it as adapters are loaded
         self._records_experts = records_experts
 
     @classmethod
     def for_model(
-        cls, model: ModelDescription, max_model_len: int, adapters: Sequence[str] = (), records_experts: bool = False
+        cls,
+        model: ModelDescription,
+        max_model_len: int,
+        adapters: Mapping[str, int] = _NO_ADAPTERS,
+        records_experts: bool = False,
     ) -> Self:
         return cls(
             model.model_config.vocab_size,
@@ -162,13 +167,14 @@ class Validator:
         )
 
     def _adapter(self, name: Any) -> int:
-        """Returns the adapter's number, where 0 is the base model."""
+        """Returns the adapter's id, where 0 is the base model."""
         if name is None:
             return 0
-        if not isinstance(name, str) or name not in self._adapters:
+        adapter_id = self._adapters.get(name) if isinstance(name, str) else None
+        if adapter_id is None:
             wanted = f"the name of an adapter in --lora-modules ({', '.join(self._adapters) or 'none'})"
             raise InvalidRequestError(str(_refuse("lora (lora_path)", wanted, name)), "lora")
-        return self._adapters.index(name) + 1
+        return adapter_id
 
     def _prompt(self, given: Any, fields: Fields) -> list[int]:
         ids = as_list("prompt", given, "text or a list of token ids")
@@ -197,7 +203,7 @@ class Validator:
 
     def _sampling(self, fields: Fields, default_seed: int, grammar: str | None, prompt_length: int) -> Sampling:
         defaults = self._defaults
-        room = self._max_model_len - prompt_length
+        room = min(self._max_model_len - prompt_length, defaults.max_tokens_limit)
         given_min_tokens = fields.integer("min_tokens", 0, 0)
         max_tokens = fields.integer("max_tokens", max(room, given_min_tokens), 0)
         min_tokens = fields.integer("min_tokens", min(defaults.min_tokens(prompt_length), max_tokens), 0)

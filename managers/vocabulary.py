@@ -64,6 +64,11 @@ class Vocabulary(dict[int, bytes]):
         """Returns a token as the tokenizer's files spell it."""
         return self._tokenizer.id_to_token(token_id) or ""
 
+    def id_of(self, name: str) -> int | None:
+        """Returns the id of the token that has this `name`, if there is one."""
+        token_id: int | None = self._tokenizer.token_to_id(name)
+        return token_id
+
     def _is_spare_byte(self, token_id: int) -> bool:
         """Returns whether this is a SentencePiece byte token for a character that also has an ordinary token."""
         if len(self[token_id]) != 1 or "ByteFallback" not in self._kinds:

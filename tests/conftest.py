@@ -16,8 +16,8 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("NO_PROXY")]))
 
 from continuo import Engine
-from support.checkpoints import make_checkpoint
-from support.engines import assert_drained
+from support.checkpoints import make_adapter, make_checkpoint
+from support.engines import assert_drained, load_oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -40,6 +40,16 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def two_adapters(tiny, tmp_path_factory):
+    """The folders of two LoRA adapters for `tiny`, by name."""
+    targets = {"a": ["q_proj", "up_proj"], "b": ["v_proj", "down_proj"]}
+    return {
+        name: make_adapter(tmp_path_factory.mktemp(name), load_oracle(tiny), target_modules=modules)
+        for name, modules in targets.items()
+    }
 
 
 @pytest.fixture

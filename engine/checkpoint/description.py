@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
+from continuo.configs.derived import is_text_only
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.files import is_template, read_text
 from continuo.configs.model import ModelDescription
@@ -52,7 +53,7 @@ def describe(
     template = None if settings.skip_tokenizer_init else read_template(settings.chat_template)
     with_tokenizer = not settings.skip_tokenizer_init
     runner = "pooling" if settings.is_embedding else settings.runner
-    overrides = (runner, settings.model_impl, not settings.language_model_only, settings.mm_processor_kwargs)
+    overrides = (runner, settings.model_impl, not is_text_only(settings), settings.mm_processor_kwargs)
 
     def ask_transformers() -> ModelDescription:
         from continuo.engine.checkpoint.architecture import ModelOverrides

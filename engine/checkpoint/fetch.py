@@ -11,24 +11,23 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from continuo.configs.adapters import AdapterFiles
-from continuo.configs.derived import adapter_paths
+from continuo.configs.derived import adapter_ids, is_text_only
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.layers import ShortConvSpec
 from continuo.configs.model import ModelConfig, ModelDescription
-from continuo.configs.model_files import ModelFiles
+from continuo.configs.model_files import ModelFiles, PinnedAdapter
 from continuo.configs.pins import PinnedFile, PinnedFolder
 from continuo.engine.checkpoint.adapters import default_adapters, describe_adapter
 from continuo.engine.checkpoint.description import describe
-from continuo.engine.checkpoint.generation import with_checked_defaults
+from continuo.engine.checkpoint.generation import with_checked_defaults, with_overridden_defaults
 from continuo.engine.checkpoint.selection import ADAPTER_FILES
 from continuo.engine.checkpoint.sources import Source, Sources
 from continuo.engine.checkpoint.tokenizer import VOCABULARY_FILES
 from continuo.engine.pinning.views import read_pinned
 
 Result = TypeVar("Result")
-_Adapters = list[tuple[AdapterFiles, PinnedFolder]]
+_Adapters = list[PinnedAdapter]
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +67,7 @@ def _folder_adapters(model: PinnedFolder, scratch: Path | None) -> _Adapters:
 
 def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) -> ModelDescription:
     model = with_checked_defaults(describe(folder, settings, sources.template), settings.generation_config)
+    model = with_overridden_defaults(model, settings.override_generation_config)
     _check_quantization(settings, model.model_config)
     check_ranks(settings, model.model_config)
     _check_routes(settings, model.model_config)
@@ -79,7 +79,7 @@ def _check_vision(settings: EngineSettings, model_config: ModelConfig) -> None:
     cause = model_config.why_no_images
     if settings.encode_workers and not model_config.vision:
         raise BadInputError(f"--encode-workers needs a model that takes images: {cause or 'this one has no tower'}")
-    if cause and not settings.language_model_only:
+    if cause and not is_text_only(settings):
         logger.warning("the model takes only text: %s", cause)
 
 
@@ -127,15 +127,22 @@ def _check_complete(source: Source, model_config: ModelConfig) -> None:
 
 
 def _named_adapters(settings: EngineSettings, sources: Sources, scratch: Path | None) -> _Adapters:
-    adapters = []
-    for name in adapter_paths(settings):
-        try:
-            pinned = sources.adapter(name).pinned
-            files = _read(pinned, functools.partial(describe_adapter, name), scratch)
-        except (ValueError, msgspec.ValidationError) as error:
-            raise BadInputError(f"the adapter {name!r} cannot be used: {error}") from None
-        adapters.append((replace(files, folder=pinned.origin), pinned))
-    return adapters
+    return [
+        fetch_adapter(name, adapter_id, lambda name: sources.adapter(name).pinned, scratch)
+        for name, adapter_id in adapter_ids(settings).items()
+    ]
+
+
+def fetch_adapter(
+    name: str, adapter_id: int, pin: Callable[[str], PinnedFolder], scratch: Path | None
+) -> PinnedAdapter:
+    """Describes the adapter whose files `pin` finds by its name. Any error names the adapter."""
+    try:
+        pinned = pin(name)
+        files = _read(pinned, functools.partial(describe_adapter, name), scratch)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise BadInputError(f"the adapter {name!r} cannot be used: {error}") from None
+    return replace(files, id=adapter_id, folder=pinned.origin), pinned
 
 
 def _fetch_draft(

@@ -11,7 +11,8 @@ from continuo.configs.errors import BadInputError
 from continuo.configs.fates import HONOURED, Fates, first_refusal, no_effect, refused
 from continuo.configs.files import read_json
 from continuo.configs.model import ModelDescription
-from continuo.managers.validation import check_defaults
+from continuo.managers.sampling_params import given_values
+from continuo.managers.validation import Fields, check_defaults
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Word = Annotated[list[_Count], msgspec.Meta(min_length=1)]
@@ -84,6 +85,10 @@ GENERATION_KEYS: Fates = {
 }  # fmt: skip
 _UNLISTED = no_effect("transformers' generate does not read it")
 _OUR_NAMES = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_MAY_BE_OVERRIDDEN = (
+    *("temperature", "top_k", "top_p", "min_p", "max_new_tokens", "max_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _REFUSAL = "refusal"  # the only key of `sampling_defaults`, if they cannot be honoured
 
 
@@ -112,6 +117,24 @@ def with_checked_defaults(model: ModelDescription, generation_config: str) -> Mo
         return replace(model, sampling_defaults={})
     if refusal := model.sampling_defaults.get(_REFUSAL):
         raise BadInputError(f"{refusal}. To serve the model without these defaults, give --generation-config vllm")
+    return model
+
+
+def with_overridden_defaults(model: ModelDescription, overrides: dict[str, Any] | None) -> ModelDescription:
+    """Applies --override-generation-config. As in vLLM, its max_new_tokens is also a limit on every request."""
+    if not overrides or model.model_config.pooling:
+        return model
+    try:
+        for name in overrides.keys() - set(_MAY_BE_OVERRIDDEN):
+            raise BadInputError(f"{name} cannot be set; the keys are {', '.join(_MAY_BE_OVERRIDDEN)}")
+        given = given_values(overrides)
+        if "max_tokens" in given:
+            given["max_tokens_limit"] = given["max_tokens"]
+        model = replace(model, sampling_defaults=model.sampling_defaults | given)
+        Fields(given).integer("max_tokens", 1, 1)
+        check_defaults(model)
+    except ValueError as error:
+        raise BadInputError(f"in --override-generation-config, {error}") from None
     return model
 
 

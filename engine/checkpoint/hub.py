@@ -28,14 +28,16 @@ class _HubError(Exception):
         self.is_wrong_revision = isinstance(cause, _client().errors.RevisionNotFoundError)
 
 
-def snapshot(repo: str, revision: str | None, selection: Selection, check: Check) -> Found:
-    """Returns a snapshot folder that holds the selected files.
+def snapshot(
+    repo: str, revision: str | None, selection: Selection, check: Check, cache_dir: str | None = None
+) -> Found:
+    """Returns a snapshot folder that holds the selected files, under `cache_dir` or else in Hugging Face's cache.
 
     `check` gets that folder before any weights are downloaded, and may refuse the model.
     """
     revision = revision or DEFAULT_REVISION
     constants = _client().constants
-    cache = RepoCache(Path(constants.HF_HUB_CACHE).expanduser().resolve(), repo)
+    cache = RepoCache(Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(), repo)
     cached, why_not_cached = cache.newest_complete(revision, selection)
     try:
         return _Download(cache, revision, has_fallback=bool(cached)).run(selection, check)
@@ -109,7 +111,7 @@ class _Download:
         if needed > free:
             raise BadInputError(
                 f"{self._cache.repo} has {needed / 2**30:.2f} GiB to download, and only {free / 2**30:.2f} GiB is free "
-                f"in {self._cache.folder.parent}; HF_HOME chooses another folder"
+                f"in {self._cache.folder.parent}; --download-dir or HF_HOME chooses another folder"
             )
 
     def _bytes_to_download(self, name: str) -> int:
@@ -139,10 +141,10 @@ class _Download:
         if self._has_fallback or is_commit(self._revision):
             # The client retries an unanswered download for minutes, so first check that the Hub answers.
             self._metadata(name)
-        return _download(repo, self._commit, name)
+        return _download(repo, self._commit, name, self._cache.folder.parent)
 
 
-def _download(repo: str, commit: str, name: str) -> Path:
+def _download(repo: str, commit: str, name: str, cache_dir: Path | None = None) -> Path:
     client = _client()
 
     class DelayedBar(client.utils.tqdm):  # type: ignore[name-defined, misc]
@@ -152,7 +154,7 @@ def _download(repo: str, commit: str, name: str) -> Path:
             super().__init__(*arguments, **options | {"delay": 1})
 
     with _as_hub_errors():
-        return Path(client.hf_hub_download(repo, name, revision=commit, tqdm_class=DelayedBar))
+        return Path(client.hf_hub_download(repo, name, revision=commit, cache_dir=cache_dir, tqdm_class=DelayedBar))
 
 
 @contextlib.contextmanager

@@ -15,14 +15,16 @@ def accept_any(folder: Path) -> None:
     """Accepts any model. This is the default `Check`."""
 
 
-def locate(model: str, revision: str | None, selection: Selection, check: Check = accept_any) -> Found:
+def locate(
+    model: str, revision: str | None, selection: Selection, check: Check = accept_any, cache_dir: str | None = None
+) -> Found:
     """Finds a model's selected files, and downloads them if `model` is a Hub name.
 
     `check` may refuse the model by its small files, before its weights are downloaded or are found to be missing.
     """
     folder = as_folder(model)
     if not folder:
-        return hub.snapshot(model, revision, selection, check)
+        return hub.snapshot(model, revision, selection, check, cache_dir)
     listing = FolderListing(folder)
     description = selection.description(listing)
     try:
@@ -32,15 +34,15 @@ def locate(model: str, revision: str | None, selection: Selection, check: Check 
         raise
 
 
-def locate_description(model: str, revision: str | None, with_code: bool) -> Path:
+def locate_description(model: str, revision: str | None, with_code: bool, cache_dir: str | None = None) -> Path:
     """Returns a folder with the config and the tokenizer. It downloads no weights: the model may yet be refused."""
-    return locate(model, revision, model_selection(with_code=with_code, with_weights=False)).folder
+    return locate(model, revision, model_selection(with_code=with_code, with_weights=False), cache_dir=cache_dir).folder
 
 
-def locate_weights(model: str, described_in: Path) -> Path:
+def locate_weights(model: str, described_in: Path, cache_dir: str | None = None) -> Path:
     """Returns a folder with the weights that belong to the config in `described_in`."""
     # A snapshot's folder is named after its commit, so the weights match the config even if the branch has moved.
-    return locate(model, described_in.name, model_selection(with_tokenizer=False)).folder
+    return locate(model, described_in.name, model_selection(with_tokenizer=False), cache_dir=cache_dir).folder
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Selects the files of a checkpoint that are used. Only those are downloaded, pinned and shown to the loaders."""
 
 import contextlib
+import fnmatch
 import functools
 import glob
 from pathlib import PurePosixPath
@@ -25,6 +26,7 @@ CONFIG_FILES = (
 _SUPERSEDED_BY_TOKENIZER_JSON = ("*.model", "*.tiktoken")
 _MODULE_FILES = ("modules.json", "[0-9]*_*/config.json")
 _CODE_FILES = ("*.py", "*.json", "*.txt")  # a tokenizer's own code may read any of them
+_GENERATION_CONFIG = "generation_config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
@@ -33,6 +35,27 @@ ADAPTER_FILES = (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
 def model_selection(with_tokenizer: bool = True, with_code: bool = False, with_weights: bool = True) -> Selection:
     description = functools.partial(_model_description, with_tokenizer=with_tokenizer, with_code=with_code)
     return Selection(description, _model_weights) if with_weights else Selection(description)
+
+
+def tokenizer_selection(with_code: bool) -> Selection:
+    """Selects the files that --tokenizer takes. A processor's config belongs to the model."""
+
+    def description(listing: Listing) -> list[str]:
+        if not listing.glob(*VOCABULARY_FILES):
+            raise BadInputError(f"{listing.title} has no tokenizer")
+        patterns = [*TOKENIZER_FILES, *_CODE_FILES] if with_code else _tokenizer_patterns(listing)
+        return [name for name in listing.glob(*patterns) if name == "tokenizer_config.json" or not _is_models(name)]
+
+    return Selection(description)
+
+
+def generation_config_selection() -> Selection:
+    def description(listing: Listing) -> list[str]:
+        if _GENERATION_CONFIG not in listing:
+            raise BadInputError(f"{listing.title} has no {_GENERATION_CONFIG}")
+        return [_GENERATION_CONFIG]
+
+    return Selection(description)
 
 
 def adapter_selection() -> Selection:
@@ -87,6 +110,12 @@ def _model_description(listing: Listing, with_tokenizer: bool, with_code: bool) 
             raise BadInputError(f"{listing.title} has no tokenizer_config.json")
         patterns += [*TOKENIZER_FILES, *_CODE_FILES] if with_code else _tokenizer_patterns(listing)
     return [name for name in listing.glob(*patterns) if not name.endswith((".index.json", "trainer_state.json"))]
+
+
+def _is_models(name: str) -> bool:
+    """Tells whether a file describes a folder's model or its weights."""
+    patterns = (*CONFIG_FILES, *_MODULE_FILES, "*.index.json", "trainer_state.json")
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def _tokenizer_patterns(listing: Listing) -> list[str]:

@@ -1,5 +1,7 @@
 """Finds a checkpoint whose weights are to replace a running model's, and checks that it is the same model."""
 
+import contextlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from continuo.configs.layers import AttentionSpec, Rope
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
+from continuo.engine.checkpoint.overrides import CONFIG, overridden_config
 
 _HARMLESS = ("dtype", "transformers_version", "use_cache", "_name_or_path", "_token_id", "dropout", "pdrop")
 _DEFAULTS = (None, False, "default")
@@ -23,7 +26,29 @@ _NOT_COMPARED = ("stored_dtype", "pooling", "vision", "why_no_images")
 
 def locate_successor(model: str, config: dict[str, Any], model_config: ModelConfig, settings: EngineSettings) -> Path:
     """Returns the folder of the new weights. `config` and `model_config` are the running model's."""
-    folder = locate_description(model, None, with_code=False)
+    folder = locate_description(model, None, with_code=False, cache_dir=settings.download_dir)
+    with _as_overridden(folder, settings.hf_overrides) as described:
+        _check_same_model(model, described, config, model_config, settings)
+    return locate_weights(model, folder, settings.download_dir)
+
+
+@contextlib.contextmanager
+def _as_overridden(folder: Path, overrides: dict[str, Any] | None) -> Iterator[Path]:
+    """Yields a folder like this one, whose config.json has --hf-overrides applied as the running model's has."""
+    if not overrides:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="continuo-config-") as name:
+        for path in folder.iterdir():
+            if path.name != CONFIG:
+                Path(name, path.name).symlink_to(path)
+        Path(name, CONFIG).write_bytes(overridden_config(folder, overrides))
+        yield Path(name)
+
+
+def _check_same_model(
+    model: str, folder: Path, config: dict[str, Any], model_config: ModelConfig, settings: EngineSettings
+) -> None:
     # transformers is slow to import, so it is asked only if the two files disagree.
     head_dim = next((mixer.head_dim for mixer in model_config.mixers if isinstance(mixer, AttentionSpec)), None)
     if _may_differ(config, read_json(folder / "config.json"), head_dim):
@@ -31,7 +56,6 @@ def locate_successor(model: str, config: dict[str, Any], model_config: ModelConf
         compared = replace(new_config, **{name: getattr(model_config, name) for name in _NOT_COMPARED})
         if difference := _difference("config", model_config, compared):
             raise BadInputError(f"{model} is another model: its {difference}; nothing was changed")
-    return locate_weights(model, folder)
 
 
 def _difference(name: str, old: Any, new: Any) -> str | None:

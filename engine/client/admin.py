@@ -12,13 +12,24 @@ from continuo.configs.files import read_json
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.client.connection import EngineConnection
 from continuo.engine.orchestrator import Orchestrator
+from continuo.engine.pinning.adapter_pins import AdapterPins
 from continuo.engine.weights.staging import Staged, WeightStore
-from continuo.managers.cluster.commands import AddReplica, Command, DrainReplica, FlushCache, Sleep, UpdateWeights, Wake
+from continuo.managers.cluster.commands import (
+    AddReplica,
+    Command,
+    DrainReplica,
+    FlushCache,
+    SetPaused,
+    Sleep,
+    UpdateWeights,
+    Wake,
+)
 from continuo.managers.cluster.events import CommitFiles, DiscardFiles, FileAction
 from continuo.managers.messages import WeightVersion
 from continuo.managers.validation import Fields, as_list
 
 _SLEEP_TAGS = ("weights", "kv_cache")
+_SCHEDULING = "scheduling"
 _LONGEST_VERSION = 256
 
 
@@ -53,6 +64,7 @@ class Admin:
         return self.update_from_staged(staged, running, version)
 
     def update_from_disk(self, path: Any, running: Any, version: Any) -> WeightVersion:
+        from continuo.engine.checkpoint.overrides import CONFIG, overridden_config
         from continuo.engine.checkpoint.successor import locate_successor
 
         with self.staging() as staged:
@@ -61,6 +73,8 @@ class Admin:
                 raise InvalidRequestError(f"the path must be a folder or a Hub name, not {type(path).__name__}", "path")
             folder = locate_successor(os.fspath(path), self._config, self._model_config, self._settings)
             staged.add_checkpoint(folder, self._folder_adapter)
+            if overrides := self._settings.hf_overrides:  # a worker on the slower path reads the copy's config
+                (staged.folder / CONFIG).write_bytes(overridden_config(staged.folder, overrides))
         return self.update_from_staged(staged, running, version)
 
     def update_from_staged(self, staged: Staged, running: Any, version: Any) -> WeightVersion:
@@ -68,7 +82,7 @@ class Admin:
         with self.staging(staged):
             aborts, checked_version = _check_update_options(running, version)
             files = staged.seal()
-        new_version: WeightVersion = self._call(lambda call_id: UpdateWeights(call_id, files, checked_version, aborts))
+        new_version: WeightVersion = self.call(lambda call_id: UpdateWeights(call_id, files, checked_version, aborts))
         return new_version
 
     @contextlib.contextmanager
@@ -95,29 +109,53 @@ class Admin:
         weights = "weights" in names
         kv_cache = "kv_cache" in names
         if is_awake:
-            self._call(lambda call_id: Wake(call_id, weights, kv_cache))
+            self.call(lambda call_id: Wake(call_id, weights, kv_cache))
         else:
-            self._call(lambda call_id: Sleep(call_id, weights, kv_cache, aborts))
+            self.call(lambda call_id: Sleep(call_id, weights, kv_cache, aborts))
 
     def flush_cache(self) -> None:
-        self._call(FlushCache)
+        self.call(FlushCache)
+
+    def set_paused(self, is_paused: bool, running: Any = "drain") -> None:
+        """Ends the running requests and makes later ones wait, or lets those run."""
+        with self._connection.report_rejection():
+            aborts = _aborts_running(running)
+        self.call(lambda call_id: SetPaused(call_id, is_paused, aborts))
+
+    def sleep_at_level(self, level: Any, running: Any) -> None:
+        """Sleeps as vLLM does. Level 0 is a pause. 1 and 2 are the same here, since weights wake from their files."""
+        with self._connection.report_rejection():
+            is_pause = Fields({"level": level}).integer("level", 1, 0, 2) == 0
+        if is_pause:
+            self.set_paused(True, running)
+        else:
+            self.set_awake(None, False, running)
+
+    def wake_up(self, tags: Any) -> None:
+        """Undoes `sleep_at_level`. vLLM's tag for the end of a pause is "scheduling"."""
+        with self._connection.report_rejection():
+            names = [*_SLEEP_TAGS, _SCHEDULING] if tags is None else _tag_names(tags)
+        if memory := [name for name in names if name != _SCHEDULING]:
+            self.set_awake(memory, True)
+        if _SCHEDULING in names:
+            self.set_paused(False)
 
     def add_worker(self, stage: Stage) -> str:
         """Adds a replica to a stage, and returns its name once it has loaded."""
         self._check_resizable()
-        return str(self._call(lambda call_id: AddReplica(call_id, stage)))
+        return str(self.call(lambda call_id: AddReplica(call_id, stage)))
 
     def drain_worker(self, name: str) -> str:
         """Lets a replica finish its work, and returns its name once it has gone."""
         self._check_resizable()
-        return str(self._call(lambda call_id: DrainReplica(call_id, name)))
+        return str(self.call(lambda call_id: DrainReplica(call_id, name)))
 
     def _check_resizable(self) -> None:
         kind = self._settings.orchestrator
         if kind != "processes":
             raise InvalidRequestError(f"--orchestrator {kind} has one worker, which is part of this process")
 
-    def _call(self, make_command: Callable[[int], Command]) -> Any:
+    def call(self, make_command: Callable[[int], Command]) -> Any:
         """Sends the command that is made for a new call id, and waits for its answer."""
         self._connection.check_alive()
         call_id, answer = self._orchestrator.calls.open()
@@ -125,14 +163,15 @@ class Admin:
         return answer.result()
 
 
-def change_files(store: WeightStore, action: FileAction) -> None:
-    """Carries out the controller's decision about staged weights."""
+def change_files(store: WeightStore, adapter_pins: AdapterPins, action: FileAction) -> None:
+    """Carries out the controller's decision about staged weights and adapters' files."""
     if isinstance(action, CommitFiles):
         store.commit(action.staged_id)
     elif isinstance(action, DiscardFiles):
         store.discard(action.staged_id)
     else:
         store.prune(action.in_use)
+        adapter_pins.prune(action.in_use)
 
 
 def _aborts_running(running: Any) -> bool:
@@ -155,7 +194,11 @@ def _check_update_options(running: Any, version: Any) -> tuple[bool, WeightVersi
 def _check_sleep_tags(tags: Any) -> list[str]:
     if tags is None:
         return list(_SLEEP_TAGS)
-    names = [tags] if isinstance(tags, str) else as_list("tags", tags, "a list")
+    names = _tag_names(tags)
     if not names or not all(isinstance(name, str) and name in _SLEEP_TAGS for name in names):
         raise InvalidRequestError(f'tags must be "weights", "kv_cache" or both, not {tags!r:.100}', "tags")
-    return list(names)
+    return names
+
+
+def _tag_names(tags: Any) -> list[Any]:
+    return [tags] if isinstance(tags, str) else list(as_list("tags", tags, "a list"))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from continuo.configs.derived import adapter_paths, sequence_capacity
+from continuo.configs.derived import adapter_ids, sequence_capacity
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.logs import configure_logging
 from continuo.configs.model import ModelConfig, ModelDescription
@@ -17,6 +17,7 @@ from continuo.engine.client.request_handle import RequestContext, RequestHandle
 from continuo.engine.client.sessions import Sessions
 from continuo.engine.orchestrator import Orchestrator
 from continuo.engine.orchestrator.calls import Listener
+from continuo.engine.pinning.adapter_pins import AdapterPins
 from continuo.engine.threads import IMPORT_LOCK
 from continuo.engine.weights.staging import WeightStore
 from continuo.managers.control_messages import LoadModel, WorkerState
@@ -44,7 +45,7 @@ class EngineClient:
         """Starts any child processes; `load` does the rest. It takes over `sources`, which may have pinned files."""
         configure_logging(settings.log_level)
         self.settings = settings
-        self.adapters = list(adapter_paths(settings))
+        self.adapters = adapter_ids(settings)  # `adapter_loader` changes it in place
         self.is_in_lockstep = settings.orchestrator == "spmd" and not serves
         self.is_loaded = False
         self.outputs = OutputDemux()
@@ -53,9 +54,9 @@ class EngineClient:
         self._handles: weakref.WeakValueDictionary[str, RequestHandle] = weakref.WeakValueDictionary()
         self._grammar_checker: GrammarChecker | InProcessGrammarChecker | None = None
         self._weight_store = WeightStore(settings.staging_dir)
-        listener = Listener(
-            self.outputs.deliver, self.outputs.fail, functools.partial(change_files, self._weight_store)
-        )
+        self._adapter_pins = AdapterPins()
+        on_files = functools.partial(change_files, self._weight_store, self._adapter_pins)
+        listener = Listener(self.outputs.deliver, self.outputs.fail, on_files)
         self.orchestrator = _new_orchestrator(settings, listener, process_group, leads=serves)
         self.connection = EngineConnection(self.orchestrator, self.outputs, lambda: self.is_asleep)
         self.check_alive = self.connection.check_alive
@@ -77,6 +78,10 @@ class EngineClient:
     @property
     def is_asleep(self) -> bool:
         return self.orchestrator.status.is_asleep
+
+    @property
+    def is_paused(self) -> bool:
+        return self.orchestrator.status.is_paused
 
     @property
     def weight_version(self) -> WeightVersion:
@@ -101,6 +106,16 @@ class EngineClient:
         return self.orchestrator.status.sequence_capacity or self._first_capacity
 
     @property
+    def num_kv_blocks(self) -> int:
+        """The size of all the replicas' KV pools together."""
+        return self.orchestrator.status.num_blocks
+
+    def world_size(self, with_replicas: bool = True) -> int:
+        """Returns how many ranks hold the model: in all replicas, or in one."""
+        status = self.orchestrator.status
+        return status.world_size if with_replicas else status.tensor_parallel_size
+
+    @property
     def kv_blocks_in_use(self) -> int:
         return self.outputs.stats.blocks_in_use
 
@@ -118,6 +133,21 @@ class EngineClient:
         assert self._sources
         return self._sources.digests()
 
+    def transformers_tokenizer(self) -> Any:
+        """Loads the tokenizer as transformers' own object, from the files that the engine started with."""
+        from continuo.engine.checkpoint.tokenizer import load_tokenizer
+        from continuo.engine.pinning.views import read_pinned
+
+        assert self._sources
+        if not self.tokenizer_spec:
+            raise ValueError("with skip_tokenizer_init there is no tokenizer")
+        files = self._sources.model().pinned.without_weights()
+        with IMPORT_LOCK:
+            tokenizer = read_pinned(lambda view: load_tokenizer(view.add(files), self.settings.trust_remote_code))
+        if self.settings.chat_template:
+            tokenizer.chat_template = self.tokenizer_spec.chat_template
+        return tokenizer
+
     def load(self) -> None:
         """Reads the checkpoint, and returns once the workers have loaded it. A failure closes the engine."""
         try:
@@ -133,6 +163,7 @@ class EngineClient:
         from continuo.engine.checkpoint.adapter_tokenizer import adapter_tokenizers
         from continuo.engine.checkpoint.fetch import fetch
         from continuo.engine.checkpoint.sources import Sources
+        from continuo.engine.client.adapter_loader import AdapterLoader
         from continuo.engine.client.input_processor import InputProcessor
         from continuo.engine.orchestrator.grammar_check import GrammarChecker, InProcessGrammarChecker
         from continuo.engine.pinning.models import adapters_in_view
@@ -154,7 +185,10 @@ class EngineClient:
         checker = InProcessGrammarChecker(model) if self.is_in_lockstep else GrammarChecker(model, self.settings)
         self._grammar_checker = checker
         self.tokenizer = InputProcessor(
-            self.settings, model, tokenizer, self.max_model_len, adapter_specs, checker.submit
+            self.settings, model, tokenizer, self.max_model_len, adapter_specs, checker.submit, self.adapters
+        )
+        self.adapter_loader = AdapterLoader(
+            self.settings, model, self.adapters, self._adapter_pins, self.admin, self.tokenizer, self.report_rejection
         )
         self._context = RequestContext(
             self.connection,
@@ -166,6 +200,8 @@ class EngineClient:
         )
         self.model_config = model.model_config
         self.sampling_defaults = model.sampling_defaults
+        self.eos_token_ids = model.eos_token_ids
+        self.tokenizer_spec = model.tokenizer
         _log_model(model)
 
     def _check_model_can_fit(self, model_config: ModelConfig) -> None:
@@ -212,6 +248,7 @@ class EngineClient:
         self.orchestrator.calls.fail_all(self.outputs.failure or reason)
         self.orchestrator.close(failure)
         self._weight_store.close()
+        self._adapter_pins.close()
         if self._grammar_checker:
             self._grammar_checker.close()
         if self._sources:

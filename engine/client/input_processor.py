@@ -1,6 +1,7 @@
 """Runs the tokenizer manager, and gives it all that is not pure: images, grammar checks, the time and randomness."""
 
 import concurrent.futures
+import random
 import secrets
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 from tokenizers import Tokenizer
 
-from continuo.configs.derived import adapter_paths, media_domains
+from continuo.configs.derived import adapter_ids, max_images, media_domains
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.limits import MAX_GRAMMAR_SECONDS
 from continuo.configs.model import ModelDescription
@@ -36,6 +37,7 @@ class InputProcessor:
         max_model_len: int,
         adapter_tokenizers: Mapping[str, TokenizerSpec],
         check_grammar: Callable[[str], Future[str]],
+        adapters: Mapping[str, int] | None = None,
     ) -> None:
         """`check_grammar` never blocks. Its future has why the grammar does not compile, or "" if it does."""
         options = PromptOptions(
@@ -50,10 +52,14 @@ class InputProcessor:
             tokenizer,
             max_model_len,
             options,
-            adapters=list(adapter_paths(settings)),
+            adapters=adapter_ids(settings) if adapters is None else adapters,
             adapter_tokenizers=adapter_tokenizers,
             records_experts=settings.enable_return_routed_experts,
+            template_defaults=settings.default_chat_template_kwargs,
+            max_images=max_images(settings),
         )
+        self.set_adapter_tokenizer = self._manager.set_adapter_tokenizer
+        self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self._check_grammar = check_grammar
         self._image_reader = None
         if model.model_config.vision:
@@ -63,7 +69,7 @@ class InputProcessor:
 
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> Generator[Future[Any], None, list[Request]]:
         """Returns a checked request for each prompt. It yields each future that the caller must wait for first."""
-        seeds = [secrets.randbits(64) for _ in prompts]
+        seeds = [self._seeds.getrandbits(64) for _ in prompts]
         return self._answer_needs(self._manager.prepare(prompts, params, seeds, datetime.now()))
 
     def tokenize(self, prompt: Any, add_special_tokens: bool | None = None, model: str | None = None) -> list[int]:

@@ -40,12 +40,16 @@ class InlineOrchestrator:
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None stops the thread
         self._actions: list[FileAction | Resolve] = []
         self._broadcaster = RankBroadcaster(None)
+        self._tp_size = 1
+        self._world_size = 1
         self._thread: threading.Thread | None = None
 
     def start(self, model: LoadModel, vocabulary: Vocabulary) -> int:
         self._tracker = RequestTracker(vocabulary)
         self._updates = UpdateCoordinator(self._tracker, model.state, self._actions.append)
         worker = self._new_worker(model)
+        self._num_blocks = worker.num_blocks
+        self._publish_status()
         managers = (worker, DetokenizerManager(vocabulary))
         self._thread = threading.Thread(target=self._run, args=managers, name="continuo-inline", daemon=True)
         self._thread.start()
@@ -107,6 +111,10 @@ class InlineOrchestrator:
     def _publish_status(self) -> None:
         self.status = EngineStatus(
             is_asleep=self._updates.is_asleep,
+            is_paused=self._updates.is_paused,
+            num_blocks=self._num_blocks,
+            tensor_parallel_size=self._tp_size,
+            world_size=self._world_size,
             is_blocking_requests=self._tracker.is_blocking,
             weight_version=self._tracker.weight_version,
             num_sequences=len(self._tracker.sequences),

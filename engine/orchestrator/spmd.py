@@ -29,7 +29,10 @@ from continuo.managers.cluster.lockstep import Lockstep, RankReport
 from continuo.managers.control_messages import DeviceAssignment, LoadModel, WorkerState
 
 _ENGINES = itertools.count()
-_MAY_DIFFER = ("model", "lora_modules", "threads", "log_level", "staging_dir", "gpu_memory_utilization", "ray_address")
+_MAY_DIFFER = (
+    *("model", "tokenizer", "lora_modules", "download_dir", "staging_dir"),  # paths
+    *("seed", "threads", "log_level", "gpu_memory_utilization", "ray_address"),
+)
 
 
 class Membership:
@@ -79,6 +82,8 @@ class SpmdOrchestrator(InlineOrchestrator):
         self._membership = membership
         ranks = membership.ranks
         self._ranks = ranks
+        self._tp_size = ranks.tensor_parallel.size
+        self._world_size = ranks.size
         self._lockstep: Lockstep | None = None
         self._shared_random: random.Random | None = None  # so that all ranks make the same request ids
         if leads:

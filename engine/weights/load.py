@@ -2,7 +2,8 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -47,6 +48,7 @@ class LoadedModel:
     tower: VisionTower | None = None
     pooler: Pooler | None = None
     default_adapter: int = 0  # the number of the adapter for requests that name none; 0 is no adapter
+    adapter_numbers: Mapping[int, int] = field(default_factory=dict)  # by the id that a request has
 
 
 def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
@@ -98,7 +100,7 @@ def load_model(
     if model_config.family and not files.updates:  # with updates, the base checkpoint was checked by an earlier load
         check_unused(reader.unread, model_config)
     default_adapter = next((number for number, adapter in enumerate(files.adapters, 1) if adapter.is_default), 0)
-    return LoadedModel(model, bool(adapters), tower, pooler, default_adapter)
+    return LoadedModel(model, bool(adapters), tower, pooler, default_adapter, files.adapter_numbers)
 
 
 def load_tower(settings: EngineSettings, files: ModelFiles, backend: Backend, bits: int | None) -> VisionTower:

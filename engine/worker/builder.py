@@ -132,7 +132,12 @@ class WorkerBuilder:
 
             platform = self.platform
             images = ImageQueue(
-                main.tower, self._config.vision, platform.ops.device, self._ranks, platform.default_max_tokens
+                main.tower,
+                self._config.vision,
+                platform.ops.device,
+                self._ranks,
+                platform.default_max_tokens,
+                main.adapter_numbers,
             )
         runner_capacity = capacity.widened(self._speculative_step_tokens)
         runner = ModelRunner(main, runner_capacity, pools[0], images.features_of if images else None)

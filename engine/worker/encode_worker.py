@@ -122,4 +122,5 @@ class EncodeWorker:
                 self.platform.ops.device,
                 SINGLE_RANK,
                 self.platform.default_max_tokens,
+                files.adapter_numbers,
             )

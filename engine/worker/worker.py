@@ -9,7 +9,7 @@ from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model import ModelDescription
 from continuo.engine.pinning.models import load_pinned
 from continuo.engine.weights.reader import asked_dtype
-from continuo.engine.weights.validate import check_update
+from continuo.engine.weights.validate import check_adapters, check_update
 from continuo.engine.worker.builder import LoadedModels, WorkerBuilder
 from continuo.engine.worker.commands import run_command
 from continuo.engine.worker.connector import Caches, KVConnector
@@ -122,6 +122,8 @@ class Worker:
     def _validate_weights(self, command: ValidateWeights) -> CommandResult:
         """Checks an update, and finds a lost draft model or adapter, while the old weights can still serve."""
         dtype = asked_dtype(self._settings)
+        if command.only_adapters:
+            return load_pinned(command.files, lambda files: check_adapters(files, dtype))
         return load_pinned(command.files, lambda files: check_update(files, command.num_new, dtype))
 
     def _set_state(self, state: WorkerState) -> CommandResult:

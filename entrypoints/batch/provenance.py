@@ -13,9 +13,10 @@ from continuo.engine.client.client import EngineClient
 # A run may go on with other values of these, or of a server's settings. Any other setting shapes an answer.
 _MAY_CHANGE = frozenset({
     # They say where the model is, and its digests say what it is.
-    "model", "revision", "chat_template", "lora_modules",
+    "model", "revision", "chat_template", "lora_modules", "download_dir", "tokenizer", "tokenizer_revision",
     # They decide whether a request is taken, and not how it is answered.
     "allowed_media_domains", "max_image_pixels", "enable_return_routed_experts", "session_timeout", "max_sessions",
+    "limit_mm_per_prompt",
     # They choose where and how fast the same sums are done.
     "device", "kernels", "threads", "enforce_eager", "deterministic", "async_scheduling", "speculative_config",
     "kv_cache_tokens", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "enable_prefix_caching",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import continuo
-from continuo.configs.access import api_key, check_tls
+from continuo.configs.access import api_keys, check_tls
 from continuo.configs.config_file import open_config
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.files import decode_text
@@ -30,7 +30,7 @@ def serve(args: argparse.Namespace) -> None:
     from continuo.engine.net import claim_port
 
     hosting = _read_hosting(args)
-    api_key(hosting.server.api_key)  # so that a bad one shows before anything loads
+    api_keys(hosting.server)  # so that a bad one shows before anything loads
     if hosting.engine.orchestrator == "spmd" and os.environ.get("RANK", "0") != "0":
         from continuo.engine.client.client import follow_server
 

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from continuo.configs.numbers import refuse_grouped_digits
+from continuo.configs.peers.flags import as_flag
 from continuo.configs.settings import SETTINGS
+from continuo.entrypoints.cli.spellings import given_peer_flags
 
 Value = TypeVar("Value")
 
@@ -50,43 +52,40 @@ _SAMPLING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def add_setting_flags(parser: argparse.ArgumentParser, server: bool) -> None:
+def add_setting_flags(parser: argparse.ArgumentParser, server: bool, has_seed: bool = False) -> None:
+    """Adds a flag for each setting. `has_seed` says that the command has a --seed of its own."""
     group = parser.add_argument_group("settings")
     group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file; flags override it.")
-    if server:
-        for flag in ("--enable-auto-tool-choice", "--enable-lora"):
-            group.add_argument(flag, action="store_true", help="Accepted for vLLM's sake; no effect.")
     for info in SETTINGS.values():
-        if info.server and not server:
+        if (info.server and not server) or (info.name == "seed" and has_seed):
             continue
-        names = [_flag(name) for name in (info.name, *info.aliases)]
+        names = [as_flag(name) for name in (info.name, *info.aliases)]
         text = info.help if info.default in (None, (), msgspec.NODEFAULT) else f"{info.help} Default: {info.default}."
         if info.is_switch:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
         elif info.several:
-            group.add_argument(*names, nargs="+", action="extend", help=text)
+            group.add_argument(*names, nargs="+", action="extend" if info.is_list else "store", help=text)
         else:
             choices = info.choices
             group.add_argument(*names, metavar="{" + ",".join(choices) + "}" if choices else None, help=text)
         if info.negated:
             opposite = f"The same as --no-{names[0][2:]}."
-            group.add_argument(_flag(info.negated), dest=info.name, action="store_const", const=False, help=opposite)
+            group.add_argument(as_flag(info.negated), dest=info.name, action="store_const", const=False, help=opposite)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "Where one is not given, the model's own default applies.")
     for name, (kind, text) in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), type=kind, metavar={json.loads: "JSON", str: "NAME"}.get(kind, "N"), help=text)
+        group.add_argument(
+            as_flag(name), type=kind, metavar={json.loads: "JSON", str: "NAME"}.get(kind, "N"), help=text
+        )
     group.add_argument("--stop", action="append", metavar="TEXT", help="End the answer at this text. Repeatable.")
     group.add_argument("--ignore-eos", action="store_const", const=True, help="Go on past the end of the turn.")
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name in SETTINGS or name == "config"}
+    settings = {name: value for name, value in vars(args).items() if name in SETTINGS or name == "config"}
+    return settings | given_peer_flags(args)
 
 
 def given_sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from continuo.entrypoints.cli import commands
 from continuo.entrypoints.cli.bench_flags import add_load_flags, add_workload_flags
 from continuo.entrypoints.cli.flags import add_sampling_flags, add_setting_flags
 from continuo.entrypoints.cli.redaction import hide_api_keys
+from continuo.entrypoints.cli.spellings import add_peer_flags, respell
 
 Command = Callable[[argparse.Namespace], None]
 
@@ -61,7 +62,7 @@ def _build_parsers() -> tuple[_Parser, list[_Parser]]:
     for parser in (generate, chat):
         parser.add_argument("--system", metavar="TEXT", help="A system message to start the chat with.")
         add_sampling_flags(parser)
-        add_setting_flags(parser, server=False)
+        add_setting_flags(parser, server=False, has_seed=True)
 
     summary = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
     batch = _add_command(group, "batch", commands.batch, "MODEL -i IN.jsonl -o OUT.jsonl [flags]", summary)
@@ -81,7 +82,7 @@ def _build_parsers() -> tuple[_Parser, list[_Parser]]:
     summary = "Measure a model's offline throughput."
     bench_throughput = _add_command(bench_group, "throughput", commands.bench_throughput, "MODEL [flags]", summary)
     add_workload_flags(bench_throughput)
-    add_setting_flags(bench_throughput, server=False)
+    add_setting_flags(bench_throughput, server=False, has_seed=True)
 
     return top, [serve, generate, chat, batch, bench_serve, bench_throughput]
 
@@ -92,7 +93,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         words = parser.prog.split()[1:]
         if argv[: len(words)] == words:
             # Called directly, because a subparser does not let flags stand between its operands.
-            args = parser.parse_intermixed_args(argv[len(words) :])
+            flags = respell(argv[len(words) :])
+            if parser.get_default("command") is not commands.bench_serve:  # the one command with no settings
+                add_peer_flags(parser, flags)
+            args = parser.parse_intermixed_args(flags)
             _resolve_operands(parser, args)
             return args
     # No command was named, so this prints help, the version or an error. Looking the version up is slow.
@@ -113,6 +117,19 @@ def _resolve_operands(parser: _Parser, args: argparse.Namespace) -> None:
     if args.model and args.named_model and args.model != args.named_model:
         parser.error(f"the model is given twice, as {args.named_model!r} and as {args.model!r}")
     args.model = args.model or args.named_model
+    if args.command is commands.serve and not args.model:
+        args.model = _take_trailing_model(parser, args)
+
+
+def _take_trailing_model(parser: _Parser, args: argparse.Namespace) -> str | None:
+    """Returns the MODEL of `--api-key KEY MODEL`, which argparse has read as a second key, or as a second name."""
+    pairs = [values for values in (args.api_key, args.served_model_name) if len(values or ()) == 2]
+    if not pairs:
+        return None
+    if args.config or len(pairs) > 1:
+        parser.error("a second value of --api-key or --served-model-name could be the model: put MODEL first")
+    model: str = pairs[0].pop()
+    return model
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from continuo.configs.access import api_key
+from continuo.configs.access import api_keys
 from continuo.engine.plugins.registry import find_category
 from continuo.entrypoints.grpc import speech_services, text_services
 from continuo.entrypoints.grpc.guard import Guard
@@ -48,8 +48,8 @@ class GrpcServer:
             "grpc.max_receive_message_length": settings.max_body_bytes,
             "grpc.max_allowed_incoming_connections": max_connections,
         }
-        key = api_key(settings.api_key)
-        guard = Guard(ApiKey(key) if key else None)
+        keys = api_keys(settings)
+        guard = Guard(ApiKey(*keys) if keys else None)
         self._server = grpc.aio.server(interceptors=[guard], options=list(options.items()))
         self._needs: dict[str, tuple[str, ...]] = {}  # the categories that each service needs, by its full name
         for servicer, categories in _SERVICES.items():

@@ -8,15 +8,16 @@ RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
 class ApiKey:
-    """Checks credentials against the server's key, in constant time."""
+    """Checks credentials against the server's keys, in constant time."""
 
-    def __init__(self, key: str) -> None:
-        self._digest = hashlib.sha256(key.encode()).digest()  # digests are compared, so not even its length shows
+    def __init__(self, *keys: str) -> None:
+        # Digests are compared, so not even a key's length shows.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     def matches(self, headers: RawHeaders) -> bool:
-        """Whether the headers present this key."""
+        """Whether the headers present one of the keys."""
         digests = (hashlib.sha256(credential).digest() for credential in credentials_in(headers))
-        return any(hmac.compare_digest(digest, self._digest) for digest in digests)
+        return any(hmac.compare_digest(digest, known) for digest in digests for known in self._digests)
 
 
 def credentials_in(headers: RawHeaders) -> set[bytes]:

@@ -143,7 +143,7 @@ class Catalog:
     async def run_admitted(self, category: str, name: str, request: Any) -> AsyncGenerator[Any, None]:
         """Yields the replies to a request whose caller already holds a place in the queue."""
         model = self.model_for(category, name, request)
-        if isinstance(request, TextRequest) and name in model.aliases:
+        if isinstance(request, TextRequest) and not means_base_model(model, name):
             request = replace(request, params=request.params | {"lora": name})
         if isinstance(request, SpeechRequest) and _is_default_voice(request.voice, model):
             request = replace(request, voice=None)
@@ -189,15 +189,22 @@ class Catalog:
         if not candidates:
             raise InvalidRequestError(f"no {category} model is served here", "model", "model_not_found")
         for model in candidates:
-            if name == model.name or name in model.aliases:
+            if name in model.names:
                 return [model]
         openai_names = _OPENAI_NAMES.get(candidates[0].entry.category)  # none for a model that the flags name
         if not name or (openai_names and openai_names.fullmatch(name)):
             return candidates
-        names = ", ".join(repr(known) for model in candidates for known in (model.name, *model.aliases))
+        names = ", ".join(repr(known) for model in candidates for known in model.names)
         hint = "" if self.hosting.is_listed else " (--served-model-name)"
         message = f"the model {reprlib.repr(name)} is not served here; the names are {names}{hint}"
         raise InvalidRequestError(message, "model", "model_not_found")
+
+
+def means_base_model(model: HostedModel, name: str) -> bool:
+    """Whether a name that found this model asks for no adapter. One that has been unloaded since then still does."""
+    if name in ("", model.name, *model.other_names):
+        return True
+    return name not in model.aliases and any(pattern.fullmatch(name) for pattern in _OPENAI_NAMES.values())
 
 
 def _takes_category(entry: ModelEntry, category: str) -> bool:

@@ -40,7 +40,11 @@ class EngineModel(HostedModel):
 
     @property
     def aliases(self) -> Sequence[str]:
-        return self._adapters
+        return list(self.engine.client.adapters) if self.engine else self._adapters
+
+    @property
+    def other_names(self) -> Sequence[str]:
+        return self._settings.model_names[1:] if self._settings else ()
 
     @property
     def failure(self) -> str | None:

@@ -34,6 +34,16 @@ class HostedModel(abc.ABC):
         return ()
 
     @property
+    def other_names(self) -> Sequence[str]:
+        """The later values of --served-model-name, which mean the model itself."""
+        return ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every name that a request may use."""
+        return (self.name, *self.other_names, *self.aliases)
+
+    @property
     def failure(self) -> str | None:
         """Why the model cannot serve, if it has failed or been closed."""
         return self._start_failure

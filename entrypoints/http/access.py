@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from continuo.configs.access import allowed_origins, api_key
+from continuo.configs.access import allowed_origins, api_keys
 from continuo.configs.errors import AuthenticationError
 from continuo.configs.server_settings import ServerSettings
 from continuo.entrypoints.hosting.api_key import ApiKey, credentials_in
@@ -28,9 +28,9 @@ def owner_of(scope: Scope) -> bytes:
 class RequireKey:
     """Middleware that refuses a request without the API key, on every route but /health."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, *keys: str) -> None:
         self._app = app
-        self._key = ApiKey(key)
+        self._key = ApiKey(*keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/health" or self._key.matches(scope["headers"]):
@@ -53,13 +53,13 @@ def middleware(settings: ServerSettings) -> list[Middleware]:
         exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
         options = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": exposed}
         layers.append(Middleware(CORSMiddleware, allow_origins=origins, **options))  # type: ignore[arg-type]
-    if key := api_key(settings.api_key):
-        layers.append(Middleware(RequireKey, key))
+    if keys := api_keys(settings):
+        layers.append(Middleware(RequireKey, *keys))
     else:
         layers.append(Middleware(RefuseOtherSites, settings))
     return layers
 
 
 def warn_if_open(settings: ServerSettings, address: str) -> None:
-    if not ipaddress.ip_address(address).is_loopback and not api_key(settings.api_key):
+    if not ipaddress.ip_address(address).is_loopback and not api_keys(settings):
         logger.warning("listening on %s with no API key: anyone who can reach it may use it. Set --api-key", address)

@@ -1,24 +1,22 @@
 """The routes that change the engine, by SGLang's names where it has them. They exist only with --enable-admin."""
 
-import contextlib
-import logging
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
 from continuo.configs.derived import Stage
-from continuo.configs.errors import EngineError, ForbiddenError, InvalidRequestError
+from continuo.configs.errors import ForbiddenError
 from continuo.entrypoints.arguments import Running
 from continuo.entrypoints.async_engine import AsyncEngine
+from continuo.entrypoints.http.changes import as_invalid_request, finish_change
+from continuo.entrypoints.http.control_routes import add_control_routes
 from continuo.entrypoints.http.errors import json_response
 from continuo.entrypoints.http.reading import read_body
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.uploads import Bucket, Uploads
 from continuo.entrypoints.protocols.bodies import AnyBody, Body, openapi_body
 from continuo.entrypoints.threads import run_in_new_thread
-
-logger = logging.getLogger(__name__)
 
 
 class _ChangeBody(Body, kw_only=True):
@@ -67,7 +65,7 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
 
     @router.post("/update_weights_from_tensor")
     async def update_weights_from_tensor(request: Request, model: str = "") -> Response:
-        with _as_invalid_request():
+        with as_invalid_request():
             query = msgspec.convert(dict(request.query_params), Bucket, strict=False)
         engine, _ = await services.named(model)
         if engine not in uploads:
@@ -100,7 +98,7 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
     @router.post("/add_worker", openapi_extra=openapi_body(AddBody, samples=False))
     async def add_worker(request: Request) -> Response:
         engine, body = await read(request, AddBody)
-        with _as_invalid_request():
+        with as_invalid_request():
             name = await run_in_new_thread(engine.client.admin.add_worker, body.stage)
         return json_response({"success": True, "name": name})
 
@@ -110,6 +108,7 @@ def add_admin_routes(app: FastAPI, services: Services) -> None:
         name = await run_in_new_thread(engine.client.admin.drain_worker, body.name)
         return json_response({"success": True, "name": name})
 
+    add_control_routes(router, services)
     app.include_router(router)
 
 
@@ -121,21 +120,5 @@ async def _refuse_web_pages(request: Request) -> None:
 
 async def _reply(engine: AsyncEngine, change: Awaitable[object]) -> Response:
     """Waits for a change, and answers with the weights' version."""
-    with _as_invalid_request():
-        try:
-            await change
-        except (ValueError, EngineError) as error:
-            logger.warning("a change to the engine failed: %r", str(error))  # with the paths that the reply omits
-            raise
+    await finish_change(change)
     return json_response({"success": True, "weight_version": engine.weight_version})
-
-
-@contextlib.contextmanager
-def _as_invalid_request() -> Iterator[None]:
-    """Makes a `ValueError` a 400."""
-    try:
-        yield
-    except InvalidRequestError:
-        raise
-    except (ValueError, msgspec.ValidationError) as error:
-        raise InvalidRequestError(str(error)) from None

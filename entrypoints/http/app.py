@@ -3,11 +3,13 @@
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.middleware import Middleware
 
 from continuo.entrypoints.hosting.catalog import Catalog
 from continuo.entrypoints.http.access import middleware
 from continuo.entrypoints.http.admin_routes import add_admin_routes
 from continuo.entrypoints.http.errors import install_error_handlers
+from continuo.entrypoints.http.root_path import StripRootPath
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.http.session_routes import add_session_routes
 from continuo.entrypoints.http.state_routes import add_state_routes
@@ -17,10 +19,17 @@ from continuo.entrypoints.http.text_routes import add_text_routes
 def build_app(catalog: Catalog) -> FastAPI:
     settings = catalog.settings
     services = Services(catalog)
+    root_path = settings.root_path.removesuffix("/")
     # FastAPI's pages of docs load scripts from other sites, and its telemetry would record request details.
     no_telemetry: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
     app = FastAPI(
-        title="Continuo", docs_url=None, redoc_url=None, telemetry=no_telemetry, middleware=middleware(settings)
+        title="Continuo",
+        docs_url=None,
+        redoc_url=None,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        servers=[{"url": root_path}] if root_path else None,
+        telemetry=no_telemetry,
+        middleware=[*([Middleware(StripRootPath, root_path)] if root_path else []), *middleware(settings)],
     )
     install_error_handlers(app)
     add_text_routes(app, services)

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -37,13 +38,16 @@ def install_error_handlers(app: FastAPI) -> None:
         return error_response(error, request.scope["path"])
 
     # Starlette also logs whatever only the handler for `Exception` catches.
-    for error_type in (*EXPECTED_ERRORS, HTTPException, ClientDisconnect, Exception):
+    for error_type in (*EXPECTED_ERRORS, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(error_type, handle)
 
 
 def _describe(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):  # Starlette's own, such as for an unknown route or a malformed form
         return ApiError(error.status_code, well_formed(without_paths(error.detail)))
+    if isinstance(error, RequestValidationError):  # only a query's parameters are left to FastAPI
+        first = error.errors()[0]
+        return ApiError(400, f"{first['loc'][-1]} in the query is not valid: {first['msg']}")
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "the client closed its connection")
     return api_error(error)

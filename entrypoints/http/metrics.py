@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 from fastapi import Response
 
 from continuo.entrypoints.hosting.catalog import Catalog
-from continuo.managers.metrics import BUCKET_BOUNDS, COUNTERS, GAUGES, HISTOGRAMS, STAGE_COUNTERS, STAGE_GAUGES, Metrics
+from continuo.entrypoints.http.info_metrics import info_metrics
+from continuo.managers.metrics import (
+    COUNTERS,
+    GAUGES,
+    HISTOGRAMS,
+    STAGE_COUNTERS,
+    STAGE_GAUGES,
+    TOKEN_HISTOGRAMS,
+    Metrics,
+)
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -36,6 +45,8 @@ class PrometheusExporter:
         yield from self._worker_values()
         yield self._finish_reasons(metrics_by_model)
         yield from self._histograms(metrics_by_model)
+        loaded = {name: engine.client for name, engine in self._catalog.engines.items() if engine.client.is_loaded}
+        yield from info_metrics(self._prefix, loaded)
 
     def _engine_values(self, metrics_by_model: dict[str, Metrics]) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -75,11 +86,11 @@ class PrometheusExporter:
     def _histograms(self, metrics_by_model: dict[str, Metrics]) -> Iterator["Metric"]:
         from prometheus_client.core import HistogramMetricFamily
 
-        bounds = [*map(str, BUCKET_BOUNDS), "+Inf"]
-        for name, description in HISTOGRAMS.items():
+        for name, description in (HISTOGRAMS | TOKEN_HISTOGRAMS).items():
             family = HistogramMetricFamily(f"{self._prefix}:{name}", description, labels=["model_name"])
             for model, metrics in metrics_by_model.items():
                 histogram = metrics.histograms[name]
+                bounds = [*map(str, histogram.bounds), "+Inf"]
                 buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
                 family.add_metric([model], buckets, histogram.total)
             yield family

@@ -30,7 +30,7 @@ class Services:
         if not name:
             return self.catalog.default_model
         for model in self.catalog.models:
-            if name in (model.name, *model.aliases):
+            if name in model.names:
                 return model
         return self.catalog.find("llm", name)
 

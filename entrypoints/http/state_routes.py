@@ -4,6 +4,7 @@ import time
 
 from fastapi import FastAPI, Request, Response
 
+import continuo
 from continuo.configs.model_entry import AUTO_CATEGORY
 from continuo.configs.server_paths import paths_in, without_paths
 from continuo.entrypoints.hosting.catalog import Catalog
@@ -13,6 +14,7 @@ from continuo.entrypoints.http.metrics import PrometheusExporter
 from continuo.entrypoints.http.page import page_response
 from continuo.entrypoints.http.services import Services
 from continuo.entrypoints.protocols.bodies import Json
+from continuo.entrypoints.protocols.tokens import describe_tokenizer
 
 
 def add_state_routes(app: FastAPI, services: Services) -> None:
@@ -26,12 +28,29 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
 
     @app.get("/health")
     @app.get("/health_generate", include_in_schema=False)
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         body: Json = {"status": catalog.status}  # and no cause, since this route needs no key
         if catalog.hosting.is_listed:
             body["models"] = {model.name: model.status for model in catalog.models}
         return json_response(body, 200 if body["status"] in ("ok", "degraded") else 503)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": continuo.__version__})
+
+    @app.get("/get_world_size")
+    async def world_size(model: str = "", include_dp: bool = True) -> Response:
+        engine, _ = await services.named(model)
+        return json_response({"world_size": engine.client.world_size(with_replicas=include_dp)})
+
+    if catalog.settings.enable_tokenizer_info_endpoint:
+
+        @app.get("/tokenizer_info")
+        async def tokenizer_info(model: str = "") -> Response:
+            engine, _ = await services.named(model)
+            return json_response(describe_tokenizer(engine.client))
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -45,7 +64,7 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
         source = _public_source(client.settings.model, service.model_name)
         info = {
             "model_path": source,
-            "tokenizer_path": source,
+            "tokenizer_path": _public_source(client.settings.tokenizer or client.settings.model, service.model_name),
             "is_generation": not client.model_config.pooling,
             "has_image_understanding": bool(client.model_config.vision),
             "served_model_name": service.model_name,
@@ -66,7 +85,7 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
     async def list_models() -> Response:
         cards = []
         for model in catalog.models:
-            for name in (model.name, *model.aliases):
+            for name in model.names:
                 cards.append(await _model_card(catalog, model, name, created))
         paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # for Anthropic's SDK
         return json_response({"object": "list", "data": cards} | paging)
@@ -74,7 +93,7 @@ def add_state_routes(app: FastAPI, services: Services) -> None:
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         model = services.find(name)
-        return json_response(await _model_card(catalog, model, name if name in model.aliases else model.name, created))
+        return json_response(await _model_card(catalog, model, name if name in model.names else model.name, created))
 
 
 async def _model_card(catalog: Catalog, model: HostedModel, name: str, created: int) -> Json:

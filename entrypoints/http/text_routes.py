@@ -5,6 +5,7 @@ import asyncio
 from fastapi import FastAPI, Request, Response
 
 from continuo.configs.errors import InvalidRequestError
+from continuo.entrypoints.hosting.catalog import means_base_model
 from continuo.entrypoints.hosting.hosted import HostedModel
 from continuo.entrypoints.http.access import owner_of
 from continuo.entrypoints.http.errors import json_response
@@ -63,7 +64,8 @@ def _model_name(body: Json) -> str:
 
 
 def _with_real_name(body: Json, model: HostedModel) -> Json:
-    """Replaces one of OpenAI's model names, such as gpt-4o, with that of the model that stands in for it."""
-    if _model_name(body) in ("", *model.aliases):
+    """Replaces a model's other name, or one of OpenAI's such as gpt-4o, with the name that replies have."""
+    name = _model_name(body)
+    if not name or not means_base_model(model, name):
         return body
     return body | {"model": model.name}

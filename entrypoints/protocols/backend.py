@@ -1,7 +1,7 @@
 """The interface between the protocols and a model. An engine provides it, and so does a text or embedding plugin."""
 
 import abc
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -72,7 +72,7 @@ class Backend(abc.ABC):
     """A loaded model."""
 
     model_name: str
-    adapters: Sequence[str]
+    adapters: Collection[str]
     has_default_max_tokens: bool  # if not, a route fills in its API's default
 
     @property

@@ -13,8 +13,9 @@ from continuo.entrypoints.protocols.bodies import Json, parse_body
 from continuo.entrypoints.protocols.choices import ChoicesBody, ChoicesTranslation, by_rank, id_label
 from continuo.entrypoints.protocols.fields import WITHOUT_A_TEMPLATE
 from continuo.entrypoints.protocols.service import Service
+from continuo.managers.infill import infill_format
 from continuo.managers.outputs import Delta, Logprob, Output, Result
-from continuo.managers.validation import well_formed
+from continuo.managers.validation import as_list, well_formed
 
 _OPENAI_MAX_TOKENS = 16
 _new_decoder = codecs.getincrementaldecoder("utf-8")
@@ -26,6 +27,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
         "messages": no_effect("prompt is required, and is the whole prompt"),
     }
     prompt: str | list[Any]
+    suffix: str = ""
     echo: bool = False
 
 
@@ -45,6 +47,8 @@ class Completion(ChoicesTranslation):
         self._name_prompts(body.rid)
         self._echoes = body.echo
         self._fill_in_params()
+        if body.suffix:
+            self._fill_the_middle(body.suffix)
         # By choice: the state of decoding its tokens, and the offset in its text of the next token.
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(lambda: _new_decoder("replace"))
         self._offsets: Counter[int] = Counter()
@@ -58,6 +62,19 @@ class Completion(ChoicesTranslation):
             del params["logprobs"]
         if self._echoes and "logprobs" in params:
             params.setdefault("prompt_logprobs", params["logprobs"])
+
+    def _fill_the_middle(self, suffix: str) -> None:
+        """Makes each prompt one that asks for the text between it and the suffix."""
+        params = self.params
+        layout = infill_format(self.service.client.vocabulary.id_of)
+        if not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise InvalidRequestError("suffix needs a prompt that is text, not token ids", "suffix")
+        if self._echoes or "truncate_prompt_tokens" in params:
+            raise InvalidRequestError("suffix cannot be given with echo or truncate_prompt_tokens", "suffix")
+        self.prompts = [layout.prompt(prompt, suffix) for prompt in self.prompts]
+        if params.get("ignore_eos") is not True:
+            given = as_list("stop_token_ids", params.get("stop_token_ids", ()), "a list of token ids")
+            params["stop_token_ids"] = [*given, *layout.stop_token_ids]
 
     @functools.cached_property
     def _hidden_ids(self) -> Collection[int]:

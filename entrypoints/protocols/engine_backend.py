@@ -3,6 +3,7 @@
 from typing import Any
 
 from continuo.configs.limits import MAX_WHOLE_LOGPROBS, MOST_UNREAD
+from continuo.configs.settings import AllSettings
 from continuo.engine.client.client import EngineClient
 from continuo.entrypoints.async_engine import AsyncEngine
 from continuo.entrypoints.async_stream import AsyncStream
@@ -19,7 +20,7 @@ class EngineBackend(Backend):
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         client = engine.client
-        self.model_name = engine.server_settings.served_model_name or client.settings.model
+        self.model_name = AllSettings(client.settings, engine.server_settings).model_name
         self.adapters = client.adapters
         self.has_default_max_tokens = "max_tokens" in client.sampling_defaults
 

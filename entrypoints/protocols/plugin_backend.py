@@ -44,7 +44,7 @@ _TEXT_FATES: Fates = {
 }
 _FATES_BY_BODY: dict[type[Body], Fates] = {  # a plugin has these routes, and no others
     ChatBody: _TEXT_FATES,
-    CompletionBody: _TEXT_FATES,
+    CompletionBody: {**_TEXT_FATES, "suffix": refused(_REASON, unless=("",))},
     EmbeddingsBody: field_fates(PluginEmbeddingsBody),
 }
 

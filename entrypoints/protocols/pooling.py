@@ -1,4 +1,4 @@
-"""OpenAI's embeddings, reranking as Jina, Cohere and vLLM have it, and classification as vLLM and SGLang have it."""
+"""OpenAI's embeddings, reranking as Jina, Cohere and vLLM have it, vLLM's scoring, and classification."""
 
 import base64
 from typing import Any
@@ -9,17 +9,22 @@ from numpy.typing import NDArray
 from continuo.configs.errors import InvalidRequestError
 from continuo.entrypoints.arguments import prompt_list
 from continuo.entrypoints.protocols.bodies import Body, Json, parse_body
-from continuo.entrypoints.protocols.pooling_bodies import ClassifyBody, EmbeddingsBody, RerankBody
+from continuo.entrypoints.protocols.pooling_bodies import ClassifyBody, EmbeddingsBody, RerankBody, ScoreBody
 from continuo.entrypoints.protocols.service import Service
 from continuo.entrypoints.protocols.translation import Translation
 from continuo.managers.classification import Classifier, ClassifyOptions
 from continuo.managers.collector import OutputCollector
 from continuo.managers.pooling import PARAM_NAMES, EmbedOptions, Reranker, RerankOptions
 from continuo.managers.sampling_params import set_once
+from continuo.managers.scoring import Scorer
 from continuo.managers.validation import well_formed
 
 _MEDIA_KEYS = ("image", "image_url", "video", "content")
 _RERANK_ALIASES = {"instruct": "instruction", "top_k": "top_n"}
+_SCORE_ALIASES = {
+    **dict.fromkeys(("text_1", "data_1"), "queries"),
+    **dict.fromkeys(("text_2", "data_2", "items"), "documents"),
+}
 
 
 class _PoolingTranslation(Translation):
@@ -85,6 +90,26 @@ class Rerank(_PoolingTranslation):
                 result["document"] = {"text": well_formed(ranking.document)}
             results.append(result)
         return self._head("rerank") | {"results": results}
+
+
+class Score(_PoolingTranslation):
+    body_type = ScoreBody
+
+    def __init__(self, parsed: Json, service: Service) -> None:
+        body, params = parse_body(parsed, ScoreBody)
+        super().__init__(body, service)
+        options = _options(body, params, RerankOptions.__optional_keys__ | {"queries", "documents"}, _SCORE_ALIASES)
+        queries = options.pop("queries")
+        documents = options.pop("documents")
+        self._scorer = Scorer(service.client.model_config, queries, documents, options)
+        self.prompts = self._scorer.inputs
+        self.params = self._scorer.params
+
+    def whole(self) -> Json:
+        assert isinstance(self._totals, OutputCollector)  # only an engine has this route
+        scores = self._scorer.scores(self._totals)
+        data = [{"index": index, "object": "score", "score": score} for index, (score, _) in enumerate(scores)]
+        return self._head("score") | {"object": "list", "created": self._created, "data": data}
 
 
 class Classify(_PoolingTranslation):

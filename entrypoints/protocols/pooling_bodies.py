@@ -113,3 +113,23 @@ class RerankBody(_PoolingBody, kw_only=True):
     max_tokens_per_doc: int | None = None
     instruction: str | None = None
     instruct: str | None = None
+
+
+class ScoreBody(_PoolingBody, kw_only=True):
+    """vLLM has several pairs of names for the two sides."""
+
+    fates: ClassVar[Fates] = {
+        **_SHARED,
+        **dict.fromkeys(("softmax", "activation", "normalize"), refused("use use_activation")),
+        "label_token_ids": refused("use /v1/completions with logprobs"),
+    }
+    queries: str | list[Any] | None = None
+    documents: str | list[Any] | None = None
+    items: str | list[Any] | None = None
+    text_1: str | list[Any] | None = None
+    text_2: str | list[Any] | None = None
+    data_1: str | list[Any] | None = None
+    data_2: str | list[Any] | None = None
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    instruction: str | None = None

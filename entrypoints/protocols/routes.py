@@ -9,7 +9,7 @@ from continuo.entrypoints.protocols.chat import Chat
 from continuo.entrypoints.protocols.completions import Completion
 from continuo.entrypoints.protocols.generate import Generate
 from continuo.entrypoints.protocols.messages_input import MessagesBody
-from continuo.entrypoints.protocols.pooling import Classify, Embeddings, Rerank
+from continuo.entrypoints.protocols.pooling import Classify, Embeddings, Rerank, Score
 from continuo.entrypoints.protocols.service import Service
 from continuo.entrypoints.protocols.translation import Translation
 
@@ -23,6 +23,8 @@ TRANSLATIONS: dict[str, type[Translation]] = {
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,
     "/rerank": Rerank,
+    "/v1/score": Score,
+    "/score": Score,
     "/v1/classify": Classify,
     "/classify": Classify,
     "/generate": Generate,

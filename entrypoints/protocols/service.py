@@ -34,9 +34,14 @@ class Service:
     def model_name(self) -> str:
         return self.backend.model_name
 
+    @property
+    def base_names(self) -> tuple[str, ...]:
+        """The names that mean the model with no adapter."""
+        return (self.model_name, *self.settings.served_names[1:])
+
     def check_model(self, name: str) -> None:
         """Refuses a name that is neither the model's nor an adapter's. An empty name means the model."""
-        known = [self.model_name, *self.backend.adapters]
+        known = [*self.base_names, *self.backend.adapters]
         if name and name not in known:
             message = f"the model {reprlib.repr(name)} is not served here; the names are {', '.join(map(repr, known))}"
             raise InvalidRequestError(f"{message} (--served-model-name)", "model", "model_not_found")

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""/tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
 
 from typing import Any, ClassVar
 
@@ -6,6 +6,7 @@ import msgspec
 
 from continuo.configs.errors import InvalidRequestError
 from continuo.configs.fates import Fates
+from continuo.engine.client.client import EngineClient
 from continuo.entrypoints.protocols.bodies import Body, Json, parse_body
 from continuo.entrypoints.protocols.chat import ChatBody
 from continuo.entrypoints.protocols.fields import WHEN_COUNTING
@@ -41,3 +42,17 @@ def detokenize(parsed: Json, service: Service) -> Json:
     body, _ = parse_body(parsed, DetokenizeBody)
     service.check_model(body.model)
     return {"prompt": service.client.tokenizer.detokenize(body.tokens, body.skip_special_tokens)}
+
+
+def describe_tokenizer(client: EngineClient) -> Json:
+    """Returns what a client needs to build prompts itself, under the keys of tokenizer_config.json."""
+    spec = client.tokenizer_spec
+    if spec is None:
+        raise InvalidRequestError("with --skip-tokenizer-init there is no tokenizer")
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the engine runs the `tokenizers` object of any class
+        **spec.special_tokens,
+        "chat_template": spec.chat_template,
+        "model_max_length": client.max_model_len,
+        "vocab_size": spec.size,
+    }

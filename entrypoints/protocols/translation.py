@@ -40,7 +40,7 @@ class Translation(abc.ABC):
         self.streams = body.stream
         self.rids: list[str] = []  # the client's name for each prompt, if it gave any
         self._model_name = body.model or service.model_name
-        self._adapter = body.model if body.model in service.backend.adapters else None
+        self._adapter = None if self._model_name in service.base_names else self._model_name
         self._created = int(time.time())
 
     @staticmethod

@@ -3,7 +3,7 @@
 import msgspec
 
 from continuo.configs.derived import Stage
-from continuo.configs.model_files import StagedFiles
+from continuo.configs.model_files import PinnedAdapter, StagedFiles
 from continuo.managers.control_messages import DeviceAssignment, LoadModel, LoadTokenizer
 from continuo.managers.messages import Abort, Submit, WeightVersion
 from continuo.managers.vocabulary import Vocabulary
@@ -33,7 +33,7 @@ class CallRejected(msgspec.Struct, frozen=True):
 
 
 class UpdateWeights(msgspec.Struct, frozen=True):
-    """Has every worker load staged weights. The answer to this and to the next three is the weight version."""
+    """Has every worker load staged weights. The answer to this and to the next five is the weight version."""
 
     call_id: int
     staged: StagedFiles
@@ -64,6 +64,22 @@ class FlushCache(msgspec.Struct, frozen=True):
     call_id: int
 
 
+class ChangeAdapters(msgspec.Struct, frozen=True):
+    """Has every worker load the model again, with other adapters."""
+
+    call_id: int
+    added: tuple[PinnedAdapter, ...] = ()
+    removed_ids: tuple[int, ...] = ()
+
+
+class SetPaused(msgspec.Struct, frozen=True):
+    """Ends the running requests and makes later ones wait, or lets those run."""
+
+    call_id: int
+    is_paused: bool
+    aborts: bool = False
+
+
 class AddReplica(msgspec.Struct, frozen=True):
     """Starts one more replica. The answer is its name, once it has loaded."""
 
@@ -79,5 +95,5 @@ class DrainReplica(msgspec.Struct, frozen=True):
 
 
 RequestCommand = Submit | Abort | Pause
-Update = UpdateWeights | Sleep | Wake | FlushCache
+Update = UpdateWeights | Sleep | Wake | FlushCache | ChangeAdapters | SetPaused
 Command = RequestCommand | Update | AddReplica | DrainReplica | CallRejected

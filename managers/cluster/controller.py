@@ -84,6 +84,9 @@ class ClusterController:
         self._is_recovering = False
         self._restarts = 0
         self._capacity = 0
+        self._num_blocks = 0
+        self._world_size = 0
+        self._tp_size = settings.tensor_parallel_size or 1
         self._figures: tuple[dict[str, Any], ...] | None = None  # None when they must be made again
 
     def handle(self, events: Iterable[Event], now: float) -> list[Action]:
@@ -123,14 +126,20 @@ class ClusterController:
         if self._figures is None:
             self._figures = tuple(self._describe(replica) for replica in self.replicas.all)
             self._capacity = self.replicas.sequence_capacity()
+            self._num_blocks = sum(replica.num_blocks for replica in self.replicas.all)
+            self._world_size = self._tp_size * sum(replica.stage != "encode" for replica in self.replicas.all)
         return EngineStatus(
             is_recovering=self._is_recovering,
             is_asleep=self.updates.is_asleep,
+            is_paused=self.updates.is_paused,
             is_blocking_requests=self.tracker.is_blocking,
             restarts=self._restarts,
             weight_version=self.tracker.weight_version,
             num_sequences=len(self.tracker.sequences),
             sequence_capacity=self._capacity,
+            num_blocks=self._num_blocks,
+            tensor_parallel_size=self._tp_size,
+            world_size=self._world_size,
             replicas=self._figures,
         )
 

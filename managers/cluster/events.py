@@ -122,11 +122,15 @@ class EngineStatus(msgspec.Struct, frozen=True):
 
     is_recovering: bool = False  # no replica can take a new request
     is_asleep: bool = False  # or falling asleep
+    is_paused: bool = False
     is_blocking_requests: bool = False  # new ones wait for an update, or the engine sleeps
     restarts: int = 0
     weight_version: WeightVersion = 0
     num_sequences: int = 0
     sequence_capacity: int = 0  # how many the replicas that decode can run at once; 0 until the model has loaded
+    num_blocks: int = 0  # in all the replicas' KV pools
+    tensor_parallel_size: int = 1
+    world_size: int = 1  # the ranks of all the replicas that hold the whole model
     replicas: tuple[Mapping[str, Any], ...] = ()  # each one's figures, at most one tick old
 
 

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from continuo.configs.errors import BadInputError, EngineError
-from continuo.managers.cluster.commands import CallRejected, Command, Update, UpdateWeights
+from continuo.managers.cluster.commands import CallRejected, ChangeAdapters, Command, Update, UpdateWeights
 from continuo.managers.cluster.events import DiscardFiles, Resolve
 from continuo.managers.messages import Abort, Submit
 
@@ -164,6 +164,9 @@ def _summarize(command: _MatchedCall) -> CallSummary:
     elif isinstance(command, UpdateWeights):
         checksum = command.staged.checksum
         content = (command.version, command.aborts)
+    elif isinstance(command, ChangeAdapters):
+        added = [(adapter.id, [file.digest for file in pinned.files]) for adapter, pinned in command.added]
+        content = (added, command.removed_ids)
     elif isinstance(command, CallRejected):
         content = None
     else:

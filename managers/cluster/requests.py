@@ -63,6 +63,7 @@ TRANSITIONS = {
 }
 
 _ABORTED = Finish("abort")
+_ADAPTER_REMOVED = Finish("abort", error="the request's adapter was unloaded before the request could run")
 _NO_SEQUENCES: Mapping[int, "TrackedSequence"] = {}
 
 
@@ -105,6 +106,7 @@ class RequestTracker:
         self.blocked: dict[int, TrackedSequence] = {}
         self.is_blocking = False
         self.weight_version: WeightVersion = 0
+        self._removed_adapters: set[int] = set()
         self._by_replica: dict[str, dict[int, TrackedSequence]] = {}
         self._request_numbers = itertools.count()
         self._vocabulary = vocabulary
@@ -143,6 +145,15 @@ class RequestTracker:
             sequence = TrackedSequence(request, number, choice.sequence_id, choice.index)
             self.sequences[sequence.id] = sequence
             self._move(sequence, state)
+            if request.extras.adapter in self._removed_adapters:  # it was tokenised just before that
+                self.finish(sequence, _ADAPTER_REMOVED)
+
+    def remove_adapters(self, adapter_ids: Iterable[int]) -> None:
+        """Fails the requests for these adapters that are blocked now, or that come later."""
+        self._removed_adapters.update(adapter_ids)
+        for sequence in list(self.blocked.values()):
+            if sequence.request.extras.adapter in self._removed_adapters:
+                self.finish(sequence, _ADAPTER_REMOVED)
 
     def block_new_requests(self) -> None:
         """Blocks later requests. Earlier ones run to their ends, even those whose clients have stopped reading."""

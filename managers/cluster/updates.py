@@ -1,4 +1,4 @@
-"""Carries out weight updates, sleep, waking and flushes, one at a time.
+"""Carries out weight updates, changes of adapters, sleep, waking, pauses and flushes, one at a time.
 
 New weights are validated while the old ones serve. Then new requests are blocked, those already accepted finish or are
 aborted, and the workers load the new state. So a sequence runs on one version from start to end. If a worker cannot
@@ -6,7 +6,8 @@ reach the new state, all go back to the old one before any request runs.
 
     IDLE -> VALIDATING -> DRAINING -> APPLYING -> ROLLING_BACK -> IDLE
 
-Only a weight update is validated, a waking or a flush needs no drain, and only a failure is rolled back.
+Only new weights and adapters are validated, a waking or a flush needs no drain, and only a failure is rolled back.
+A pause is a drain after which requests stay blocked. It changes no worker.
 """
 
 import enum
@@ -18,7 +19,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from continuo.configs.errors import BadInputError, EngineError
-from continuo.managers.cluster.commands import FlushCache, Sleep, Update, UpdateWeights
+from continuo.managers.cluster.commands import ChangeAdapters, FlushCache, SetPaused, Sleep, Update, UpdateWeights, Wake
 from continuo.managers.cluster.events import CommitFiles, DiscardFiles, FileAction, PruneFiles, Resolve
 from continuo.managers.cluster.requests import RequestTracker
 from continuo.managers.control_messages import (
@@ -31,6 +32,7 @@ from continuo.managers.control_messages import (
 from continuo.managers.messages import ASLEEP, Abort
 
 _LOSSES_TO_GIVE_UP = 3  # of one replica, to one command; two may be chance
+_WEIGHTS_ASLEEP = CommandResult("adapters cannot change while the weights sleep", is_bad_input=True)
 
 
 class Phase(enum.Enum):
@@ -67,6 +69,7 @@ class UpdateCoordinator:
         self._ids = itertools.count()
         self.state = NumberedState(next(self._ids), state)  # any new worker starts in it
         self.phase = Phase.IDLE
+        self.is_paused = False
         self.command: NumberedCommand | None = None  # that the workers must answer now
         self._queue: deque[Update] = deque()  # the first is in progress
         self._result = CommandResult()  # of the last command
@@ -80,7 +83,7 @@ class UpdateCoordinator:
     @property
     def has_work(self) -> bool:
         """Whether `advance` may have something to do."""
-        return bool(self._queue or self._tracker.blocked or self._unpruned_ids)
+        return bool(self._queue or (self._tracker.blocked and not self.is_paused) or self._unpruned_ids)
 
     @property
     def is_asleep(self) -> bool:
@@ -111,8 +114,9 @@ class UpdateCoordinator:
             if self.command or (self.phase is Phase.DRAINING and not self._has_drained()):
                 return
             self._enter_next_phase(self._queue[0], states_in_use)
-        for sequence in list(self._tracker.blocked.values()):  # they came as the engine fell asleep
-            self._tracker.finish(sequence, ASLEEP)
+        if not self.is_paused:
+            for sequence in list(self._tracker.blocked.values()):  # they came as the engine fell asleep
+                self._tracker.finish(sequence, ASLEEP)
         if not self._unpruned_ids <= states_in_use.keys():
             self._prune(states_in_use)
 
@@ -122,14 +126,21 @@ class UpdateCoordinator:
             case Phase.IDLE if isinstance(update, UpdateWeights):
                 staged = update.staged
                 self._ask(Phase.VALIDATING, ValidateWeights(staged.over(self.state.value.files), len(staged.buckets)))
-            case Phase.IDLE if isinstance(update, Sleep):
+            case Phase.IDLE if isinstance(update, ChangeAdapters) and not self.state.value.has_weights:
+                # Nothing would load them now, so a fault in one would show only in a waking that fails.
+                self._finish(update, _WEIGHTS_ASLEEP, states_in_use)
+            case Phase.IDLE if isinstance(update, ChangeAdapters):
+                self._ask(Phase.VALIDATING, ValidateWeights(self._state_after(update).files, 0, only_adapters=True))
+            case Phase.IDLE if isinstance(update, Sleep) or (isinstance(update, SetPaused) and update.is_paused):
                 self._drain(update.aborts)
+            case Phase.IDLE | Phase.DRAINING if isinstance(update, SetPaused):
+                self.is_paused = update.is_paused
+                self._finish(update, CommandResult(), states_in_use)
             case Phase.VALIDATING if result.error:
                 self._finish(update, result, states_in_use)
             case Phase.VALIDATING:
-                assert isinstance(update, UpdateWeights)
                 self._validation = result
-                self._drain(update.aborts)
+                self._drain(isinstance(update, UpdateWeights) and update.aborts)
             case Phase.IDLE | Phase.DRAINING:
                 self._old_state = self.state
                 self._set_state(Phase.APPLYING, NumberedState(next(self._ids), self._state_after(update)))
@@ -169,8 +180,11 @@ class UpdateCoordinator:
         if isinstance(update, UpdateWeights):
             files = update.staged.committed_over(state.files, self._validation.needed, self._validation.needs_folder)
             return replace(state, files=files)
+        if isinstance(update, ChangeAdapters):
+            return replace(state, files=state.files.with_adapters(update.added, update.removed_ids))
         if isinstance(update, FlushCache):
             return replace(state, flushes=state.flushes + 1)
+        assert isinstance(update, Sleep | Wake)
         is_waking = not isinstance(update, Sleep)
         if update.weights:
             state = replace(state, has_weights=is_waking)
@@ -188,9 +202,13 @@ class UpdateCoordinator:
             if not result.error:
                 self._num_updates += 1
                 self._tracker.weight_version = self._num_updates if update.version is None else update.version
+        elif isinstance(update, ChangeAdapters):
+            self._prune(states_in_use)
+            if not result.error:
+                self._tracker.remove_adapters(update.removed_ids)
         self._queue.popleft()
         self.phase = Phase.IDLE
-        if self.state.value.is_awake:
+        if self.state.value.is_awake and not self.is_paused:
             self._tracker.unblock()
         if result.error:
             error_type = BadInputError if result.is_bad_input else EngineError

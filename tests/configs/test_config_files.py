@@ -93,7 +93,7 @@ def test_a_key_under_an_engine_is_refused_and_a_plugin_may_have_one(load):
         "api-key: !sesame!a b",
         "api-key: @sesame",
         "api-key: |sesame",
-        "api-key: [sesame]",
+        "api-key: [sesame, [x]]",
         "api-key: {sesame}",
         "api-key: {{ sesame }}",
         "api-key: sesame\x07",
@@ -114,9 +114,9 @@ def test_no_error_shows_the_key(load, line):
     "argv",
     [
         ["chat", "m", "--api-key", "sesame"],
-        ["serve", "m", "--api_key=sesame"],
+        ["serve", "m", "--api_keys=sesame"],
         ["serve", "m", "--apikey", "sesame"],
-        ["serve", "m", "--api-key", "first", "sesame"],
+        ["batch", "m", "-i", "a", "-o", "b", "--api-key", "first", "sesame"],
         ["--api-key=sesame", "serve"],
     ],
 )

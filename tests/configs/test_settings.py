@@ -85,7 +85,7 @@ def test_an_adapters_name_and_path_stay_as_they_were_written():
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
         ({"max_num_seqs": 0}, "max_num_seqs cannot be 0"),
         ({"max_num_seqs": 1.5}, "max_num_seqs cannot be 1.5"),
-        ({"max_model_len": "4k"}, "must be a whole number"),
+        ({"max_model_len": "4kb"}, "must be a whole number"),
         ({"no_port": 1}, "unknown setting"),
         ({"config": 5}, "a file's path"),
         ({"dtype": "int3"}, "choose from auto"),

@@ -32,7 +32,7 @@ def with_vision(
     if getattr(config, "vision_config", None) is None or model_config.pooling:
         return model_config
     if not is_wanted:
-        return replace(model_config, why_no_images="it was started with --language-model-only")
+        return replace(model_config, why_no_images="it was started with --language-model-only, or a limit of 0 images")
     family = VISION_FAMILIES.get(config.model_type)
     if not family:
         return replace(model_config, why_no_images=f"the vision tower of {config.model_type} is not supported")

@@ -3,6 +3,7 @@
 Each input puts a persistent tensor into the model's state, where a recorded pass finds it, and fills it for each step.
 """
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -28,16 +29,17 @@ class ModelInput(Protocol):
 class AdapterInput:
     """Gives each row its LoRA adapter, as an index and a weight. The weight is 0 for a row that has none."""
 
-    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, default_adapter: int = 0) -> None:
+    def __init__(self, state: ModelState, capacity: Capacity, device: torch.device, numbers: Mapping[int, int]) -> None:
+        """`numbers` has each adapter's place in the model by its id, and at 0 that of the default one, or 0."""
         self._choices = torch.zeros(capacity.num_rows, 2, device=device)
         state.adapters = self._choices
-        self._default_adapter = default_adapter
+        self._numbers = numbers
 
     def load(self, step: Step) -> None:
         if not step.admissions:
             return
         rows = np.array([admission.row for admission in step.admissions])
-        adapters = [admission.extras.adapter or self._default_adapter for admission in step.admissions]
+        adapters = [self._numbers[admission.extras.adapter] for admission in step.admissions]
         choices = [(adapter - 1, 1) if adapter else (0, 0) for adapter in adapters]
         scatter_rows(self._choices, rows, np.array(choices, np.float32))
 

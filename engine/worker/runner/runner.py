@@ -61,7 +61,8 @@ class ModelRunner:
             self._routes = RoutedExpertsRecorder(state, capacity, device, pool.routes)
             self._model_inputs.append(self._routes)
         if loaded.has_adapters:
-            self._model_inputs.append(AdapterInput(state, capacity, device, loaded.default_adapter))
+            numbers = {0: loaded.default_adapter, **loaded.adapter_numbers}
+            self._model_inputs.append(AdapterInput(state, capacity, device, numbers))
         if loaded.pooler:
             self._pooler = PoolerInput(loaded.pooler, capacity)
             self._model_inputs.append(self._pooler)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,17 @@ class _QueuedRequest:
 
 class ImageQueue:
     def __init__(
-        self, tower: VisionTower, vision: Vision, device: torch.device, ranks: RankGroup, step_tokens: int
+        self,
+        tower: VisionTower,
+        vision: Vision,
+        device: torch.device,
+        ranks: RankGroup,
+        step_tokens: int,
+        adapter_numbers: Mapping[int, int],
     ) -> None:
         """`step_tokens` is about how many patches are encoded at once, if an image is cut into tiles."""
         self._step_tokens = step_tokens
+        self._adapter_numbers = {0: 0, **adapter_numbers}
         self._tower = tower
         self._vision = vision
         self._device = device
@@ -115,7 +122,7 @@ class ImageQueue:
     def _encode_all(self, request: Request) -> Iterator[None]:
         for image in request.extras.images:
             if image.key not in self.cache:
-                features = yield from self._encode(image, request.extras.adapter)
+                features = yield from self._encode(image, self._adapter_numbers[request.extras.adapter])
                 self.cache.add(image.key, features)
 
     def _encode(self, image: Image, adapter: int) -> Generator[None, None, Tensor]:

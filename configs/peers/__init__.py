@@ -1,0 +1,1 @@
+"""The flags of vLLM and SGLang that are not settings here, and what becomes of each."""

@@ -1,0 +1,1 @@
+"""Holds `request`, as in vLLM."""
