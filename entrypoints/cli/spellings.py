@@ -52,6 +52,9 @@ def _respelled(word: str) -> str:
     if not flag:
         return word
     name, keys, value = flag.groups("")
+    bare_name = name.lstrip("-").replace("-", "_")
+    if " " in value and not (setting_named(bare_name) or bare_name in PEER_FLAGS or name in _SHORT_FLAGS):
+        return word  # argparse takes it for an operand, such as a prompt
     name = name.replace("_", "-") if name.startswith("--") else _SHORT_FLAGS.get(name, name)
     return name + keys + value
 

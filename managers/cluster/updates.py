@@ -70,6 +70,7 @@ class UpdateCoordinator:
         self.state = NumberedState(next(self._ids), state)  # any new worker starts in it
         self.phase = Phase.IDLE
         self.is_paused = False
+        self._keeps_blocked = False  # a pause accepted them, so they outlast any sleep that follows
         self.command: NumberedCommand | None = None  # that the workers must answer now
         self._queue: deque[Update] = deque()  # the first is in progress
         self._result = CommandResult()  # of the last command
@@ -83,7 +84,7 @@ class UpdateCoordinator:
     @property
     def has_work(self) -> bool:
         """Whether `advance` may have something to do."""
-        return bool(self._queue or (self._tracker.blocked and not self.is_paused) or self._unpruned_ids)
+        return bool(self._queue or (self._tracker.blocked and not self._keeps_blocked) or self._unpruned_ids)
 
     @property
     def is_asleep(self) -> bool:
@@ -114,7 +115,7 @@ class UpdateCoordinator:
             if self.command or (self.phase is Phase.DRAINING and not self._has_drained()):
                 return
             self._enter_next_phase(self._queue[0], states_in_use)
-        if not self.is_paused:
+        if not self._keeps_blocked:
             for sequence in list(self._tracker.blocked.values()):  # they came as the engine fell asleep
                 self._tracker.finish(sequence, ASLEEP)
         if not self._unpruned_ids <= states_in_use.keys():
@@ -135,6 +136,7 @@ class UpdateCoordinator:
                 self._drain(update.aborts)
             case Phase.IDLE | Phase.DRAINING if isinstance(update, SetPaused):
                 self.is_paused = update.is_paused
+                self._keeps_blocked |= update.is_paused
                 self._finish(update, CommandResult(), states_in_use)
             case Phase.VALIDATING if result.error:
                 self._finish(update, result, states_in_use)
@@ -209,6 +211,7 @@ class UpdateCoordinator:
         self._queue.popleft()
         self.phase = Phase.IDLE
         if self.state.value.is_awake and not self.is_paused:
+            self._keeps_blocked = False
             self._tracker.unblock()
         if result.error:
             error_type = BadInputError if result.is_bad_input else EngineError

@@ -73,8 +73,8 @@ def prune_files_that_a_replica_is_loading(monkeypatch):
     ("plant", "symptom"),
     [
         (accept_a_stale_epoch, "an undisturbed run"),
-        (keep_a_transfer_when_its_target_dies, "still holds|while it held"),
-        (update_without_waiting_for_queued_sequences, "an undisturbed run|told to drop its weights"),
+        (keep_a_transfer_when_its_target_dies, "still holds|while it held|work never resumed"),
+        (update_without_waiting_for_queued_sequences, "an undisturbed run|told to drop its weights|during a pause"),
         (lose_a_resubmission, "work never resumed"),
         (remove_a_drained_replica_early, "was killed before it had finished"),
         (prune_files_that_a_replica_is_loading, "was told to load them"),

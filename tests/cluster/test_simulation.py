@@ -13,7 +13,7 @@ from support.simulation.runner import DEFAULT_SEEDS, replay, run_seeds
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/simulate.py"
 FAULTS = ["kill", "freeze", "failed spawn", "failed load"]
-CALLS = [f"{kind} done" for kind in ("update", "sleep", "wake", "flush", "add", "drain")]
+CALLS = [f"{kind} done" for kind in ("update", "sleep", "wake", "flush", "adapters", "hold", "add", "drain")]
 CLUSTER_EVENTS = [
     *FAULTS,
     *CALLS,

@@ -217,6 +217,7 @@ def test_words_that_are_not_flags_stay_as_they_are():
     assert args.prompt == "--swap_space"
     assert args.system == "a_b"
     assert args.max_tokens == 3
+    assert parse_arguments(["generate", "m", "--a_b=c means"])[1].prompt == "--a_b=c means"
 
 
 def test_every_flag_has_one_fate():

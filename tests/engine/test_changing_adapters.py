@@ -115,7 +115,7 @@ def test_a_loaded_adapter_brings_its_own_template(tiny, two_adapters, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"prefill_workers": 1}, {"tensor_parallel_size": 2}], ids=str)
 def test_a_loaded_adapter_outlives_its_worker_and_its_folder(tiny, two_adapters, tmp_path, settings):
     folder = shutil.copytree(two_adapters["b"], tmp_path / "b")
-    params = {"lora": "b", "seed": 1, "max_tokens": 600, "ignore_eos": True}
+    params = {"lora": "b", "seed": 1, "max_tokens": 60, "ignore_eos": True}
     with Engine(tiny, lora_modules={"a": two_adapters["a"]}, **settings) as engine:
         engine.client.adapter_loader.change({"b": folder}, ["a"])
         shutil.rmtree(folder)

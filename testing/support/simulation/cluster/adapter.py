@@ -1,10 +1,14 @@
 """Connects the simulated caller and disk to a `ClusterController`."""
 
+from continuo.configs.adapters import AdapterFiles
+from continuo.configs.pins import PinnedFolder
 from continuo.managers.cluster.commands import (
     AddReplica,
+    ChangeAdapters,
     DrainReplica,
     FlushCache,
     LoadEngine,
+    SetPaused,
     Sleep,
     UpdateWeights,
     Wake,
@@ -40,6 +44,11 @@ class Adapter:
                 command = Wake(call.id, has_weights, has_cache)
             case "flush":
                 command = FlushCache(call.id)
+            case "adapters":  # it replaces the one adapter, so that every worker loads again
+                adapter = AdapterFiles(name="tuned", id=1, folder=b"%d" % call.id, alpha=1)
+                command = ChangeAdapters(call.id, ((adapter, PinnedFolder(adapter.folder, ())),))
+            case "hold" | "continue":
+                command = SetPaused(call.id, call.kind == "hold", call.aborts)
             case "add":
                 command = AddReplica(call.id, call.target)
             case "drain":

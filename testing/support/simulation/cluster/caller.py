@@ -22,7 +22,7 @@ class SentSequence:
 
 @dataclass(slots=True)
 class AdminCall:
-    kind: str  # update, sleep, wake, flush, add or drain
+    kind: str  # update, sleep, wake, flush, adapters, hold, continue, add or drain
     staged: StagedFiles | None = None
     version: str | None = None
     has_weights: bool | None = None
@@ -41,6 +41,7 @@ class Caller:
         self.weights = [0]  # the number of each update that was made, in order
         self.has_weights = True
         self.has_cache = True
+        self.is_paused = False
         self.flushes = 0
         self.stats = Stats()
         self.finishes = {}  # by sequence id
@@ -92,6 +93,8 @@ class Caller:
             sequence = self.sequences.get(piece.sequence_id)
             if sequence is None:
                 raise Violation(f"sequence {piece.sequence_id} has ended, and then got {piece}")
+            if self.is_paused and piece.token_id is not None:
+                raise Violation(f"sequence {piece.sequence_id} got a token during a pause")
             sequence.pieces.append(piece)
             if piece.finish:
                 del self.sequences[piece.sequence_id]
@@ -151,6 +154,8 @@ class Caller:
     def _check_change(self, call, result):
         world = self._world
         flaw = world.disk.flaws.pop(call.staged.id, None) if call.staged else None
+        if isinstance(result, Exception) and call.kind == "adapters" and not self.has_weights:
+            return
         if isinstance(result, Exception):
             # A call outlasts two deaths, unless the third would be the end of the replica.
             fewest_failures = 3 if world.max_restarts == NEVER_GIVES_UP else 2
@@ -168,5 +173,7 @@ class Caller:
             self.has_weights = call.has_weights
         if call.has_cache is not None:
             self.has_cache = call.has_cache
+        if call.kind in ("hold", "continue"):
+            self.is_paused = call.kind == "hold"
         if call.kind == "flush":
             self.flushes += 1

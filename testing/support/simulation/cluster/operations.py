@@ -38,6 +38,7 @@ class Operations:
         return (
             *(self.kill, self.kill, self.kill, faults.freeze, faults.break_restart, self.cut_link, self.send_poison),
             *(self.abort, self.pause, self.update, self.update, self.sleep, self.flush, self.add, self.drain),
+            *(self.change_adapters, self.hold),
         )
 
     # What the caller does.
@@ -71,7 +72,7 @@ class Operations:
 
     def _resume(self, sequence_ids):
         # An update must not wait for a slow reader, so this reader waits for the update.
-        if any(call.kind in ("update", "sleep") for call in self._caller.calls.values()):
+        if any(call.kind in ("update", "sleep", "adapters", "hold") for call in self._caller.calls.values()):
             self._world.plan(1.0, self._resume, sequence_ids)
         else:
             self._world.log("** resume", sequence_ids)
@@ -104,6 +105,15 @@ class Operations:
 
     def flush(self):
         self._caller.call(AdminCall("flush"))
+
+    def change_adapters(self):
+        self._caller.call(AdminCall("adapters"))
+
+    def hold(self):
+        """Pauses generation for a while."""
+        world = self._world
+        self._caller.call(AdminCall("hold", aborts=world.chance(0.3)))
+        world.plan(0.3 * world.random.random(), self._caller.call, AdminCall("continue"))
 
     def add(self):
         stage = self._world.pick(("worker", "worker", "prefill", "decode", "encode"))
