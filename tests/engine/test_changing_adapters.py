@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from continuo import Engine, EngineError
 from continuo.engine.pinning import pins
 from continuo.managers.messages import Submit
+from support import vision
 from support.checkpoints import make_adapter, make_checkpoint
 from support.engines import answers, children, inline, load_oracle, random_prompt, wait_until
+from support.threaded_ranks import on_ranks
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 3}
 PROMPT = random_prompt(70)
@@ -109,6 +111,26 @@ def test_a_loaded_adapter_brings_its_own_template(tiny, two_adapters, tmp_path):
         assert engine.detokenize(engine.tokenize(messages, lora="a")) == "tuned fox"
         engine.client.adapter_loader.change({"a": two_adapters["a"]}, may_replace=True)
         assert engine.tokenize(messages, lora="a") == engine.tokenize(messages)
+
+
+def test_ranks_in_lockstep_change_adapters_together(tiny, two_adapters, wanted, monkeypatch):
+    monkeypatch.setattr(pins, "IN_MEMORY_BYTES", 0)  # so that the ranks hold the same files by different handles
+
+    def work(engine, rank):
+        engine.client.adapter_loader.change({"b": two_adapters["b"]})
+        return ask(engine, "b"), engine.client.world_size()
+
+    assert on_ranks(monkeypatch, 2, work, tiny) == [(wanted["b"], 2)] * 2
+
+
+def test_a_loaded_adapter_reaches_the_vision_tower(tmp_path):
+    vision.make_vision_checkpoint(tmp_path / "model")
+    adapter = make_adapter(tmp_path / "adapter", load_oracle(tmp_path / "model"), target_modules="all-linear")
+    messages = vision.ask(vision.picture(32, 32))
+    with inline(tmp_path / "model", lora_modules={"a": adapter}) as engine:
+        from_the_start = answers(engine.chat(messages, GREEDY | {"lora": "a"}))
+        engine.client.adapter_loader.change({"b": adapter}, ["a"])
+        assert answers(engine.chat(messages, GREEDY | {"lora": "b"})) == from_the_start
 
 
 @pytest.mark.slow
