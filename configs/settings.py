@@ -142,8 +142,8 @@ def _peer_value(flag: PeerFlag, value: Any, is_negated: bool) -> Any:
 
 def _check_engine(settings: EngineSettings) -> None:
     check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
-    if "messages" in (settings.default_chat_template_kwargs or {}):
-        raise ValueError("--default-chat-template-kwargs cannot set messages")
+    if {"messages", "add_generation_prompt"} & (settings.default_chat_template_kwargs or {}).keys():
+        raise ValueError("--default-chat-template-kwargs cannot set messages or add_generation_prompt")
     if settings.is_embedding and settings.runner == "generate":
         raise ValueError("--is-embedding contradicts --runner generate")
     if settings.orchestrator == "inline" and (settings.tensor_parallel_size or 1) > 1:

@@ -252,6 +252,8 @@ class LLM:
             outputs=[CompletionOutput.of(*pair, lora_request) for pair in zip(result.outputs, texts, strict=True)],
             lora_request=lora_request,
             num_cached_tokens=result.num_cached_tokens,
+            prompt_logits=result.prompt_logits,
+            prompt_hidden_states=result.prompt_hidden_states,
         )
 
     def _token_ids(self, prompt: Any, lora: str | None) -> list[int]:

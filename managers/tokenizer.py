@@ -25,6 +25,7 @@ from continuo.managers.pooling_requests import PoolingRequests
 from continuo.managers.prompt_format import PromptFormat
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import answer_grammar
+from continuo.managers.template_defaults import with_template_defaults
 from continuo.managers.thinking import reasoning_before_stops, refuse_thinking_budget, with_thinking_budget
 from continuo.managers.turns import History, Turn, after_a_reply, check_tools_are_shown, ids_after_the_reply
 from continuo.managers.validation import Fields, Validator, as_list, well_formed
@@ -240,7 +241,7 @@ class TokenizerManager:
     ) -> Steps[tuple[ChatPrompt, list[PromptImage]]]:
         """Returns a conversation's prompt, with each image's tokens in its text, and those images."""
         prompter = prompt_format.prompter
-        conversation = _with_template_defaults(conversation, self._template_defaults)
+        conversation = with_template_defaults(conversation, self._template_defaults)
         if not self._images:
             if self._why_no_images and take_images(_without_results(conversation.messages), self._marks.image)[1]:
                 raise self._image_refusal("messages")
@@ -278,13 +279,6 @@ def _without_results(messages: Any) -> list[Any]:
     """Leaves out tools' results, in which an image that the model cannot read becomes a note."""
     listed = messages if isinstance(messages, list | tuple) else ()
     return [message for message in listed if not (isinstance(message, Mapping) and message.get("role") == "tool")]
-
-
-def _with_template_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
-    given = {} if conversation.chat_template_kwargs is None else conversation.chat_template_kwargs
-    if not defaults or not isinstance(given, Mapping):  # the prompter refuses another type
-        return conversation
-    return dataclasses.replace(conversation, chat_template_kwargs={**defaults, **given})
 
 
 def _after_history(history: History, ids: Any) -> Any:

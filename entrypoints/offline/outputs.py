@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from continuo.entrypoints.offline.adapters import LoRARequest
-from continuo.managers.outputs import Logprob, Output, PromptLogprobs
+from continuo.managers.outputs import Logprob, Output, PromptLogprobs, Rows
 
 _Pooled = TypeVar("_Pooled")
 
@@ -22,6 +22,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     lora_request: LoRARequest | None = None
+    logits: Rows | None = None  # these two are not vLLM's
+    hidden_states: Rows | None = None
 
     @classmethod
     def of(cls, output: Output, text: str, lora_request: LoRARequest | None) -> "CompletionOutput":
@@ -35,6 +37,8 @@ class CompletionOutput:
             finish_reason="stop" if output.finish_reason == "tool_calls" else output.finish_reason,
             stop_reason=output.stop_reason,
             lora_request=lora_request,
+            logits=output.logits,
+            hidden_states=output.hidden_states,
         )
 
     def finished(self) -> bool:
@@ -54,6 +58,8 @@ class RequestOutput:
     metrics: None = None  # as in vLLM's `LLM`, which keeps no times by default
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+    prompt_logits: Rows | None = None  # these two are not vLLM's
+    prompt_hidden_states: Rows | None = None
 
 
 @dataclass

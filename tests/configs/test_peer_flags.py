@@ -62,6 +62,7 @@ def keywords(**values):
             "--default-chat-template-kwargs.enable_thinking False",
             {"default_chat_template_kwargs": {"enable_thinking": False}},
         ),
+        ("--structured-outputs-config.reasoning_parser none", {"reasoning_parser": "none"}),
         ("--convert embed", {"runner": "pooling"}),
         ("--task score", {"runner": "pooling"}),
         ("--random-seed 3 --tokenizer-path t", {"seed": 3, "tokenizer": "t"}),

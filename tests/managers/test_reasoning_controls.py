@@ -106,3 +106,19 @@ def test_a_template_that_names_a_call_by_its_id():
     )
     history = [user("?"), call("f", "{}"), {"role": "tool", "tool_call_id": "1", "content": "!"}]
     assert prompt(template, history, tools=[function_tool()]).endswith("|>functions.f:0{}</s>functions.f:0!</s>")
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({}, "False low calm"),
+        ({"thinks": True}, "True low calm"),
+        ({"reasoning_effort": "high"}, "True high calm"),
+        ({"chat_template_kwargs": {"enable_thinking": True, "mood": "glad"}}, "True low glad"),
+    ],
+)
+def test_a_request_overrides_the_servers_default_variables(options, wanted):
+    defaults = {"enable_thinking": False, "reasoning_effort": "low", "mood": "calm"}
+    template = TURNS + "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }}"
+    front = Front(tokenizer_spec(template), default_chat_template_kwargs=defaults)
+    assert front.text(front.chat_ids([user("?")], **options)).partition("</s>")[2] == wanted
