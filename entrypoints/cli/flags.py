@@ -54,6 +54,7 @@ _SAMPLING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 def add_setting_flags(parser: argparse.ArgumentParser, server: bool, has_seed: bool = False) -> None:
     """Adds a flag for each setting. `has_seed` says that the command has a --seed of its own."""
+    parser.set_defaults(has_own_seed=has_seed)
     group = parser.add_argument_group("settings")
     group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file; flags override it.")
     for info in SETTINGS.values():
@@ -85,6 +86,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     settings = {name: value for name, value in vars(args).items() if name in SETTINGS or name == "config"}
+    if args.has_own_seed:
+        del settings["seed"]
     return settings | given_peer_flags(args)
 
 

@@ -221,6 +221,11 @@ def test_words_that_are_not_flags_stay_as_they_are():
     assert parse_arguments(["generate", "m", "--a_b=c means"])[1].prompt == "--a_b=c means"
 
 
+def test_a_commands_own_seed_is_not_the_engines():
+    _, args = parse_arguments(["generate", "m", "the", "--seed", str(2**64 - 1)])
+    assert load_all_settings(given_settings(args)).engine.seed is None
+
+
 def test_every_flag_has_one_fate():
     words = " ".join([TRANSLATED, *NO_EFFECT.values(), *REFUSED.values()]).split()
     assert len(words) == len(PEER_FLAGS)
