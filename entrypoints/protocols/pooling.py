@@ -94,6 +94,7 @@ class Rerank(_PoolingTranslation):
 
 class Score(_PoolingTranslation):
     body_type = ScoreBody
+    suits = staticmethod(Rerank.suits)
 
     def __init__(self, parsed: Json, service: Service) -> None:
         body, params = parse_body(parsed, ScoreBody)
