@@ -12,6 +12,7 @@ from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SamplingTables
 
 Matrix = TypeVar("Matrix")
+T = TypeVar("T")
 SCRATCH_BLOCKS = 3  # `record` may write to this many of a cache's first blocks
 
 
@@ -293,6 +294,9 @@ class Ops(Protocol[Matrix]):
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         """Appends a token to each sampled row of `batch.token_ids`; returns `SAMPLE` records as int32."""
+
+    def beside_next_pass(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Lets the host's `work` overlap the next pass. Returns a function for its result, to call after that."""
 
     def progress(self) -> int:
         """Returns a count that rises during a forward pass, so that another thread can tell a long step from a hang."""

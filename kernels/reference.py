@@ -28,6 +28,7 @@ from continuo.kernels.ops import (
     Recurrence,
     Rotation,
     StateCache,
+    T,
     bias_of,
     query_heads,
     run_at_once,
@@ -212,6 +213,9 @@ class ReferenceOps:
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         return sample_rows(logits, tables, batch)
+
+    def beside_next_pass(self, work: Callable[[], T]) -> Callable[[], T]:
+        return work
 
     def progress(self) -> int:
         return self._ops_run

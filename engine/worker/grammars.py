@@ -32,14 +32,15 @@ class GrammarCompiler:
         self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._start_compiling)
 
     def fill_masks(self, matchers: list[tuple["LLMatcher", int]], bits: "Bits") -> None:
-        """Writes each matcher's mask into the given row of `bits`."""
-        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+        """Writes each matcher's mask into the given row of `bits`, which is contiguous."""
+        from llguidance.numpy import fill_next_token_bitmask_par
 
         if len(matchers) >= _MIN_MASKS_FOR_THREADS and self._threads > 1:
             fill_next_token_bitmask_par(self._executor, matchers, bits)
         else:
+            start, row_bytes = bits.ctypes.data, bits.strides[0]  # llguidance's wrapper finds these again for each row
             for matcher, row in matchers:
-                fill_next_token_bitmask(matcher, bits, row)
+                matcher.unsafe_compute_mask_ptr(start + row * row_bytes, row_bytes)
 
     def new_matcher(self, grammar: str) -> "LLMatcher":
         """Compiles a grammar on this thread. It raises a `BadInputError` for a bad one."""
@@ -49,10 +50,9 @@ class GrammarCompiler:
             tokenizer = self._tokenizer
         limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # some faults show only now
-        if trial.is_error():
-            raise BadInputError(_readable(trial.get_error()))
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            raise BadInputError(_readable(matcher.get_error()))
         return matcher
 
     def _start_compiling(self, grammar: str) -> "Future[LLMatcher]":

@@ -42,6 +42,10 @@ class PendingRequests:
     def has_work(self) -> bool:
         return bool(self._compiling or (self.images and self.images.has_work))
 
+    @property
+    def needs_masks(self) -> bool:
+        return self._masker.has_constraints
+
     def add(self, request: Request) -> None:
         """Takes in a request. One with no image and no grammar goes straight to the scheduler."""
         now = time.monotonic()

@@ -1,5 +1,6 @@
 """Drives the scheduler and the model runner: schedule, forward, commit, sample."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from continuo.managers.messages import Abort, Submit, TokenBatch
 from continuo.managers.scheduler.pooling import commit_vectors
 from continuo.managers.scheduler.prompt_logprobs import PromptLogprobs
 from continuo.managers.scheduler.scheduler import Scheduler
-from continuo.managers.scheduler.step import Step, StepResult
+from continuo.managers.scheduler.step import Step, StepResult, TokenMasks
 from continuo.managers.scheduler.whole_images import with_whole_images
 from continuo.managers.speculation.speculator import Speculator
 
@@ -67,9 +68,12 @@ class StepLoop:
             if self._keeps_images_whole:
                 step = with_whole_images(step, self._scheduler.running)
             step = self._scheduler.assign(step)
+            masks: Callable[[], TokenMasks | None] = functools.partial(self.pending.masks, step)
+            if self.pending.needs_masks and self._in_flight is None:  # they depend on the last step's tokens
+                masks = self._runner.beside_next_pass(masks)
             batch, logits = self._runner.forward(step)
-            self.commit()  # the masks depend on the last step's tokens
-            self._in_flight = _InFlight(step, self._runner.sample(step, batch, logits, self.pending.masks(step)))
+            self.commit()
+            self._in_flight = _InFlight(step, self._runner.sample(step, batch, logits, masks()))
             # After drafts, no count is known in advance, so the next step cannot be scheduled early.
             if not self._overlap or step.drafts is not None:
                 self.commit()

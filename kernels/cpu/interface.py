@@ -5,6 +5,7 @@ from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 HostCall = ctypes.CFUNCTYPE(None, c_int32)
+SideCall = ctypes.CFUNCTYPE(None)
 
 
 def _struct(name: str, **fields: Any) -> type[ctypes.Structure]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from continuo.configs.errors import BadInputError
-from continuo.kernels.cpu.interface import OP_ARGUMENTS, MatrixArgs, SampleArgs
+from continuo.kernels.cpu.interface import OP_ARGUMENTS, MatrixArgs, SampleArgs, SideCall
 
 # Indexed by continuo_processor_level.
 INSTRUCTION_SETS = (
@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "new_program": (c_void_p,),
     "free_program": (None, c_void_p),
     "run": (None, c_void_p, c_void_p, c_int, c_int, c_int),
+    "run_beside": (None, c_void_p, c_void_p, c_int, c_int, c_int, SideCall),
     "progress": (c_int64, c_void_p),
     "pack": (c_int, c_void_p, POINTER(MatrixArgs), c_void_p, c_int),
     "pack_levels": (None, c_void_p, POINTER(MatrixArgs), c_void_p, c_void_p, c_void_p),

@@ -1,7 +1,7 @@
 """The ops on the C++ kernels. Activations are float32."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from continuo.kernels.cpu.arguments import (
 )
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
+from continuo.kernels.cpu.side_task import SideTask
 from continuo.kernels.ops import (
     NO_EXTRAS,
     AllGather,
@@ -37,6 +38,7 @@ from continuo.kernels.ops import (
     Recurrence,
     Rotation,
     StateCache,
+    T,
     bias_of,
     run_at_once,
 )
@@ -65,6 +67,7 @@ class CpuOps:
         self._cache_dtype = cache_dtype
         self._arena = Arena()
         self._recording: Program | None = None
+        self._side_task = SideTask()
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
         outputs = sum(shape_of(part)[0] for part in parts)
@@ -314,6 +317,9 @@ class CpuOps:
         self._library.continuo_sample(self._context, arguments)
         return out
 
+    def beside_next_pass(self, work: Callable[[], T]) -> Callable[[], T]:
+        return self._side_task.post(work)
+
     def progress(self) -> int:
         return int(self._library.continuo_progress(self._context))
 
@@ -327,7 +333,10 @@ class CpuOps:
 
         def replay(batch: Batch) -> Tensor:
             sizes = batch.sizes
-            self._library.continuo_run(self._context, program.handle, *sizes)
+            if self._side_task.is_waiting:
+                self._library.continuo_run_beside(self._context, program.handle, *sizes, self._side_task.callback)
+            else:
+                self._library.continuo_run(self._context, program.handle, *sizes)
             if program.errors:
                 raise program.errors.pop()
             return out[: sizes[counted_by]]

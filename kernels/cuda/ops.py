@@ -1,6 +1,6 @@
 """The ops on Triton and cuBLAS. The residual stream is float32; all else has the model's type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -30,6 +30,7 @@ from continuo.kernels.ops import (
     Recurrence,
     Rotation,
     StateCache,
+    T,
     run_at_once,
 )
 from continuo.kernels.quantize import Weight, as_floats, shape_of
@@ -212,6 +213,9 @@ class TritonOps:
 
     def sample(self, logits: Tensor, tables: SamplingTables, batch: Batch) -> Tensor:
         return sampling.sample(logits, tables, batch)
+
+    def beside_next_pass(self, work: Callable[[], T]) -> Callable[[], T]:
+        return work  # a pass returns as soon as it is launched
 
     def progress(self) -> int:
         return self._ops_run

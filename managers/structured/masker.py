@@ -49,6 +49,10 @@ class GrammarMasker:
         self._fill_masks = fill_masks
         self._constraints: dict[int, _Constraint] = {}  # by sequence id
 
+    @property
+    def has_constraints(self) -> bool:
+        return bool(self._constraints)
+
     def add(self, request: Request, matcher: "LLMatcher | None") -> None:
         """Starts to follow the request's sequences, if anything constrains them. Each gets a copy of `matcher`."""
         sampling = request.sampling

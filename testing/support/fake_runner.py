@@ -43,6 +43,9 @@ class FakeRunner:
         assert len(set(step.rows.tolist())) <= self.max_num_seqs
         return None, self.run(step)
 
+    def beside_next_pass(self, work):
+        return work
+
     def sample(self, step, batch, result, masks):
         return lambda: result
 

@@ -93,6 +93,10 @@ class ModelRunner:
             return batch, logits
         return batch, self._forward(batch)
 
+    def beside_next_pass(self, work: Callable[[], TokenMasks | None]) -> Callable[[], TokenMasks | None]:
+        """Lets the work on masks overlap the next `forward`. Returns a function for them, to call after that."""
+        return self._ops.beside_next_pass(work)
+
     def sample(
         self, step: Step, batch: Batch, logits: Tensor, masks: TokenMasks | None = None
     ) -> Callable[[], StepResult]:

@@ -106,6 +106,11 @@ EXPORT void continuo_run(Context* context, const Program* program, int tokens, i
   for (const auto& op : *program) op(*context, Sizes{tokens, sequences, samples});
 }
 
+EXPORT void continuo_run_beside(Context* context, const Program* program, int tokens, int sequences, int samples,
+                                void (*task)()) {
+  context->pool.run_beside(task, [&] { continuo_run(context, program, tokens, sequences, samples); });
+}
+
 EXPORT int64_t continuo_progress(const Context* context) { return context->pool.progress(); }
 
 // `rows` holds the address of each output's weights, whose type is `stored`. Only quantising may change the type.

@@ -107,6 +107,18 @@ class ThreadPool {
     });
   }
 
+  // Runs `jobs`, which may call for_each, while one helper runs `task` and then joins in. The others steal its chunks.
+  template <class Jobs>
+  void run_beside(void (*task)(), const Jobs& jobs) {
+    side_task_done_ = false;
+    side_task_ = task;
+    job_++;
+    job_posted_.notify();
+    jobs();
+    run_side_task();
+    job_finished_.wait([this] { return side_task_done_.load(); });
+  }
+
  private:
   static constexpr int kValuesPerChunk = 4096;
 
@@ -142,6 +154,17 @@ class ThreadPool {
     for (uint64_t seen = 0; !stopping_; work(self)) {
       job_posted_.wait([&] { return job_ != seen || stopping_; });
       seen = job_;
+      run_side_task();
+    }
+  }
+
+  // Whichever thread comes first takes the task.
+  void run_side_task() {
+    if (!side_task_.load(std::memory_order_relaxed)) return;
+    if (auto task = side_task_.exchange(nullptr)) {
+      task();
+      side_task_done_ = true;
+      job_finished_.notify();
     }
   }
 
@@ -156,6 +179,8 @@ class ThreadPool {
   const void* body_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   std::atomic<bool> stopping_{false};
+  std::atomic<void (*)()> side_task_{nullptr};
+  std::atomic<bool> side_task_done_{false};
   alignas(kCacheLine) std::atomic<uint64_t> job_{0};
   alignas(kCacheLine) std::atomic<int64_t> unfinished_{0};
   alignas(kCacheLine) std::atomic<int64_t> progress_{0};
