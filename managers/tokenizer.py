@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -105,24 +105,18 @@ class TokenizerManager:
         else:
             self._adapters.pop(name, None)
 
-    def prepare(
-        self, prompts: Sequence[Any], params: Sequence[Params], seeds: Sequence[int], now: Timestamp
-    ) -> Steps[list[Request]]:
-        """Returns a checked request for each prompt. One bad prompt refuses them all.
+    def prepare(self, prompt: Any, params: Params, seed: int, now: Timestamp, index: int | None) -> Steps[Request]:
+        """Returns a prompt's checked request. An error names `index`, which is its place among several.
 
         A prompt is text, token ids, a `Conversation`, a `Turn` of one of those, or a `PoolingInput`.
-        Each has a random seed in `seeds`, which is used if its parameters have none.
+        The random `seed` is used if the parameters have none.
         """
-        requests = []
-        for index, (prompt, prompt_params, seed) in enumerate(zip(prompts, params, seeds, strict=True)):
-            try:
-                request = yield from self._request(prompt, given_values(prompt_params), seed, now)
-            except InvalidRequestError as error:
-                where = f"prompt {index}: " if len(prompts) > 1 else ""
-                param = "messages" if error.param == "prompt" and _is_chat(prompt) else error.param
-                raise InvalidRequestError(well_formed(f"{where}{error}"), param, error.code) from None
-            requests.append(request)
-        return requests
+        try:
+            return (yield from self._request(prompt, given_values(params), seed, now))
+        except InvalidRequestError as error:
+            where = "" if index is None else f"prompt {index}: "
+            param = "messages" if error.param == "prompt" and _is_chat(prompt) else error.param
+            raise InvalidRequestError(well_formed(f"{where}{error}"), param, error.code) from None
 
     def tokenize(
         self, prompt: Any, now: Timestamp, add_special_tokens: bool | None = None, model: str | None = None

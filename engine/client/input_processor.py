@@ -4,7 +4,8 @@ import concurrent.futures
 import random
 import secrets
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import datetime
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from continuo.managers.sampling_params import Params
 from continuo.managers.tokenizer import TokenizerManager
 
 T = TypeVar("T")
+_MOST_CHECKS_AHEAD = 4  # of one call, since other callers' grammars queue behind them
 
 
 class InputProcessor:
@@ -70,7 +72,12 @@ class InputProcessor:
     def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> Generator[Future[Any], None, list[Request]]:
         """Returns a checked request for each prompt. It yields each future that the caller must wait for first."""
         seeds = [self._seeds.getrandbits(64) for _ in prompts]
-        return self._answer_needs(self._manager.prepare(prompts, params, seeds, datetime.now()))
+        now = datetime.now()
+        works = (
+            self._answer_needs(self._manager.prepare(*given, now, index if len(prompts) > 1 else None))
+            for index, given in enumerate(zip(prompts, params, seeds, strict=True))
+        )
+        return _overlapped(works)
 
     def tokenize(self, prompt: Any, add_special_tokens: bool | None = None, model: str | None = None) -> list[int]:
         """Returns the ids that a request would have. It blocks while images are read."""
@@ -110,6 +117,24 @@ class InputProcessor:
             return self._image_reader(source)
         except ValueError as error:
             return str(error)
+
+
+def _overlapped(works: Iterable[Generator[Future[Any], None, T]]) -> Generator[Future[Any], None, list[T]]:
+    """Runs generators to their ends. A few later ones begin while one waits, so that the checker is never idle."""
+    results: dict[int, T] = {}
+    waiting: deque[tuple[int, Generator[Future[Any], None, T]]] = deque()
+    for index, work in enumerate(works):
+        try:
+            next(work)
+            waiting.append((index, work))
+        except StopIteration as stop:
+            results[index] = stop.value
+        if len(waiting) > _MOST_CHECKS_AHEAD:
+            oldest, rest = waiting.popleft()
+            results[oldest] = yield from rest
+    for index, rest in waiting:
+        results[index] = yield from rest
+    return [results[index] for index in range(len(results))]
 
 
 def run_blocking(work: Generator[Future[Any], None, T]) -> T:

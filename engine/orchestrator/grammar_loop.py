@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from continuo.engine.orchestrator.parent_link import ParentLink
+from continuo.engine.orchestrator.parent_link import HeartbeatSender, ParentLink
 from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.managers.cluster.grammar_messages import CheckGrammar, GrammarChecked
 from continuo.managers.control_messages import Ready
@@ -25,13 +25,24 @@ def run_grammar_checker(link: ParentLink) -> None:
     compiler = GrammarCompiler(link.inbox.receive().model)
     heartbeat = link.start_heartbeat(progress=lambda: int(10 * time.process_time()))
     threading.stack_size(_STACK_BYTES)
-    thread = ThreadPoolExecutor(1)
-    thread.submit(compiler.new_matcher, 'start: "a"').exception()  # reading the tokenizer is no grammar's time
+    ThreadPoolExecutor(1).submit(_check_grammars, link, heartbeat, compiler).result()  # for that stack
+
+
+def _check_grammars(link: ParentLink, heartbeat: HeartbeatSender, compiler: GrammarCompiler) -> None:
+    _fault_of(compiler, 'start: "a"')  # reading the tokenizer is no grammar's time
     link.announce_ready(Ready())
     while True:
         heartbeat.wait_for(link.inbox)
         check: CheckGrammar = link.inbox.receive()
         signal.setitimer(signal.ITIMER_PROF, check.seconds)  # processor time, so that a busy machine refuses no more
-        error = thread.submit(compiler.new_matcher, check.grammar).exception()
+        fault = _fault_of(compiler, check.grammar)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        link.control.send(GrammarChecked((str(error) or repr(error)) if error else ""))
+        link.control.send(GrammarChecked(fault))
+
+
+def _fault_of(compiler: GrammarCompiler, grammar: str) -> str:
+    try:
+        compiler.new_matcher(grammar)
+    except BaseException as error:  # a panic in llguidance is no `Exception`
+        return str(error) or repr(error)
+    return ""

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from continuo.configs.limits import IDLE_WAIT_S
 from continuo.engine.worker.grammars import GrammarCompiler
 from continuo.engine.worker.rank_group import SINGLE_RANK, RankGroup
 from continuo.managers.messages import Finish, Request, TokenBatch
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from continuo.engine.worker.vision.image_queue import ImageQueue
+
+_BURST_WAIT_S = 0.02  # that an idle worker waits for grammars, before it looks for new requests again
 
 
 class PendingRequests:
@@ -108,8 +109,8 @@ class PendingRequests:
 
     def _admit_compiled(self) -> None:
         """Admits the sequences whose grammars have compiled on every rank."""
-        if not self._scheduler.has_work:
-            concurrent.futures.wait(self._compiling, IDLE_WAIT_S, concurrent.futures.FIRST_COMPLETED)
+        if not self._scheduler.has_work:  # a step for the first alone would take the cores from the others' compiling
+            concurrent.futures.wait(self._compiling, _BURST_WAIT_S)
         done_here = [future.done() or not waiting for future, waiting in self._compiling.items()]
         by_grammar = zip(*self._ranks.all_gather_object(done_here), strict=True)
         for future, done_by_rank in zip(list(self._compiling), by_grammar, strict=True):

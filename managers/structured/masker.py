@@ -78,18 +78,18 @@ class GrammarMasker:
         matchers = [(item.matcher, row) for row, item in enumerate(masked) if item.matcher is not None]
         if matchers:
             self._fill_masks(matchers, bits)
-        for mask, (entry, sequence, matcher, limits) in zip(bits, masked, strict=True):
+        lengths = (step.starts + step.counts).tolist()
+        for row, (entry, sequence, matcher, limits) in enumerate(masked):
             allowed = self._constraints[sequence.id].allowed
             if allowed is not None:
-                mask &= allowed
+                bits[row] &= allowed
             if limits:
-                _narrow(mask, self._bits(limits.forced) if limits.forced else ~self._bits(limits.banned))
+                _narrow(bits[row], self._bits(limits.forced) if limits.forced else ~self._bits(limits.banned))
             sampling = sequence.sampling
-            num_output_tokens = step.starts[entry] + step.counts[entry] - sequence.prompt_length
-            if num_output_tokens < sampling.min_tokens or sampling.prolongs_grammar:
-                _narrow(mask, ~self._bits(sampling.stop_token_ids))
+            if lengths[entry] - sequence.prompt_length < sampling.min_tokens or sampling.prolongs_grammar:
+                _narrow(bits[row], ~self._bits(sampling.stop_token_ids))
             if matcher is not None and matcher.is_error():
-                mask[:] = 0  # which fails the sequence, unless this entry is a draft that turns out wrong
+                bits[row] = 0  # which fails the sequence, unless this entry is a draft that turns out wrong
                 if step.drafts is None or step.drafts[entry] < 0:
                     cause = "the grammar could not be followed: " + matcher.get_error().partition("\n")[0]
                     self._scheduler.abort(sequence.id, Finish("abort", error=cause))

@@ -101,6 +101,15 @@ def test_a_malformed_call_is_text_in_every_api(api):
     assert ([block.text for block in message.content], message.stop_reason) == ([broken], "end_turn")
 
 
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_calls_arguments_stream_as_they_are_written_if_that_is_asked_for(api, is_eager):
+    tools = [TOOLS["messages"][0] | {"eager_input_streaming": is_eager}]
+    with saying(api.engine, CALL.replace("12", "z" * 9)):
+        events = list(api.anthropic.messages.create(model="m", messages=ASK, max_tokens=99, tools=tools, stream=True))
+    pieces = [event.delta.partial_json for event in events if event.type == "content_block_delta"]
+    assert ("".join(pieces), len(pieces) > 1) == ('{"path": "zzzzzzzzz"}', is_eager)
+
+
 def test_a_call_with_no_closing_of_the_reasoning(api):
     (choice,) = api.chat(f"Hm{CALL}", tools=TOOLS["chat"]).choices
     assert (choice.message.reasoning, choice.finish_reason) == ("Hm", "tool_calls")

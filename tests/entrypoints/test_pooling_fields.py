@@ -11,10 +11,14 @@ from openai.types import EmbeddingCreateParams
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from continuo import AsyncEngine, SamplingParams
 from continuo.configs.errors import InvalidRequestError
+from continuo.configs.hosting import Hosting
+from continuo.configs.model_entry import ModelEntry
+from continuo.entrypoints.hosting.catalog import Catalog
+from continuo.entrypoints.hosting.engine_model import EngineModel
 from continuo.entrypoints.protocols.bodies import field_fates, parse_body
 from continuo.entrypoints.protocols.pooling_bodies import EmbeddingsBody, PluginEmbeddingsBody, RerankBody
 from support.checkpoints import CORPUS, EOS, make_adapter
@@ -200,3 +204,20 @@ def test_bad_values_are_refused_by_name(embedder, path, body, named):
     reply = embedder[0].post(f"/v1/{path}", json=body)
     assert reply.status_code == 400
     assert reply.json()["error"]["param"] == named
+
+
+def test_with_no_name_each_route_takes_the_model_that_it_is_made_for(tmp_path):
+    heads = {"embedder": {}, "reranker": {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}}
+    for order in (["embedder", "reranker"], ["reranker", "embedder"]):
+        entries = []
+        for name in order:
+            folder = tmp_path / name
+            folder = folder if folder.exists() else base_checkpoint(folder, "bert", **heads[name])
+            parameters = {"model": str(folder), "orchestrator": "inline"}
+            entries.append(ModelEntry(name=name, category="embedding", parameters=parameters))
+        with (
+            contextlib.closing(Catalog(Hosting.of_entries(entries, {}), EngineModel)) as catalog,
+            serving(catalog) as url,
+        ):
+            assert httpx.post(f"{url}/v1/rerank", json=RERANK, timeout=60).json()["model"] == "reranker"
+            assert httpx.post(f"{url}/v1/embeddings", json={"input": "a"}, timeout=60).json()["model"] == "embedder"

@@ -110,6 +110,10 @@ def test_audio_beyond_thirty_seconds_is_heard_to_its_end(host, pcm):
     assert reply.language == "english"
     assert reply.segments[0].start == 0
     assert 30 < reply.segments[-1].end <= reply.duration
+    for segment in type(reply).model_validate(reply.model_dump()).segments:  # it has every field of the SDK's type
+        assert -1 < segment.avg_logprob < 0 < segment.no_speech_prob < 0.6
+        assert len(segment.text.split()) <= len(segment.tokens) < len(segment.text)
+        assert segment.seek <= 100 * segment.start + 1
 
 
 @pytest.mark.parametrize("lead_s", [0, 5])

@@ -246,3 +246,22 @@ def test_a_recording_replays_any_smaller_batch_with_one_native_call(ops):
     replayed = [replay(batch).clone() for batch in batches]
     assert len(calls) == 1
     assert all(torch.equal(result, forward(batch)) for result, batch in zip(replayed, batches, strict=True))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_beside_a_pass_is_done_once_during_it_and_changes_no_result(threads):
+    ops = CpuOps(threads=threads, cache_dtype=torch.float32)
+    table = ops.pack_matrix([torch.randn(400, 400)])
+    batch = make_batch([(0, 0, 20)], shuffled_tables(1, 1), torch.randint(40, (1, 20)).int())
+    replay = ops.record(lambda batch: ops.linear(ops.embed(table, batch), table), batch)
+    expected = replay(batch).clone()
+    done = []
+    for turn in range(200):
+        result = ops.beside_next_pass(lambda: done.append(None) or len(done))
+        assert torch.equal(replay(batch), expected)
+        assert len(done) == turn + 1 == result()
+    failing = ops.beside_next_pass(lambda: 1 / 0)
+    replay(batch)
+    with pytest.raises(ZeroDivisionError):
+        failing()
+    assert ops.beside_next_pass(lambda: "with no pass")() == "with no pass"

@@ -59,13 +59,13 @@ def manager(model, tokenizer):
 
 
 def prepare(manager, prompt, answer=None, **params):
-    steps = manager.prepare([prompt], [params], [77], NOW)
+    steps = manager.prepare(prompt, params, 77, NOW, None)
     reply = None
     while True:
         try:
             need = steps.send(reply)
         except StopIteration as stop:
-            return stop.value[0]
+            return stop.value
         reply = answer(need)
 
 

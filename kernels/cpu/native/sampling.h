@@ -111,24 +111,29 @@ class Sampler {
     int banned = !mask && length < params.min_length ? params.num_stop_ids : 0;
     if (!penalised && !banned && !mask && !params.num_biased) return logits;
     float* adjusted = adjusted_.of<float>(vocab_);
-    std::copy_n(logits, vocab_, adjusted);
+    if (mask) copy_allowed(logits, mask, adjusted);  // biases and penalties leave minus infinity as it is
+    else std::copy_n(logits, vocab_, adjusted);
     for (int i = 0; i < params.num_biased; i++)
       adjusted[tables.bias_ids[row * tables.bias_stride + i]] += tables.bias_values[row * tables.bias_stride + i];
     if (penalised) penalise(adjusted, params, sequence, length);
     for (int i = 0; i < banned; i++) adjusted[tables.stop_ids[row * tables.stop_stride + i]] = -INFINITY;
-    if (mask) apply_mask(adjusted, mask);
     return adjusted;
   }
 
   // Most words of a grammar's mask allow nothing, or nearly everything.
-  void apply_mask(float* logits, const uint32_t* mask) const {
-    for (int first = 0; first < vocab_; first += 32) {
+  void copy_allowed(const float* logits, const uint32_t* mask, float* out) const {
+    int whole = vocab_ / 32 * 32;
+    for (int first = 0; first < whole; first += 32) {
       uint32_t word = mask[first / 32];
-      if (!word && first + 32 <= vocab_) std::fill_n(logits + first, 32, -INFINITY);
-      else
-        for (uint32_t banned = ~word; banned; banned &= banned - 1)
-          if (int id = first + __builtin_ctz(banned); id < vocab_) logits[id] = -INFINITY;
+      if (__builtin_popcount(word) < 16) {
+        std::fill_n(out + first, 32, -INFINITY);
+        for (; word; word &= word - 1) out[first + __builtin_ctz(word)] = logits[first + __builtin_ctz(word)];
+      } else {
+        std::copy_n(logits + first, 32, out + first);
+        for (word = ~word; word; word &= word - 1) out[first + __builtin_ctz(word)] = -INFINITY;
+      }
     }
+    for (int id = whole; id < vocab_; id++) out[id] = mask[id / 32] >> id % 32 & 1 ? logits[id] : -INFINITY;
   }
 
   // Counts come from the sequence itself, so preemption has no sampler state to rebuild.
