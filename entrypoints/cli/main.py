@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import continuo
@@ -123,12 +124,16 @@ def _resolve_operands(parser: _Parser, args: argparse.Namespace) -> None:
 
 def _take_trailing_model(parser: _Parser, args: argparse.Namespace) -> str | None:
     """Returns the MODEL of `--api-key KEY MODEL`, which argparse has read as a second key, or as a second name."""
-    pairs = [values for values in (args.api_key, args.served_model_name) if len(values or ()) == 2]
-    if not pairs:
+    lists = [values for values in (args.api_key, args.served_model_name) if len(values or ()) > 1]
+    if not lists or (args.config and all(len(values) > 2 for values in lists)):
         return None
-    if args.config or len(pairs) > 1:
-        parser.error("a second value of --api-key or --served-model-name could be the model: put MODEL first")
-    model: str = pairs[0].pop()
+    values = lists[0]
+    # A key that was taken for the model would be logged, and sent to the Hub.
+    may_be_key = values is args.api_key and not ("/" in values[-1] or Path(values[-1]).is_dir())
+    if args.config or len(lists) > 1 or len(values) > 2 or may_be_key:
+        advice = "put MODEL first, or list the values in a config file"
+        parser.error(f"the last value of --api-key or --served-model-name may or may not be the model: {advice}")
+    model: str = values.pop()
     return model
 
 

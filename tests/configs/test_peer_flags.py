@@ -196,12 +196,18 @@ def test_several_keys_and_names():
     assert api_keys(serve("m --api-key old --api-key new").server) == ["new"]
 
 
-def test_the_model_may_still_follow_one_key_or_one_name(capsys):
-    assert serve("--api-key k m") == keywords(api_key="k")
+def test_the_model_may_still_follow_one_key_or_one_name():
+    assert serve("--api-key k org/m") == keywords(api_key="k", model="org/m")
     assert serve("--served-model-name x m --api-key k") == keywords(api_key="k", served_model_name="x")
-    with pytest.raises(SystemExit):  # or the model's name could become a key
-        serve("--config c.yaml --api-key k m")
-    assert "put MODEL first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["--config c.yaml --api-key k org/m", "--api-key k sesame", "--api-key k sesame o/m"])
+def test_a_key_is_not_taken_for_the_model_nor_the_model_for_a_key(line, capsys):
+    with pytest.raises(SystemExit):
+        serve(line)
+    error = capsys.readouterr().err
+    assert "put MODEL first" in error
+    assert "sesame" not in error
 
 
 @pytest.mark.parametrize(
