@@ -12,7 +12,7 @@ from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model_entry import AUTO_CATEGORY, ModelEntry
 from continuo.configs.numbers import refuse_grouped_digits
 from continuo.configs.server_settings import ServerSettings
-from continuo.configs.settings import AllSettings, checked_settings, load_all_settings
+from continuo.configs.settings import AllSettings, checked_settings, load_all_settings, settings_over
 
 _NOT_EMPTY = msgspec.Meta(min_length=1)
 _ModelsByCategory = Annotated[dict[Annotated[str, _NOT_EMPTY], Annotated[list[Any], _NOT_EMPTY]], _NOT_EMPTY]
@@ -66,7 +66,7 @@ def load_hosting(flags: Mapping[str, Any]) -> Hosting:
         shared = checked_settings(stored)
     except ValueError as error:
         raise ValueError(f"{config.path}: {error}") from None
-    shared |= checked_settings(given)
+    shared = settings_over(shared, given)
     for name in ("model", "served_model_name"):
         if name in shared:
             raise ValueError(f"{config.path} lists its models, so {name} belongs in one of those")

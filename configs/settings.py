@@ -82,6 +82,18 @@ def _merge_with_config(values: Mapping[str, Any]) -> dict[str, Any]:
         stored = checked_settings(config.values)
     except ValueError as error:
         raise ValueError(f"{config.path}: {error}") from None
+    return settings_over(stored, values)
+
+
+def settings_over(stored: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a file's checked settings with `values` over them. A dotted name changes one key of the file's object."""
+    values = dict(values)
+    whole = {setting_named(str(spelling).replace("-", "_")) for spelling in values if values[spelling] is not None}
+    for spelling in list(map(str, values)):
+        name, dot, _ = spelling.replace("-", "_").partition(".")
+        info = setting_named(name)
+        if dot and info and info not in whole and info.name in stored:
+            values[name] = msgspec.to_builtins(stored[info.name])
     return stored | checked_settings(values)
 
 

@@ -180,6 +180,17 @@ def test_files_and_keywords_have_the_same_fates(tmp_path):
         keywords(config=path)
 
 
+def test_a_dotted_flag_keeps_the_other_keys_of_a_files_object(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text("hf-overrides: {a: 1, b: 1}\nspeculative-config: {method: ngram}\n")
+    settings = serve(f"m --config {path} --hf-overrides.b 2 -sc.num_speculative_tokens 3").engine
+    assert settings.hf_overrides == {"a": 1, "b": 2}
+    assert settings.speculative_config == SpeculativeConfig(method="ngram", num_speculative_tokens=3)
+    assert serve(f"m --config {path} --hf-overrides {{}} --hf-overrides.b 2").engine.hf_overrides == {"b": 2}
+    path.write_text("hf-overrides: {a: 1}\nmodels: {llm: [{name: a, parameters: {model: m}}]}")
+    assert load_hosting({"config": path, "hf_overrides.b": 2}).engine.hf_overrides == {"a": 1, "b": 2}
+
+
 def test_a_listed_model_may_have_them_too(tmp_path):
     path = tmp_path / "c.yaml"
     path.write_text("swap-space: 4\nmodels: {llm: [{name: a, parameters: {model: m, spec-method: ngram}}]}")
