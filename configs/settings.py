@@ -196,6 +196,8 @@ def _convert(spelling: str, value: Any, info: SettingInfo) -> Any:
         value = value.item()
     elif isinstance(value, str) and int in info.plain_types:
         value = without_suffix(value.replace("_", ""))
+    elif isinstance(value, str) and float in info.plain_types and value.startswith("."):
+        value = f"0{value}"  # msgspec reads only JSON's numbers
     elif info.name == "dtype":
         value = str(value).removeprefix("torch.")
     if info.is_list:

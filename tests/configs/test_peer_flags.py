@@ -44,6 +44,7 @@ def keywords(**values):
         ),
         ("--max-model-len auto --chunked-prefill-size -1", {}),
         ("--max-model-len -1", {}),
+        ("--gpu-memory-utilization .95", {"gpu_memory_utilization": 0.95}),
         ("-tp 2 -dp=3 -q awq_marlin", {"tensor_parallel_size": 2, "data_parallel_size": 3, "quantization": "awq"}),
         ("--no_enable_prefix_caching", {"enable_prefix_caching": False}),
         ("--speculative-config.method ngram", {"speculative_config": {"method": "ngram"}}),
