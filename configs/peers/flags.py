@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from continuo.configs.fates import HONOURED, Fate, no_effect, refused
+from continuo.configs.limits import MAX_LOGPROBS
 from continuo.configs.peers.no_effect import NO_EFFECT
 from continuo.configs.peers.refused import REFUSED
 from continuo.configs.peers.translated import TRANSLATED
@@ -58,6 +59,8 @@ def check_peer_flag(flag: PeerFlag, value: Any) -> None:
     if fate.kind == "refused" and _as_text(value) not in (*_NOTHING, *fate.unless):
         allowed = f", except as {' or '.join(fate.unless)}" if fate.unless else ""
         raise ValueError(f"{as_flag(flag.name)} is not supported{allowed}: {fate.reason}")
+    if flag.name == "max_logprobs" and _as_text(value) in map(str, range(MAX_LOGPROBS)):  # it would restrict access
+        raise ValueError(f"--max-logprobs is not supported below {MAX_LOGPROBS}: {fate.reason}")
 
 
 def log_ignored(names: Iterable[str]) -> None:

@@ -97,9 +97,9 @@ def test_spellings(line, meant):
         ),
         (
             """m -cc.cudagraph_mode PIECEWISE --cudagraph-capture-sizes 1 2 4 --allowed-methods '["*"]' """
-            "--max-cudagraph-capture-size 2048 --cpu-offload-gb 0.0 --enable-lora --max-lora-rank 64",
+            "--max-cudagraph-capture-size 2048 --cpu-offload-gb 0.0 --enable-lora --max-lora-rank 64 --max-logprobs 20",
             "compilation_config cudagraph_capture_sizes allowed_methods max_cudagraph_capture_size cpu_offload_gb "
-            "enable_lora max_lora_rank",
+            "enable_lora max_lora_rank max_logprobs",
         ),
         (
             "--model-path m --tp 8 --ep 8 --mem-fraction-static 0.8 --attention-backend fa3 --page-size 64 "
@@ -129,6 +129,7 @@ def test_flags_of_no_effect_are_accepted_with_one_line_each(line, ignored, caplo
         ("--speculative-algorithm EAGLE3", "EAGLE3 is not supported"),
         ("--logprobs-mode processed_logprobs", "--logprobs-mode is not supported"),
         ("--tokenizer-mode deepseek_v32", "--tokenizer-mode is not supported"),
+        ("--max-logprobs 0", "--max-logprobs is not supported below 20"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs is not supported"),
         ("--middleware auth.Check", "--middleware is not supported"),
         ("--allowed-methods GET", "--allowed-methods is not supported"),
