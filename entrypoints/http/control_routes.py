@@ -89,9 +89,11 @@ def _add_pause_routes(router: APIRouter, services: Services) -> None:
         return json_response({"success": True, "status": "ok"})
 
     @router.post("/pause")
-    async def pause(model: str = "", mode: Mode = "abort", clear_cache: bool = True) -> Response:
+    async def pause(
+        model: str = "", mode: Mode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False
+    ) -> Response:
         engine, _ = await services.named(model)
-        await _set_paused(engine, True, mode)
+        await _set_paused(engine, True, "wait" if wait_for_inflight_requests else mode)
         if clear_cache:
             await finish_change(engine.flush_cache())
         return json_response({"status": "paused"})

@@ -135,6 +135,7 @@ def test_adapters_come_and_go(http, server, two_adapters):
         ("/pause_generation", {}, "/continue_generation", "abort"),
         ("/pause_generation", {"mode": "retract"}, "/continue_generation", "length"),
         ("/pause?mode=wait", None, "/resume", "length"),
+        ("/pause?wait_for_inflight_requests=true", None, "/resume", "length"),
         ("/sleep?level=0", None, "/wake_up", "abort"),
     ],
 )
