@@ -144,7 +144,9 @@ class Metrics:
     def values(self) -> dict[str, float]:
         """Returns every metric by name. A histogram gives its `_sum` and its `_count`."""
         stats = self._stats
-        gauges = (stats.running, stats.waiting, stats.blocks_in_use / max(stats.num_blocks, 1))
+        # Workers do not know of the sequences that are held back during a pause or a change of weights.
+        not_begun = sum(timing.queued is None for timing in list(self._timings.values()))
+        gauges = (stats.running, max(stats.waiting, not_begun), stats.blocks_in_use / max(stats.num_blocks, 1))
         values: dict[str, float] = dict(zip(GAUGES, gauges, strict=True)) | self.counters
         values["request_success_total"] = self.finishes["stop"] + self.finishes["length"]
         for name, histogram in self.histograms.items():

@@ -150,9 +150,11 @@ def test_a_pause_ends_running_requests_and_holds_later_ones(http, server, pause,
         wait_until(lambda: client.sequence_counts()["resumable"] == 1)
         assert http.post("/reset_prefix_cache").json() == {"success": True}
         assert http.get("/is_paused").json() == {"is_paused": True}
+        assert samples(http)["num_requests_waiting"].value == 1
         assert not held.done()
         http.post(resume)
         assert text_of(held.result()) == text_of(complete(http))
+        assert samples(http)["num_requests_waiting"].value == 0
 
 
 def test_sleep_and_the_prefix_cache_by_vllms_names(http):
