@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from continuo.configs.errors import InvalidRequestError
+from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.entrypoints.arguments import Messages, Prompt, Tags, conversation_list, prompt_list
 from continuo.entrypoints.offline.adapters import LoRARequest, RequestedAdapters
 from continuo.entrypoints.offline.arguments import (
@@ -129,6 +129,7 @@ class LLM:
         priority: Priorities = None,
     ) -> list[BeamSearchOutput]:
         """Returns each prompt's best `beam_width` sequences. `concurrency_limit` prompts are searched at a time."""
+        self._check_not_paused()
         searcher = BeamSearcher(self.engine, params)
         listed = prompt_list(prompts)
         limit = Fields({} if concurrency_limit is None else {"concurrency_limit": concurrency_limit})
@@ -185,7 +186,7 @@ class LLM:
         ]
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        """Frees the weights and the KV cache until `wake_up`. Level 0 frees nothing, and makes requests wait."""
+        """Frees the weights and the KV cache until `wake_up`. Level 0 frees nothing, and only pauses."""
         if mode not in ("abort", "wait", "keep"):
             raise InvalidRequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
         self._client.admin.sleep_at_level(level, "abort" if mode == "abort" else "drain")
@@ -209,6 +210,11 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _check_not_paused(self) -> None:
+        """A request would wait for `wake_up`, which its own thread could never call."""
+        if self._client.is_paused:
+            raise EngineError("the engine is paused by sleep(level=0); call wake_up first")
+
     def _complete(
         self,
         prompts: Sequence[Any],
@@ -218,6 +224,7 @@ class LLM:
         priority: Priorities,
         tokenization_kwargs: Options,
     ) -> list[RequestOutput]:
+        self._check_not_paused()
         count = len(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
@@ -271,6 +278,7 @@ class LLM:
         cache_salt: str | None = None,
         **others: Any,
     ) -> dict[str, Any]:
+        self._check_not_paused()
         refuse_other_keywords(others)
         if not isinstance(pooling_params, PoolingParams | None):
             raise InvalidRequestError("pooling_params must be one PoolingParams, for all the prompts", "pooling_params")

@@ -154,6 +154,15 @@ def test_sleep_and_wake_up(llm, level):
     assert llm.generate("the", greedy())[0].outputs == before
 
 
+def test_a_request_after_sleep_at_level_0_fails_and_does_not_hang(llm):
+    llm.sleep(level=0)
+    for call in (llm.generate, llm.embed, lambda text: llm.beam_search(text, BeamSearchParams(1, 1))):
+        with pytest.raises(EngineError, match="call wake_up first"):
+            call("the")
+    assert llm.wake_up(tags=["scheduling"])
+    assert llm.generate("the", greedy())[0].outputs[0].finish_reason == "length"
+
+
 def test_embed_and_score_by_similarity(tiny):
     with LLM(tiny, convert="embed", orchestrator="inline") as llm:
         vectors = torch.tensor([output.outputs.embedding for output in llm.embed([{"prompt": "a"}, *CORPUS[:2]])])
