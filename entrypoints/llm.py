@@ -13,6 +13,7 @@ from continuo.entrypoints.offline.adapters import LoRARequest, RequestedAdapters
 from continuo.entrypoints.offline.arguments import (
     for_each_prompt,
     refuse_other_keywords,
+    split_salt,
     text_or_ids,
     tokenization_options,
 )
@@ -238,7 +239,11 @@ class LLM:
         for values, lora, its_priority in zip(params, self._adapters.names_for(requests), priorities, strict=True):
             set_once(values, "lora", lora, "lora_request")
             set_once(values, "priority", its_priority, "the keyword priority")
-        stream = Stream(self.engine, prompts, params)
+        plain_prompts = []
+        for values, (prompt, salt) in zip(params, map(split_salt, prompts), strict=True):
+            set_once(values, "cache_salt", salt, "the prompt's cache_salt")
+            plain_prompts.append(prompt)
+        stream = Stream(self.engine, plain_prompts, params)
         results = stream._results(bool(use_tqdm))
         return list(map(self._request_output, prompts, stream._handle.requests, requests, results))
 

@@ -13,6 +13,7 @@ _KEYWORDS: Fates = {
     "mm_processor_kwargs": refused("give it to LLM", unless=_UNSET),
     "media_io_kwargs": refused(unless=_UNSET),
 }
+_OPTIONAL_PROMPT_KEYS = ("multi_modal_data", "mm_processor_kwargs")
 _TOKENIZATION_KEYS = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 
 
@@ -42,8 +43,28 @@ def tokenization_options(given: Mapping[str, Any] | None, for_pooling: bool) -> 
     return dict(given or {})
 
 
+def split_salt(prompt: Any) -> tuple[Any, Any]:
+    """Returns a prompt as the engine takes it, and its `cache_salt`, which is a parameter there."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None
+    rest = dict(prompt)
+    salt = rest.pop("cache_salt", None)
+    return _without_idle_keys(rest), salt
+
+
+def _without_idle_keys(prompt: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the keys of vLLM's prompts that ask for nothing."""
+    kept = {key: value for key, value in prompt.items() if key not in _OPTIONAL_PROMPT_KEYS or value}
+    kept.pop("multi_modal_uuids", None)  # images are told apart by their contents
+    if "prompt_token_ids" in kept:
+        kept.pop("prompt", None)  # it only labels the result
+    return kept
+
+
 def text_or_ids(prompt: Any) -> Any:
     """Unwraps a `TextPrompt` or a `TokensPrompt` that has nothing else in it."""
+    if isinstance(prompt, Mapping):
+        prompt = _without_idle_keys(prompt)
     if isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
         return next(iter(prompt.values()))
     return prompt

@@ -17,10 +17,13 @@ _ROOM_FOR_ALL = 2**31  # the engine clamps it to the rest of the context
 class TextPrompt(TypedDict):
     prompt: str
     multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
 
 
 class RequestOutputKind(enum.Enum):

@@ -60,6 +60,17 @@ def test_generate_returns_vllms_shapes(llm):
     assert completion.cumulative_logprob == sum(step[token].logprob for token, step in steps)
 
 
+def test_a_prompt_may_have_vllms_other_keys(llm):
+    def ask(**keys):
+        return llm.generate({"prompt_token_ids": random_prompt(40)} | keys, greedy())[0]
+
+    plain = ask()
+    labelled = ask(prompt="label", multi_modal_data={}, multi_modal_uuids=None, mm_processor_kwargs=None)
+    assert labelled.prompt == "label"
+    assert labelled.outputs == plain.outputs
+    assert [ask(cache_salt=salt).num_cached_tokens for salt in (None, "a", "a")] == [32, 0, 32]
+
+
 def test_defaults_are_vllms(llm, thinker):
     def lengths(model, params):
         return len(model.generate([5] * 4, params)[0].outputs[0].token_ids)
