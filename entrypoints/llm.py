@@ -256,12 +256,16 @@ class LLM:
         else:
             prompt_text = prompt.get("prompt") if isinstance(prompt, Mapping) else result.prompt
             texts = [output.text for output in result.outputs]
+        outputs = [CompletionOutput.of(*pair, lora_request) for pair in zip(result.outputs, texts, strict=True)]
+        for output in outputs:
+            if output.stop_reason in self._client.eos_token_ids:  # scripts tell an EOS by its having no reason
+                output.stop_reason = None
         return RequestOutput(
             request_id=next(self._request_ids),
             prompt=prompt_text,
             prompt_token_ids=result.prompt_token_ids,
             prompt_logprobs=result.prompt_logprobs,
-            outputs=[CompletionOutput.of(*pair, lora_request) for pair in zip(result.outputs, texts, strict=True)],
+            outputs=outputs,
             lora_request=lora_request,
             num_cached_tokens=result.num_cached_tokens,
             prompt_logits=result.prompt_logits,

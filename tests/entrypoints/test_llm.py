@@ -109,6 +109,13 @@ def test_a_chats_text_is_all_that_the_model_wrote(thinker):
     assert ended[0].outputs[0].text == ""
 
 
+@pytest.mark.parametrize(("token_id", "reason"), [(EOS, None), (9, 9)])
+def test_an_eos_is_no_stop_reason(llm, token_id, reason):
+    (output,) = llm.generate("the", SamplingParams(logit_bias={token_id: 100}, stop_token_ids=[9]))[0].outputs
+    assert output.finish_reason == "stop"
+    assert output.stop_reason == reason
+
+
 def test_structured_outputs(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
     assert llm.generate("the", params)[0].outputs[0].text in ("yes", "no")
