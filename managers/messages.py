@@ -51,7 +51,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
     markers: tuple[int, ...] = ()  # special tokens that the reply's parser must see
-    reasoning: ExpectedReply | None = None  # if there are stop strings, which apply only after the reasoning
+    reply: ExpectedReply | None = None  # if there are stop strings, which apply only to the answer
     earlier_token_ids: tuple[int, ...] = ()  # in a session, the last before this turn: they may begin a character
 
 

@@ -10,7 +10,7 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.managers.encoding import encode_ids
 from continuo.managers.messages import Request
 from continuo.managers.replies.format import ExpectedReply
-from continuo.managers.replies.patterns import trigger
+from continuo.managers.replies.patterns import has_marker, trigger, visible_atoms
 from continuo.managers.token_rules import ThinkingBudget, TokenRules
 from continuo.managers.validation import thinking_budget
 
@@ -37,6 +37,8 @@ def with_thinking_budget(
     # A tag that is the reply's very last token would leave no room for an answer.
     if tokens is None or not (reply and reply.format.reasoning) or tokens >= sampling.max_tokens - 1:
         return request
+    if reply.has_closed_reasoning:
+        return request
     reasoning = reply.format.reasoning
     closing_ids = _ids(tokenizer, reasoning.closing)
     if tokenizer.token_to_id(trigger(reasoning.closing)) != closing_ids[0]:  # its end could not be seen in the tokens
@@ -45,25 +47,20 @@ def with_thinking_budget(
         message = f"{_NAME} (budget_tokens) is not supported by this model, whose reasoning tags are not single tokens"
         raise InvalidRequestError(message, _NAME, "unsupported_parameter")
     opening_ids = () if reply.begins_reasoning else _ids(tokenizer, reasoning.opening.rstrip())
-    call_ids = [tokenizer.token_to_id(trigger(call.begin + call.head)) for call in reply.format.calls]
-    added = tokenizer.get_added_tokens_decoder()
-    # Under a grammar, a call cannot begin before the closing.
-    interrupting = () if sampling.grammar else tuple(own for own in call_ids if own in added)
-    budget = ThinkingBudget(tokens, opening_ids, closing_ids, interrupting)
+    budget = ThinkingBudget(tokens, opening_ids, closing_ids)
     rules = replace(sampling.rules or TokenRules(), thinking=budget)
     return replace(request, sampling=replace(sampling, rules=rules))
 
 
-def reasoning_before_stops(reply: ExpectedReply, stops: Sequence[str]) -> ExpectedReply | None:
-    """Returns what the detokenizer needs to find the answer's start, unless a stop is meant to end the reasoning."""
-    reasoning = reply.format.reasoning
-    if not stops or not (reasoning or reply.format.text_openings):
+def reply_for_stops(reply: ExpectedReply, stops: Sequence[str]) -> ExpectedReply | None:
+    """Returns what the detokenizer needs to find the answer. A stop with a format's marker is meant for that."""
+    markers = {atom for stop in stops for atom in visible_atoms(stop) if has_marker(atom)}
+    own = reply.format
+    if not stops or any(marker in pattern for marker in markers for pattern in replace(own, calls=()).patterns):
         return None
-    if reasoning and any(trigger(reasoning.closing) in stop for stop in stops):
-        return None
-    return ExpectedReply(
-        format=replace(reply.format, calls=()), begins_reasoning=reply.begins_reasoning, begins_text=reply.begins_text
-    )
+    if any(marker in pattern for marker in markers for pattern in own.patterns):
+        return replace(reply, format=replace(own, calls=()), hidden=())
+    return reply
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:

@@ -14,7 +14,6 @@ class ThinkingBudget(msgspec.Struct, frozen=True, array_like=True):
     tokens: int
     opening_ids: tuple[int, ...]  # none if the prompt has opened the reasoning
     closing_ids: tuple[int, ...]
-    call_ids: tuple[int, ...] = ()  # any of these begins a call, which a forced closing would break
 
 
 class TokenRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -59,11 +58,14 @@ def _closing_left(budget: ThinkingBudget, token_ids: Sequence[int], prompt_lengt
     if opened is None:
         return ()
     start = opened + len(opening)
-    written = tuple(token_ids[start + budget.tokens : start + budget.tokens + len(budget.closing_ids)])
-    if len(token_ids) < start + budget.tokens or written != budget.closing_ids[: len(written)]:
+    if len(token_ids) < start + budget.tokens:
         return ()
-    has_ended = np.isin(token_ids[start : start + budget.tokens], (budget.closing_ids[0], *budget.call_ids)).any()
-    return () if has_ended else budget.closing_ids[len(written) :]
+    closed = np.flatnonzero(np.array(token_ids[start:]) == budget.closing_ids[0])
+    if len(closed) == 0:  # a grammar may have put the closing off, as inside a character
+        return budget.closing_ids
+    written = tuple(token_ids[start + closed[0] :][: len(budget.closing_ids)])
+    is_being_forced = closed[0] >= budget.tokens and written == budget.closing_ids[: len(written)]
+    return budget.closing_ids[len(written) :] if is_being_forced else ()
 
 
 def _repeating(token_ids: Sequence[int], size: int) -> list[int]:

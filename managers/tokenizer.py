@@ -26,7 +26,7 @@ from continuo.managers.prompt_format import PromptFormat
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import answer_grammar
 from continuo.managers.template_defaults import with_template_defaults
-from continuo.managers.thinking import reasoning_before_stops, refuse_thinking_budget, with_thinking_budget
+from continuo.managers.thinking import refuse_thinking_budget, reply_for_stops, with_thinking_budget
 from continuo.managers.turns import History, Turn, after_a_reply, check_tools_are_shown, ids_after_the_reply
 from continuo.managers.validation import Fields, Validator, as_list, well_formed
 from continuo.managers.vision.placeholders import placeholders_of
@@ -200,7 +200,7 @@ class TokenizerManager:
         if not reply.format.needs_parser:
             return request
         markers = tuple(chat.expectations.special_ids[marker] for marker in reply.hidden)
-        text = replace(request.text, markers=markers, reasoning=reasoning_before_stops(reply, request.text.stop))
+        text = replace(request.text, markers=markers, reply=reply_for_stops(reply, request.text.stop))
         request = replace(request, reply=reply, text=text)
         return with_thinking_budget(request, params, served.format.tokenizer, chat.thinks)
 

@@ -53,7 +53,8 @@ class Embeddings:
 
 
 async def write_all(context: Any, message_type: Any, replies: AsyncGenerator[Any, None]) -> None:
-    """Writes each reply as a message of `message_type`, which has the same fields."""
+    """Writes each reply as a message of `message_type`, whose fields it has."""
+    names = message_type.DESCRIPTOR.fields_by_name
     async with contextlib.aclosing(replies):
         async for reply in replies:
-            await context.write(message_type(**asdict(reply)))
+            await context.write(message_type(**{name: getattr(reply, name) for name in names}))

@@ -9,8 +9,8 @@ from continuo.entrypoints.protocols.opaque import from_opaque
 MAX_SUMMARY_TOKENS = 2048
 TRIGGER = {"type": "compaction_trigger"}
 _INSTRUCTION = (
-    "Sum up this conversation for yourself. You will go on from the summary, with nothing else but the user's "
-    "messages. Say what is wanted, what has been done and found, with the names and values that matter, and what is "
+    "Sum up this conversation for yourself. You will go on from the summary, with only the user's latest messages "
+    "beside it. Say what is wanted, what has been done and found, with the names and values that matter, and what is "
     "left to do. Reply with the summary alone."
 )
 
@@ -22,19 +22,28 @@ def asks_for_compaction(items: list[Any]) -> bool:
     return kinds[-1:] == [TRIGGER["type"]]
 
 
-def since_compaction(items: list[Any]) -> list[Any]:
+def since_compaction(items: list[Any], max_model_len: int) -> list[Any]:
     """Leaves out the items that the latest summary stands for."""
     last = max((index for index, item in enumerate(items) if _kind(item) == "compaction"), default=0)
-    return [*kept_items(items[:last]), *items[last:]]
+    return [*kept_items(items[:last], max_model_len), *items[last:]]
 
 
-def kept_items(items: list[Any]) -> list[Any]:
-    """Returns the items that stay beside a summary: what the user and the operator wrote, and added tools."""
-    return [
-        item
-        for item in items
-        if _kind(item) == "additional_tools" or (_kind(item) == "message" and item.get("role") != "assistant")
-    ]
+def kept_items(items: list[Any], max_model_len: int) -> list[Any]:
+    """Returns the items that stay beside a summary: added tools, the operator's messages, and the user's latest."""
+    kept = []
+    room = max_model_len // 2  # characters, which is about an eighth of the context
+    for item in reversed(items):
+        role = item.get("role") if _kind(item) == "message" else None
+        if role == "user":
+            room -= _length(item.get("content"))
+        if _kind(item) == "additional_tools" or role in ("system", "developer") or (role == "user" and room >= 0):
+            kept.append(item)
+    return kept[::-1]
+
+
+def _length(content: Any) -> int:
+    parts = content if isinstance(content, list) else [content]
+    return sum(len(str(part.get("text", "") if isinstance(part, dict) else part)) for part in parts)
 
 
 def compaction_message(item: Json) -> Json:

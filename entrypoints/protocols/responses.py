@@ -75,7 +75,7 @@ class Responses(BlockTranslation):
             items = service.store.get(body.previous_response_id, "previous_response_id").items + items
         self._tools = FlatTools(body.tools + found_tools(items, body.tools))
         self._compacts = asks_for_compaction(items)
-        items = since_compaction(items)
+        items = since_compaction(items, service.client.max_model_len)
         self._items = items[:-1] if self._compacts else items
         messages = as_messages(items, self._tools)
         if len(messages) <= self._compacts:
@@ -111,6 +111,8 @@ class Responses(BlockTranslation):
 
     def whole(self) -> Json:
         totals = self._totals
+        if self._compacts and (self._is_incomplete or not self._output.text.strip()):
+            raise EngineError("the model wrote no summary, so the conversation was not compacted")
         output = [self._item(block) for block in self._blocks]
         usage = {
             "input_tokens": totals.num_prompt_tokens,
@@ -274,9 +276,8 @@ class Compact(Responses):
     def whole(self) -> Json:
         response = super().whole()
         summaries = [item for item in response["output"] if item["type"] == "compaction"]
-        if self._is_incomplete or not summaries:
-            raise EngineError("the model did not finish a summary")
-        kept = [_as_listed(item, f"msg_{self._request_id}_in{at}") for at, item in enumerate(kept_items(self._items))]
+        items = kept_items(self._items, self.service.client.max_model_len)
+        kept = [_as_listed(item, f"msg_{self._request_id}_in{at}") for at, item in enumerate(items)]
         fields = {name: response[name] for name in ("id", "created_at", "usage")}
         return fields | {"object": "response.compaction", "output": [*kept, *summaries]}
 

@@ -74,6 +74,7 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
+    previous_kind = None
     for index, item in enumerate(items):
         kind: Any = None
         if isinstance(item, dict):
@@ -82,8 +83,9 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
             continue
         check_fields(item, ITEM_FIELDS, f"input[{index}]")
         if kind == "message" and item.get("role") == "assistant":
-            has_content = bool(messages) and "content" in messages[-1]
-            assistant_message(start_new=has_content)["content"] = item.get("content")
+            content = item.get("content")
+            parts = content if isinstance(content, list) else [] if content is None else [content]
+            assistant_message(start_new=previous_kind == "message").setdefault("content", []).extend(parts)
         elif kind == "message":
             if not isinstance(item.get("role"), str):
                 raise InvalidRequestError(f"input[{index}] must have a role", "input")
@@ -91,7 +93,8 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
         elif kind == "reasoning":
             whole = _joined_text(item.get("content")) or from_opaque(item.get("encrypted_content"))
             if thought := whole or _joined_text(item.get("summary")):
-                assistant_message(start_new=True)["reasoning"] = thought
+                message = assistant_message()
+                message["reasoning"] = "\n".join(filter(None, [message.get("reasoning"), thought]))
         elif kind.startswith("compaction"):
             messages.append(compaction_message(item))
         elif kind == "additional_tools":
@@ -102,6 +105,7 @@ def as_messages(items: list[Any], tools: FlatTools) -> list[Json]:
         else:
             call_id = item.get("call_id") or item.get("id")  # local_shell's output has only the second
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _tool_result(item)})
+        previous_kind = kind
     return messages
 
 

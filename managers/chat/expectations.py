@@ -84,13 +84,14 @@ class Expectations:
         has_opened_text = any(end.endswith(opening.rstrip(SPACE)) for opening in own.text_openings)
         begins_text = not begins_reasoning and (bool(reply_so_far) or has_opened_text)
         # Where the answer is a message of its own, the closing also stands before the reply.
-        has_closed = own.reasoning and not own.text_openings and end.endswith(own.reasoning.closing)
-        if not begins_reasoning and (begins_text or has_closed):
+        has_closed = bool(own.reasoning and not own.text_openings and end.endswith(own.reasoning.closing))
+        if begins_text:
             own = replace(own, reasoning=None)
         patterns = "\0".join(own.patterns)
         return ExpectedReply(
             format=own,
             begins_reasoning=begins_reasoning,
+            has_closed_reasoning=has_closed,
             begins_text=begins_text,
             tools={function["name"]: _types(own, function) for function in tools.callable} if tools else {},
             parallel_calls=not tools or tools.is_parallel,

@@ -95,6 +95,9 @@ class ChatTemplate:
         # A vision model's own template loops over each message's parts. One from --chat-template may not.
         self._images = images
         self._takes_parts = images is not None and re.search(r"""["']image["']""", source) is not None
+        question = [{"role": "user", "content": "?"}]
+        if self._probe(question, {}) is None and self._probe(question, {"tools": []}) is not None:
+            self._variables["tools"] = []  # a template for tools may loop over them without a check
         self._shapes = MessageShapes(self._probe, template_words(source))
         self.probes = self._shapes.probes
         self.render_probe = self._shapes.render_probe

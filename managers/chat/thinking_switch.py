@@ -26,17 +26,21 @@ class ThinkingSwitch:
 
         self._on: dict[str, Any] = {"enable_thinking": True}
         self._off: dict[str, Any] = {"enable_thinking": False}
+        has_switch = False
         prompt_when_off = None
         for name, on, off in _SWITCHES:
             prompts = (prompt(name, on), prompt(name, off))
             is_known = not isinstance(off, str) or off in template_words  # a template may print any word
             if is_known and None not in prompts and prompts[0] != prompts[1]:
+                has_switch = True
                 self._on[name] = on
                 self._off[name] = off
                 prompt_when_off = prompts[1] if name == "reasoning_effort" else None
                 break
         self._efforts = [own for own in _EFFORTS if prompt("reasoning_effort", own) not in (None, prompt_when_off)]
-        self._takes_no_effort = prompt("reasoning_effort", "none") is not None
+        self._least_effort: str | None = None  # what "none" becomes
+        if prompt("reasoning_effort", "none") is not None:
+            self._least_effort = "none" if has_switch or "none" in template_words else "low"
 
     def variables(self, thinks: bool | None, effort: str | None) -> dict[str, Any]:
         """An effort that the template does not know becomes the nearest that it does."""
@@ -44,7 +48,9 @@ class ThinkingSwitch:
         if effort in _EFFORTS and self._efforts:
             wanted = _EFFORTS.index(effort)
             effort = min(reversed(self._efforts), key=lambda own: abs(_EFFORTS.index(own) - wanted))
-        if effort is not None and (effort != "none" or self._takes_no_effort):
+        if effort == "none":
+            effort = self._least_effort
+        if effort is not None:
             given["reasoning_effort"] = effort
         if thinks is None:
             return given

@@ -155,18 +155,18 @@ def _with_ids(messages: list[Message], new_id: Callable[[str, str], str]) -> lis
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Gives each call a message of its own, with its result right after it."""
     arranged: list[Message] = []
-    waiting: list[Message] = []  # later calls of the last turn
+    waiting: dict[str, list[Message]] = {}  # the last turn's later calls, by id
     for message in messages:
         if message["role"] == "tool":
-            ids = [call["tool_calls"][0].get("id") for call in waiting]
-            count = ids.index(message.get("tool_call_id")) + 1 if message.get("tool_call_id") in ids else 0
-            arranged += [*waiting[:count], message]
-            del waiting[:count]
+            arranged += [*waiting.pop(str(message.get("tool_call_id")), ()), message]
             continue
         calls = message.get("tool_calls", [])
-        arranged += [*waiting, message | {"tool_calls": calls[:1]} if calls else message]
-        waiting = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
-    return arranged + waiting
+        arranged += [*itertools.chain(*waiting.values()), message | {"tool_calls": calls[:1]} if calls else message]
+        waiting = {}
+        for call in calls[1:]:
+            turn = {"role": message["role"], "content": "", "tool_calls": [call]}
+            waiting.setdefault(str(call.get("id")), []).append(turn)
+    return [*arranged, *itertools.chain(*waiting.values())]
 
 
 def _results_as_user_turns(messages: list[Message]) -> list[Message]:

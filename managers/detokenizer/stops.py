@@ -39,6 +39,10 @@ class StopMatcher:
         self._held = self._held[safe:]
         return released, None
 
+    def finish(self, may_stop: bool) -> tuple[str, str | None]:
+        """Like `feed`, for the end of the text."""
+        return self.flush(), None
+
     def flush(self) -> str:
         """Returns the text that was held back."""
         released = self._held

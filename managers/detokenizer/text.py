@@ -2,7 +2,7 @@
 
 from codecs import utf_8_decode
 
-from continuo.managers.detokenizer.answer_start import AnswerStart
+from continuo.managers.detokenizer.answer_stops import AnswerStopMatcher
 from continuo.managers.detokenizer.stops import StopMatcher
 from continuo.managers.messages import Choice, TextOptions, TokenLogprobs
 from continuo.managers.vocabulary import Vocabulary
@@ -12,8 +12,8 @@ class TextStream:
     """An incremental detokenizer. It holds back an unfinished character, and whatever may begin a stop string."""
 
     __slots__ = (
-        "_after_special", "_answer_start", "_num_tokens", "_options", "_partial", "_stops", "_undelivered",
-        "_vocabulary", "epoch", "num_cached_tokens", "prompt_logprobs", "stop_met",
+        "_after_special", "_num_tokens", "_options", "_partial", "_stops", "_undelivered", "_vocabulary", "epoch",
+        "num_cached_tokens", "prompt_logprobs", "stop_met",
     )  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, choice: Choice, options: TextOptions) -> None:
@@ -23,8 +23,11 @@ class TextStream:
         self.stop_met: str | None = None
         self._vocabulary = vocabulary
         self._options = options
-        self._stops = StopMatcher(options.stop, options.include_stop_str_in_output) if options.stop else None
-        self._answer_start = AnswerStart(options.reasoning) if options.reasoning else None  # until it is found
+        self._stops: StopMatcher | AnswerStopMatcher | None = None
+        if options.reply:
+            self._stops = AnswerStopMatcher(options.stop, options.include_stop_str_in_output, options.reply)
+        elif options.stop:
+            self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
         self._partial = b""  # at most three bytes of an unfinished character
         if options.earlier_token_ids:
             earlier = b"".join(vocabulary[token_id] for token_id in options.earlier_token_ids)
@@ -64,18 +67,13 @@ class TextStream:
         if self.stop_met is not None:
             return ""
         unfinished = b"" if self._options.earlier_token_ids else self._partial  # a session's next turn may finish it
-        text = self._release(unfinished.decode(errors="replace"), hidden=False, is_last=True)
+        text = self._release(unfinished.decode(errors="replace"), hidden=False)
         if self._stops and self.stop_met is None:
-            text += self._stops.flush()
+            rest, self.stop_met = self._stops.finish(self._num_tokens > self._options.min_tokens)
+            text += rest
         return text
 
-    def _release(self, text: str, hidden: bool, is_last: bool = False) -> str:
-        if self._answer_start:
-            reasoning, text = self._answer_start.split("" if hidden else text, is_last)
-            self._undelivered += reasoning
-            hidden = False
-            if self._answer_start.is_found:
-                self._answer_start = None
+    def _release(self, text: str, hidden: bool) -> str:
         if self._stops:
             text, self.stop_met = self._stops.feed(text, hidden, self._num_tokens > self._options.min_tokens)
         elif hidden:

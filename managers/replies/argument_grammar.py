@@ -12,13 +12,22 @@ from continuo.managers.replies.patterns import KEY, visible_atoms
 from continuo.managers.replies.scanner import LONGEST_PLACEHOLDER, key_characters
 from continuo.managers.replies.schema_branches import SchemaBranches
 from continuo.managers.replies.text_schemas import TEXT_KEYWORDS, text_expression
+from continuo.managers.replies.value_types import value_types
 from continuo.managers.replies.writer import write_argument, write_literal
 from continuo.managers.structured.constraints import arguments_grammar, literal
-from continuo.managers.structured.schemas import ABOUT_TYPE, FORMATS, Schema, check_width
+from continuo.managers.structured.schemas import ABOUT_TYPE, CONSTRAINING, FORMATS, Schema, check_width
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
 _PYTHON_STRING = r"/'(?:[^'\\]|\\[^\n])*'/"
+_LOOKS = {
+    "integer": "-?[0-9]+",
+    "number": "-?[0-9][0-9.eE+-]*",
+    "boolean": "[Tt]rue|[Ff]alse",
+    "null": "null|None",
+    "array": r"\[(?s:.*)\]",
+    "object": r"\{(?s:.*)\}",
+}
 _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 
 
@@ -30,6 +39,7 @@ class ArgumentGrammar:
         self._schema = schema
         self._skipped = skipped
         self._branches = SchemaBranches(schema, skipped)
+        self._types = value_types(schema, schema, 1)
         self._names: dict[tuple[str | None, str], str] = {}  # by key and schema, so that a schema may refer to itself
 
     def build(self) -> str:
@@ -69,7 +79,7 @@ class ArgumentGrammar:
         for branch in self._branches.of(schema):
             form = self._form(branch)
             before, _, after = form.before.partition(KEY)
-            rest = self._value(branch, form, "")
+            rest = self._value(branch, form, "", self._rivals("", schema))
             alternatives.append(f"{self._rules.text(before)} {key} {self._rules.text(after)} {rest}")
         return self._rules.one_of(alternatives) if alternatives else None
 
@@ -79,6 +89,7 @@ class ArgumentGrammar:
         if identity not in self._names:
             name = self._names[identity] = self._rules.new_name()
             alternatives = []
+            rivals = self._rivals(key, schema)
             for branch in self._branches.of(schema):
                 if "enum" in branch:
                     alternatives += [
@@ -86,7 +97,9 @@ class ArgumentGrammar:
                     ]
                 else:
                     form = self._form(branch)
-                    alternatives.append(f"{self._rules.text(form.before, {KEY: key})} {self._value(branch, form, key)}")
+                    alternatives.append(
+                        f"{self._rules.text(form.before, {KEY: key})} {self._value(branch, form, key, rivals)}"
+                    )
             self._rules.define(name, self._one_of(alternatives))
         return self._names[identity]
 
@@ -105,8 +118,15 @@ class ArgumentGrammar:
         fitting = [form for form in self._syntax.forms if schema["type"] in form.types]
         return next((form for form in fitting if not form.nests or _can_nest(schema)), self._syntax.forms[0])
 
-    def _value(self, schema: Schema, form: ArgumentForm, key: str) -> str:
-        """Matches a value of one type, and the text after it."""
+    def _rivals(self, key: str, schema: Any) -> set[str]:
+        """Returns the types that the parser may take an argument's text for, unless any value will do."""
+        if not isinstance(schema, dict) or CONSTRAINING.isdisjoint(schema):
+            return set()
+        by_key = self._types.properties[key].types if key in self._types.properties else ()
+        return {*by_key, *value_types(schema, self._schema, 0).types}
+
+    def _value(self, schema: Schema, form: ArgumentForm, key: str, rivals: set[str]) -> str:
+        """Matches a value of one type, and the text after it. A bare string may not look like one of `rivals`."""
         after = self._rules.text(form.after, {KEY: key})
         if form.nests:
             return f"{self._nested(schema)} {after}"
@@ -114,7 +134,9 @@ class ArgumentGrammar:
             return f"{self._literal(schema)} {after}"
         if "enum" in schema:
             return f"{self._rules.one_of(list(map(self._rules.fixed, schema['enum'])))} {after}"
-        return self._rules.through(self._text(schema), form.after, {KEY: key})
+        looks = [pattern for kind, pattern in _LOOKS.items() if kind in rivals and kind in form.types]
+        text = f"({self._text(schema)} & ~/\\s*(?:{'|'.join(looks)})\\s*/)" if looks else self._text(schema)
+        return self._rules.through(text, form.after, {KEY: key})
 
     def _nested(self, schema: Schema) -> str:
         if schema["type"] == "object":

@@ -17,7 +17,7 @@ PartKind = Literal["reasoning", "text", "call", "arguments"]  # a call's text is
 Emit = Callable[[PartKind, str], None]
 
 _OBJECT_HEAD = re.compile(r'(.*?)\{(?=\s*").*?"(\w+)"\s*:\s*"\{name\}".*"(\w+)"\s*:\s*', re.DOTALL)
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _LABEL_KEYS = ("type", "id")
 
 
@@ -53,6 +53,7 @@ class CallReader:
         self._name = ""  # of the call that is being read
         self._arguments: list[str] = []  # that have not been emitted
         self._is_emitted = False
+        self._is_inside_tags = False  # the last call's closing tag has not come, so another object may
         self.num_calls = 0
         self.is_unfinished = False  # the last call was emitted, and then not completed
         self.failed_at = 0  # where a call turned out to be malformed
@@ -81,6 +82,9 @@ class CallReader:
         self._is_emitted = False
         as_object = _as_object_call(self._format)
         found = yield from scanner.match(as_object.before if as_object else self._format.head)
+        if found is None and self._is_inside_tags:
+            yield from scanner.match(",")
+            found = {}
         if found is None:
             return False
         start = scanner.at
@@ -95,7 +99,8 @@ class CallReader:
             self.is_unfinished = True
         self._flush()
         if not self.is_unfinished:
-            yield from scanner.match_start(as_object.after if as_object else self._format.tail, found)
+            num_atoms = yield from scanner.match_start(as_object.after if as_object else self._format.tail, found)
+            self._is_inside_tags = bool(as_object and as_object.after.strip()) and num_atoms == 0
         return True
 
     def _named(self, found: Found) -> Waiting[None]:
@@ -104,7 +109,7 @@ class CallReader:
         self._take_name(found[NAME])
         if self._format.arguments:
             types = self._expected.tools.get(self._name, ANY_VALUE)
-            yield from TaggedReader(scanner, self._format, self._write).read(types, found)
+            yield from TaggedReader(scanner, self._format, self._write, self._streams).read(types, found)
         elif (yield from self._sees_object()):
             yield from self._literals.value(self._write)
         elif (yield from self._sees_no_arguments(found)):
@@ -133,7 +138,7 @@ class CallReader:
         scanner = self._scanner
         if (yield from scanner.match("{")) is None:
             raise MalformedError
-        has_arguments = False
+        has_arguments = has_other_keys = False
         while True:
             key = json.loads((yield from self._literals.key()))
             if key in (keys.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
@@ -141,17 +146,27 @@ class CallReader:
                 yield from self._object_arguments()
             elif key == keys.name_key and not self._name:
                 self._take_name(json.loads((yield from self._short_value())))
-            elif self._needs_known_tool and key not in _LABEL_KEYS:
-                raise MalformedError
             else:
+                has_other_keys |= key not in _LABEL_KEYS and f'"{key}"' not in self._format.head
                 yield from self._literals.text_of_value()
             if (yield from scanner.match(",")) is None:
                 break
         is_closed = (yield from scanner.match("}")) is not None
-        if not self._name or not (is_closed or has_arguments):
+        if not is_closed and not (has_arguments and (yield from self._sees_end_of_object(keys))):
+            raise MalformedError
+        # With no arguments, other keys are likely to be the arguments, in the wrong place.
+        if not self._name or (has_other_keys and (self._needs_known_tool or not has_arguments)):
             raise MalformedError
         if not has_arguments:
             self._write("{}")
+
+    def _sees_end_of_object(self, keys: _ObjectCall) -> Waiting[bool]:
+        """Returns whether what follows a call comes next, where only the call's last brace is missing."""
+        start = self._scanner.at
+        following = keys.after.strip() or self._format.end
+        is_there = (yield from self._scanner.match_start(following)) > 0 or (yield from self._scanner.is_at_end())
+        self._scanner.at = start
+        return is_there
 
     def _short_value(self) -> Waiting[str]:
         """Reads a value that is to be a string. `json.loads` would refuse a huge number."""

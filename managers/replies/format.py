@@ -1,6 +1,7 @@
 """The description of a model's replies, as data.
 
 Its texts are patterns: `{name}`, `{id}` and `{key}` stand for a tool's name, a call's id and an argument's key.
+`{any}` stands for whatever else a header has.
 """
 
 import msgspec
@@ -86,7 +87,12 @@ class ValueTypes(msgspec.Struct, frozen=True, omit_defaults=True):
 
     types: tuple[str, ...] = JSON_TYPES
     properties: dict[str, "ValueTypes"] = {}
-    items: "ValueTypes | None" = None
+    items: "ValueTypes | None" = None  # of an array, or an object's other properties
+    strings: tuple[str, ...] = ()  # constants that would otherwise be read as another type
+
+    def of_member(self, key: str | None) -> "ValueTypes":
+        """Returns the types of a property, or with None of an array's items."""
+        return (self.properties.get(key) if key is not None else None) or self.items or ANY_VALUE
 
 
 ANY_VALUE = ValueTypes()
@@ -97,6 +103,7 @@ class ExpectedReply(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
     format: ReplyFormat  # without the reasoning or the calls that this request rules out
     begins_reasoning: bool = False  # the prompt has opened the reasoning
+    has_closed_reasoning: bool = False  # the prompt has. Some models write an empty one all the same
     begins_text: bool = False  # the prompt has begun the answer
     tools: dict[str, ValueTypes] = {}  # by name
     parallel_calls: bool = True

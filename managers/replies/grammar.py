@@ -8,7 +8,7 @@ from continuo.configs.errors import InvalidRequestError
 from continuo.managers.replies.argument_grammar import ArgumentGrammar
 from continuo.managers.replies.format import CallFormat, ExpectedReply, TaggedArguments
 from continuo.managers.replies.lark import ANY_TEXT, LarkRules, regex
-from continuo.managers.replies.patterns import NAME, SPACE, is_distinctive, split_after_marker, trigger
+from continuo.managers.replies.patterns import ANY, NAME, SPACE, is_distinctive, split_after_marker, trigger
 from continuo.managers.structured.constraints import Grammar, arguments_grammar
 
 _GAP = r"/\n{1,4}/?"
@@ -50,7 +50,7 @@ class _Builder:
     def build(self, answer: Grammar | None) -> list[Grammar]:
         rules = self._rules
         openings = [] if self._expected.begins_text else self._format.text_openings
-        text_opening = rules.one_of([rules.text(opening) for opening in openings]) if openings else ""
+        text_opening = rules.one_of([rules.text(opening, {ANY: ""}) for opening in openings]) if openings else ""
         text_end = self._start_of(self._format.turn_end)
         alternatives = []
         calls = self._calls
@@ -65,7 +65,7 @@ class _Builder:
         if written and text_opening and reasoning and self._expected.has_only_calls:  # some write an empty message
             written = [f"({text_opening} {rules.text(reasoning.closing)})? {rules.one_of(written)}"]
         reply = rules.one_of([*alternatives, *written])
-        if not reasoning:
+        if not reasoning or self._expected.has_closed_reasoning:
             return rules.grammars(reply)
         thought = f"{rules.through(ANY_TEXT, reasoning.closing)} {_GAP}"
         if not self._expected.begins_reasoning:

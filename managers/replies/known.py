@@ -76,22 +76,22 @@ def _gemma(opening: str, closing: str, quote: str) -> CallFormat:
 
 
 def _harmony() -> ReplyFormat:
-    """The recipient may stand before the channel or after it, and the arguments' type may be left out."""
+    """The recipient may stand before the channel or after it, and the rest of a header varies."""
     recipient = " to=functions.{name}"
-    headers = [
-        f"<|channel|>commentary{recipient}",
-        f"{recipient}<|channel|>commentary",
-        f"<|channel|>analysis{recipient}",
-    ]
+    headers = [f"<|channel|>commentary{recipient}", f"{recipient}<|channel|>commentary"]
     heads = [f"{header}{kind}<|message|>" for header in headers for kind in (" <|constrain|>json", " json", "")]
+    calls = [CallFormat(head=head, between=None, end="<|call|>") for head in heads]
+    for header in (f"<|channel|>{{id}}{recipient}", recipient, "<|channel|>{id} to={name}"):
+        calls.append(replace(calls[0], head=header + "{any}<|message|>", is_slip=True))
     return ReplyFormat(
         reasoning=Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         text_openings=(
             "<|channel|>final<|message|>",
             "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>final{any}<|message|>",
             "<|channel|>commentary<|message|>",
         ),
-        calls=tuple(CallFormat(head=head, between=None, end="<|call|>") for head in heads),
+        calls=tuple(calls),
     )
 
 

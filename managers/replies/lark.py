@@ -85,7 +85,7 @@ class LarkRules:
             lead = pattern[: marker.start()]
             before = self.terminal(f"{before} {literal(lead)}") if lead else before
             return f"{before} {self.text(pattern[marker.start() :])}"
-        if text != ANY_TEXT:
+        if text != ANY_TEXT or stop != stop.strip():  # the parser needs no white space before the marker
             text = self.terminal(f"{text} & ~/(?s:.*){regex(stop.strip())}(?s:.*)/")
         return f"{self.rule(f'{text} {literal(stop)}', '[lazy]')} {self.text(pattern[len(stop) :])}"
 

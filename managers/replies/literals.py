@@ -47,6 +47,8 @@ class LiteralReader:
             yield from self._container("{}", write, depth)
         elif (yield from scanner.take("[")):
             yield from self._container("[]", write, depth)
+        elif (yield from scanner.take("(")):
+            yield from self._container("[]", write, depth, ")")
         elif not (yield from self._string(write, ends_string)):
             word = yield from scanner.take_run(_SCALAR_RUN)
             if word not in _CONSTANTS and not _NUMBER.fullmatch(word):
@@ -72,13 +74,13 @@ class LiteralReader:
             raise MalformedError
         return "".join(pieces)
 
-    def _container(self, brackets: str, write: Write, depth: int) -> Waiting[None]:
+    def _container(self, brackets: str, write: Write, depth: int, written_closing: str = "") -> Waiting[None]:
         scanner = self._scanner
         opening, closing = brackets[0], brackets[1]
         write(opening)
         separator = ""
         may_go_on = True
-        while (yield from scanner.match(closing)) is None:
+        while (yield from scanner.match(written_closing or closing)) is None:
             if not may_go_on or (yield from scanner.is_at_end()):
                 raise MalformedError
             if opening == "{":
@@ -93,7 +95,7 @@ class LiteralReader:
     def _string(self, write: Write, ends_string: EndsString | None) -> Waiting[bool]:
         """Reads a string, if one comes next."""
         scanner = self._scanner
-        for quote in filter(None, (self._marker_quote, '"', "'")):
+        for quote in filter(None, (self._marker_quote, '"""', "'''", '"', "'")):
             if (yield from scanner.take(quote)):
                 break
         else:
@@ -150,6 +152,8 @@ def as_json(text: str) -> str | None:
     """Returns the value that a whole text spells, as JSON, or None if it spells none."""
     scanner = Scanner()
     scanner.text = text.strip()
+    if scanner.text.startswith("("):  # a remark is likelier than a tuple
+        return None
     scanner.has_ended = True
     pieces: list[str] = []
     try:

@@ -47,8 +47,8 @@ class ReplyParser:
         self._plain_reasoning = _run_before([*patterns, reasoning.closing if reasoning else ""])
         self.is_reasoning = expected.begins_reasoning
         self.has_unfinished_call = False
-        self.has_answer_begun = False
-        self.answer_offset = 0  # the answer begins here, or later if it has not begun
+        self.decided = 0  # the text before this offset is the answer's, or is known not to be
+        self.answer_spans: list[tuple[int, int]] = []  # where the answer is, among what the last `feed` decided
         self._parsing = self._parse()
 
     def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Part]:
@@ -56,15 +56,14 @@ class ReplyParser:
         self._scanner.text += text
         self._scanner.has_ended = is_last
         self._scanner.is_cut = is_cut
+        self.answer_spans = []
         next(self._parsing, None)
         parts = self._parts
         self._parts = []
         return parts
 
     def _parse(self) -> Waiting[None]:
-        if self._expected.begins_text:
-            self.has_answer_begun = True
-        else:
+        if not self._expected.begins_text:
             yield from self._message_start()
         while (yield from self._text()):
             self._spaces = "\n" if self._has_text else ""
@@ -84,15 +83,22 @@ class ReplyParser:
         for opening in self._format.text_openings:
             if (yield from scanner.match(opening)) is not None:
                 yield from scanner.take(opening[len(opening.rstrip(SPACE)) :])
-                self._begin_answer()
                 return
-        self._begin_answer()
-        yield from self._calls([call for call in self._format.calls if call not in self._marked_calls])
+        if not (yield from self._take_cut_header()):
+            yield from self._calls([call for call in self._format.calls if call not in self._marked_calls])
 
-    def _begin_answer(self) -> None:
-        if not self.has_answer_begun:
-            self.has_answer_begun = True
-            self.answer_offset = self._scanner.offset
+    def _take_cut_header(self) -> Waiting[bool]:
+        """Reads a message's header, if the reply is cut off inside it."""
+        scanner = self._scanner
+        start = scanner.at
+        for opening in self._format.text_openings[:1]:
+            first, last = visible_atoms(opening)[0], visible_atoms(opening)[-1]
+            if first != last and (yield from scanner.match(first)) is not None:
+                is_whole = yield from scanner.skip_to(last)
+                if not is_whole and not (yield from scanner.peek()) and scanner.is_cut:
+                    return True
+        scanner.at = start
+        return False
 
     def _reasoning(self, closing: str) -> Waiting[None]:
         scanner = self._scanner
@@ -117,14 +123,13 @@ class ReplyParser:
         if reader is None:
             return False
         end = max(scanner.at, reader.failed_at)
-        if reader.num_calls and not reader.is_unfinished:
+        closed_at = scanner.text.find(trigger(closing), start, end)  # a broken call may run on over the closing
+        if reader.num_calls and not reader.is_unfinished and closed_at < 0:
             yield from scanner.match(closing)
             if (yield from self._take_turn_end()) or ((yield from scanner.is_at_end()) and not scanner.is_cut):
                 for part in held:
                     self._emit(*part)
                 return True
-        # A broken call may have run on over the reasoning's end.
-        closed_at = scanner.text.find(trigger(closing), start, end)
         scanner.at = start
         self._pass_to(closed_at if closed_at > start else end, "reasoning")
         return True
@@ -204,30 +209,33 @@ class ReplyParser:
         scanner = self._scanner
         while True:
             scanner.drop_read_text()
-            if not self.has_answer_begun:
-                self.answer_offset = scanner.offset
+            self.decided = scanner.offset
             if not (yield from scanner.peek()):
                 return False
             text = scanner.take_available(plain)
             if not text:
                 return True
-            self._emit_spaced(kind, text)
+            self._emit_spaced(kind, text, len(text))
 
     def _pass_one(self, kind: PartKind) -> Waiting[None]:
         """Emits one character, or skips a hidden token."""
         for token in self._expected.hidden:
             if (yield from self._scanner.take(token)):
                 return
-        self._emit_spaced(kind, self._scanner.advance())
+        self._emit_spaced(kind, self._scanner.advance(), 1)
 
     def _pass_to(self, end: int, kind: PartKind) -> None:
-        text = self._scanner.advance(end - self._scanner.at)
+        length = end - self._scanner.at
+        text = self._scanner.advance(length)
         for token in self._expected.hidden:
             text = text.replace(token, "")
-        self._emit_spaced(kind, text)
+        self._emit_spaced(kind, text, length)
 
-    def _emit_spaced(self, kind: PartKind, text: str) -> None:
-        """Emits text, but holds back its trailing spaces until more text follows them."""
+    def _emit_spaced(self, kind: PartKind, text: str, num_read: int) -> None:
+        """Emits the text of the last `num_read` characters, but holds back its trailing spaces until more follows."""
+        self.decided = self._scanner.offset
+        if kind == "text":
+            self.answer_spans.append((self.decided - num_read, self.decided))
         stripped = text.rstrip(SPACE)
         if stripped:
             self._emit(kind, self._spaces + stripped)
@@ -236,6 +244,8 @@ class ReplyParser:
 
     def _emit(self, kind: PartKind, text: str) -> None:
         self._num_calls += kind == "call"
+        if kind == "arguments":
+            self.decided = self._scanner.offset
         if not text or (kind in ("call", "arguments") and self._num_calls > 1 and not self._expected.parallel_calls):
             return
         if kind == "text" and self._expected.has_only_calls:  # it is part of a call that was cut short

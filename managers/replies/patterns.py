@@ -8,11 +8,12 @@ from collections.abc import Mapping
 NAME = "{name}"
 ID = "{id}"
 KEY = "{key}"
+ANY = "{any}"  # whatever else a header has, up to the next atom
 PLACEHOLDERS = (NAME, ID, KEY)
 SPACE = " \t\r\n"
 
 _MARKER = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z][A-Z_ ]{2,}\]|◁/?\w+▷")
-_PLACEHOLDER = re.compile(r"\{(?:name|id|key)\}")
+_PLACEHOLDER = re.compile(r"\{(?:name|id|key|any)\}")
 _ATOM = re.compile(rf"{_PLACEHOLDER.pattern}|{_MARKER.pattern}|\w+|.", re.DOTALL)
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Generator, Sequence
 from typing import TypeVar
 
-from continuo.managers.replies.patterns import ID, KEY, NAME, PLACEHOLDERS, visible_atoms
+from continuo.managers.replies.patterns import ANY, ID, KEY, NAME, PLACEHOLDERS, visible_atoms
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]  # it yields until there is enough text, and then returns a `T`
@@ -108,11 +108,23 @@ class Scanner:
         """Reads as much of a pattern as comes next, and returns the number of its atoms."""
         return self._match_atoms(visible_atoms(pattern), dict(known or {}))
 
+    def skip_to(self, literal: str) -> Waiting[bool]:
+        """Reads up to `literal`, and returns whether that came soon and on this line."""
+        for _ in range(LONGEST_PLACEHOLDER):
+            if (yield from self.sees(literal)):
+                return True
+            if (yield from self.peek()) in ("", "\n"):
+                break
+            self.at += 1
+        return False
+
     def _match_atoms(self, wanted: Sequence[str], found: Found) -> Waiting[int]:
         for index, atom in enumerate(wanted):
             start = self.at
             yield from self.take_spaces()
-            if atom in PLACEHOLDERS and (atom == ID or atom not in found):
+            if atom == ANY:
+                is_there = yield from self.skip_to(wanted[index + 1])
+            elif atom in PLACEHOLDERS and (atom == ID or atom not in found):
                 following = wanted[index + 1][0] if index + 1 < len(wanted) else ""
                 found[atom] = yield from self._take_placeholder(atom, following)
                 is_there = bool(found[atom])
@@ -132,7 +144,7 @@ class Scanner:
         text = self.text[start : self.at]
         if len(text) > LONGEST_PLACEHOLDER:
             return ""
-        if following and following in text:  # as in `functions.name:0`
+        if following and not following.isalnum() and following in text:  # as in `functions.name:0`
             text = text[: text.rindex(following)]
             self.at = start + len(text)
         return text.rstrip()

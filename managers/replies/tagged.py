@@ -1,10 +1,11 @@
 """Reads arguments that a model writes one by one, in XML, in tags or as Python's keywords, and writes them as JSON."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
 from continuo.configs.limits import MAX_JSON_DEPTH
-from continuo.managers.replies.format import ANY_VALUE, ArgumentForm, CallFormat, ValueTypes
+from continuo.managers.replies.format import ArgumentForm, CallFormat, ValueTypes
 from continuo.managers.replies.literals import (
     EndsString,
     LiteralReader,
@@ -15,7 +16,7 @@ from continuo.managers.replies.literals import (
     quoted,
     type_of,
 )
-from continuo.managers.replies.patterns import KEY, SPACE, split_after_marker, visible_atoms
+from continuo.managers.replies.patterns import KEY, SPACE, split_after_marker, trigger, visible_atoms
 from continuo.managers.replies.scanner import Found, Scanner, Waiting, run_without
 
 
@@ -30,8 +31,10 @@ class _Closing(NamedTuple):
 class TaggedReader:
     """Reads one call's arguments, up to its tail."""
 
-    def __init__(self, scanner: Scanner, call: CallFormat, write: Write) -> None:
+    def __init__(self, scanner: Scanner, call: CallFormat, write: Write, is_trusted: bool) -> None:
+        """Unless the call `is_trusted`, a value that runs on into the next call is taken to lack its closing."""
         assert call.arguments
+        self._next_call = "" if is_trusted else call.tail + (call.between or "") + call.head
         self._scanner = scanner
         self._call = call
         self._syntax = call.arguments
@@ -53,10 +56,12 @@ class TaggedReader:
         while not (yield from self._sees_closing(closing, may_be_missing=bool(separator))):
             if separator and (yield from scanner.match(self._syntax.between)) is None:
                 raise MalformedError
+            if separator and self._syntax.quote and (yield from self._sees_closing(closing, may_be_missing=False)):
+                break  # Python allows a last comma
             is_array = brackets == "[]"
             form, found = yield from self._opening(types, is_array)
             self._write(separator if is_array else f"{separator}{quoted(found[KEY])}: ")
-            yield from self._value(form, found, _member_types(types, found[KEY], is_array), closing, depth)
+            yield from self._value(form, found, types.of_member(None if is_array else found[KEY]), closing, depth)
             separator = ", "
         self._write(brackets[1])
 
@@ -67,7 +72,7 @@ class TaggedReader:
         fitting = []
         for form in self._forms:
             if (found := (yield from scanner.match(form.before))) is not None:
-                is_allowed = not set(form.types).isdisjoint(_member_types(types, found[KEY], is_array).types)
+                is_allowed = not set(form.types).isdisjoint(types.of_member(None if is_array else found[KEY]).types)
                 end = scanner.at
                 has_members = form.nests and (yield from self._sees_members(form))
                 fitting.append(((has_members, is_allowed, form.types != ("array",)), end, form, found))
@@ -100,11 +105,26 @@ class TaggedReader:
             yield from self._bare_text(form, goes_on, lambda text: self._write(escaped(text)))
             self._write('"')
         else:
-            pieces: list[str] = []
-            yield from self._bare_text(form, goes_on, pieces.append)
+            pieces = [(yield from self._container_text(goes_on))]
+            if not pieces[0]:
+                yield from self._bare_text(form, goes_on, pieces.append)
             self._write(_typed("".join(pieces), form, types))
         if (yield from self._scanner.match(form.after, found)) is None:
             raise MalformedError
+
+    def _container_text(self, goes_on: EndsString) -> Waiting[str]:
+        """Reads an array or an object that is a whole value, or nothing. Its strings may hold the closing text."""
+        scanner = self._scanner
+        start = scanner.at
+        yield from scanner.take_spaces()
+        first = scanner.at
+        with contextlib.suppress(MalformedError):
+            if (yield from scanner.peek()) in ("[", "{"):
+                yield from self._literals.text_of_value()
+                if (yield from goes_on()):
+                    return scanner.text[first : scanner.at]
+        scanner.at = start
+        return ""
 
     def _bare_text(self, form: ArgumentForm, goes_on: EndsString, write: Write) -> Waiting[None]:
         """Reads a value up to `form.after`. Only the very white space that the form has is taken off it."""
@@ -121,6 +141,11 @@ class TaggedReader:
             for start in starts:
                 if (yield from scanner.sees(start)) and (yield from goes_on()):
                     return
+            if self._next_call and (yield from scanner.sees(trigger(self._next_call))):
+                position = scanner.at
+                if (yield from scanner.match(self._next_call)) is not None:
+                    scanner.at = position
+                    raise MalformedError
             write(scanner.advance())
         raise MalformedError
 
@@ -132,7 +157,10 @@ class TaggedReader:
         if goes_on and not (yield from self._sees_closing(closing, may_be_missing=True, looks_further=True)):
             has_separator = (yield from scanner.match(self._syntax.between)) is not None
             has_argument = has_separator and (yield from self._sees_argument()) is not None
-            goes_on = has_argument or (yield from self._is_cut_markup())
+            if not self._syntax.quote:
+                goes_on = has_argument or (yield from self._is_cut_markup())
+            elif not has_argument:
+                goes_on = has_separator and (yield from self._sees_closing(closing, False, looks_further=True))
         scanner.at = start
         return goes_on
 
@@ -140,8 +168,8 @@ class TaggedReader:
         """Returns whether the text ends in what may be the start of a tag."""
         start = self._scanner.at
         yield from self._scanner.take_spaces()
-        rest = yield from self._scanner.take_run(run_without(">\n"))
-        is_cut = not self._syntax.quote and rest.startswith("<") and not (yield from self._scanner.peek())
+        is_cut = (yield from self._scanner.take("<")) and not (yield from self._scanner.skip_to(">"))
+        is_cut = is_cut and not (yield from self._scanner.peek())
         self._scanner.at = start
         return is_cut
 
@@ -184,10 +212,6 @@ def _first_part(pattern: str) -> str:
     return split_after_marker(pattern)[0] if "</" in pattern else pattern
 
 
-def _member_types(types: ValueTypes, key: str, is_array: bool) -> ValueTypes:
-    return (types.items if is_array else types.properties.get(key)) or ANY_VALUE
-
-
 def _typed(text: str, form: ArgumentForm, types: ValueTypes) -> str:
     """Returns bare text as JSON: the value that it spells, unless only a string is wanted."""
     written = as_json(text)
@@ -196,6 +220,6 @@ def _typed(text: str, form: ArgumentForm, types: ValueTypes) -> str:
     kind = type_of(written)
     if "string" in form.types and "string" in types.types:
         is_wanted = kind in types.types or (kind == "integer" and "number" in types.types)
-        if kind == "string" or not is_wanted:
+        if kind == "string" or not is_wanted or text in types.strings:
             return quoted(text)
     return written

@@ -6,7 +6,7 @@ from typing import Any
 
 from continuo.managers.replies.format import CallFormat, TaggedArguments
 from continuo.managers.replies.literals import type_of
-from continuo.managers.replies.patterns import ID, KEY, NAME, fill
+from continuo.managers.replies.patterns import ANY, ID, KEY, NAME, fill
 
 Call = tuple[str, dict[str, Any]]  # a tool's name, and the arguments
 
@@ -14,7 +14,7 @@ Call = tuple[str, dict[str, Any]]  # a tool's name, and the arguments
 def write_calls(call_format: CallFormat, calls: Sequence[Call]) -> str:
     written = []
     for index, (name, arguments) in enumerate(calls):
-        values = {NAME: name, ID: str(index)}
+        values = {NAME: name, ID: str(index), ANY: ""}
         syntax = call_format.arguments
         text = _tagged(syntax, list(arguments.items())) if syntax else _json(arguments)
         written.append(fill(call_format.head, values) + text + fill(call_format.tail, values))

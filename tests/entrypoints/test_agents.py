@@ -121,7 +121,35 @@ def test_stop_strings_apply_to_the_answer(api):
     for stop, answer in (("France", "Paris, "), ("\n", "Paris, France.")):
         message = api.chat(says, stop=[stop]).choices[0].message
         assert (message.reasoning, message.content) == ("France?", answer)
+    assert api.chat("</think>a<", stop=["<"], tools=TOOLS["chat"]).choices[0].message.content == "a"
     assert api.chat(says, stop=["</think>"]).choices[0].message.content == ""
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_stop_strings_leave_calls_whole(api, choice):
+    reply = api.chat(f"</think>{CALL}{CALL}", tools=TOOLS["chat"], tool_choice=choice, stop=["<", "2"]).choices[0]
+    assert [call.function.arguments for call in reply.message.tool_calls] == ['{"path": "12"}'] * 2
+    reply = api.chat(f"</think>{CALL}{CALL}", tools=TOOLS["chat"], tool_choice=choice, stop=["</tool_call>"]).choices[0]
+    assert (len(reply.message.tool_calls), reply.finish_reason) == (1, "tool_calls")
+
+
+def test_a_budget_holds_whatever_the_reasoning_says(api):
+    for thought, fields in (("<tool_call>" + "z" * 60, {}), ("語" * 60, {"guided_choice": ["a"]})):
+        reply = api.chat(
+            thought, tools=TOOLS["chat"], max_tokens=30, extra_body={"thinking_token_budget": 10, **fields}
+        )
+        assert reply.usage.completion_tokens_details.reasoning_tokens <= 13
+
+
+def test_a_reply_of_several_items_is_one_turn(api):
+    reply = api.respond(f"Hm</think>Let me look.{CALL}One moment.", tools=TOOLS["responses"])
+    assert [item.type for item in reply.output] == ["reasoning", "message", "function_call", "message"]
+    api.respond("a", [{"role": "system", "content": "Note"}], previous_response_id=reply.id)
+    assert "</think>Let me look.\n\nOne moment.<tool_call>" in api.prompt
+
+
+def test_an_empty_reasoning_after_a_prompt_that_closed_it(api):
+    assert [block.text for block in api.message("<think></think>Hi").content] == ["Hi"]
 
 
 def test_reasoning_is_switched_by_the_templates_own_variable(api):
@@ -278,6 +306,12 @@ def test_compaction(api):
         assert [text in api.prompt for text in ("Go", "And?", "In short", "story", "Sum up")] == [True] * 3 + [
             False
         ] * 2
+    long = [{"role": "user", "content": f"{index} " + "z" * 500} for index in range(30)]
+    with saying(api.engine, "In short"):
+        kept = api.http.post("/v1/responses/compact", json={"input": long}).json()["output"]
+    assert [item["content"][0]["text"][:2] for item in kept[:-1]] == ["26", "27", "28", "29"]
+    with saying(api.engine, ""):
+        assert "no summary" in api.http.post("/v1/responses/compact", json={"input": history}).text
     with pytest.raises(openai.BadRequestError, match="did not make"):
         api.respond("a", [{"type": "compaction", "encrypted_content": "gAAAA"}])
 

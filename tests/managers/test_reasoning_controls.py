@@ -122,3 +122,18 @@ def test_a_request_overrides_the_servers_default_variables(options, wanted):
     template = TURNS + "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }}"
     front = Front(tokenizer_spec(template), default_chat_template_kwargs=defaults)
     assert front.text(front.chat_ids([user("?")], **options)).partition("</s>")[2] == wanted
+
+
+def test_a_call_with_no_result_and_a_late_system_message_suit_a_strict_template():
+    template = (
+        "{% for t in tools %}{% endfor %}{% for m in messages %}{% if m.role == 'system' or (m.role == 'user' and "
+        "not loop.first and messages[loop.index0 - 1].tool_calls) %}{{ raise_exception('no') }}{% endif %}"
+        "[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls or [] %}<act>{{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}</act>{% endfor %}</s>{% endfor %}"
+    )
+    start = [user("?"), call("f", '{"a": "cu')]
+    assert prompt(template, [*start, user("!")]).endswith(
+        '"cu"}</act></s>[tool][This call was not run.]</s>[user]!</s>'
+    )
+    later = [{"role": "tool", "tool_call_id": "1", "content": "R"}, {"role": "system", "content": "Note"}]
+    assert prompt(template, [*start, *later]).endswith("[tool]R\n\nNote</s>")

@@ -140,6 +140,34 @@ def test_whatever_a_grammar_allows_is_read_as_calls_that_fit_their_schemas(sourc
     assert "hard" in names or choice == "auto"
 
 
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+TAGGED_UNION = {"anyOf": [object_of(k={"const": "a"}, v=TEXT), object_of(k={"const": "b"}, v={"type": "integer"})]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "read"),
+    [
+        ({"additionalProperties": TEXT}, {"PORT": "8080"}, {"PORT": "8080"}),
+        (TAGGED_UNION, {"k": "b", "v": "42"}, {"k": "b", "v": 42}),
+        (TAGGED_UNION, {"k": "a", "v": "42"}, None),
+        (object_of(v={"enum": ["1", 2]}), {"v": "1"}, {"v": "1"}),
+        (object_of(v={"anyOf": [TEXT, {"type": "array", "items": TEXT}]}), {"v": "[1, 2]"}, None),
+        (object_of(v=TEXT), {"v": "a</arg></fn>b"}, None),
+        (object_of(v={"items": TEXT, "type": "array"}), {"v": '["</arg></fn>"]'}, {"v": ["</arg></fn>"]}),
+    ],
+)
+def test_bare_text_is_allowed_only_if_it_is_read_as_what_fits(schema, written, read):
+    front = front_of(STYLES["xml"])
+    request = request_for(front, [function_tool(parameters=schema, strict=True)], tool_choice="required")
+    text = written_reply(STYLES["xml"], [("f", written)])
+    assert allows(front, request, text) == (read is not None)
+    if read is not None:
+        assert meaning(parsed(request.reply, text))[2] == canonical([("f", read)])
+
+
 def test_a_strict_tool_is_refused_for_what_bare_text_cannot_enforce():
     front = front_of(STYLES["xml"])
     overlapping = {"oneOf": [TEXT, SHORT]}

@@ -73,6 +73,33 @@ CALL = '{"name": "f", "arguments": {"a": 12}}'
             {"reasoning": THINK},
             [("reasoning", '<tool_call>{"name": "'), ("text", "Yes")],
         ),
+        (f'<tool_call>\n{CALL}\n{{"name": "g"}}\n</tool_call>', {}, F + G),
+        ('<tool_call>{"name": "f", "args": {"a": 12}}</tool_call>', {}, F),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", {"family": "openai"}, [("text", "{}")]),
+        ('<|channel|>analysis to=functions.f code<|message|>{"a": 12}', {"family": "openai"}, F),
+        (' to=functions.f<|channel|>analysis <|constrain|>json<|message|>{"a": 12}', {"family": "openai"}, F),
+        ('<|channel|>commentary to=f<|channel|>commentary json<|message|>{"a": 12}', {"family": "openai"}, F),
+        ("<|channel|>commentary to=functions.f", {"family": "openai", "is_cut": True}, []),
+        (
+            "<think><function=g><parameter=b>..</think><function=f><parameter=a>12</parameter></function>",
+            {"family": "qwen3_coder", "reasoning": THINK},
+            [("reasoning", "<function=g><parameter=b>.."), *F],
+        ),
+        (
+            "<function=g><parameter=b>1</function></tool_call><function=f><parameter=a>12</parameter></function>",
+            {"family": "qwen3_coder"},
+            [("text", "<function=g><parameter=b>1</function></tool_call>"), *F],
+        ),
+        (
+            '<function=g><parameter=b>["</parameter></function>"]</parameter></function>',
+            {"family": "qwen3_coder"},
+            [("call", "g"), ("arguments", '{"b": ["</parameter></function>"]}')],
+        ),
+        (
+            '[g(b=(1,), c="""a"\nb""",)]',
+            {"family": "pythonic"},
+            [("call", "g"), ("arguments", r'{"b": [1], "c": "a\"\nb"}')],
+        ),
         ("<tool_call>{'name': 'f', 'arguments': {'a': 12,}}</tool_call>", {}, F),
         (
             "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
@@ -115,6 +142,8 @@ def test_what_models_write(text, fields, expected):
         ('<tool_call>{"name": "f", "arguments": [1]}</tool_call>', "hermes"),
         ("<tool_call>\n<function=f>\n<parameter=s>\nnever closed\n</function>\n</tool_call>", "qwen3_coder"),
         ("<tool_call>f", "glm47"),
+        ('<tool_call>{"name": "f", "arguments": {"s": "print("}")"}}</tool_call>', "hermes"),
+        ('<tool_call>{"name": "f", "city": "Oslo"}</tool_call>', "hermes"),
         ("[f(1, 2)] and [h(a=1)]", "pythonic"),
         ('<tool_call>{"name": "f", "arguments": {"a": ' + "[" * 2000, "hermes"),
     ],
@@ -130,7 +159,12 @@ def test_a_call_is_held_until_it_is_whole_unless_it_is_to_stream():
 
 
 @pytest.mark.parametrize(
-    ("piece", "family"), [("<tool_call><function=f><parameter=s>", "qwen3_coder"), ('<tool_call>{"a": ["', "hermes")]
+    ("piece", "family"),
+    [
+        ("<tool_call><function=f><parameter=s>", "qwen3_coder"),
+        ('<tool_call>{"a": ["', "hermes"),
+        ("[f(s='a' b", "pythonic"),
+    ],
 )
 def test_no_text_is_read_twice(piece, family):
     """If each opener began a new try, this would run for hours."""
