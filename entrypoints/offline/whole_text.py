@@ -13,7 +13,7 @@ def whole_text(output: Output, options: TextOptions, vocabulary: Vocabulary) -> 
     stop = output.stop_reason
     ends_with_stop_token = output.finish_reason in ("stop", "tool_calls") and not isinstance(stop, str)
     batch = TokenBatch(
-        opened=[(Choice(0), replace(options, markers=(), reasoning=None, stop=()))],
+        opened=[(Choice(0), replace(options, markers=(), reply=None, stop=()))],
         sequence_ids=[0] * len(output.token_ids),
         token_ids=output.token_ids,
         finishes={0: Finish("stop" if ends_with_stop_token else "length")},

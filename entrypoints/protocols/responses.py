@@ -9,13 +9,11 @@ import msgspec
 from continuo.configs.errors import EngineError, InvalidRequestError
 from continuo.configs.fates import HONOURED, Fates, refused
 from continuo.entrypoints.protocols.blocks import Block, BlockTranslation
-from continuo.entrypoints.protocols.bodies import Json, check_fields, parse_body, without_nulls
+from continuo.entrypoints.protocols.bodies import Json, check_fields, parse_body
 from continuo.entrypoints.protocols.chat import check_top_logprobs, logprob_entries
 from continuo.entrypoints.protocols.compaction import (
     MAX_SUMMARY_TOKENS,
-    TRIGGER,
     asks_for_compaction,
-    kept_items,
     since_compaction,
 )
 from continuo.entrypoints.protocols.errors import public_message
@@ -255,40 +253,6 @@ class Responses(BlockTranslation):
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
-
-
-class CompactBody(ResponsesBody, kw_only=True):
-    input: str | list[Any] = msgspec.field(default_factory=list)
-
-
-class Compact(Responses):
-    """/v1/responses/compact, whose output is the next request's input."""
-
-    body_type = CompactBody
-
-    def __init__(self, parsed: Json, service: Service) -> None:
-        body, _ = parse_body(parsed, CompactBody)
-        if body.stream:
-            raise InvalidRequestError("a compaction cannot be streamed", "stream")
-        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        super().__init__(parsed | {"input": [*items, TRIGGER], "store": False}, service)
-
-    def whole(self) -> Json:
-        response = super().whole()
-        summaries = [item for item in response["output"] if item["type"] == "compaction"]
-        items = kept_items(self._items, self.service.client.max_model_len)
-        kept = [_as_listed(item, f"msg_{self._request_id}_in{at}") for at, item in enumerate(items)]
-        fields = {name: response[name] for name in ("id", "created_at", "usage")}
-        return fields | {"object": "response.compaction", "output": [*kept, *summaries]}
-
-
-def _as_listed(item: Json, item_id: str) -> Json:
-    """Returns an input item in the full form that the API gives back."""
-    if item.get("type") == "additional_tools":
-        return {"id": item_id} | without_nulls(item)
-    content = item["content"]
-    parts = [{"type": "input_text", "text": content}] if isinstance(content, str) else content
-    return {"id": item_id, "type": "message", "status": "completed"} | without_nulls(item) | {"content": parts}
 
 
 def _params(body: ResponsesBody, params: Json) -> Json:

@@ -10,6 +10,7 @@ from continuo.entrypoints.protocols.completions import Completion
 from continuo.entrypoints.protocols.generate import Generate
 from continuo.entrypoints.protocols.messages_input import MessagesBody
 from continuo.entrypoints.protocols.pooling import Classify, Embeddings, Rerank, Score
+from continuo.entrypoints.protocols.responses_compact import Compact
 from continuo.entrypoints.protocols.service import Service
 from continuo.entrypoints.protocols.translation import Translation
 
@@ -18,7 +19,7 @@ TRANSLATIONS: dict[str, type[Translation]] = {
     "/v1/completions": Completion,
     "/v1/messages": messages.Messages,
     "/v1/responses": responses.Responses,
-    "/v1/responses/compact": responses.Compact,
+    "/v1/responses/compact": Compact,
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,
