@@ -1,6 +1,6 @@
-"""Gives a request what concerns its reasoning: a budget of tokens, and stop strings that wait for the answer."""
+"""Gives a request its `thinking_token_budget`: once that is spent, the reasoning is closed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,8 +9,7 @@ from tokenizers import Tokenizer
 from continuo.configs.errors import InvalidRequestError
 from continuo.managers.encoding import encode_ids
 from continuo.managers.messages import Request
-from continuo.managers.replies.format import ExpectedReply
-from continuo.managers.replies.patterns import has_marker, trigger, visible_atoms
+from continuo.managers.replies.patterns import trigger
 from continuo.managers.token_rules import ThinkingBudget, TokenRules
 from continuo.managers.validation import thinking_budget
 
@@ -50,17 +49,6 @@ def with_thinking_budget(
     budget = ThinkingBudget(tokens, opening_ids, closing_ids)
     rules = replace(sampling.rules or TokenRules(), thinking=budget)
     return replace(request, sampling=replace(sampling, rules=rules))
-
-
-def reply_for_stops(reply: ExpectedReply, stops: Sequence[str]) -> ExpectedReply | None:
-    """Returns what the detokenizer needs to find the answer. A stop with a format's marker is meant for that."""
-    markers = {atom for stop in stops for atom in visible_atoms(stop) if has_marker(atom)}
-    own = reply.format
-    if not stops or any(marker in pattern for marker in markers for pattern in replace(own, calls=()).patterns):
-        return None
-    if any(marker in pattern for marker in markers for pattern in own.patterns):
-        return replace(reply, format=replace(own, calls=()), hidden=())
-    return reply
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:

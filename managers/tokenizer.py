@@ -18,6 +18,7 @@ from continuo.managers.chat.options import PromptOptions, Timestamp
 from continuo.managers.chat.prompter import ChatPrompt
 from continuo.managers.chat.request_grammar import RequestGrammars
 from continuo.managers.chat.truncation import without_old_turns
+from continuo.managers.detokenizer.answer_stops import reply_for_stops
 from continuo.managers.messages import Request
 from continuo.managers.needs import Steps
 from continuo.managers.pooling import PoolingInput
@@ -26,7 +27,7 @@ from continuo.managers.prompt_format import PromptFormat
 from continuo.managers.sampling_params import Params, given_values
 from continuo.managers.structured.constraints import answer_grammar
 from continuo.managers.template_defaults import with_template_defaults
-from continuo.managers.thinking import refuse_thinking_budget, reply_for_stops, with_thinking_budget
+from continuo.managers.thinking import refuse_thinking_budget, with_thinking_budget
 from continuo.managers.turns import History, Turn, after_a_reply, check_tools_are_shown, ids_after_the_reply
 from continuo.managers.validation import Fields, Validator, as_list, well_formed
 from continuo.managers.vision.placeholders import placeholders_of

@@ -37,15 +37,12 @@ class Services:
     async def suited(self, route: type[Translation], name: str) -> HostedModel:
         """Returns the model of that name. With no name, it is the first of those that the route is made for."""
         matches = self.catalog.matches(route.category, name)
-        for model in matches if len(matches) > 1 and route.category == "embedding" else ():
+        if len(matches) == 1 or route.category != "embedding":
+            return matches[0]
+        for model in matches:
             with contextlib.suppress(UnavailableError):  # it has failed to load, and another may serve
                 await self.catalog.ready(model)
-                pooling = (
-                    model.engine.client.model_config.pooling
-                    if isinstance(model, EngineModel) and model.engine
-                    else None
-                )
-                if route.suits(len(pooling.labels) if pooling else 0):
+                if route.suits(_num_labels(model)):
                     return model
         return matches[0]
 
@@ -83,6 +80,14 @@ class Services:
             return Service(EngineBackend(model.engine), model.engine.server_settings, self._store)
         run = functools.partial(self.catalog.run_admitted, model.category, model.name)
         return Service(PluginBackend(model.name, run), self.catalog.settings, self._store)
+
+
+def _num_labels(model: HostedModel) -> int:
+    """Returns how many labels a loaded model pools to. An embedder and a plugin have none."""
+    if not isinstance(model, EngineModel) or model.engine is None:
+        return 0
+    pooling = model.engine.client.model_config.pooling
+    return len(pooling.labels) if pooling else 0
 
 
 def _has_new_engine(model: HostedModel, service: Service) -> bool:

@@ -15,7 +15,7 @@ from continuo.entrypoints.protocols.responses_tools import FlatTools
 from continuo.managers.chat.conversation import Conversation
 from continuo.managers.chat.tools import toolbox
 from continuo.managers.outputs import Delta, FinishReason, Output, ToolCall
-from continuo.managers.structured.constraints import SPELLINGS, Constraint
+from continuo.managers.structured.constraints import Constraint, without_constraints
 
 
 class LarkCall:
@@ -46,8 +46,7 @@ class LarkCall:
 
     def params(self, given: Json) -> Json:
         """Returns the parameters with the grammar in place of any format, since a forced call leaves no answer."""
-        others = {name: value for name, value in given.items() if name not in SPELLINGS}
-        return others | {"structured_outputs": Constraint("tools", {"grammar": self._grammar})}
+        return without_constraints(given) | {"structured_outputs": Constraint("tools", {"grammar": self._grammar})}
 
     def as_call(self, delta: Delta) -> Delta:
         """Returns the delta with its text turned into a piece of the call."""

@@ -28,7 +28,7 @@ from continuo.entrypoints.protocols.service import Service
 from continuo.managers.chat.conversation import Conversation, plain_data
 from continuo.managers.outputs import Delta
 from continuo.managers.sampling_params import set_once
-from continuo.managers.structured.constraints import SPELLINGS
+from continuo.managers.structured.constraints import without_constraints
 
 _STREAMED_AS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -57,6 +57,10 @@ class ResponsesBody(ReasoningBody, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
     prompt_cache_options: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    @property
+    def items(self) -> list[Any]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
 
 class Responses(BlockTranslation):
     body_type = ResponsesBody
@@ -67,8 +71,7 @@ class Responses(BlockTranslation):
         check_top_logprobs(body.top_logprobs)
         check_fields(body.prompt_cache_options, CACHE_FIELDS, "prompt_cache_options")
         self._body = body
-        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        items = service.store.with_references_resolved(items)
+        items = service.store.with_references_resolved(body.items)
         if body.previous_response_id is not None:
             items = service.store.get(body.previous_response_id, "previous_response_id").items + items
         self._tools = FlatTools(body.tools + found_tools(items, body.tools))
@@ -76,7 +79,7 @@ class Responses(BlockTranslation):
         items = since_compaction(items, service.client.max_model_len)
         self._items = items[:-1] if self._compacts else items
         messages = as_messages(items, self._tools)
-        if len(messages) <= self._compacts:
+        if not (messages[:-1] if self._compacts else messages):  # the trigger is no message of the client's
             raise InvalidRequestError("input must have at least one message", "input")
         messages = body.with_wanted_reasoning(messages)
         if body.instructions:
@@ -93,10 +96,7 @@ class Responses(BlockTranslation):
         self.params = _params(body, params)
         if self._compacts:
             conversation = dataclasses.replace(conversation, tool_choice="none", thinks=False, drops_old_turns=True)
-            free = {
-                name: value for name, value in self.params.items() if name not in (*SPELLINGS, "structured_outputs")
-            }
-            self.params = {"max_tokens": MAX_SUMMARY_TOKENS} | free
+            self.params = {"max_tokens": MAX_SUMMARY_TOKENS} | without_constraints(self.params)
         self._lark_call = forced_lark_call(conversation, self._tools)
         if self._lark_call:
             conversation = self._lark_call.conversation()

@@ -24,8 +24,7 @@ class Compact(Responses):
         body, _ = parse_body(parsed, CompactBody)
         if body.stream:
             raise InvalidRequestError("a compaction cannot be streamed", "stream")
-        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        super().__init__(parsed | {"input": [*items, TRIGGER], "store": False}, service)
+        super().__init__(parsed | {"input": [*body.items, TRIGGER], "store": False}, service)
 
     def whole(self) -> Json:
         response = super().whole()

@@ -55,7 +55,7 @@ class Expectations:
         reasoning = self.format.reasoning
         own = (reasoning.opening, reasoning.closing) if reasoning else ()
         between_turns = self.format.turn_end + generation_prompt
-        in_calls = "".join(call.begin + call.head + call.tail for call in self.format.calls)
+        in_calls = "".join(call.start + call.tail for call in self.format.calls)
         return [text for text in self.markers if text in own or (text in in_calls and text not in between_turns)]
 
     def require_calls(self) -> None:

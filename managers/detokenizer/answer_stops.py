@@ -1,8 +1,24 @@
 """Matches stop strings in a reply's answer alone, and not in its reasoning, its calls or its markup."""
 
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from continuo.managers.detokenizer.stops import StopMatcher
 from continuo.managers.replies.format import ExpectedReply
 from continuo.managers.replies.parser import ReplyParser
+from continuo.managers.replies.patterns import has_marker, visible_atoms
+
+
+def reply_for_stops(reply: ExpectedReply, stops: Sequence[str]) -> ExpectedReply | None:
+    """Returns what the detokenizer needs to find the answer. A stop with a format's marker is meant for that."""
+    markers = {atom for stop in stops for atom in visible_atoms(stop) if has_marker(atom)}
+    own = reply.format
+    if not stops or any(marker in pattern for marker in markers for pattern in replace(own, calls=()).patterns):
+        return None
+    if any(marker in pattern for marker in markers for pattern in own.patterns):
+        return replace(reply, format=replace(own, calls=()), hidden=())
+    return reply
 
 
 class AnswerStopMatcher:

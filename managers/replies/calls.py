@@ -49,7 +49,7 @@ class CallReader:
         self._streams = streams
         self._literals = LiteralReader(scanner)
         # With no markup before it, only a known tool tells a call from an answer in JSON.
-        self._needs_known_tool = not is_distinctive(call.begin + call.head)
+        self._needs_known_tool = not is_distinctive(call.start)
         self._name = ""  # of the call that is being read
         self._arguments: list[str] = []  # that have not been emitted
         self._is_emitted = False
@@ -110,28 +110,18 @@ class CallReader:
         if self._format.arguments:
             types = self._expected.tools.get(self._name, ANY_VALUE)
             yield from TaggedReader(scanner, self._format, self._write, self._streams).read(types, found)
-        elif (yield from self._sees_object()):
+        elif (yield from scanner.sees_match("{")):
             yield from self._literals.value(self._write)
-        elif (yield from self._sees_no_arguments(found)):
+        elif (yield from self._sees_no_arguments()):
             self._write("{}")
         else:
             raise MalformedError
 
-    def _sees_object(self) -> Waiting[bool]:
-        start = self._scanner.at
-        is_there = (yield from self._scanner.match("{")) is not None
-        self._scanner.at = start
-        return is_there
-
-    def _sees_no_arguments(self, found: Found) -> Waiting[bool]:
-        scanner = self._scanner
-        if (yield from scanner.is_at_end()):
-            return not scanner.is_cut
-        start = scanner.at
+    def _sees_no_arguments(self) -> Waiting[bool]:
+        if (yield from self._scanner.is_at_end()):
+            return not self._scanner.is_cut
         following = self._format.tail.strip() or (self._format.between or "") + self._format.head
-        is_there = (yield from scanner.match(following)) is not None
-        scanner.at = start
-        return is_there
+        return (yield from self._scanner.sees_match(following))
 
     def _object(self, keys: _ObjectCall) -> Waiting[None]:
         """Reads a call such as {"name": ..., "arguments": ...}. Its last brace may be missing."""
@@ -176,7 +166,7 @@ class CallReader:
         return written
 
     def _object_arguments(self) -> Waiting[None]:
-        if (yield from self._sees_object()):
+        if (yield from self._scanner.sees_match("{")):
             yield from self._literals.value(self._write)
             return
         written = yield from self._literals.text_of_value()

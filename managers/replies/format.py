@@ -48,6 +48,11 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     end: str = ""  # it may run on into the end of the turn, so a model can stop anywhere in it
     is_slip: bool = False  # models write it by mistake, so it is read but never forced
 
+    @property
+    def start(self) -> str:
+        """The pattern from the beginning of a reply's calls to the first one's arguments."""
+        return self.begin + self.head
+
 
 class Reasoning(msgspec.Struct, frozen=True, array_like=True):
     opening: str

@@ -59,7 +59,7 @@ class _Builder:
         elif not self._expected.has_only_calls:
             alternatives.append(f"{text_opening} {self._prose(text_end)}")
             if not text_opening:  # the prose has them, and may be empty
-                calls = tuple(call for call in calls if not is_distinctive(call.begin + call.head))
+                calls = tuple(call for call in calls if not is_distinctive(call.start))
         written = [f"{_GAP} {rules.text(_before_name(call))} {self._run(call)}" for call in calls if not call.is_slip]
         reasoning = self._format.reasoning
         if written and text_opening and reasoning and self._expected.has_only_calls:  # some write an empty message
@@ -75,8 +75,8 @@ class _Builder:
     def _prose(self, text_end: str) -> str:
         """Matches text in which the parser will find no call and no reasoning, and then perhaps calls."""
         rules = self._rules
-        marked = [call for call in self._calls if is_distinctive(call.begin + call.head)]
-        banned = [f"(?s:.*){regex(trigger(call.begin + call.head))}(?s:.*)" for call in marked]
+        marked = [call for call in self._calls if is_distinctive(call.start)]
+        banned = [f"(?s:.*){regex(trigger(call.start))}(?s:.*)" for call in marked]
         reasoning = self._format.reasoning
         if self._format.text_openings:
             banned += [f"(?s:.*){regex(trigger(reasoning.closing))}(?s:.*)"] if reasoning else []
@@ -93,7 +93,7 @@ class _Builder:
 
     def _beginning(self, call: CallFormat) -> str:
         """Returns a regex for the start of a call that has no markup before it."""
-        if start := trigger(call.begin + call.head):
+        if start := trigger(call.start):
             return regex(start if start[0].isalnum() else start[0])
         return f"(?:{'|'.join(regex(tool.function['name']) for tool in self._tools)})"
 

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 from continuo.managers.replies.format import ArgumentForm, CallFormat, Reasoning, ReplyFormat, TaggedArguments
 
 _NOT_STRINGS = ("integer", "number", "boolean", "null", "array", "object")
-_OBJECT = '{"name": "{name}", "arguments": '
+OBJECT_HEAD = '{"name": "{name}", "arguments": '
 
 
 def _each_in(opening: str, closing: str) -> CallFormat:
     """Returns the format in which each call is a JSON object between two tags."""
-    return CallFormat(head=f"{opening}\n{_OBJECT}", tail=f"}}\n{closing}", between="\n")
+    return CallFormat(head=f"{opening}\n{OBJECT_HEAD}", tail=f"}}\n{closing}", between="\n")
 
 
-def _listed(opening: str, closing: str = "") -> CallFormat:
+def json_list_format(opening: str, closing: str = "") -> CallFormat:
     """Returns the format in which the calls are a JSON list."""
-    return CallFormat(begin=f"{opening}[", head=_OBJECT, tail="}", between=", ", end=f"]{closing}")
+    return CallFormat(begin=f"{opening}[", head=OBJECT_HEAD, tail="}", between=", ", end=f"]{closing}")
 
 
-def _pythonic(begin: str, end: str, between: str = ", ") -> CallFormat:
+def python_format(begin: str, end: str, between: str = ", ") -> CallFormat:
     keywords = TaggedArguments(forms=(ArgumentForm("{key}="),), between=", ", quote='"', python_constants=True)
     return CallFormat(begin=begin, head="{name}(", arguments=keywords, tail=")", between=between, end=end)
 
@@ -99,7 +99,7 @@ def _calls(*formats: CallFormat) -> ReplyFormat:
     return ReplyFormat(calls=formats)
 
 
-_LIST_IN_TAGS = replace(_listed("<tool_call>", "</tool_call>"), is_slip=True)
+_LIST_IN_TAGS = replace(json_list_format("<tool_call>", "</tool_call>"), is_slip=True)
 _LLAMA = CallFormat(head='{"name": "{name}", "parameters": ', tail="}", between="; ")
 _MISTRAL = CallFormat(head="[TOOL_CALLS]{name}[ARGS]")
 _KIMI = CallFormat(
@@ -112,9 +112,11 @@ _MINIMAX_ARGUMENT = ArgumentForm('<parameter name="{key}">', "</parameter>\n")
 
 # Where several families begin with the same marker, the earlier is chosen for a template that only mentions it.
 FAMILIES = {
-    "granite": _calls(_listed("<|tool_call|>"), _LIST_IN_TAGS),
+    "granite": _calls(json_list_format("<|tool_call|>"), _LIST_IN_TAGS),
     "hermes": _calls(_each_in("<tool_call>", "</tool_call>"), _LIST_IN_TAGS),
-    "mistral": _calls(_listed("[TOOL_CALLS]"), _MISTRAL, CallFormat(head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]")),
+    "mistral": _calls(
+        json_list_format("[TOOL_CALLS]"), _MISTRAL, CallFormat(head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]")
+    ),
     "llama3_json": _calls(_LLAMA, replace(_LLAMA, begin="<|python_tag|>")),
     "qwen3_coder": _calls(
         _xml("<tool_call>\n", "\n</tool_call>", "\n"), replace(_xml("", "\n</tool_call>", "\n"), is_slip=True)
@@ -130,17 +132,17 @@ FAMILIES = {
     "deepseek_v4": _calls(_dsml("tool_calls")),
     "gemma4": _calls(_gemma("<|tool_call>", "<tool_call|>", '<|"|>')),
     "functiongemma": _calls(_gemma("<start_function_call>", "<end_function_call>", "<escape>")),
-    "lfm2": _calls(_pythonic("<|tool_call_start|>[", "]<|tool_call_end|>")),
-    "pythonic": _calls(_pythonic("[", "]"), _pythonic("<|python_start|>[", "]<|python_end|>")),
-    "olmo3": _calls(_pythonic("<function_calls>", "</function_calls>", between="\n")),
+    "lfm2": _calls(python_format("<|tool_call_start|>[", "]<|tool_call_end|>")),
+    "pythonic": _calls(python_format("[", "]"), python_format("<|python_start|>[", "]<|python_end|>")),
+    "olmo3": _calls(python_format("<function_calls>", "</function_calls>", between="\n")),
     "longcat": _calls(_each_in("<longcat_tool_call>", "</longcat_tool_call>")),
-    "hunyuan_a13b": _calls(_listed("<tool_calls>", "</tool_calls>")),
-    "phi4_mini_json": _calls(_listed("functools"), _listed("<|tool_call|>", "<|/tool_call|>")),
-    "granite-20b-fc": _calls(CallFormat(head=f"<function_call> {_OBJECT}", tail="}", between="\n")),
+    "hunyuan_a13b": _calls(json_list_format("<tool_calls>", "</tool_calls>")),
+    "phi4_mini_json": _calls(json_list_format("functools"), json_list_format("<|tool_call|>", "<|/tool_call|>")),
+    "granite-20b-fc": _calls(CallFormat(head=f"<function_call> {OBJECT_HEAD}", tail="}", between="\n")),
     "internlm": _calls(
         CallFormat(head='<|action_start|><|plugin|>\n{"name": "{name}", "parameters": ', tail="}<|action_end|>")
     ),
-    "xlam": _calls(_listed(""), _listed("```json\n", "\n```"), _LIST_IN_TAGS),
+    "xlam": _calls(json_list_format(""), json_list_format("```json\n", "\n```"), _LIST_IN_TAGS),
     "openai": _harmony(),
 }
 FAMILY_ALIASES = {

@@ -38,11 +38,11 @@ class ReplyParser:
         self._spaces = ""  # held back, because a marker after them would make them layout
         self._num_calls = 0
         self._has_text = False
-        self._marked_calls = [call for call in self._format.calls if is_distinctive(call.begin + call.head)]
+        self._marked_calls = [call for call in self._format.calls if is_distinctive(call.start)]
         reasoning = self._format.reasoning
         # Where the answer is a message of its own, what closes the reasoning closes any message.
         self._separator = reasoning.closing if reasoning and self._format.text_openings else ""
-        patterns = [self._format.turn_end, *expected.hidden, *(call.begin + call.head for call in self._marked_calls)]
+        patterns = [self._format.turn_end, *expected.hidden, *(call.start for call in self._marked_calls)]
         self._plain_text = _run_before([*patterns, self._separator])
         self._plain_reasoning = _run_before([*patterns, reasoning.closing if reasoning else ""])
         self.is_reasoning = expected.begins_reasoning
@@ -166,7 +166,7 @@ class ReplyParser:
         """Returns the first format's reader that finds a call, or else the one that got furthest, if any began."""
         furthest = None
         for call in formats:
-            pattern = call.begin + call.head
+            pattern = call.start
             if is_distinctive(pattern) and not (yield from self._scanner.sees(trigger(pattern))):
                 continue
             reader = CallReader(self._scanner, call, self._expected, emit, streams)
@@ -196,8 +196,7 @@ class ReplyParser:
         scanner = self._scanner
         start = scanner.at
         first, _ = split_after_marker(self._format.turn_end)
-        if has_marker(first) and (yield from scanner.match(first)) is not None:
-            scanner.at = start
+        if has_marker(first) and (yield from scanner.sees_match(first)):
             yield from scanner.match_start(self._format.turn_end)
             if (yield from scanner.is_at_end()):
                 return True

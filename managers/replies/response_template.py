@@ -8,11 +8,11 @@ import re
 from typing import Any
 
 from continuo.managers.replies.format import ArgumentForm, CallFormat, Reasoning, ReplyFormat, TaggedArguments
+from continuo.managers.replies.known import OBJECT_HEAD, json_list_format, python_format
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _GROUP = r"\(\?P<(?P<group>name|key|value)>(?:[^()\\]|\\.)*\)"
 _PIECE = re.compile(rf"{_GROUP}|(?P<space>\\s[*+]\??|\\n[*?])|\\(?P<escaped>[^\w]|n)|(?P<plain>[^\\()\[\]{{}}|*+?.^$])")
-_OBJECT = '{"name": "{name}", "arguments": '
 
 
 def from_response_template(template: Any) -> ReplyFormat:
@@ -42,14 +42,11 @@ def _call_format(field: Any) -> CallFormat | None:
         case "json", _, True:
             return CallFormat(head=opening, tail=closing)
         case "json", _, False if field.get("transform_each"):
-            return CallFormat(begin=opening + "[", head=_OBJECT, tail="}", between=", ", end="]" + closing)
+            return json_list_format(opening, closing)
         case "json", _, False:
-            return CallFormat(head=opening + _OBJECT, tail="}" + closing)
+            return CallFormat(head=opening + OBJECT_HEAD, tail="}" + closing)
         case "python-call-list", _, False:
-            arguments = TaggedArguments(forms=(ArgumentForm("{key}="),), between=", ", quote='"', python_constants=True)
-            return CallFormat(
-                begin=opening + "[", head="{name}(", arguments=arguments, tail=")", between=", ", end="]" + closing
-            )
+            return python_format(opening + "[", "]" + closing)
         case "xml-inline", {"tag_pattern": str(regex)}, True:
             before, _, after = (_as_pattern(regex) or "").partition("{value}")
             if "{key}" in before and after.strip():

@@ -104,6 +104,13 @@ class Scanner:
         self.at = start
         return None
 
+    def sees_match(self, pattern: str, known: Found | None = None) -> Waiting[bool]:
+        """Returns whether a whole pattern comes next. It reads nothing."""
+        start = self.at
+        is_next = (yield from self.match(pattern, known)) is not None
+        self.at = start
+        return is_next
+
     def match_start(self, pattern: str, known: Found | None = None) -> Waiting[int]:
         """Reads as much of a pattern as comes next, and returns the number of its atoms."""
         return self._match_atoms(visible_atoms(pattern), dict(known or {}))

@@ -69,7 +69,7 @@ def _families_for(sample: str) -> list[ReplyFormat]:
 
 
 def _trigger(call: CallFormat) -> str:
-    return trigger(call.begin + call.head)
+    return trigger(call.start)
 
 
 def _reads(calls: Iterable[CallFormat], sample: str) -> bool:
@@ -84,7 +84,7 @@ def _mentioned_calls(probes: Probes, sources: FormatSources) -> list[CallFormat]
     places = [sources.template, sources.added_tokens] if probes.shows_tools else [sources.template]
     for place in places:
         for family in FAMILIES.values():
-            own = next((call for call in family.calls if is_distinctive(call.begin + call.head)), None)
+            own = next((call for call in family.calls if is_distinctive(call.start)), None)
             if own and has_marker(_trigger(own)) and _trigger(own) in place:
                 return sorted(family.calls, key=lambda call: not _has_markers(call, sources))
     if "ipython" in sources.template:  # Llama's role for a tool's result
@@ -127,7 +127,7 @@ def _distinct(calls: list[CallFormat]) -> tuple[CallFormat, ...]:
     distinct: dict[tuple[str, ...], CallFormat] = {}
     for call in calls:
         first_argument = call.arguments.forms[0].before if call.arguments else "{"
-        identity = visible_atoms(call.begin + call.head + first_argument)
+        identity = visible_atoms(call.start + first_argument)
         earlier = distinct.setdefault(identity, call)
         if earlier.between is None:  # a model may write more calls than its template takes
             distinct[identity] = replace(earlier, between=call.between)

@@ -141,11 +141,9 @@ class TaggedReader:
             for start in starts:
                 if (yield from scanner.sees(start)) and (yield from goes_on()):
                     return
-            if self._next_call and (yield from scanner.sees(trigger(self._next_call))):
-                position = scanner.at
-                if (yield from scanner.match(self._next_call)) is not None:
-                    scanner.at = position
-                    raise MalformedError
+            may_be_next_call = self._next_call and (yield from scanner.sees(trigger(self._next_call)))
+            if may_be_next_call and (yield from scanner.sees_match(self._next_call)):
+                raise MalformedError
             write(scanner.advance())
         raise MalformedError
 

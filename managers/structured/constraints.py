@@ -82,6 +82,11 @@ def respell(values: dict[str, Any]) -> None:
             values["structured_outputs"] = Constraint(param, {**value, "whitespace_pattern": whitespace})
 
 
+def without_constraints(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns sampling parameters without structured output, under any of its names."""
+    return {name: value for name, value in params.items() if name not in (*SPELLINGS, "structured_outputs")}
+
+
 def _as_constraint(given: Any) -> Constraint:
     param, value = given if isinstance(given, Constraint) else ("structured_outputs", given)
     return Constraint(param, {"json": value} if hasattr(value, "model_json_schema") else value)
