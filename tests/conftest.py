@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,11 +18,16 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["NO_PROXY"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("NO_PROXY")]))
 
 from continuo import Engine
+from continuo.engine.client import input_processor
 from support.checkpoints import make_adapter, make_checkpoint
 from support.engines import assert_drained, load_oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+# A request with no seed draws it from here, so that a test samples the same tokens in every run.
+_SEEDS = random.Random(0)
+input_processor.random = SimpleNamespace(Random=random.Random, SystemRandom=lambda: _SEEDS)
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +42,11 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["CONTINUO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds(request):
+    _SEEDS.seed(request.node.nodeid)
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ PARAMS = [
         ]
     )
 ]
+HARMLESS = {"logit_bias": {faults.BREAKS_TEXT: -100}}  # or a random model may sample the token that sets a fault off
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_answers_survive_children_that_die_and_freeze(tiny):
 
 @pytest.mark.usefixtures("faulty")
 def test_a_request_that_keeps_killing_a_child_fails_alone(tiny):
-    harmless = {"max_tokens": 60, "seed": 1, "ignore_eos": True, "logit_bias": {faults.BREAKS_TEXT: -100}}
+    harmless = HARMLESS | {"max_tokens": 60, "seed": 1, "ignore_eos": True}
     poison = harmless | {"logit_bias": {faults.BREAKS_TEXT: 100}}
     with inline(tiny) as undisturbed:
         expected = answers(undisturbed.generate(PROMPTS, harmless))
@@ -93,7 +94,7 @@ def test_a_request_that_keeps_killing_a_child_fails_alone(tiny):
 @pytest.mark.usefixtures("faulty")
 def test_a_stuck_step_is_a_hang_but_a_long_step_is_not(tiny):
     with Engine(tiny, max_restarts=0, watchdog_timeout=1.5) as engine:
-        assert engine.generate([faults.DAWDLES], {"max_tokens": 1})[0].token_ids
+        assert engine.generate([faults.DAWDLES], HARMLESS | {"max_tokens": 1})[0].token_ids
         with pytest.raises(EngineError, match=r"the worker process made no progress for 1\.5 s"):
             engine.generate([faults.STICKS])
 
@@ -105,7 +106,7 @@ def test_an_exception_and_a_stuck_step_are_faults_but_a_long_step_is_not(tiny, c
         for mark, cause in ((faults.RAISES, "a kernel fell over"), (faults.STICKS, "no progress for 1 s")):
             with pytest.raises(EngineError, match=f"dropped.*{cause}"):
                 engine.generate([mark])
-        assert engine.generate([faults.DAWDLES], {"max_tokens": 1})[0].token_ids
+        assert engine.generate([faults.DAWDLES], HARMLESS | {"max_tokens": 1})[0].token_ids
         assert restarts(engine) == 6
     assert "Traceback" in caplog.text
 
