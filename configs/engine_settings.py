@@ -38,15 +38,18 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
     skip_tokenizer_init: Annotated[bool, about("Load no tokenizer: prompts and outputs are token ids.")] = False
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], about("dummy makes up random weights, for benchmarks.")
+        Literal["auto", "safetensors", "gguf", "dummy"], about("dummy makes up random weights, for benchmarks.")
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], about("auto takes the first visible GPU, if any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16", "float", "half"],
         about("The weights' type; auto keeps the stored one. Only float32 has a 32-bit KV cache."),
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8"], about("int8 halves the KV cache. vLLM's fp8 names mean the same here.")
+    ] = "auto"
     quantization: Annotated[
-        Literal["int8", "int4", "awq", "gptq", "fp8", "compressed-tensors"] | None,
+        Literal["int8", "int4", "awq", "gptq", "fp8", "compressed-tensors", "mxfp4", "modelopt", "gguf"] | None,
         about("int8 and int4 round the weights as they load. The others only confirm what a checkpoint is."),
     ] = None
     runner: Annotated[
@@ -124,7 +127,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         about("Compute threads. Default: the cores that this process may use."),
     ] = None
     kernels: Annotated[
-        Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable", "triton", "reference"],
+        Literal["auto", "amx", "avx512bf16", "avx512vnni", "avx512", "avx2", "neon", "portable", "triton", "reference"],
         about("Which kernels run the model; auto takes the fastest that the device has."),
     ] = "auto"
     tensor_parallel_size: Annotated[

@@ -23,7 +23,7 @@ class WeightScheme(msgspec.Struct, frozen=True):
 class StoredQuantization(msgspec.Struct, frozen=True):
     """How a checkpoint that was published quantised keeps its matrices."""
 
-    method: Literal["awq", "gptq", "gptq_v2", "fp8", "compressed-tensors"]
+    method: Literal["awq", "gptq", "gptq_v2", "fp8", "compressed-tensors", "gguf"]
     schemes: tuple[WeightScheme, ...]
     ignored: tuple[str, ...] = ()
     # Says what float weights stored beside a scale mean. In order: an error, yet to be rounded, or final.

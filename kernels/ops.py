@@ -179,15 +179,10 @@ class Ops(Protocol[Matrix]):
     name: str
     replays_in_place: bool  # every replay fills the very tensors that the recorded pass made
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
-        """Joins [outputs, inputs] weights into one matrix, at the width they come in or quantised to `bits`.
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """Joins [outputs, inputs] weights into one matrix. Each part keeps its own width and layout."""
 
-        If one part is quantised already then all are, `bits` is 4, and their levels are kept.
-        """
-
-    def pack_group(
-        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
-    ) -> MatrixGroup[Matrix]:
+    def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[Matrix]:
         """Packs each member as `pack_matrix` does, with its row of any `biases`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor:

@@ -1,86 +1,98 @@
-"""The 8-bit and 4-bit weight formats, in torch. cpu/native/quantized.h makes the same ones for its own layout.
+"""The kinds of weight that a back end packs, and the rounding that --quantization asks for, in torch.
 
-Each output's weights are cut into groups of consecutive inputs, and a group has float16 scales of its own:
-
-    8 bits, groups of 64:  weight = scale * level,           level from -127 to 127
-    4 bits, groups of 32:  weight = scale * level + offset,  level from 0 to 15
+cpu/native/rounding.h rounds in the same way, for its own kernels.
 """
 
 import itertools
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP_SIZES = {8: 64, 4: 32}
-INSETS = (-0.2, 0.1, 0.4, 0.7)  # where a 4-bit grid may begin and end, in steps inside its group's range
+from continuo.kernels.layouts import LAYOUTS, Layout, Quantized
+
+INSETS = (-0.2, 0.1, 0.4, 0.7)  # where a group's grid may begin and end, in steps inside its range
+LEAST_IMPORTANCE = 0.1  # of the group's mean, since an input's importance is only an estimate
+_TINY = 1e-30
 
 
-class Quantized(NamedTuple):
-    levels: Tensor  # int8 [outputs, groups, group size]; zeros pad the last group
-    scales: Tensor  # float16 [outputs, groups, 1]
-    offsets: Tensor  # likewise
+@dataclass(frozen=True, slots=True)
+class Unrounded:
+    """Floats that the back end is to round to 4, 5, 6 or 8 bits."""
 
-    def restored(self, inputs: int) -> Tensor:
-        return (self.levels * self.scales.float() + self.offsets).flatten(1)[:, :inputs]
+    weight: Tensor
+    bits: int
+    importance: Tensor | None = None  # float32 [inputs]: how much the squared error of each input's weights counts
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[f"int{self.bits}"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.weight), self.weight.shape[1]
+
+    def __getitem__(self, rows: slice | Tensor) -> "Unrounded":
+        return replace(self, weight=self.weight[rows])
 
 
-Weight = Tensor | Quantized  # a checkpoint's own quantised weights have 4 bits, and fill whole groups
-
-
-def shape_of(weight: Weight) -> tuple[int, int]:
-    """Returns the number of outputs and of inputs."""
-    if isinstance(weight, Quantized):
-        return len(weight.levels), weight.levels.shape[1] * weight.levels.shape[2]
-    return len(weight), weight.shape[1]
-
-
-def rows_of(weight: Weight, index: slice | Tensor) -> Weight:
-    return Quantized(*(part[index] for part in weight)) if isinstance(weight, Quantized) else weight[index]
+Stored = Tensor | Quantized  # as a checkpoint has it
+Weight = Stored | Unrounded  # each has a `shape` of outputs and inputs, and can be indexed by output
 
 
 def as_floats(weight: Weight) -> Tensor:
-    return weight.restored(shape_of(weight)[1]) if isinstance(weight, Quantized) else weight
+    """Returns the values that a back end will hold."""
+    if isinstance(weight, Unrounded):
+        weight = quantize(weight)
+    return weight.restored() if isinstance(weight, Quantized) else weight
 
 
-def bytes_per_weight(bits: int) -> float:
-    return bits / 8 + 4 / GROUP_SIZES[bits]
+def quantize(source: Unrounded) -> Quantized:
+    layout = source.layout
+    outputs, inputs = source.shape
+    padding = (0, -inputs % layout.group)
+    groups = functional.pad(source.weight.float(), padding).view(outputs, -1, layout.group)
+    if source.bits == 8:
+        # In 16 bits, a scale must not shrink or become zero.
+        scales = (groups.abs().amax(2) / 127 * (1 + 2**-10) + 2**-24).half()
+        levels = (groups / scales[:, :, None]).round().clamp(-127, 127)
+        return Quantized(layout, inputs, (levels + layout.zero).byte().flatten(1), scales)
+
+    importance = torch.ones(inputs) if source.importance is None else source.importance
+    shares = functional.pad(importance.to(groups.device), padding).view(-1, layout.group)
+    shares = shares / (shares.mean(1, keepdim=True) + _TINY) + LEAST_IMPORTANCE
+    steps, centres = _search_grids(groups, shares / shares.sum(1, keepdim=True), layout.zero)
+    row_scales = steps.amax(1, keepdim=True) / 255 + _TINY
+    row_offsets = centres.abs().amax(1, keepdim=True) / 127 + _TINY
+    scales = (steps / row_scales).round().clamp(min=1)
+    offsets = (centres / row_offsets).round()
+    levels = ((groups - offsets * row_offsets) / (scales * row_scales)).round().clamp(-layout.zero, layout.zero - 1)
+    codes = (levels + layout.zero).byte().flatten(1)
+    arrays = (scales.byte(), offsets.char(), row_scales, row_offsets)
+    return Quantized(layout, inputs, codes, *(array[:, :, 0] for array in arrays))
 
 
-def quantize(weight: Tensor, bits: int) -> Quantized:
-    size = GROUP_SIZES[bits]
-    groups = functional.pad(weight.float(), (0, -weight.shape[1] % size)).view(len(weight), -1, size)
-    if bits == 8:
-        scales = groups.abs().amax(2, keepdim=True) / 127
-        offsets = torch.zeros_like(scales)
-        least = -127
-        most = 127
-    else:
-        scales, offsets = _fit_grids(groups)
-        least = 0
-        most = 15
-    # In 16 bits, a scale must not shrink or become zero.
-    scales = (scales * (1 + 2**-10) + 2**-24).half()
-    offsets = offsets.half()
-    return Quantized(((groups - offsets) / scales).round().clamp(least, most).to(torch.int8), scales, offsets)
+def _search_grids(groups: Tensor, shares: Tensor, zero: int) -> tuple[Tensor, Tensor]:
+    """Rounds each group to several grids, and fits a line to each rounding by weighted least squares.
 
-
-def _fit_grids(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds each group to several grids, fits a line to each rounding, and keeps the closest fit."""
+    Returns the closest fit's step, and its value at the code `zero`.
+    """
+    most = 2 * zero - 1
     low, high = groups.aminmax(dim=2, keepdim=True)
-    width = (high - low) / 15 + 1e-20
-    mean = groups.mean(2, keepdim=True)
-    scales = width
-    offsets = low
+    width = (high - low) / most + _TINY
+    mean = (shares * groups).sum(2, keepdim=True)
+    deviations = shares * (groups - mean)
+    steps = width
+    centres = low + zero * width
     best_gain = torch.zeros_like(low)
     for below, above in itertools.product(INSETS, repeat=2):
-        levels = ((groups - low - below * width) * (15 / (15 - below - above) / width)).round().clamp(0, 15)
-        middle = levels.mean(2, keepdim=True)
-        products = (levels * (groups - mean)).sum(2, keepdim=True)
-        slope = products / (levels - middle).square().sum(2, keepdim=True)
-        better = slope * products > best_gain
-        scales = slope.where(better, scales)
-        offsets = (mean - slope * middle).where(better, offsets)
+        codes = ((groups - low - below * width) * (most / (most - below - above) / width)).round().clamp(0, most)
+        middle = (shares * codes).sum(2, keepdim=True)
+        products = (codes * deviations).sum(2, keepdim=True)
+        slope = products / (shares * (codes - middle).square()).sum(2, keepdim=True)
+        better = (slope * products > best_gain) & slope.isfinite()
+        steps = slope.where(better, steps)
+        centres = (mean + slope * (zero - middle)).where(better, centres)
         best_gain = (slope * products).where(better, best_gain)
-    return scales, offsets
+    return steps, centres

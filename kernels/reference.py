@@ -33,7 +33,7 @@ from continuo.kernels.ops import (
     query_heads,
     run_at_once,
 )
-from continuo.kernels.quantize import Weight, as_floats, quantize
+from continuo.kernels.quantize import Weight, as_floats
 from continuo.kernels.reference_sampling import sample_rows
 from continuo.kernels.sampling import SamplingTables
 
@@ -54,6 +54,13 @@ def rounded_like_the_cache(vectors: Tensor) -> Tensor:
     return (vectors / scales).half().float() * scales
 
 
+def rounded_to_8_bits(vectors: Tensor) -> Tensor:
+    """Rounds each key or value as an 8-bit cache does: to levels from -127 to 127, with a bfloat16 scale of its own."""
+    least = vectors.abs().amax(-1, keepdim=True) / 127 + 1e-30
+    scales = ((least.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)  # upwards, so that no level overflows
+    return (vectors / scales).round() * scales
+
+
 class ReferenceOps:
     name = "reference"
     replays_in_place = False
@@ -64,16 +71,12 @@ class ReferenceOps:
         self._cache_dtype = cache_dtype
         self._ops_run = 0
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PlainMatrix:
-        weight = torch.cat(list(map(as_floats, parts))).float()
-        if bits and isinstance(parts[0], Tensor):
-            weight = quantize(weight, bits).restored(weight.shape[1])
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> PlainMatrix:
+        weight = torch.cat([as_floats(part).float() for part in parts])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 
-    def pack_group(
-        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
-    ) -> MatrixGroup[PlainMatrix]:
-        matrices = (self.pack_matrix(parts, bias_of(biases, index), bits) for index, parts in enumerate(members))
+    def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[PlainMatrix]:
+        matrices = (self.pack_matrix(parts, bias_of(biases, index)) for index, parts in enumerate(members))
         return MatrixGroup(tuple(matrices), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -179,6 +182,8 @@ class ReferenceOps:
         stored = torch.unflatten(kv, 1, (-1, cache.num_kv_heads, cache.head_dim))
         if self._cache_dtype == torch.float16:
             stored = rounded_like_the_cache(stored)
+        elif self._cache_dtype == torch.int8:
+            stored = rounded_to_8_bits(stored)
         blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
         cache.data[blocks, batch.positions % BLOCK_SIZE] = stored
 

@@ -24,7 +24,7 @@ def install():
     class IdleOps(ReferenceOps):
         name = "idle"
 
-        def pack_matrix(self, parts, bias=None, bits=None):
+        def pack_matrix(self, parts, bias=None):
             return None
 
         def record(self, forward, capacity):

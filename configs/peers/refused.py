@@ -23,9 +23,9 @@ REFUSED = {
         logits_processors+= model_class_overrides= reasoning_parser_plugin= scheduler_cls= sidecar= sidecar_args+=
         tool_parser_plugin= tool_server= worker_cls=auto worker_extension_cls=
     """,
-    "the KV cache has 16-bit floats, or 32-bit ones with --dtype float32": """
+    "use --kv-cache-dtype, whose cache needs no calibrated scales": """
         calculate_kv_scales enable_int8_mamba_checkpoint indexer_kv_cache_dtype= int8_mamba_ckpt_size=
-        kv_cache_dtype=auto quantization_param_path=
+        quantization_param_path=
     """,
     "size the KV pool with --kv-cache-tokens or --gpu-memory-utilization": """
         kv_cache_memory_bytes= num_gpu_blocks_override=

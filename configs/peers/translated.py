@@ -42,7 +42,15 @@ _SYNONYMS: dict[str, dict[str, str | None]] = {
     "max_num_batched_tokens": {"-1": None},  # SGLang's way to turn chunks off, which changes no answer
     "load_format": dict.fromkeys(("hf", "mistral", "fastsafetensors", "instanttensor", "runai_streamer"), "auto"),
     "model_impl": {"vllm": "auto", "sglang": "auto"},
-    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq"},
+    "kv_cache_dtype": {
+        **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head", "int8_per_token_head"), "int8"),
+        **dict.fromkeys(("bfloat16", "bf16", "float16"), "auto"),
+    },
+    "quantization": {
+        "awq_marlin": "awq",
+        "gptq_marlin": "gptq",
+        **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt"),
+    },
     "distributed_executor_backend": {"uni": "mp"},
     "log_level": {
         **{level.upper(): level for level in ("debug", "info", "warning", "error")},

@@ -1,7 +1,7 @@
 """Reads a model's parts by name, and packs them for a back end."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ from continuo.engine.models.families.names import WeightNames
 from continuo.engine.models.layers.linear import Linear
 from continuo.engine.models.layers.lora import LoRAAdapter, fuse_pairs
 from continuo.engine.models.parallel import NO_TP, TensorParallel, select_rows
-from continuo.kernels.ops import MatrixGroup, Norm, Ops
-from continuo.kernels.quantize import Quantized, Weight, as_floats
-
-TABLE_BITS = 8  # for the embeddings and the head of any quantised model: 4 bits cost too much quality there
+from continuo.engine.models.widths import Role, bits_for
+from continuo.kernels.layouts import Quantized
+from continuo.kernels.ops import Norm, Ops
+from continuo.kernels.quantize import Stored, Unrounded, Weight, as_floats
 
 
 class Weights(abc.ABC):
@@ -41,9 +41,13 @@ class Weights(abc.ABC):
         """Returns all of the checkpoint's tensors, or None if there is no checkpoint. They may be mapped from files."""
         return None
 
-    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Stored:
         """Returns a linear module's matrix, which may still be quantised."""
         return self.read(f"{module}.weight", outputs, inputs, rows=rows)
+
+    def read_quantized_stack(self, name: str, count: int, outputs: int, inputs: int) -> Sequence[Stored] | None:
+        """Returns the experts of a stacked tensor as matrices of [outputs, inputs], if it is stored quantised."""
+        return None
 
     def tie(self, first: str, second: str, *shape: int) -> None:  # noqa: B027
         """Declares that two names are one tensor, so that an update to either is an update to both."""
@@ -61,10 +65,6 @@ class LoadContext:
     bits: int | None = None  # as --quantization asks
     adapters: Sequence[LoRAAdapter] = ()
     tp: TensorParallel = NO_TP
-
-    @property
-    def table_bits(self) -> int | None:
-        return TABLE_BITS if self.bits else None
 
     def linear_with_lora(
         self, matrix: Any, modules: Sequence[tuple[Sequence[str], int]], inputs: int, rows: Tensor | None = None
@@ -98,6 +98,8 @@ class Part(NamedTuple):
     module: str
     outputs: int  # of the whole module
     rows: Tensor | None = None  # None stands for all
+    role: Role = "other"
+    importance: Tensor | None = None  # as `Unrounded` has it
 
 
 class Loader:
@@ -111,7 +113,7 @@ class Loader:
         self.names = names
         self._weights = context.weights
         self.caches = CachePlan(model_config)
-        self._root, self._layers = self._find_root()
+        self.root, self._layers = self._find_root()
 
     def layer(self, index: int) -> str:
         """Returns a layer's name."""
@@ -122,19 +124,30 @@ class Loader:
         return next((name for name in names if name in self), names[0])
 
     def __contains__(self, name: str) -> bool:
-        return self._root + name in self._weights or self._weights.has_matrix(self._root + name)
+        return self.root + name in self._weights or self._weights.has_matrix(self.root + name)
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
-        return self._weights.read(self._root + name, *shape, rows=rows)
+        return self._weights.read(self.root + name, *shape, rows=rows)
 
-    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Stored:
         if self.names.is_transposed and f"{module}.weight" in self:
             return select_rows(self.read(f"{module}.weight", inputs, outputs).T, rows)
-        return self._weights.read_matrix(self._root + module, outputs, inputs, rows)
+        return self._weights.read_matrix(self.root + module, outputs, inputs, rows)
+
+    def read_stack(
+        self, name: str, shape: tuple[int, int, int], rows: Tensor | None, is_transposed: bool = False
+    ) -> list[Stored]:
+        """Returns these rows of each matrix in a stack of [experts, outputs, inputs], or with the last two swapped."""
+        count, outputs, inputs = shape
+        if quantized := self._weights.read_quantized_stack(self.root + name, *shape):
+            return [matrix if rows is None else matrix[rows] for matrix in quantized]
+        if is_transposed:
+            return [select_rows(matrix.T, rows) for matrix in self.read(name, count, inputs, outputs)]
+        return list(self.read(name, *shape, rows=rows))
 
     def tie(self, head: str, embedding: str, *shape: int) -> None:
         """Ties the head to the embedding. The head's name is not relative to the root."""
-        self._weights.tie(head, self._root + embedding, *shape)
+        self._weights.tie(head, self.root + embedding, *shape)
 
     def full_names(self, *modules: str) -> list[str]:
         """Returns the modules' names under every root, since an adapter's root may differ from the checkpoint's."""
@@ -168,39 +181,65 @@ class Loader:
         parts = [_simplified(part) for part in parts]
         bias = None
         if has_bias:
-            biases = (select_rows(self.read(f"{module}.bias", size)[:, None], rows) for module, size, rows in parts)
+            biases = (select_rows(self.read(f"{part.module}.bias", part.outputs)[:, None], part.rows) for part in parts)
             bias = torch.cat(list(biases)).flatten()
-        weights = [self.read_matrix(module, size, inputs, rows) for module, size, rows in parts]
-        if is_exact:
-            matrix = self.ops.pack_matrix(list(map(as_floats, weights)), bias)
-        else:
-            (weights,), bits = self._in_one_format([weights], (part.module for part in parts))
-            matrix = self.ops.pack_matrix(weights, bias, bits)
-        modules = [(self.full_names(module), size) for module, size, _ in parts]
+        weights: list[Weight] = []
+        for part in parts:
+            stored = self.read_matrix(part.module, part.outputs, inputs, part.rows)
+            weights.append(
+                as_floats(stored) if is_exact else self.as_asked(stored, part.module, part.role, part.importance)
+            )
+        matrix = self.ops.pack_matrix(weights, bias)
+        modules = [(self.full_names(part.module), part.outputs) for part in parts]
         return self.context.linear_with_lora(matrix, modules, inputs, _rows_among_all(parts))
 
-    def gathered_linear(self, module: str, outputs: int, inputs: int, has_bias: bool = False) -> Linear:
+    def gathered_linear(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        has_bias: bool = False,
+        role: Role = "other",
+        importance: Tensor | None = None,
+    ) -> Linear:
         """Loads this rank's shard of a layer that all-gathers its outputs."""
-        shard = self.linear([Part(module, outputs, self.tp.rows(outputs))], inputs, has_bias)
+        shard = self.linear([Part(module, outputs, self.tp.rows(outputs), role, importance)], inputs, has_bias)
         return self.context.with_all_gather(shard, outputs)
 
     def router(self, module: str, num_experts: int, has_bias: bool, aliases: Sequence[str]) -> Linear:
         """Loads a MoE router. It is never quantised, since a small error there picks another expert."""
         hidden = self.model_config.hidden_size
         bias = self.read(f"{module}.bias", num_experts) if has_bias else None
-        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))], bias)
+        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden)).float()], bias)
         return self.context.linear_with_lora(matrix, [(self.full_names(*aliases), num_experts)], hidden)
 
-    def matrix_group(
-        self, members: list[list[Weight]], modules: Iterable[str], biases: Tensor | None = None
-    ) -> MatrixGroup[Any]:
-        """Packs one fused matrix for each member. `modules` are the names that they may have been read from."""
-        members, bits = self._in_one_format(members, modules)
-        return self.ops.pack_group(members, bits, biases)
-
-    def table(self, weight: Weight) -> Any:
+    def table(self, weight: Stored) -> Any:
         """Packs an embedding or the head."""
-        return self.ops.pack_matrix([as_floats(weight)], bits=self.context.table_bits)
+        return self.ops.pack_matrix([self.as_asked(weight, None, "table")])
+
+    @property
+    def uses_importance(self) -> bool:
+        """Whether matrices will be rounded so far that it pays to estimate their inputs' importance."""
+        return self.context.bits == 4 and not self.model_config.stored_quantization
+
+    def as_asked(
+        self, weight: Stored, module: str | None, role: Role = "other", importance: Tensor | None = None
+    ) -> Weight:
+        """Returns a module's matrix in the form to pack it in.
+
+        Stored levels are kept, unless int4 is asked of a safetensors checkpoint's 8 bits. Levels that fit no layout
+        come as floats, and 8 bits hold those closely.
+        """
+        asked = self.context.bits
+        if isinstance(weight, Quantized):
+            stored = self.model_config.stored_quantization
+            if asked != 4 or weight.layout.bits < 8 or (stored and stored.method == "gguf"):
+                return weight
+        elif not asked and module and self._weights.is_compressed(self.root + module):
+            asked = 8
+        if not asked:
+            return weight
+        return Unrounded(as_floats(weight), bits_for(role, asked, self.model_config), importance)
 
     def _find_root(self) -> tuple[str, str]:
         """Returns the prefix of this model's names in the checkpoint, and the name of its list of layers."""
@@ -216,25 +255,11 @@ class Loader:
         is_old = f"{module}.{name}" not in self and f"{module}.{old_name}" in self
         return self.read(f"{module}.{old_name if is_old else name}", width)
 
-    def _in_one_format(
-        self, members: list[list[Weight]], modules: Iterable[str]
-    ) -> tuple[list[list[Weight]], int | None]:
-        """Returns matrices that can be packed together, and the bits to pack them with.
-
-        Compressed matrices keep their 4-bit levels if all have such levels, and 8 bits hold any others closely.
-        Matrices that a quantised checkpoint stores as floats stay floats.
-        """
-        if all(isinstance(part, Quantized) for parts in members for part in parts):
-            return members, 4
-        is_compressed = any(self._weights.is_compressed(self._root + module) for module in modules)
-        bits = self.context.bits or (8 if is_compressed else None)
-        return [list(map(as_floats, parts)) for parts in members], bits
-
 
 def _simplified(part: Part) -> Part:
     """Returns a part with None for its rows if it has them all in order, so that they are not copied."""
     is_whole = part.rows is not None and torch.equal(part.rows, torch.arange(part.outputs))
-    return Part(part.module, part.outputs) if is_whole else part
+    return part._replace(rows=None) if is_whole else part
 
 
 def _rows_among_all(parts: Sequence[Part]) -> Tensor | None:

@@ -16,17 +16,17 @@ from continuo.engine.models.decoder import Decoder
 from continuo.engine.models.encoder import Encoder
 from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.layers.pooling import Pooler
-from continuo.engine.models.loader import TABLE_BITS, LoadContext, Loader, Weights
+from continuo.engine.models.loader import LoadContext, Loader, Weights
 from continuo.engine.models.model import Model
 from continuo.engine.models.parallel import NO_TP, TensorParallel
 from continuo.engine.models.vision.base import VisionTower
 from continuo.engine.models.vision.towers import build_tower
+from continuo.engine.models.widths import bytes_per_weight
 from continuo.engine.threads import IMPORT_LOCK
 from continuo.engine.weights.reader import CheckpointReader, asked_dtype, read_adapter
 from continuo.engine.weights.source import SafetensorsWeights
 from continuo.engine.weights.tensor_fates import check_adapter_unused, check_unused
 from continuo.kernels.ops import Ops
-from continuo.kernels.quantize import bytes_per_weight
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +57,14 @@ def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None
     `num_floats` counts the layers' weights that a quantised checkpoint stores as floats.
     """
 
-    def bytes_each(bits: int | None) -> float:
-        return bytes_per_weight(bits) if bits else dtype.itemsize
+    def bytes_each(bits: int | None, is_table: bool = False) -> float:
+        return bytes_per_weight(bits, model_config, is_table) if bits else dtype.itemsize
 
     stored = model_config.stored_quantization
     level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
     num_in_layers = model_config.num_parameters - model_config.num_table_parameters
     num_floats = min(num_floats, num_in_layers)
-    table_bytes = model_config.num_table_parameters * bytes_each(TABLE_BITS if bits else None)
+    table_bytes = model_config.num_table_parameters * bytes_each(bits, is_table=True)
     return int(table_bytes + num_floats * bytes_each(bits) + (num_in_layers - num_floats) * bytes_each(level_bits))
 
 

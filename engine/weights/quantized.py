@@ -15,7 +15,8 @@ from continuo.configs.model import StoredQuantization, WeightScheme
 from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import plain_name
 from continuo.engine.weights.source import FLOATS, SafetensorsWeights
-from continuo.kernels.quantize import GROUP_SIZES, Quantized, Weight, as_floats, rows_of
+from continuo.kernels.layouts import LAYOUTS, Quantized
+from continuo.kernels.quantize import Stored, as_floats
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 # Activations are not rounded to the checkpoint's scales, and the config gives the shapes.
@@ -48,9 +49,9 @@ class QuantizedWeights(SafetensorsWeights):
             return select_rows(as_floats(self._whole_matrix(module, *shape)), rows)
         return super().read(name, *shape, rows=rows)
 
-    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Stored:
         whole = self._whole_matrix(module, outputs, inputs)
-        return whole if rows is None else rows_of(whole, rows)
+        return whole if rows is None else whole[rows]
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """Returns the tensors of the same checkpoint in floats, for transformers to load."""
@@ -72,7 +73,7 @@ class QuantizedWeights(SafetensorsWeights):
         per_word = 32 // self._scheme_of(module).bits
         return [columns * per_word, rows] if self._stored.method == "awq" else [columns, rows * per_word]
 
-    def _whole_matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+    def _whole_matrix(self, module: str, outputs: int, inputs: int) -> Stored:
         shape = (outputs, inputs)
         try:
             if f"{module}.qweight" in self:
@@ -87,7 +88,7 @@ class QuantizedWeights(SafetensorsWeights):
             raise BadInputError(f"the quantised weights of {module} do not fit one another: {error}") from None
         return super().read(f"{module}.weight", *shape)
 
-    def _awq_or_gptq(self, module: str, shape: tuple[int, int]) -> Weight:
+    def _awq_or_gptq(self, module: str, shape: tuple[int, int]) -> Stored:
         bits = self._scheme_of(module).bits
         method = self._stored.method
         if method not in ("awq", "gptq", "gptq_v2"):
@@ -109,7 +110,7 @@ class QuantizedWeights(SafetensorsWeights):
         scales = self.raw(f"{module}.scales").T
         return _grouped(levels, scales, zeros.T, self._groups(module, "g_idx", scales, shape[1]), bits)
 
-    def _packed(self, module: str, shape: tuple[int, int]) -> Weight:
+    def _packed(self, module: str, shape: tuple[int, int]) -> Stored:
         """Reads the pack-quantized format of compressed-tensors."""
         scheme = self._scheme_of(module)
         outputs, inputs = shape
@@ -214,16 +215,17 @@ def _for_each_output(name: str, values: Tensor, outputs: int, block: tuple[int, 
     return grid.repeat_interleave(block_height, 0)[:outputs]
 
 
-def _grouped(levels: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Weight:
+def _grouped(levels: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Stored:
     """Returns the matrix in our 4-bit format if its groups fit that, or else as floats."""
-    size = GROUP_SIZES[4]
-    outputs, inputs = levels.shape
+    layout = LAYOUTS["q4_1"]
+    size = layout.group
+    inputs = levels.shape[1]
     scales = scales.float()
     offsets = -scales * zeros
     is_in_runs = inputs % size == 0 and torch.equal(groups, groups[::size].repeat_interleave(size))
     if bits == 4 and is_in_runs and (scales >= 0).all():
-        grids = [part[:, groups[::size], None].half() for part in (scales, offsets)]
-        return Quantized(levels.to(torch.int8).reshape(outputs, -1, size), *grids)
+        grids = [part[:, groups[::size]].half() for part in (scales, offsets)]
+        return Quantized(layout, inputs, levels.byte(), *grids)
     return (levels * scales[:, groups] + offsets[:, groups]).half()
 
 

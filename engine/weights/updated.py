@@ -14,7 +14,7 @@ from continuo.engine.models.loader import Weights
 from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import BUFFERS, plain_name, split_experts
 from continuo.engine.weights.source import FLOATS, open_weights
-from continuo.kernels.quantize import Weight
+from continuo.kernels.quantize import Stored
 
 
 class _Piece(NamedTuple):
@@ -94,12 +94,19 @@ class UpdatedWeights(Weights, ExitStack):
             whole = torch.cat([found[key].to(self._device) for key in wanted]).view(shape)
         return select_rows(whole, rows).to(self._device, self._dtype or whole.dtype)
 
-    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Weight:
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Stored:
         name = f"{module}.weight"
         self._asked[name] = None
         if plain_name(name) in self._pieces:
             return self.read(name, outputs, inputs, rows=rows)
         return self._base.read_matrix(module, outputs, inputs, rows)
+
+    def read_quantized_stack(self, name: str, count: int, outputs: int, inputs: int) -> Sequence[Stored] | None:
+        self._asked[name] = None
+        keys = [plain_name(name), *split_experts(name, torch.empty(count, outputs, inputs, device="meta"))]
+        if any(key in self._pieces for key in keys):
+            return None
+        return self._base.read_quantized_stack(name, count, outputs, inputs)
 
     def tie(self, first: str, second: str, *shape: int) -> None:
         keys = [plain_name(first), plain_name(second)]

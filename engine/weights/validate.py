@@ -25,7 +25,7 @@ from continuo.managers.control_messages import CommandResult
 
 
 class _DryOps(ReferenceOps):
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Any:
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Any:
         return None
 
 

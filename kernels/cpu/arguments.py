@@ -1,5 +1,6 @@
 """Turns the ops' operands into the structs and addresses that the C interface takes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,21 +9,32 @@ from torch import Tensor
 
 from continuo.configs.layers import Activation, Attention, Routing
 from continuo.kernels.cpu import interface
-from continuo.kernels.ops import AttentionExtras, Batch, HeadNorm, KVCache, MatrixGroup, Rotation, StateCache
+from continuo.kernels.ops import AttentionExtras, Batch, HeadNorm, KVCache, Rotation, StateCache
 from continuo.kernels.sampling import SamplingTables
 
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `DType` in native/formats.h
+# `DType` in native/simd.h
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3, torch.int8: 4}
 # `Function` in native/rows.h
 FUNCTIONS = {"identity": 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "sigmoid": 4, "relu2": 5, "clamped_swiglu": 6}
 
 
 @dataclass(frozen=True, slots=True)
-class PanelMatrix:
+class Piece:
+    """Consecutive outputs of a matrix that have one format."""
+
     panels: Tensor
     bias: Tensor
     outputs: int
     inputs: int
     format: int
+
+
+@dataclass(frozen=True, slots=True)
+class PanelMatrix:
+    pieces: tuple[Piece, ...]
+    piece_array: Tensor  # the same, as `struct_array` gives them
+    outputs: int
+    inputs: int
 
 
 def address(tensor: Tensor) -> int:
@@ -35,9 +47,13 @@ def argument(operand: Any) -> Any:
     match operand:
         case Tensor():
             return address(operand)
-        case PanelMatrix(panels, bias, outputs, inputs, code):
+        case Piece(panels, bias, outputs, inputs, index):
+            return interface.PieceArgs(
+                panels=address(panels), bias=address(bias), outputs=outputs, inputs=inputs, format=index
+            )
+        case PanelMatrix(pieces, piece_array, outputs, inputs):
             return interface.MatrixArgs(
-                panels=address(panels), bias=address(bias), outputs=outputs, inputs=inputs, dtype=code
+                pieces=address(piece_array), num_pieces=len(pieces), outputs=outputs, inputs=inputs
             )
         case KVCache(data, kv_heads, head_dim, latent_dim):
             return interface.CacheArgs(
@@ -60,10 +76,9 @@ def argument(operand: Any) -> Any:
     return operand
 
 
-def matrix_array(group: MatrixGroup[PanelMatrix]) -> Tensor:
-    """Returns the bytes of a C array with a `MatrixArgs` for each member."""
-    members = (bytes(argument(matrix)) for matrix in group.matrices)
-    return torch.frombuffer(bytearray().join(members), dtype=torch.uint8)
+def struct_array(operands: Iterable[Piece | PanelMatrix]) -> Tensor:
+    """Returns the bytes of a C array with each operand's struct."""
+    return torch.frombuffer(bytearray().join(bytes(argument(operand)) for operand in operands), dtype=torch.uint8)
 
 
 def rope_args(

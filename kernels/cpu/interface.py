@@ -1,7 +1,7 @@
 """The structs of the C interface. Each mirrors the one of its name in native/, which explains the fields."""
 
 import ctypes
-from ctypes import c_float, c_int32, c_int64, c_void_p
+from ctypes import c_char, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 HostCall = ctypes.CFUNCTYPE(None, c_int32)
@@ -13,7 +13,20 @@ def _struct(name: str, **fields: Any) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": tuple(fields.items()), "__slots__": ()})
 
 
-MatrixArgs = _struct("MatrixArgs", panels=c_void_p, bias=c_void_p, outputs=c_int32, inputs=c_int32, dtype=c_int32)
+FormatName = _struct("FormatName", text=c_char * 16)
+PieceArgs = _struct("PieceArgs", panels=c_void_p, bias=c_void_p, outputs=c_int32, inputs=c_int32, format=c_int32)
+MatrixArgs = _struct("MatrixArgs", pieces=c_void_p, num_pieces=c_int32, outputs=c_int32, inputs=c_int32)
+Source = _struct(
+    "Source",
+    rows=c_void_p,
+    dtype=c_int32,
+    importance=c_void_p,
+    codes=c_void_p,
+    scales=c_void_p,
+    offsets=c_void_p,
+    block_scales=c_void_p,
+    block_offsets=c_void_p,
+)
 CacheArgs = _struct("CacheArgs", data=c_void_p, kv_heads=c_int32, head_dim=c_int32, latent_dim=c_int32, dtype=c_int32)
 ActivationArgs = _struct("ActivationArgs", function=c_int32, is_gated=c_int32, limit=c_float, alpha=c_float)
 RoutingArgs = _struct(

@@ -8,27 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from continuo.configs.errors import BadInputError
-from continuo.kernels.cpu.interface import OP_ARGUMENTS, MatrixArgs, SampleArgs, SideCall
+from continuo.kernels.cpu.interface import OP_ARGUMENTS, FormatName, PieceArgs, SampleArgs, SideCall, Source
 
 # Indexed by continuo_processor_level.
 INSTRUCTION_SETS = (
-    ("portable", "avx2", "avx512", "avx512vnni") if platform.machine() == "x86_64" else ("portable", "neon")
+    ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx")
+    if platform.machine() == "x86_64"
+    else ("portable", "neon")
 )
+# These add a few instructions to the avx512vnni library. `Extension` in native/format.h has the numbers.
+EXTENSIONS = {"avx512bf16": 1, "amx": 2}
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "processor_level": (c_int,),
     "panel_width": (c_int,),
-    "packed_bytes": (c_int64, POINTER(MatrixArgs)),
-    "new_context": (c_void_p, c_int),
+    "find_format": (c_int, c_void_p, POINTER(FormatName)),
+    "packed_bytes": (c_int64, c_int, c_int, c_int),
+    "new_context": (c_void_p, c_int, c_int),
     "free_context": (None, c_void_p),
     "new_program": (c_void_p,),
     "free_program": (None, c_void_p),
     "run": (None, c_void_p, c_void_p, c_int, c_int, c_int),
     "run_beside": (None, c_void_p, c_void_p, c_int, c_int, c_int, SideCall),
     "progress": (c_int64, c_void_p),
-    "pack": (c_int, c_void_p, POINTER(MatrixArgs), c_void_p, c_int),
-    "pack_levels": (None, c_void_p, POINTER(MatrixArgs), c_void_p, c_void_p, c_void_p),
+    "pack": (None, c_void_p, POINTER(PieceArgs), POINTER(Source)),
     "sample": (None, c_void_p, POINTER(SampleArgs)),
     **{op: (None, c_void_p, POINTER(arguments)) for op, arguments in OP_ARGUMENTS.items()},
 }
@@ -43,7 +47,7 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     supported = supported_instruction_sets()
     if instruction_set not in supported:
         raise BadInputError(f"this processor cannot run the {instruction_set} kernels; it runs {', '.join(supported)}")
-    return _open(instruction_set)
+    return _open("avx512vnni" if instruction_set in EXTENSIONS else instruction_set)
 
 
 @functools.cache

@@ -12,14 +12,14 @@ from continuo.configs.layers import Activation, Attention, Function, Routing
 from continuo.configs.limits import BLOCK_SIZE
 from continuo.kernels.cpu import interface, library
 from continuo.kernels.cpu.arguments import (
-    DTYPE_CODES,
     FUNCTIONS,
     PanelMatrix,
     argument,
     attention_args,
-    matrix_array,
     rope_args,
+    struct_array,
 )
+from continuo.kernels.cpu.matrices import MatrixPacker
 from continuo.kernels.cpu.memory import Arena, map_bytes
 from continuo.kernels.cpu.program import SAMPLES, TOKENS, Program
 from continuo.kernels.cpu.side_task import SideTask
@@ -42,11 +42,9 @@ from continuo.kernels.ops import (
     bias_of,
     run_at_once,
 )
-from continuo.kernels.quantize import Quantized, Weight, shape_of
+from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SAMPLE_WORDS, SamplingTables
 
-_QUANTIZED_CODES = {8: 3, 4: 4}  # `DType` in native/formats.h, as the next is
-_COMPACT = 5
 _IDENTITY = Activation("identity", is_gated=False)
 
 
@@ -60,49 +58,21 @@ class CpuOps:
         self.device = torch.device("cpu")
         self.name = instruction_set or library.supported_instruction_sets()[-1]
         self._library = library.load_library(self.name)
-        self._context = self._library.continuo_new_context(threads)
+        self._context = self._library.continuo_new_context(threads, library.EXTENSIONS.get(self.name, 0))
         if not self._context:
             raise BadInputError(f"cannot start {threads} threads; lower --threads")
         weakref.finalize(self, self._library.continuo_free_context, self._context).atexit = False
         self._cache_dtype = cache_dtype
         self._arena = Arena()
+        self._packer = MatrixPacker(self._library, self._context)
         self._recording: Program | None = None
         self._side_task = SideTask()
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> PanelMatrix:
-        outputs = sum(shape_of(part)[0] for part in parts)
-        inputs = shape_of(parts[0])[1]
-        padded_bias = self._arena.zeros(_round_up(outputs, self._library.continuo_panel_width()), dtype=torch.float32)
-        if bias is not None:
-            padded_bias[:outputs] = bias
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> PanelMatrix:
+        return self._packer.pack(self._arena, parts, bias)
 
-        def empty(code: int) -> PanelMatrix:
-            size = self._library.continuo_packed_bytes(interface.MatrixArgs(outputs=outputs, inputs=inputs, dtype=code))
-            return PanelMatrix(self._arena.zeros(size, dtype=torch.uint8), padded_bias, outputs, inputs, code)
-
-        if isinstance(parts[0], Quantized):
-            matrix = empty(_QUANTIZED_CODES[4])
-            arrays = [torch.cat(pieces).contiguous() for pieces in zip(*parts, strict=True)]
-            self._library.continuo_pack_levels(self._context, argument(matrix), *map(argument, arrays))
-            return matrix
-        floats = [part for part in parts if isinstance(part, Tensor)]
-        dtype = floats[0].dtype if all(part.dtype == floats[0].dtype for part in floats) else torch.float32
-        floats = [part.to(dtype).contiguous() for part in floats]
-        formats = [_QUANTIZED_CODES[bits] if bits else DTYPE_CODES[dtype]]
-        # With narrower vectors, unpacking would cost more than the memory that it saves.
-        if not bits and dtype == torch.bfloat16 and self.name.startswith("avx512"):
-            formats.insert(0, _COMPACT)
-        rows = torch.cat([argument(part) + torch.arange(len(part)) * inputs * dtype.itemsize for part in floats])
-        for matrix in map(empty, formats):
-            if self._library.continuo_pack(self._context, argument(matrix), argument(rows), DTYPE_CODES[dtype]):
-                break
-            self._arena.take_back_last()
-        return matrix
-
-    def pack_group(
-        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
-    ) -> MatrixGroup[PanelMatrix]:
-        matrices = (self.pack_matrix(parts, bias_of(biases, index), bits) for index, parts in enumerate(members))
+    def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[PanelMatrix]:
+        matrices = (self.pack_matrix(parts, bias_of(biases, index)) for index, parts in enumerate(members))
         return MatrixGroup(tuple(matrices), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
@@ -372,7 +342,7 @@ class CpuOps:
         for name, operand in operands.items():
             program.keep(operand)
             if isinstance(operand, MatrixGroup):
-                operand = matrix_array(operand)
+                operand = struct_array(operand.matrices)
                 program.keep(operand)
             fields[name] = argument(operand)
         getattr(self._library, f"continuo_{op}")(program.handle, interface.OP_ARGUMENTS[op](**fields))

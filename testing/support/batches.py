@@ -6,8 +6,9 @@ import torch
 from continuo.configs.layers import Activation, Attention, Routing
 from continuo.configs.limits import BLOCK_SIZE, blocks_for
 from continuo.engine.worker.runner.sampler import Sampler
+from continuo.kernels.layouts import E4M3, LAYOUTS, NUMBER_DTYPES, Quantized
 from continuo.kernels.ops import NO_EXTRAS, AttentionExtras, Batch, HeadNorm, Rotation
-from continuo.kernels.quantize import Quantized
+from continuo.kernels.quantize import Unrounded
 from continuo.kernels.sampling import SAMPLE
 from continuo.managers.messages import Sampling
 from continuo.managers.scheduler.step import Admission, TokenMasks
@@ -139,6 +140,43 @@ def random_mixture(tokens, experts, count, width, inner, dtype=torch.float32):
     return torch.randn(tokens, width).to(dtype), torch.stack([chosen, weights], 2).flatten(1), (first, second)
 
 
-def random_levels(outputs, inputs):
-    scales = (torch.rand(outputs, inputs // 32, 1) / 50 + 0.001).half()
-    return Quantized(torch.randint(16, (outputs, inputs // 32, 32), dtype=torch.int8), scales, -7 * scales)
+def random_levels(name, outputs, inputs):
+    """Returns a matrix in that layout, with every kind of code and scale, and weights of about 1 / sqrt(inputs)."""
+    layout = LAYOUTS[name]
+    groups = -(-inputs // layout.group)
+    codes = torch.randint(2**layout.bits, (outputs, groups * layout.group), dtype=torch.uint8)
+    codes[(codes & 0x7F == 0x7F) & (layout.values is E4M3)] = 1  # in place of NaN
+    unit = 1 / inputs**0.5 / max(layout.values[:127] or [2 ** (layout.bits - 1)])
+    most = 2 ** (layout.scale_bits or 8)
+
+    def numbers(kind):
+        if kind in ("float32", "float16"):
+            return (torch.randn(outputs, groups) * unit).to(NUMBER_DTYPES[kind])
+        low, high = {"unsigned": (0, most), "signed": (-most // 2, most // 2), "e8m0": (119, 123), "e4m3": (0, 127)}[
+            kind
+        ]
+        return torch.randint(low, high, (outputs, groups), dtype=NUMBER_DTYPES[kind])
+
+    def by_block():
+        values = (torch.rand(outputs, inputs // layout.block if layout.block else 1) + 0.5) * unit / most
+        return values.half() if layout.block else values
+
+    has_blocks = layout.block is not None
+    return Quantized(
+        layout,
+        inputs,
+        codes,
+        numbers(layout.scale),
+        numbers(layout.offset) if layout.offset else None,
+        by_block() if has_blocks else None,
+        by_block() if has_blocks and layout.offset else None,
+    )
+
+
+def to_round(parts, bits):
+    """Marks the parts to be rounded to `bits`, unless that is None."""
+    return [Unrounded(part, bits) if bits else part for part in parts]
+
+
+def pack_members(ops, members, bits=None, biases=None):
+    return ops.pack_group([to_round(parts, bits) for parts in members], biases)

@@ -59,7 +59,7 @@ class EmulatedLibrary:
             if name.startswith("free"):  # finalisers run at any time, even in the middle of another call
                 return None
             self.calls[name] += 1
-            touches_tensors = name in ("run", "pack", "pack_levels", "sample")
+            touches_tensors = name in ("run", "pack", "sample")
             if touches_tensors:
                 self._update_copies()
             words = [self._word(argument) for argument in arguments]

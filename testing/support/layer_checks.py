@@ -18,6 +18,7 @@ from support.batches import (
     make_batch,
     moved,
     on_device,
+    pack_members,
     random_mixture,
     random_rope,
     shuffled_tables,
@@ -63,7 +64,7 @@ def experts_with_biases(ops, compare, bits=None):
     x, choices, members = random_mixture(9, 3, 2, 64, 64, ops.dtype)
     biases = [torch.randn(3, 128).to(ops.dtype), torch.randn(3, 64).to(ops.dtype)]
     activation = Activation("clamped_swiglu", limit=1.0, alpha=1.7)
-    ours, plain = (tuple(map(each.pack_group, members, [bits] * 2, biases)) for each in (ops, REFERENCE))
+    ours, plain = (tuple(map(partial(pack_members, each), members, [bits] * 2, biases)) for each in (ops, REFERENCE))
     out = ops.grouped_mlp(x.to(ops.device), choices.to(ops.device), ours, activation)
     expected = REFERENCE.grouped_mlp(x.float(), choices, plain, activation)
     assert (out.cpu() - expected).norm() < (0.03 if bits else 0.01) * expected.norm()

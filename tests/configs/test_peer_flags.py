@@ -70,6 +70,7 @@ def keywords(**values):
         ("--sampling-defaults openai --use-ray", {"generation_config": "vllm", "distributed_executor_backend": "ray"}),
         ("--disable-log-stats --log-level WARNING", {"log_stats_interval": 0, "log_level": "warning"}),
         ("""--structured-outputs-config '{"backend": "xgrammar"}' --load-format fastsafetensors""", {}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "int8"}),
         (
             """--lora-modules '{"name": "a", "path": "x", "base_model_name": "m"}' b=y""",
             {"lora_modules": ["a=x", "b=y"]},
@@ -91,8 +92,8 @@ def test_spellings(line, meant):
         ),
         (
             "--enable-expert-parallel m -tp 8 --mm-encoder-tp-mode data --mm-processor-cache-type shm -O3 "
-            "--kv-cache-dtype auto -pp 1 --limit-mm-per-prompt.video 0 --async-scheduling --no-enable-log-requests",
-            "enable_expert_parallel mm_encoder_tp_mode mm_processor_cache_type optimization_level kv_cache_dtype "
+            "-pp 1 --limit-mm-per-prompt.video 0 --async-scheduling --no-enable-log-requests",
+            "enable_expert_parallel mm_encoder_tp_mode mm_processor_cache_type optimization_level "
             "pipeline_parallel_size enable_log_requests",
         ),
         (
@@ -120,7 +121,7 @@ def test_flags_of_no_effect_are_accepted_with_one_line_each(line, ignored, caplo
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype is not supported, except as auto: .* --dtype"),
+        ("--calculate-kv-scales", "--calculate-kv-scales is not supported: .* --kv-cache-dtype"),
         ("-pp 2", "--pipeline-parallel-size is not supported, except as 1: .* --tensor-parallel-size"),
         ("--enable-dp-attention", "--enable-dp-attention is not supported"),
         ("--kv-offloading-size 8", "--kv-offloading-size .* --kv-cache-tokens"),
@@ -177,8 +178,8 @@ def test_files_and_keywords_have_the_same_fates(tmp_path):
         keywords(config=path, enable_hierarchical_cache=True)
     with pytest.raises(ValueError, match="must be a JSON object"):
         keywords(hf_overrides=lambda config: config)
-    path.write_text("kv-cache-dtype: fp8")
-    with pytest.raises(ValueError, match=r"c\.yaml: --kv-cache-dtype"):
+    path.write_text("cpu-offload-gb: 8")
+    with pytest.raises(ValueError, match=r"c\.yaml: --cpu-offload-gb"):
         keywords(config=path)
 
 

@@ -9,7 +9,10 @@ import pytest
 from continuo.kernels.cpu import interface
 
 SHARED = [
+    interface.FormatName,
+    interface.PieceArgs,
     interface.MatrixArgs,
+    interface.Source,
     interface.CacheArgs,
     interface.ActivationArgs,
     interface.RoutingArgs,

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from continuo.configs.layers import Activation, Attention, Routing
-from continuo.kernels.cpu.library import supported_instruction_sets
+from continuo.kernels.cpu.library import EXTENSIONS, supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Norm
 from continuo.kernels.reference import ReferenceOps, rounded_like_the_cache
@@ -17,19 +17,17 @@ from support.batches import (
     attend,
     ints,
     make_batch,
-    random_levels,
+    pack_members,
     random_mixture,
     random_rope,
     shuffled_tables,
 )
-from support.cpu_checks import FORMATS, check_linear, unpacked
 from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
 REFERENCE = ReferenceOps(torch.float32)
-WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(params=supported_instruction_sets())
+@pytest.fixture(params=[name for name in supported_instruction_sets() if name not in EXTENSIONS])
 def isa(request):
     torch.manual_seed(0)
     return request.param
@@ -38,71 +36,6 @@ def isa(request):
 @pytest.fixture
 def ops(isa):
     return CpuOps(torch.float32, 2, isa)
-
-
-@pytest.mark.parametrize(("dtype", "bits"), FORMATS)
-@pytest.mark.parametrize(("outputs", "inputs"), [([1], 2), ([33, 7, 7], 50), ([96], 64), ([70, 130], 2900)])
-def test_linear_is_right_and_has_the_same_bits_in_any_batch(isa, dtype, bits, outputs, inputs):
-    check_linear(isa, dtype, bits, outputs, inputs, rows=290)
-
-
-@pytest.mark.parametrize("zeros", [0, 0.001, 0.5])
-def test_compact_bf16_loses_no_bit_and_gives_way_where_it_cannot_hold(ops, isa, zeros):
-    weight = torch.randn(96, 1024) * torch.logspace(-30, 30, 16).repeat_interleave(64)
-    weight[torch.rand_like(weight) < zeros] = 0
-    weight[0, :4] = torch.tensor([-0.0, 1e-39, -1e-38, 0])
-    weight[-1, -1] = -1e-3
-    weight = weight.bfloat16()
-    x = torch.randn(40, 1024)
-    matrix = ops.pack_matrix([weight])
-    wide = ops.pack_matrix([weight.float()])
-    assert (matrix.panels.nbytes < 0.77 * weight.nbytes) == (isa.startswith("avx512") and zeros < 0.5)
-    assert torch.equal(unpacked(ops, matrix).view(torch.int32), weight.float().view(torch.int32))
-    for rows in (1, 7, 16, 40):
-        assert torch.equal(ops.linear(x[:rows], matrix), ops.linear(x[:rows], wide))
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_the_largest_integer_sums_do_not_saturate(ops, bits):
-    weight = torch.tensor([[1.0], [-1.0]]) * torch.ones(2, 128)
-    weight[:, ::32] *= -1
-    matrix = ops.pack_matrix([weight], bits=bits)
-    x = torch.cat([weight, weight.abs()])
-    assert_close(ops.linear(x, matrix), x @ weight.T, atol=0, rtol=0.01)
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_products_keep_zeros_small_groups_and_failures(ops, bits):
-    weight = torch.randn(9, 192)
-    x = torch.randn(5, 192)
-    weight[0] = 0
-    weight[1:, :64] = 0
-    x[0] = 0
-    x[1:, :64] *= 1e4
-    x[3, 70] = torch.nan
-    x[4, 70] = torch.inf
-    matrix = ops.pack_matrix([weight], bits=bits)
-    out = ops.linear(x, matrix)
-    assert not out[0].any()
-    assert_close(out[:3], x[:3] @ unpacked(ops, matrix).T, atol=0.3, rtol=0)
-    assert not out[3:].isfinite().any()
-
-
-def test_the_native_4_bit_fit_is_as_close_as_the_references_and_beats_plain_rounding(ops):
-    weight = torch.randn(64, 640) ** 3
-    ours = (unpacked(ops, ops.pack_matrix([weight], bits=4)) - weight).norm()
-    assert_close(ours, (REFERENCE.pack_matrix([weight], bits=4).weight - weight).norm(), atol=0, rtol=1e-3)
-    groups = weight.view(-1, 32) - weight.view(-1, 32).amin(1, keepdim=True)
-    step = groups.amax(1, keepdim=True) / 15
-    assert ours < 0.95 * ((groups / step).round() * step - groups).norm()
-
-
-@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
-def test_embed_reads_the_packed_table_exactly(ops, dtype):
-    table = (torch.randn(77, 21) * torch.logspace(-8, 2, 21)).to(dtype)
-    ids = torch.randperm(77).int().view(7, 11)
-    batch = make_batch([(row, 0, 11) for row in range(7)], shuffled_tables(1, 1), ids)
-    assert torch.equal(ops.embed(ops.pack_matrix([table]), batch), table[ids.flatten()].float())
 
 
 @pytest.mark.parametrize("width", [3, 72, 576])
@@ -158,10 +91,10 @@ def test_a_kind_of_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, n
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
     x = x.float()
-    groups, plain = (tuple(backend.pack_group(group, bits) for group in members) for backend in (ops, REFERENCE))
+    groups, plain = (tuple(pack_members(backend, group, bits) for group in members) for backend in (ops, REFERENCE))
     whole = ops.grouped_mlp(x, choices, groups, Activation())
     expected = REFERENCE.grouped_mlp(x, choices, plain, Activation())
-    assert (whole - expected).norm() < (0.03 if bits else 1e-6) * expected.norm()
+    assert (whole - expected).norm() < (0.03 if bits else 1e-6 if dtype == torch.float32 else 2**-12) * expected.norm()
     for other in (ops, CpuOps(torch.float32, 1, isa)):
         for rows in (0, 1, 2, 17):
             assert torch.equal(
@@ -177,11 +110,6 @@ def test_only_the_chosen_experts_are_read(ops):
     out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_group, members)), Activation())
     assert out[0].isfinite().all()
     assert not out[1].any()
-
-
-def test_levels_that_come_quantised_are_kept(ops):
-    parts = [random_levels(size, 96) for size in (37, 5)]
-    assert_close(unpacked(ops, ops.pack_matrix(parts, bits=4)), REFERENCE.pack_matrix(parts).weight, atol=1e-7, rtol=0)
 
 
 def test_attention_both_ways(ops):

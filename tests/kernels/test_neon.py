@@ -36,9 +36,9 @@ def test_the_processor_is_recognised(library):
     assert library.continuo_panel_width() == 8
 
 
-@pytest.mark.parametrize(("dtype", "bits"), FORMATS)
-def test_linear(dtype, bits):
-    check_linear("neon", dtype, bits, [13, 7], 150, rows=70)
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear(name):
+    check_linear("neon", name, [13, 7], 150, rows=70)
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])

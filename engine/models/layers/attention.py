@@ -122,7 +122,7 @@ def _qkv_parts(loader: Loader, spec: AttentionSpec, prefix: str) -> list[Part]:
     if spec.shares_cache_with is not None:
         return [query_part]
     value_module = modules[1] if spec.keys_are_values else modules[2]
-    return [query_part, Part(modules[1], kv_width, keys), Part(value_module, kv_width, values)]
+    return [query_part, Part(modules[1], kv_width, keys), Part(value_module, kv_width, values, "values")]
 
 
 def _load_head_norm(loader: Loader, spec: AttentionSpec, prefix: str) -> HeadNorm | None:

@@ -14,7 +14,7 @@ from continuo.engine.models.layers.lora_tables import AdapterEmbeddings, Adapter
 from continuo.engine.models.loader import Loader
 from continuo.engine.models.parallel import TensorParallel
 from continuo.kernels.ops import Batch, Ops
-from continuo.kernels.quantize import as_floats
+from continuo.kernels.quantize import Stored, as_floats
 
 _HEAD_NAMES = ("lm_head", "language_model.lm_head")
 
@@ -71,7 +71,7 @@ def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
         is_tied = True
     else:
         head_weight = _read_head(loader, head_name, rows)
-        is_tied = model_config.tied_embeddings and torch.equal(embedding_weight, head_weight)
+        is_tied = model_config.tied_embeddings and torch.equal(as_floats(embedding_weight), as_floats(head_weight))
     embedding_matrix = loader.table(embedding_weight)
     head_matrix = embedding_matrix if is_tied else loader.table(head_weight)
 
@@ -87,18 +87,18 @@ def _stored_head_name(loader: Loader) -> str | None:
     return next(filter(loader.context.weights.has_matrix, _HEAD_NAMES), None)
 
 
-def _read_embedding(loader: Loader, rows: Tensor | None) -> Tensor:
+def _read_embedding(loader: Loader, rows: Tensor | None) -> Stored:
     model_config = loader.model_config
     stored_head_name = _stored_head_name(loader)
     if model_config.tied_embeddings and stored_head_name and loader.names.embedding not in loader:
         return _read_head(loader, stored_head_name, rows)
-    return loader.read(f"{loader.names.embedding}.weight", model_config.vocab_size, model_config.hidden_size, rows=rows)
+    module = loader.root + loader.names.embedding
+    return loader.context.weights.read_matrix(module, model_config.vocab_size, model_config.hidden_size, rows)
 
 
-def _read_head(loader: Loader, name: str, rows: Tensor | None) -> Tensor:
+def _read_head(loader: Loader, name: str, rows: Tensor | None) -> Stored:
     model_config = loader.model_config
-    matrix = loader.context.weights.read_matrix(name, model_config.vocab_size, model_config.hidden_size, rows)
-    return as_floats(matrix)
+    return loader.context.weights.read_matrix(name, model_config.vocab_size, model_config.hidden_size, rows)
 
 
 def _load_adapter_tables(
@@ -108,8 +108,8 @@ def _load_adapter_tables(
     embedding_names = loader.full_names(loader.names.embedding)
     if not any(adapter.has_tables([*embedding_names, *_HEAD_NAMES]) for adapter in adapters):
         return None, None
-    embedding = Table(embedding_names, _read_embedding(loader, None))
+    embedding = Table(embedding_names, as_floats(_read_embedding(loader, None)))
     head = None
     if head_name:
-        head = Table(_HEAD_NAMES, embedding.weight if is_tied else _read_head(loader, head_name, None))
+        head = Table(_HEAD_NAMES, embedding.weight if is_tied else as_floats(_read_head(loader, head_name, None)))
     return take_tables(loader.ops, adapters, embedding, head, is_tied, loader.tp.rows(loader.model_config.vocab_size))

@@ -6,6 +6,8 @@ from continuo.configs.layers import MLPSpec
 from continuo.engine.models.families.names import MLPNames
 from continuo.engine.models.loader import Loader, Part
 from continuo.engine.models.model import ForwardPass
+from continuo.engine.models.widths import hidden_importance
+from continuo.kernels.quantize import as_floats
 
 
 class MLP:
@@ -21,7 +23,13 @@ class MLP:
         groups = (2 if spec.activation.is_gated else 1) // len(names.inputs)
         parts = [Part(f"{prefix}.{name}", groups * inner, loader.tp.rows(inner, groups)) for name in names.inputs]
         self._up_proj = loader.linear(parts, hidden, spec.has_bias)
-        self._down_proj = loader.gathered_linear(f"{prefix}.{names.output}", hidden, inner, spec.has_bias)
+        importance = None
+        if loader.uses_importance:  # from whole matrices, so that every rank rounds as a lone one would
+            wholes = [as_floats(loader.read_matrix(part.module, part.outputs, hidden)) for part in parts]
+            importance = hidden_importance(wholes, inner)
+        self._down_proj = loader.gathered_linear(
+            f"{prefix}.{names.output}", hidden, inner, spec.has_bias, "down", importance
+        )
 
     def __call__(self, x: Tensor, forward: ForwardPass) -> Tensor:
         adapters = forward.adapters

@@ -15,6 +15,7 @@ from continuo.engine.models.layers.lora_tables import AdapterEmbeddings, Adapter
 from continuo.engine.models.loader import LoadContext
 from continuo.engine.models.parallel import select_rows
 from continuo.kernels.ops import Batch
+from continuo.kernels.quantize import Unrounded
 
 
 class AdapterChoices(NamedTuple):
@@ -90,8 +91,10 @@ class PackedModel:
         is_head = module is self.model.get_output_embeddings()
         rows = context.tp.rows(module.out_features)
         bias = module.bias if rows is None or module.bias is None else module.bias[rows]
-        bits = context.table_bits if is_head else context.bits
-        matrix = context.ops.pack_matrix([select_rows(module.weight, rows)], bias, bits)
+        weight = select_rows(module.weight, rows)
+        # Which matrices are sensitive is not known here, so int4 gives them all a bit more.
+        bits = 8 if is_head or context.bits == 8 else 5
+        matrix = context.ops.pack_matrix([Unrounded(weight, bits) if context.bits else weight], bias)
         linear = context.linear_with_lora(matrix, [([name], module.out_features)], module.in_features, rows)
         linear = context.with_all_gather(linear, module.out_features)
         if is_head:

@@ -1,61 +1,65 @@
 // Weights kept as they were stored (float, Half or BFloat), multiplied in float32.
 #pragma once
 
+#include "format.h"
 #include "simd.h"
-#include "tile.h"
 
 namespace continuo {
 
-template <class W, int Step = 16>
+template <class W>
 struct Dense {
-  using Plain = Dense;
-  using Source = W;
-  static constexpr int kStep = Step, kRowBytes = kPanel * sizeof(W);
+  static constexpr int kStep = 16, kFetchesPerInput = ceil_div(kPanel * sizeof(W), kCacheLine);
+  static constexpr int kFetches = kStep * kFetchesPerInput;
 
   struct alignas(kCacheLine) Weights { W values[kStep][kPanel]; };
   struct Inputs { float values[kStep]; };
 
-  static bool pack(const W (&source)[kPanel][kStep], Weights& to) {
-    for (int column = 0; column < kPanel; column++)
-      for (int k = 0; k < kStep; k++) to.values[k][place(column)] = source[column][k];
-    return true;
+  static constexpr Format format(const char* name) {
+    constexpr Kernels kernels = kernels_of<Dense, kRegisters == 32 ? 12 : 5>();
+    return {name, kNoExtension, kStep, 0, sizeof(Inputs), kernels, kernels, pack, read, nullptr, prepare};
   }
-
-  static void read(const Weights& from, int column, int count, float* to) {
-    for (int k = 0; k < count; k++) to[k] = widen(from.values[k][place(column)]);
-  }
-
-  static INLINE void prepare(const Vec (&x)[kStep / kLanes], Inputs& to) { std::memcpy(to.values, x, sizeof x); }
 
   template <int Rows>
-  __attribute__((noinline)) static void multiply(const Tile<Dense>& tile) {
+  static void multiply(const Tile& tile) {
     Vec sums[Rows][2];
     tile.begin(sums);
     Lookahead ahead = tile.ahead;
-    const int64_t stride = ahead.stride<kRowBytes>();
-    const W* weights = tile.weights->values[0];
-    for (const Inputs *x = tile.inputs, *end = x + tile.steps * Rows; x < end; x += Rows) {
+    auto* weights = static_cast<const W*>(tile.weights);
+    for (auto *x = static_cast<const Inputs*>(tile.inputs), *end = x + tile.steps * Rows; x < end; x += Rows) {
 #pragma GCC unroll 4
       for (int k = 0; k < kStep; k++, weights += kPanel) {
-        ahead.fetch<kRowBytes, Rows>(stride);
+        ahead.fetch<Rows>(kFetchesPerInput);
         Vec low, high;
         load_row(weights, low, high);
-        add_row(sums, low, high, x, k);
+        UNROLL for (int r = 0; r < Rows; r++) {
+          Vec value = splat(x[r].values[k]);
+          sums[r][0] = fma(value, low, sums[r][0]);
+          sums[r][1] = fma(value, high, sums[r][1]);
+        }
       }
     }
     tile.end(sums);
   }
 
-  template <int Rows>
-  static INLINE void add_row(Vec (&sums)[Rows][2], Vec low, Vec high, const Inputs* x, int k) {
-    UNROLL for (int r = 0; r < Rows; r++) {
-      Vec value = splat(x[r].values[k]);
-      sums[r][0] = fma(value, low, sums[r][0]);
-      sums[r][1] = fma(value, high, sums[r][1]);
-    }
+ private:
+  static void pack(const PanelSource& source, void* panel) {
+    auto* to = static_cast<Weights*>(panel);
+    for (int first = 0; first < source.inputs; first += kStep, to++)
+      for (int column = 0; column < source.columns; column++) {
+        float values[kStep];
+        source.read(column, first, kStep, values);
+        for (int k = 0; k < kStep; k++) narrow(values[k], &to->values[k][place(column)]);
+      }
   }
 
- private:
+  static void read(const void*, const void* weights, int column, float* to) {
+    for (int k = 0; k < kStep; k++) to[k] = widen(static_cast<const Weights*>(weights)->values[k][place(column)]);
+  }
+
+  static void prepare(const float* x, int steps, void* to, int stride) {
+    for (int step = 0; step < steps; step++) std::memcpy(static_cast<Inputs*>(to) + step * stride, x + step * kStep, sizeof(Inputs));
+  }
+
   // In bf16 the two halves of a panel alternate, so one shift and one mask widen them.
   static constexpr int place(int column) {
     return std::is_same_v<W, BFloat> ? column % kLanes * 2 + column / kLanes : column;

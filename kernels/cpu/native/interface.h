@@ -5,7 +5,7 @@
 #include "attention.h"
 #include "batch.h"
 #include "experts.h"
-#include "formats.h"
+#include "matrix.h"
 #include "sampling.h"
 #include "states.h"
 

@@ -6,8 +6,8 @@
 #include "attention.h"
 #include "batch.h"
 #include "experts.h"
-#include "formats.h"
 #include "interface.h"
+#include "matmul.h"
 #include "rows.h"
 #include "sampling.h"
 #include "states.h"
@@ -22,10 +22,11 @@
 using namespace continuo;
 
 struct Context {
-  explicit Context(int threads) : pool(threads) {}
+  Context(int threads, Extension extension) : extension(extension), pool(threads) {}
+  const Extension extension;
   ThreadPool pool;
-  Scratch scratch;
-  GroupedMlpRunner grouped_mlp;
+  Multiplier multiplier{pool};
+  GroupedMlpRunner grouped_mlp{pool, multiplier};
 };
 
 using Program = std::vector<std::function<void(Context&, const Sizes&)>>;
@@ -34,13 +35,7 @@ namespace {
 
 int rows_of(const Sizes& sizes, int extent) { return extent == kTokens ? sizes.tokens : sizes.samples; }
 
-template <class Format>
-bool pack(ThreadPool& pool, const Matrix<Format>& matrix, const void* rows, int stored) {
-  if constexpr (!std::is_same_v<typename Format::Source, float>) return matrix.pack(pool, (const typename Format::Source* const*)rows);
-  else if (stored == kBFloat16) return matrix.pack(pool, (const BFloat* const*)rows);
-  else if (stored == kFloat16) return matrix.pack(pool, (const Half* const*)rows);
-  else return matrix.pack(pool, (const float* const*)rows);
-}
+std::vector<Matrix> matrices_of(const MatrixArgs* group, int size) { return std::vector<Matrix>(group, group + (group ? size : 0)); }
 
 template <class Body>
 void with_type(const CacheArgs& c, Body body) {
@@ -55,15 +50,6 @@ void append_rowwise(Program* program, int extent, int width, Body body) {
   });
 }
 
-template <class Rows>
-void append_product(Program* program, int extent, Rows x, const MatrixArgs& args, float* out) {
-  with_type(args, [=](auto matrix) {
-    program->push_back([=](Context& context, const Sizes& sizes) {
-      if (int rows = rows_of(sizes, extent)) multiply(context.pool, context.scratch, x, rows, matrix, out);
-    });
-  });
-}
-
 }  // namespace
 
 // The best of INSTRUCTION_SETS in library.py that runs here. Ask the portable build: the others may not even load.
@@ -71,7 +57,8 @@ EXPORT int continuo_processor_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw")) return 1;
-  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
+  if (!__builtin_cpu_supports("avx512vnni")) return 2;
+  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
 #elif defined(__aarch64__) && defined(__linux__)
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -83,16 +70,17 @@ EXPORT int continuo_processor_level() {
 
 EXPORT int continuo_panel_width() { return kPanel; }
 
-EXPORT int64_t continuo_packed_bytes(const MatrixArgs* args) {
-  int64_t bytes = 0;
-  with_type(*args, [&](auto matrix) { bytes = matrix.bytes(); });
-  return bytes;
+EXPORT int continuo_find_format(const Context* context, const FormatName* name) { return find_format(*name, context->extension); }
+
+EXPORT int64_t continuo_packed_bytes(int format, int outputs, int inputs) {
+  const Piece piece({nullptr, nullptr, outputs, inputs, format});
+  return piece.num_panels * piece.panel_bytes;
 }
 
 // Null if the threads cannot be started.
-EXPORT Context* continuo_new_context(int threads) {
+EXPORT Context* continuo_new_context(int threads, int extension) {
   try {
-    return new Context(threads);
+    return new Context(threads, Extension(extension));
   } catch (const std::exception&) {
     return nullptr;
   }
@@ -113,31 +101,13 @@ EXPORT void continuo_run_beside(Context* context, const Program* program, int to
 
 EXPORT int64_t continuo_progress(const Context* context) { return context->pool.progress(); }
 
-// `rows` holds the address of each output's weights, whose type is `stored`. Only quantising may change the type.
-EXPORT int continuo_pack(Context* context, const MatrixArgs* args, const void* rows, int stored) {
-  bool fits = false;
-  with_type(*args, [&](auto matrix) { fits = pack(context->pool, matrix, rows, stored); });
-  return fits;
-}
-
-// The arrays are those of `Quantized` in kernels/quantize.py.
-EXPORT void continuo_pack_levels(Context* context, const MatrixArgs* args, const int8_t* levels, const Half* scales,
-                                 const Half* offsets) {
-  Matrix<Int4> matrix{(Int4::Weights*)args->panels, args->bias, args->outputs, args->inputs};
-  context->pool.for_each(matrix.num_panels(), [&](int panel) {
-    for (int column = 0; column < std::min(kPanel, matrix.outputs - panel * kPanel); column++)
-      for (int64_t step = 0, group = (int64_t{panel} * kPanel + column) * matrix.steps(); step < matrix.steps(); step++, group++)
-        Int4::place(levels + group * Int4::kStep, scales[group], offsets[group], column, matrix.panel(panel)[step]);
-  });
-}
+EXPORT void continuo_pack(Context* context, const PieceArgs* piece, const Source* source) { Piece(*piece).pack(context->pool, *source); }
 
 EXPORT void continuo_embed(Program* program, const EmbedArgs* args) {
-  with_type(args->table, [=, a = *args](auto table) {
-    append_rowwise(program, kTokens, table.inputs, [=](int64_t token) {
-      float* row = a.out + token * table.inputs;
-      table.read_row(a.batch.sequence_of(token)[a.batch.positions[token]], row);
-      for (int i = 0; i < table.inputs; i++) row[i] *= a.scale;
-    });
+  append_rowwise(program, kTokens, args->table.inputs, [table = Matrix(args->table), a = *args](int64_t token) {
+    float* row = a.out + token * table.inputs;
+    table.read_row(a.batch.sequence_of(token)[a.batch.positions[token]], row);
+    for (int i = 0; i < table.inputs; i++) row[i] *= a.scale;
   });
 }
 
@@ -150,18 +120,21 @@ EXPORT void continuo_gather_rows(Program* program, const GatherRowsArgs* args) {
 }
 
 EXPORT void continuo_linear(Program* program, const LinearArgs* args) {
-  const LinearArgs& a = *args;
-  if (a.activation.function == kIdentity && !a.activation.is_gated) {
-    append_product(program, a.extent, PlainRows{a.x, a.matrix.inputs}, a.matrix, a.out);
-  } else {
-    append_product(program, a.extent, ActivatedRows{a.x, a.matrix.inputs, a.activation}, a.matrix, a.out);
-  }
+  program->push_back([matrix = Matrix(args->matrix), a = *args](Context& context, const Sizes& sizes) {
+    const Activations x{a.x, matrix.inputs << a.activation.is_gated, a.activation};
+    context.multiplier.add(matrix, x, rows_of(sizes, a.extent), a.out, matrix.outputs);
+    context.multiplier.run();
+  });
 }
 
 EXPORT void continuo_linear_by_head(Program* program, const LinearByHeadArgs* args) {
-  const std::vector matrices(args->matrices, args->matrices + args->heads);
-  program->push_back([matrices, a = *args](Context& context, const Sizes& sizes) {
-    context.grouped_mlp.run_by_head(context.pool, matrices, a.x, rows_of(sizes, a.extent), a.out);
+  program->push_back([matrices = matrices_of(args->matrices, args->heads), a = *args](Context& context, const Sizes& sizes) {
+    for (int head = 0; head < a.heads; head++) {
+      const Matrix& matrix = matrices[head];
+      const Activations x{a.x + head * matrix.inputs, a.heads * matrix.inputs};
+      context.multiplier.add(matrix, x, rows_of(sizes, a.extent), a.out + head * matrix.outputs, a.heads * matrix.outputs);
+    }
+    context.multiplier.run();
   });
 }
 
@@ -216,10 +189,10 @@ EXPORT void continuo_topk_router(Program* program, const TopkRouterArgs* args) {
 
 EXPORT void continuo_grouped_mlp(Program* program, const GroupedMlpArgs* args) {
   const GroupedMlpArgs a = *args;
-  auto members = [=](const MatrixArgs* group) { return std::vector(group, group + (group ? a.group_size : 0)); };
-  GroupedMlp mlp{members(a.first), members(a.second), a.choices_per_row, a.activation, bool(a.adds_to_out)};
+  const GroupedMlp mlp{matrices_of(a.first, a.group_size), matrices_of(a.second, a.group_size), a.choices_per_row, a.activation,
+                       bool(a.adds_to_out)};
   program->push_back([=](Context& context, const Sizes& sizes) {
-    context.grouped_mlp.run(context.pool, mlp, a.x, a.choices, rows_of(sizes, a.extent), a.out);
+    context.grouped_mlp.run(mlp, a.x, a.choices, rows_of(sizes, a.extent), a.out);
   });
 }
 

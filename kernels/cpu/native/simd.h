@@ -33,14 +33,17 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 constexpr int kCacheLine = 64;
-constexpr float kLeastScale = 1e-20f;  // added to a divisor that may be zero
+constexpr float kLeastScale = 1e-30f;  // added to a divisor that may be zero
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+enum DType { kFloat32, kFloat16, kBFloat16, kInt16, kInt8 };
 
 template <class To, class From>
 INLINE To bit_cast(From from) {
@@ -128,9 +131,12 @@ INLINE unsigned lanes_at_least(Vec a, Vec b) {
 #endif
 
 INLINE Vec load(const BFloat* from) {
-  typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
-  return (Vec)(__builtin_convertvector(load_as<Shorts>(from), Bits) << 16);
+  typedef uint16_t Narrow __attribute__((vector_size(kLanes * 2)));
+  return (Vec)(__builtin_convertvector(load_as<Narrow>(from), Bits) << 16);
 }
+
+// Rounds to bfloat16, with ties to even. The result is the upper half of each lane.
+INLINE Bits nearest_bfloats(Vec v) { return v == v ? (Bits)v + 0x7fff + ((Bits)v >> 16 & 1) : (Bits)v | 0x400000; }
 
 INLINE bool any_nan(Vec v) { return lanes_at_least(v, v) != (1u << kLanes) - 1; }
 
@@ -141,13 +147,8 @@ INLINE float widen(Half x) {
   return load(lanes)[0];
 }
 
-template <class From, class To>
-INLINE void convert(const From* from, int count, To* to) {
-  if constexpr (std::is_same_v<From, To>) std::copy_n(from, count, to);
-  else std::transform(from, from + count, to, [](From x) { return widen(x); });
-}
-
 INLINE void narrow(float x, float* to) { *to = x; }
+INLINE void narrow(float x, BFloat* to) { to->bits = uint16_t(bit_cast<uint32_t>(x) >> 16); }  // for an x that fits
 INLINE void narrow(float x, Half* to) {
 #if defined(__F16C__)
   to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
@@ -175,6 +176,13 @@ INLINE float reduce(Vec v, Combine combine) {
 INLINE float sum_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
 INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
 INLINE float min_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return min(a, b); }); }
+
+// The larger magnitude in each lane. Unlike `max`, it lets no NaN go unseen.
+INLINE Vec larger_magnitude(Vec a, Vec b) {
+  Ints x = (Ints)abs(a), y = (Ints)abs(b);
+  return (Vec)(x > y ? x : y);
+}
+INLINE float largest_magnitude(Vec v) { return reduce(v, [](Vec a, Vec b) { return larger_magnitude(a, b); }); }
 
 // e^x for x <= 88; exactly 1 at 0. It is 0 below -64, which keeps slow subnormals out of later sums.
 INLINE Vec exp(Vec x) {

@@ -1,0 +1,43 @@
+"""The width that --quantization gives each matrix. Under int4, those whose errors cost most are kept wider."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from continuo.configs.model import ModelConfig
+from continuo.kernels.layouts import LAYOUTS
+
+# "values" makes attention's values, "down" ends a feed-forward network, and a "table" is an embedding or the head.
+Role = Literal["other", "values", "down", "table"]
+
+_SMALL_HIDDEN_SIZE = 1024  # a narrower model loses several times as much at 4 bits
+_MOST_DOWN_SHARE = 1 / 3  # of a layer's weights
+_ROWS_AT_ONCE = 256
+
+
+def bits_for(role: Role, asked: int, model_config: ModelConfig) -> int:
+    if asked == 8:
+        return 8
+    least = 5 if model_config.hidden_size < _SMALL_HIDDEN_SIZE else 4
+    return {"other": least, "down": 5, "values": least + 1, "table": 6}[role]
+
+
+def bytes_per_weight(asked: int, model_config: ModelConfig, is_table: bool = False) -> float:
+    """Estimates the mean size of a weight in the tables, or else in the layers."""
+
+    def size(role: Role) -> float:
+        return LAYOUTS[f"int{bits_for(role, asked, model_config)}"].bits_per_weight / 8
+
+    return size("table") if is_table else _MOST_DOWN_SHARE * size("down") + (1 - _MOST_DOWN_SHARE) * size("other")
+
+
+def hidden_importance(first_matrices: list[Tensor], hidden_size: int) -> Tensor:
+    """Estimates, with no data, the mean square of each hidden activation of a feed-forward network.
+
+    That is the product of the squared lengths of the rows that make it: the gate's, if there is one, and the up's.
+    """
+    pieces = (piece for matrix in first_matrices for piece in torch.split(matrix, _ROWS_AT_ONCE))
+    lengths = torch.cat([torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) for piece in pieces])
+    # Rounded, so that the order of torch's sums cannot show.
+    return lengths.view(-1, hidden_size).prod(0).square().bfloat16().float()
