@@ -47,13 +47,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def rounded_like_the_cache(vectors: Tensor) -> Tensor:
-    """Rounds to float16, after a power of two has brought each vector's largest element to between 2**14 and 2**15."""
-    _, exponents = vectors.abs().amax(-1, keepdim=True).frexp()
-    scales = torch.exp2((exponents - 15).clamp(min=-126).double()).float()
-    return (vectors / scales).half().float() * scales
-
-
 def rounded_to_8_bits(vectors: Tensor) -> Tensor:
     """Rounds each key or value as an 8-bit cache does: to levels from -127 to 127, with a bfloat16 scale of its own."""
     least = vectors.abs().amax(-1, keepdim=True) / 127 + 1e-30
@@ -180,9 +173,7 @@ class ReferenceOps:
 
     def write_cache(self, kv: Tensor, cache: KVCache, batch: Batch) -> None:
         stored = torch.unflatten(kv, 1, (-1, cache.num_kv_heads, cache.head_dim))
-        if self._cache_dtype == torch.float16:
-            stored = rounded_like_the_cache(stored)
-        elif self._cache_dtype == torch.int8:
+        if self._cache_dtype == torch.int8:  # any wider cache is left exact
             stored = rounded_to_8_bits(stored)
         blocks = batch.block_tables[batch.token_rows, batch.positions // BLOCK_SIZE]
         cache.data[blocks, batch.positions % BLOCK_SIZE] = stored

@@ -34,7 +34,7 @@ def install():
             count = batch.sizes[2]
             return samples.narrow(0, random.randrange(len(records) - count), count)
 
-    cpu._cpu_ops = lambda settings, dtype, threads: IdleOps(dtype)
+    cpu._cpu_ops = lambda settings, is_float32, threads: IdleOps(torch.float32)
 
 
 def serve():

@@ -20,13 +20,14 @@ FUNCTIONS = {"identity": 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "sigmoid": 4, 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Consecutive outputs of a matrix that have one format."""
+    """Consecutive outputs of a matrix that have one format, and lie on one NUMA node."""
 
     panels: Tensor
     bias: Tensor
     outputs: int
     inputs: int
     format: int
+    node: int  # an index into the NUMA nodes in use
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,9 @@ def argument(operand: Any) -> Any:
     match operand:
         case Tensor():
             return address(operand)
-        case Piece(panels, bias, outputs, inputs, index):
+        case Piece(panels, bias, outputs, inputs, index, node):
             return interface.PieceArgs(
-                panels=address(panels), bias=address(bias), outputs=outputs, inputs=inputs, format=index
+                panels=address(panels), bias=address(bias), outputs=outputs, inputs=inputs, format=index, node=node
             )
         case PanelMatrix(pieces, piece_array, outputs, inputs):
             return interface.MatrixArgs(

@@ -26,6 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "find_format": (c_int, c_void_p, POINTER(FormatName)),
     "packed_bytes": (c_int64, c_int, c_int, c_int),
     "new_context": (c_void_p, c_int, c_int),
+    "pin_thread": (None, c_void_p, c_int, c_void_p, c_int),
     "free_context": (None, c_void_p),
     "new_program": (c_void_p,),
     "free_program": (None, c_void_p),

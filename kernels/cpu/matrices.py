@@ -11,6 +11,7 @@ from torch import Tensor
 from continuo.kernels.cpu import interface
 from continuo.kernels.cpu.arguments import DTYPE_CODES, PanelMatrix, Piece, argument, struct_array
 from continuo.kernels.cpu.memory import Arena
+from continuo.kernels.cpu.numa import Node, touch_from
 from continuo.kernels.layouts import Quantized, joined
 from continuo.kernels.quantize import Unrounded, Weight
 
@@ -23,23 +24,34 @@ _FLOAT_FORMATS = {
 
 
 class MatrixPacker:
-    def __init__(self, library: ctypes.CDLL, context: int) -> None:
+    def __init__(self, library: ctypes.CDLL, context: int, nodes: Sequence[Node]) -> None:
         self._library = library
         self._context = context
+        self._nodes = nodes
+        self._panel_width = int(library.continuo_panel_width())
+        self.close_arenas()
 
-    def pack(self, arena: Arena, parts: Sequence[Weight], bias: Tensor | None) -> PanelMatrix:
-        """Neighbouring parts of one format become one piece of the matrix."""
+    def close_arenas(self) -> None:
+        self._arenas = [Arena() for _ in self._nodes]
+
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None) -> PanelMatrix:
+        """Each NUMA node gets its threads' share of the outputs. There, neighbours of one format make a piece."""
+        outputs = sum(part.shape[0] for part in parts)
+        num_panels = -(-outputs // self._panel_width)
+        num_threads = self._nodes[-1].threads.stop
         pieces = []
-        first_output = 0
-        for _, run in itertools.groupby(parts, _kind_of):
-            piece = self._pack_piece(arena, list(run))
-            if bias is not None:
-                piece.bias[: piece.outputs] = bias[first_output : first_output + piece.outputs]
-            first_output += piece.outputs
-            pieces.append(piece)
-        return PanelMatrix(tuple(pieces), struct_array(pieces), first_output, parts[0].shape[1])
+        start = 0
+        for node_index, node in enumerate(self._nodes):
+            end = min(num_panels * node.threads.stop // num_threads * self._panel_width, outputs)
+            for _, run in itertools.groupby(_outputs_between(parts, start, end), _kind_of):
+                piece = self._pack_piece(list(run), node_index)
+                if bias is not None:
+                    piece.bias[: piece.outputs] = bias[start : start + piece.outputs]
+                start += piece.outputs
+                pieces.append(piece)
+        return PanelMatrix(tuple(pieces), struct_array(pieces), outputs, parts[0].shape[1])
 
-    def _pack_piece(self, arena: Arena, parts: list[Any]) -> Piece:
+    def _pack_piece(self, parts: list[Any], node: int) -> Piece:
         first = parts[0]
         outputs = sum(part.shape[0] for part in parts)
         inputs = first.shape[1]
@@ -49,9 +61,10 @@ class MatrixPacker:
         )
         format_index = next(index for index in found if index >= 0)
         size = self._library.continuo_packed_bytes(format_index, outputs, inputs)
-        padded_outputs = outputs + -outputs % self._library.continuo_panel_width()
-        bias = arena.zeros(padded_outputs, dtype=torch.float32)
-        piece = Piece(arena.zeros(size, dtype=torch.uint8), bias, outputs, inputs, format_index)
+        panels = self._arenas[node].zeros(size, dtype=torch.uint8)
+        touch_from(self._nodes[node], panels)
+        bias = self._arenas[node].zeros(outputs + -outputs % self._panel_width, dtype=torch.float32)
+        piece = Piece(panels, bias, outputs, inputs, format_index, node)
 
         if isinstance(first, Quantized):
             self._fill(piece, **joined(parts).map(Tensor.contiguous).arrays)
@@ -66,6 +79,12 @@ class MatrixPacker:
     def _fill(self, piece: Piece, **operands: Any) -> None:
         source = interface.Source(**{name: argument(operand) for name, operand in operands.items()})
         self._library.continuo_pack(self._context, argument(piece), source)
+
+
+def _outputs_between(parts: Sequence[Weight], start: int, end: int) -> list[Weight]:
+    firsts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+    cut = (part[max(start - first, 0) : max(end - first, 0)] for part, first in zip(parts, firsts, strict=False))
+    return [part for part in cut if part.shape[0]]
 
 
 def _kind_of(part: Weight) -> object:

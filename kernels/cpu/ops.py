@@ -10,7 +10,7 @@ from torch import Tensor
 from continuo.configs.errors import BadInputError
 from continuo.configs.layers import Activation, Attention, Function, Routing
 from continuo.configs.limits import BLOCK_SIZE
-from continuo.kernels.cpu import interface, library
+from continuo.kernels.cpu import interface, library, numa
 from continuo.kernels.cpu.arguments import (
     FUNCTIONS,
     PanelMatrix,
@@ -64,12 +64,12 @@ class CpuOps:
         weakref.finalize(self, self._library.continuo_free_context, self._context).atexit = False
         self._cache_dtype = cache_dtype
         self._arena = Arena()
-        self._packer = MatrixPacker(self._library, self._context)
+        self._packer = MatrixPacker(self._library, self._context, self._spread_threads(threads))
         self._recording: Program | None = None
         self._side_task = SideTask()
 
     def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> PanelMatrix:
-        return self._packer.pack(self._arena, parts, bias)
+        return self._packer.pack(parts, bias)
 
     def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[PanelMatrix]:
         matrices = (self.pack_matrix(parts, bias_of(biases, index)) for index, parts in enumerate(members))
@@ -81,10 +81,12 @@ class CpuOps:
     def close_arena(self) -> None:
         """Starts a new arena, so that the old one's last slab is freed with the weights in it."""
         self._arena = Arena()
+        self._packer.close_arenas()
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
-        # As in native/kv_cache.h, where each 16-bit key and value has a 16-bit scale.
-        vector_length = _round_up(head_dim, 16) + (1 if self._cache_dtype == torch.float16 else 0)
+        # As in native/kv_cache.h, where each key and value of integers has a 16-bit scale.
+        scale_length = 0 if self._cache_dtype.is_floating_point else 2 // self._cache_dtype.itemsize
+        vector_length = _round_up(head_dim, 16) + scale_length
         block_values = num_kv_heads * (1 if latent_dim else 2) * BLOCK_SIZE * vector_length
         data = map_bytes(num_blocks * block_values * self._cache_dtype.itemsize)
         return KVCache(data.view(self._cache_dtype).view(num_blocks, block_values), num_kv_heads, head_dim, latent_dim)
@@ -312,6 +314,15 @@ class CpuOps:
             return out[: sizes[counted_by]]
 
         return replay
+
+    def _spread_threads(self, threads: int) -> list[numa.Node]:
+        """Pins each helper thread to its node. Thread 0 is the caller's, whose children would inherit a pin."""
+        nodes = numa.find_nodes(threads)
+        for node in filter(lambda node: node.cpus, nodes):
+            cpus = torch.tensor(sorted(node.cpus), dtype=torch.int32)
+            for thread in filter(None, node.threads):
+                self._library.continuo_pin_thread(self._context, thread, argument(cpus), len(cpus))
+        return nodes
 
     def _output(self, rows: int, width: int, extent: int) -> Tensor:
         if self._recording:

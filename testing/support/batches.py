@@ -113,12 +113,12 @@ def attend(
     tables = shuffled_tables(rows, length)
     cache = ops.new_kv_cache(tables.numel(), kv_heads, head_dim or rope.table.shape[1], latent_dim)
     heads = width // cache.head_dim - kv_heads - cache.num_value_heads
-    cache.data.fill_(torch.nan)  # what an earlier request left must not matter
+    stale = cache.data.view(torch.uint8).fill_(255)  # NaN in every type: what an earlier request left must not matter
     norm = None if norm_weights is None else HeadNorm(ops.pack_vector(norm_weights), 1e-6)
     outputs = {}
     for spans in chunks:
         for row, start, _ in spans[:1] if kind.window and kind.is_causal else ():  # nor what a window has passed
-            cache.data[tables[row, : max(start + 1 - kind.window, 0) // BLOCK_SIZE].long()] = torch.nan
+            stale[tables[row, : max(start + 1 - kind.window, 0) // BLOCK_SIZE].long()] = 255
         batch = make_batch(spans, tables)
         places = zip(batch.token_rows.tolist(), batch.positions.tolist(), strict=True)
         x = qkv[batch.token_rows, batch.positions].to(ops.device)

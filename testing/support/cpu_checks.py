@@ -1,4 +1,4 @@
-"""Checks of the C++ kernels' products that both native and emulated tests run."""
+"""Checks of the C++ kernels that both native and emulated tests run."""
 
 import torch
 from torch.nn import functional
@@ -13,11 +13,24 @@ FLOATS = ["float32", "float16", "bfloat16"]
 MOST_ROUNDING_ERROR = {"int8": 0.009, "int6": 0.02, "int5": 0.04, "int4": 0.08}
 STORED = [name for name in LAYOUTS if name not in MOST_ROUNDING_ERROR]
 FORMATS = [*FLOATS, *MOST_ROUNDING_ERROR, *STORED]
+CACHE_DTYPES = [torch.float32, torch.int16, torch.int8]
+
+
+def assert_attention_is_right(ours, expected, cache_dtype):
+    """With a cache of integers, the queries and the softmax weights are words. That may cost what float16 would."""
+    if cache_dtype == torch.float32:
+        assert_close(ours, expected, atol=2e-5, rtol=1e-5)
+    else:
+        assert (ours - expected).norm() < (expected.half() - expected).norm() * 1.5
 
 
 def unpacked(ops, matrix):
     ids = torch.arange(matrix.outputs).int()[None]
     return ops.embed(matrix, make_batch([(0, 0, matrix.outputs)], shuffled_tables(1, 1), ids))
+
+
+def packed_bytes(matrix):
+    return sum(piece.panels.nbytes for piece in matrix.pieces)
 
 
 def random_weight(name, outputs, inputs):

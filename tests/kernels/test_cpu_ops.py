@@ -6,23 +6,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from continuo.configs.layers import Activation, Attention, Routing
+from continuo.configs.layers import Activation, Routing
 from continuo.kernels.cpu.library import EXTENSIONS, supported_instruction_sets
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Norm
-from continuo.kernels.reference import ReferenceOps, rounded_like_the_cache
+from continuo.kernels.reference import ReferenceOps
 from support.batches import (
     ACTIVATIONS,
-    PLAIN,
-    attend,
     ints,
     make_batch,
     pack_members,
     random_mixture,
-    random_rope,
     shuffled_tables,
 )
-from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
+from support.layer_checks import LAYER_CHECKS
 
 REFERENCE = ReferenceOps(torch.float32)
 
@@ -79,14 +76,6 @@ def test_a_layers_op_matches_the_reference(ops, name):
     LAYER_CHECKS[name](ops, partial(assert_close, atol=2e-5, rtol=1e-5))
 
 
-@pytest.mark.parametrize(("cache_dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2)])
-@pytest.mark.parametrize("name", ATTENTION_CHECKS)
-def test_a_kind_of_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, name, cache_dtype, tolerance):
-    compare = partial(assert_close, atol=tolerance, rtol=1e-5)  # the reference's cache is not rounded
-    chunked, run_whole = ATTENTION_CHECKS[name](CpuOps(cache_dtype, 2, isa), compare)
-    assert torch.equal(chunked, run_whole())
-
-
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 8)])
 def test_a_mixture_is_right_and_has_the_same_bits_in_any_batch(ops, isa, dtype, bits):
     x, choices, members = random_mixture(300, 5, 3, 70, 45, dtype)
@@ -110,49 +99,6 @@ def test_only_the_chosen_experts_are_read(ops):
     out = ops.grouped_mlp(x, torch.tensor([[1.0, 1], [0, 0]]), tuple(map(ops.pack_group, members)), Activation())
     assert out[0].isfinite().all()
     assert not out[1].any()
-
-
-def test_attention_both_ways(ops):
-    qkv = torch.randn(3, 300, 4 * 16)
-    arguments = (random_rope(300, 16), 1, [[(0, 0, 17), (1, 0, 300), (2, 0, 1)]])
-    assert_close(*(attend(each, qkv, *arguments, kind=Attention(0.2, is_causal=False)) for each in (ops, REFERENCE)))
-
-
-@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "kind"),
-    [
-        (9, 3, 64, PLAIN),
-        (2, 2, 10, PLAIN),
-        (14, 1, 80, PLAIN),
-        (4, 2, 128, PLAIN),
-        (1, 1, 16, Attention(0.5, 3, 2.0)),
-        (3, 1, 16, Attention(0.2, 260)),
-    ],
-)
-def test_attention_is_right_and_has_the_same_bits_in_any_chunks(isa, cache_dtype, heads, kv_heads, head_dim, kind):
-    qkv = torch.randn(3, 530, (heads + 2 * kv_heads) * head_dim)
-    rope = random_rope(530, head_dim)
-    whole = [[(0, 0, 530), (1, 0, 17), (2, 0, 1)]]
-    chunked = [
-        [(1, 0, 16), (0, 0, 253)],
-        *([(0, p, p + 1)] for p in range(253, 259)),
-        [(2, 0, 1), (0, 259, 530), (1, 16, 17)],
-    ]
-    ours = attend(CpuOps(cache_dtype, 2, isa), qkv, rope, kv_heads, whole, kind=kind)
-    assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, kv_heads, whole, kind=kind), atol=2e-5, rtol=1e-5)
-    assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, isa), qkv, rope, kv_heads, chunked, kind=kind))
-
-
-@pytest.mark.parametrize("magnitude", [0.0, 1e-20, 1.0, 1e7, 1e30])
-def test_a_16_bit_cache_has_float16s_precision_at_any_magnitude(isa, magnitude):
-    values = (1 + torch.rand(1, 1, 256)) * torch.logspace(-12, 0, 256) * magnitude
-    qkv = torch.cat([torch.zeros(1, 1, 512), values], 2)
-    rope = random_rope(1, 256)
-    stored = attend(CpuOps(torch.float16, 1, isa), qkv, rope, 1, [[(0, 0, 1)]])
-    assert torch.equal(stored, rounded_like_the_cache(values[0]))
-    within_eight_decades = slice(86, None)
-    assert_close(stored[:, within_eight_decades], values[0, :, within_eight_decades], atol=0, rtol=2**-11)
 
 
 def test_a_recording_replays_any_smaller_batch_with_one_native_call(ops):

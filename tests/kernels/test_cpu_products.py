@@ -9,7 +9,7 @@ from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.layouts import LAYOUTS
 from continuo.kernels.quantize import Unrounded, as_floats
 from support.batches import make_batch, shuffled_tables
-from support.cpu_checks import FORMATS, check_linear, random_weight, unpacked
+from support.cpu_checks import FORMATS, check_linear, packed_bytes, random_weight, unpacked
 
 
 @pytest.fixture(params=supported_instruction_sets())
@@ -31,9 +31,9 @@ def test_linear_is_right_and_has_the_same_bits_in_any_batch(isa, name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_matrix_takes_no_more_memory_than_its_layout(ops, name):
-    (piece,) = ops.pack_matrix([random_weight(name, 32, 4096)]).pieces
+    matrix = ops.pack_matrix([random_weight(name, 32, 4096)])
     most = LAYOUTS[name].bits_per_weight + (0.25 if name == "int8" else 0)  # it keeps each group's sum too
-    assert 8 * piece.panels.nbytes / (32 * 4096) <= most + 0.02
+    assert 8 * packed_bytes(matrix) / (32 * 4096) <= most + 0.02
 
 
 def test_the_parts_of_a_matrix_keep_their_own_formats(ops):
@@ -42,7 +42,7 @@ def test_the_parts_of_a_matrix_keep_their_own_formats(ops):
     apart = [ops.pack_matrix([part], own) for part, own in zip(parts, bias.split([37, 5, 9, 3]), strict=True)]
     matrix = ops.pack_matrix(parts, bias)
     x = torch.randn(20, 256)
-    assert len(matrix.pieces) == 3
+    assert len({piece.format for piece in matrix.pieces}) == 3
     assert torch.equal(ops.linear(x, matrix), torch.cat([ops.linear(x, each) for each in apart], 1))
     assert torch.equal(unpacked(ops, matrix), torch.cat([unpacked(ops, each) for each in apart]))
 
@@ -53,7 +53,7 @@ def test_a_16_bit_weight_changes_only_if_it_is_tiny_beside_its_neighbours(ops, i
     weight = (torch.randn(96, 1024) * magnitudes * (torch.rand(96, 1024) >= zeros)).bfloat16()
     matrix = ops.pack_matrix([weight])
     errors = (unpacked(ops, matrix) - weight).abs()
-    assert (matrix.pieces[0].panels.nbytes < 0.77 * weight.nbytes) == (isa.startswith("avx512") or isa == "amx")
+    assert (packed_bytes(matrix) < 0.77 * weight.nbytes) == (isa.startswith("avx512") or isa == "amx")
     assert (errors < 2**-12 * magnitudes).all()
     assert not errors[weight.abs() > magnitudes / 8].any()
 

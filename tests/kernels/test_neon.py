@@ -11,7 +11,7 @@ from continuo.kernels.reference import ReferenceOps
 from support import emulated
 from support.batches import attend, random_rope, sample
 from support.checkpoints import make_checkpoint
-from support.cpu_checks import FORMATS, check_linear
+from support.cpu_checks import CACHE_DTYPES, FORMATS, assert_attention_is_right, check_linear
 from support.engines import answers, inline, largest_logprob_error, load_oracle, random_prompt
 from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
@@ -41,14 +41,14 @@ def test_linear(name):
     check_linear("neon", name, [13, 7], 150, rows=70)
 
 
-@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("cache_dtype", CACHE_DTYPES)
 def test_attention(cache_dtype):
     qkv = torch.randn(2, 270, 5 * 24)
     rope = random_rope(270, 24)
     whole = [[(0, 0, 270), (1, 0, 3)]]
     chunked = [[(0, 0, 254)], *([(0, p, p + 1)] for p in range(254, 258)), [(1, 0, 3), (0, 258, 270)]]
     ours = attend(CpuOps(cache_dtype, 2, "neon"), qkv, rope, 1, whole)
-    assert_close(ours, attend(ReferenceOps(cache_dtype), qkv, rope, 1, whole), atol=2e-5, rtol=1e-5)
+    assert_attention_is_right(ours, attend(ReferenceOps(cache_dtype), qkv, rope, 1, whole), cache_dtype)
     assert torch.equal(ours, attend(CpuOps(cache_dtype, 1, "neon"), qkv, rope, 1, chunked))
 
 

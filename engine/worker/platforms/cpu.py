@@ -30,7 +30,7 @@ class CpuPlatform:
         threads = compute_threads(settings, assignment)
         dtype = asked_dtype(settings)
         self.weight_dtype = dtype or getattr(torch, config.stored_dtype)
-        self.ops = _cpu_ops(settings, torch.float32 if dtype == torch.float32 else torch.float16, threads)
+        self.ops = _cpu_ops(settings, dtype == torch.float32, threads)
         self.description = f"{self.ops.name} kernels, {threads} threads"
         self._local_world_size = assignment.local_world_size
         self._process = psutil.Process()
@@ -65,17 +65,20 @@ class CpuPlatform:
         trim_heap()
 
 
-def _cpu_ops(settings: EngineSettings, dtype: torch.dtype, threads: int) -> Ops[Any]:
+def _cpu_ops(settings: EngineSettings, is_float32: bool, threads: int) -> Ops[Any]:
+    asked_cache = torch.int8 if settings.kv_cache_dtype == "int8" else None
+    cache_dtype = asked_cache or (torch.float32 if is_float32 else torch.int16)
     if settings.kernels == "reference":
-        return ReferenceOps(dtype)
+        return ReferenceOps(cache_dtype)
     if settings.kernels != "triton":
-        return CpuOps(dtype, threads, None if settings.kernels == "auto" else settings.kernels)
+        return CpuOps(cache_dtype, threads, None if settings.kernels == "auto" else settings.kernels)
     if os.environ.get("TRITON_INTERPRET") != "1":
         raise BadInputError("without a GPU, --kernels triton needs TRITON_INTERPRET=1, and is only for testing")
     from continuo.kernels.cuda.ops import TritonOps
 
     capture = None if settings.enforce_eager else _capture_nothing
-    return TritonOps(torch.device("cpu"), dtype, 2, settings.deterministic, capture)
+    dtype = torch.float32 if is_float32 else torch.float16
+    return TritonOps(torch.device("cpu"), dtype, 2, settings.deterministic, capture, cache_dtype=asked_cache)
 
 
 def _capture_nothing(work: Callable[[], object]) -> Callable[[], object]:

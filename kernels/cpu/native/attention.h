@@ -1,268 +1,238 @@
 // Attention over a paged cache, for prompt and output tokens alike.
 //
-// A score's sum stays in one lane (keys are stored transposed) and so does an output's. The softmax
-// runs over fixed spans of keys at absolute positions. A masked key adds exactly zero, so a query's
-// result does not depend on which other queries share its tile.
+// A query attends to each span of keys on its own, and the results are merged in the spans' order. So the same bits come
+// out whether the spans are shared between threads, or between sequences that have a common prefix.
 #pragma once
 
-#include <cfloat>
 #include <vector>
 
+#include "attention_tile.h"
 #include "batch.h"
 #include "kv_cache.h"
-#include "rows.h"
-#include "simd.h"
 #include "threads.h"
 
 namespace continuo {
 
-constexpr int kKeySpan = 256;
-constexpr int kQueryRows = kRegisters == 32 ? 12 : 6;
-
-// `Attention` in configs/layers.py, and `AttentionExtras` in kernels/ops.py.
-struct Attention {
-  float scale;
-  int32_t window;
-  float cap;
-  int32_t is_causal;
-  const float* sinks;  // this and the next two may be null
-  const float* relative_bias;
-  const int32_t* visible_ends;
-  int32_t bias_reach;
-};
-
-struct Query {
-  const float* values;
-  float* out;
-  int head, position;
-  int first, end;  // the keys that it sees
-};
-
-// The part of a sequence that a tile reads. It begins where a block does.
-struct Keys {
-  const int32_t* blocks;
-  int begin, length;
-};
-
-// Attends with `Rows` queries of one sequence that share a key head, reading each key once for all.
-template <class T, int Rows>
-class QueryTile {
+// Lists a step's queries for one key head, in bundles that read the same keys, and divides those into tasks.
+class AttentionPlan {
  public:
-  QueryTile(const KVCache<T>& cache, int kv_head, Keys keys, Keys following, float* scratch)
-      : cache_(cache), kv_head_(kv_head), keys_(keys), following_(following), padded_dim_(cache.padded_dim()),
-        scores_(scratch), outputs_(scores_ + Rows * kKeySpan), queries_(outputs_ + Rows * padded_dim_) {}
+  struct Bundle {
+    int first_query, size;
+    int first_span, end_span;
+    int64_t first_partial;  // if its spans are in several tasks, where their results wait; otherwise -1
+  };
+  struct Task { int bundle, first_span, end_span; };
 
-  static int64_t scratch_size(const KVCache<T>& cache) { return Rows * (kKeySpan + 2 * cache.padded_dim()); }
+  std::vector<Query> queries;
+  std::vector<Bundle> bundles;
+  std::vector<Task> tasks;
+  std::vector<int> divided;  // the bundles that have several tasks
+  int64_t num_partials = 0;
 
-  void attend(const Query* queries, const Attention& kind) {
-    std::fill_n(outputs_, Rows * padded_dim_, 0.0f);
-    for (int r = 0; r < Rows; r++) {
-      for (int d = 0; d < cache_.head_dim; d++) queries_[d * Rows + r] = queries[r].values[d] * kind.scale;
-      maxima_[r] = -FLT_MAX;  // finite, so that a span before the row's window makes no NaN
-      totals_[r] = Vec{};
-      if (kind.sinks) {
-        maxima_[r] = kind.sinks[queries[r].head];
-        totals_[r][0] = 1;
+  AttentionPlan(const Attention& kind, const Batch& batch, int sequences, int group) {
+    std::vector<TokenRun> runs = batch.runs(sequences);
+    std::sort(runs.begin(), runs.end(), [&](TokenRun a, TokenRun b) { return has_lower_blocks(batch, a, b); });
+    for (TokenRun run : runs)
+      for (int token = run.first; token < run.end; token++) {
+        const int position = batch.positions[token], length = batch.positions[run.end - 1] + 1;
+        const int first = kind.window ? std::max(position + 1 - kind.window, 0) : 0;
+        int end = kind.window ? std::min(length, position + kind.window) : length;
+        if (kind.is_causal) end = kind.visible_ends ? kind.visible_ends[token] : position + 1;
+        for (int head = 0; head < group; head++) add({batch.blocks_of(token), token, head, position, first, end});
       }
-    }
-    // The first span lacks the blocks before every row's window. They would add zero, and may have been given away.
-    for (int start = keys_.begin, count; start < keys_.length; start += count) {
-      count = std::min(kKeySpan - start % kKeySpan, keys_.length - start);
-      plan_reads(start, count);
-      for (int key = 0; key < count; key += kWide * kLanes) score(key, count);
-      if (kIsScaled) apply_scales(count);
-      for (int r = 0; r < Rows; r++) weigh(r, queries[r], kind, start, count);
-      int d = 0;
-      if (cache_.latent_dim) {
-        for (; d < cache_.latent_dim; d += kWide) add_latents(count, d);
-      } else {
-        for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(count, d);
-        for (; d < padded_dim_; d += kLanes) add_values<1>(count, d);
+  }
+
+  // Cuts a bundle at its spans if it is too large a part of the work, and `most_partials` allow.
+  void divide(int kv_heads, int threads, int64_t most_partials) {
+    constexpr int kTasksPerThread = 8;
+    auto cost = [](const Bundle& bundle) { return int64_t{bundle.size} * (bundle.end_span - bundle.first_span); };
+    int64_t total = 0;
+    for (const Bundle& bundle : bundles) total += cost(bundle) * kv_heads;
+    for (int index = 0; index < int(bundles.size()); index++) {
+      Bundle& bundle = bundles[index];
+      const int spans = bundle.end_span - bundle.first_span;
+      int64_t parts = std::min<int64_t>(spans, ceil_div(cost(bundle) * kTasksPerThread * threads, total));
+      if (threads == 1 || (num_partials + cost(bundle)) * kv_heads > most_partials) parts = 1;
+      if (parts > 1) {
+        bundle.first_partial = std::exchange(num_partials, num_partials + cost(bundle));
+        divided.push_back(index);
       }
+      for (int64_t part = 0; part < parts; part++)
+        tasks.push_back({index, bundle.first_span + int(spans * part / parts), bundle.first_span + int(spans * (part + 1) / parts)});
     }
-    for (int r = 0; r < Rows; r++) {
-      float inverse = 1.0f / sum_of(totals_[r]);
-      for (int d = 0; d < cache_.value_dim(); d++) queries[r].out[d] = outputs_[r * padded_dim_ + d] * inverse;
-    }
+  }
+
+  static bool sees(const Query& query, int span) { return query.first < (span + 1) * kKeySpan && query.end > span * kKeySpan; }
+
+  static bool share(const Query& a, const Query& b, int span) {
+    if (a.blocks == b.blocks) return true;
+    if (!sees(a, span) || !sees(b, span) || std::min(a.end, b.end) < (span + 1) * kKeySpan) return false;
+    return std::equal(a.blocks + span * kSpanBlocks, a.blocks + (span + 1) * kSpanBlocks, b.blocks + span * kSpanBlocks);
   }
 
  private:
-  static constexpr bool kIsScaled = KVCache<T>::kIsScaled;
-  static constexpr int kWide = Rows * 4 + 5 <= kRegisters ? 4 : 2;  // vectors of sums for each row
-  static constexpr int kAhead = 4;  // how many reads early a block is prefetched
-  static constexpr bool kPrefetches = Rows < kQueryRows;  // full tiles are a prompt's, whose keys are cached by now
+  static constexpr int kSpanBlocks = kKeySpan / kBlockSize;
 
-  // Lists the span's blocks of keys, then those of its values, then the keys that come after it.
-  void plan_reads(int start, int count) {
-    int blocks = int(ceil_div(count, kBlockSize));
-    for (int i = 0; i < blocks; i++) {
-      reads_[i] = cache_.keys(keys_.blocks[start / kBlockSize + i], kv_head_);
-      reads_[blocks + i] = reads_[i] + (cache_.latent_dim ? 0 : kBlockSize * padded_dim_);
-      if (kIsScaled && kPrefetches) prefetch(cache_.key_scales(reads_[i]));
-    }
-    bool is_last = start + count == keys_.length;
-    Keys next = is_last ? following_ : keys_;
-    for (int i = 0, key = is_last ? next.begin : start + count; i < kAhead; i++, key += kBlockSize)
-      reads_[2 * blocks + i] = cache_.keys(next.blocks[std::min(key, next.length - 1) / kBlockSize], kv_head_);
+  // An order in which sequences with a common prefix are neighbours.
+  static bool has_lower_blocks(const Batch& batch, TokenRun a, TokenRun b) {
+    const int length_a = batch.positions[a.first] / kKeySpan * kSpanBlocks, length_b = batch.positions[b.first] / kKeySpan * kSpanBlocks;
+    const int32_t *blocks_a = batch.blocks_of(a.first), *blocks_b = batch.blocks_of(b.first);
+    return std::lexicographical_compare(blocks_a, blocks_a + length_a, blocks_b, blocks_b + length_b);
   }
 
-  INLINE void score(int first_key, int count) const {
-    const T *keys[kWide], *ahead[kWide];
-    UNROLL for (int c = 0; c < kWide; c++) {
-      int key = std::min(first_key + c * kLanes, (count - 1) / kLanes * kLanes);  // stay inside the span
-      keys[c] = reads_[key / kBlockSize] + key % kBlockSize;
-      ahead[c] = reads_[key / kBlockSize + kAhead];
-    }
-    Vec sums[Rows][kWide] = {};
-    for (int d = 0; d < cache_.head_dim; d++) {
-      Vec key[kWide];
-      UNROLL for (int c = 0; c < kWide; c++) {
-        key[c] = load(keys[c] + d * kBlockSize);
-        if (kPrefetches && c * kLanes % kBlockSize == 0) prefetch(ahead[c] + d * kBlockSize);
-      }
-      UNROLL for (int r = 0; r < Rows; r++) {
-        Vec query = splat(queries_[d * Rows + r]);
-        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = fma(query, key[c], sums[r][c]);
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < kWide; c++) store(scores_ + r * kKeySpan + first_key + c * kLanes, sums[r][c]);
+  void add(const Query& query) {
+    const int first_span = query.first / kKeySpan, end_span = int(ceil_div(query.end, kKeySpan));
+    if (bundles.empty() || bundles.back().size == kBundleRows || !share(queries.back(), query, first_span))
+      bundles.push_back({int(queries.size()), 0, first_span, end_span, -1});
+    Bundle& bundle = bundles.back();
+    bundle = {bundle.first_query, bundle.size + 1, std::min(bundle.first_span, first_span), std::max(bundle.end_span, end_span), -1};
+    queries.push_back(query);
   }
-
-  // Applies the keys' scales to the span's scores, and widens the values' scales for `weigh`.
-  void apply_scales(int count) {
-    for (int key = 0; key < count; key += kLanes) {
-      const T* keys = reads_[key / kBlockSize];
-      Vec scales = load(cache_.key_scales(keys) + key % kBlockSize);
-      UNROLL for (int r = 0; r < Rows; r++) store(scores_ + r * kKeySpan + key, load(scores_ + r * kKeySpan + key) * scales);
-      store(value_scales_ + key, load(cache_.value_scales(keys) + key % kBlockSize));
-    }
-  }
-
-  // Turns a row's scores into softmax weights, and notes how its earlier sums must shrink.
-  void weigh(int r, const Query& query, const Attention& kind, int start, int count) {
-    float* scores = scores_ + r * kKeySpan;
-    int end = int(round_up(count, kLanes));
-    for (int key = 0; kind.cap && key < end; key += kLanes) store(scores + key, soft_cap(load(scores + key), kind.cap));
-    if (kind.relative_bias) {
-      const int reach = kind.bias_reach;
-      const float* bias = kind.relative_bias + query.head * (2 * reach + 1) + reach;
-      for (int key = 0; key < end; key++) scores[key] += bias[std::clamp(start + key - query.position, -reach, reach)];
-    }
-    std::fill(scores, scores + std::clamp(query.first - start, 0, end), -INFINITY);
-    std::fill(scores + std::clamp(query.end - start, 0, end), scores + end, -INFINITY);
-    Vec largest = splat(maxima_[r]);
-    for (int key = 0; key < end; key += kLanes) largest = max(load(scores + key), largest);
-    float maximum = max_of(largest);
-    Vec shrink = exp(splat(maxima_[r] - maximum)), total = totals_[r] * shrink;
-    for (int key = 0; key < end; key += kLanes) {
-      Vec weights = exp(load(scores + key) - maximum);
-      store(scores + key, kIsScaled ? weights * load(value_scales_ + key) : weights);
-      total += weights;
-    }
-    maxima_[r] = maximum;
-    totals_[r] = total;
-    shrinks_[r] = shrink[0];
-  }
-
-  // Inlined beside the scaling, gcc keeps some of its sums on the stack, which costs half as much time again.
-  template <int Wide>
-  __attribute__((noinline)) void add_values(int count, int d) {
-    Vec sums[Rows][Wide];
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = load(outputs_ + r * padded_dim_ + d + c * kLanes) * shrinks_[r];
-    const T* const* read = reads_ + ceil_div(count, kBlockSize);
-    for (int first = 0; first < count; first += kBlockSize, read++) {
-      const T *values = read[0] + d, *ahead = read[kAhead] + d;
-      int end = std::min(count, first + kBlockSize);
-      for (int key = first; key < end; key++, values += padded_dim_, ahead += padded_dim_) {
-        Vec value[Wide];
-        UNROLL for (int c = 0; c < Wide; c++) {
-          value[c] = load(values + c * kLanes);
-          if (kPrefetches && c * kLanes * sizeof(T) % kCacheLine == 0) prefetch(ahead + c * kLanes);
-        }
-        UNROLL for (int r = 0; r < Rows; r++) {
-          Vec weight = splat(scores_[r * kKeySpan + key]);
-          UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = fma(weight, value[c], sums[r][c]);
-        }
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < Wide; c++) store(outputs_ + r * padded_dim_ + d + c * kLanes, sums[r][c]);
-  }
-
-  // Values that are part of the keys lie as [dim][token], so each lane sums the keys at its own positions.
-  __attribute__((noinline)) void add_latents(int count, int d) {
-    Vec sums[Rows][kWide] = {};
-    auto add = [&](int key, auto keep) __attribute__((always_inline)) {
-      const T* latents = reads_[key / kBlockSize] + d * kBlockSize + key % kBlockSize;
-      Vec value[kWide];
-      UNROLL for (int c = 0; c < kWide; c++) value[c] = keep(load(latents + c * kBlockSize));
-      UNROLL for (int r = 0; r < Rows; r++) {
-        Vec weights = keep(load(scores_ + r * kKeySpan + key));
-        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = fma(weights, value[c], sums[r][c]);
-      }
-    };
-    int key = 0;
-    for (; key + kLanes <= count; key += kLanes) add(key, [](Vec v) { return v; });
-    // The slots past the sequence's end may hold anything.
-    if (key < count) add(key, [is_stored = lane_indices() < count - key](Vec v) { return is_stored ? v : Vec{}; });
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < kWide; c++) {
-        float& output = outputs_[r * padded_dim_ + d + c];
-        output = output * shrinks_[r] + sum_of(sums[r][c]);
-      }
-  }
-
-  const KVCache<T>& cache_;
-  const int kv_head_;
-  const Keys keys_, following_;
-  const int padded_dim_;
-  float *const scores_, *const outputs_, *const queries_;
-  const T* reads_[2 * kKeySpan / kBlockSize + kAhead];
-  float value_scales_[kKeySpan];
-  float maxima_[Rows], shrinks_[Rows];
-  Vec totals_[Rows];
 };
 
 template <class T>
-void attention(ThreadPool& pool, const float* queries, int64_t query_stride, int heads, const KVCache<T>& cache,
-               const Attention& kind, const Batch& batch, int sequences, float* out) {
-  // For one key head, query i is that of token i / group and of head i % group within the group.
-  struct Queries { int first, count, last_token; };
-  const int group = heads / cache.kv_heads;
-  std::vector<Queries> tiles;
-  for (TokenRun run : batch.runs(sequences))
-    for (int first = run.first * group, end = run.end * group; first < end; first += kQueryRows)
-      tiles.push_back({first, std::min(kQueryRows, end - first), run.end - 1});
-  auto first_visible = [&](int token) { return kind.window ? std::max(batch.positions[token] + 1 - kind.window, 0) : 0; };
-  auto end_visible = [&](int token, Queries tile) {
-    if (kind.is_causal) return kind.visible_ends ? kind.visible_ends[token] : batch.positions[token] + 1;
-    int length = batch.positions[tile.last_token] + 1;
-    return kind.window ? std::min(length, batch.positions[token] + kind.window) : length;
-  };
-  auto keys_of = [&](Queries tile) {
-    int first = tile.first / group, last = (tile.first + tile.count - 1) / group;
-    return Keys{batch.blocks_of(first), first_visible(first) / kBlockSize * kBlockSize, end_visible(last, tile)};
-  };
+class AttentionRunner {
+ public:
+  AttentionRunner(const float* queries, int64_t query_stride, int heads, const KVCache<T>& cache, const Attention& kind,
+                  const Batch& batch, int sequences, float* out)
+      : queries_(queries), query_stride_(query_stride), heads_(heads), group_(heads / cache.kv_heads), cache_(cache), kind_(kind),
+        out_(out), partial_bytes_(Partial::bytes(cache.padded_dim())), plan_(kind, batch, sequences, group_) {}
 
-  // Head by head, so that sequences with a common prefix find its keys in the core's own cache.
-  pool.for_each(int64_t(tiles.size()) * cache.kv_heads, [&](int chunk) {
-    thread_local Scratch scratch;
-    int kv_head = chunk / int(tiles.size());
-    Queries tile = tiles[chunk % tiles.size()], next = tiles[(chunk + 1) % tiles.size()];
-    Query rows[kQueryRows];
-    for (int r = 0; r < tile.count; r++) {
-      int token = (tile.first + r) / group, head = kv_head * group + (tile.first + r) % group;
-      rows[r] = {queries + token * query_stride + head * cache.head_dim,
-                 out + (int64_t{token} * heads + head) * cache.value_dim(),
-                 head, batch.positions[token], first_visible(token), end_visible(token, tile)};
+  void run(ThreadPool& pool, Scratch& scratch) {
+    constexpr int64_t kMostWaitingBytes = 32 << 20;
+    plan_.divide(cache_.kv_heads, pool.size(), kMostWaitingBytes / partial_bytes_);
+    waiting_ = {scratch.of<char>(plan_.num_partials * cache_.kv_heads * partial_bytes_), partial_bytes_};
+    // Head by head, so that the next bundle may find its keys in the core's own cache.
+    const int tasks = int(plan_.tasks.size()), divided = int(plan_.divided.size());
+    pool.for_each(tasks * cache_.kv_heads, [&](int index) { run_task(index / tasks, index % tasks); });
+    pool.for_each(divided * cache_.kv_heads, [&](int index) { merge_waiting(index / divided, plan_.bundles[plan_.divided[index % divided]]); });
+  }
+
+ private:
+  using Bundle = AttentionPlan::Bundle;
+  using Task = AttentionPlan::Task;
+  struct TileOfSpan { int first_row, rows; Keys keys; };
+
+  void run_task(int kv_head, int index) const {
+    thread_local Scratch lanes_memory, partials_memory;
+    thread_local std::vector<TileOfSpan> tiles;
+    const Task& task = plan_.tasks[index];
+    const Bundle& bundle = plan_.bundles[task.bundle];
+    const Query* rows = &plan_.queries[bundle.first_query];
+    uint32_t* lanes = lanes_memory.of<uint32_t>((kBundleRows + 2) * cache_.padded_dim());
+    float factors[kBundleRows];
+    for (int r = 0; r < bundle.size; r++) factors[r] = prepare_query(rows[r], kv_head, lanes, r);
+
+    const bool merges = bundle.first_partial < 0;
+    const Partials merged{partials_memory.of<char>((kBundleRows + kQueryRows) * partial_bytes_), partial_bytes_};
+    for (int r = 0; merges && r < bundle.size; r++) begin(merged[r], rows[r], kv_head);
+    tiles.clear();
+    for (int span = task.first_span; span < task.end_span; span++) list_tiles(bundle, kv_head, span, tiles);
+    for (size_t i = 0; i < tiles.size(); i++) {
+      const auto [row, height, keys] = tiles[i];
+      const Partials results = merges ? merged.from(kBundleRows) : waiting(bundle, kv_head, keys.begin / kKeySpan).from(row);
+      const TileQueries queries{rows + row, lanes + row, factors + row, kv_head * group_};
+      const Keys following = i + 1 < tiles.size() ? tiles[i + 1].keys : keys_after(kv_head, index);
+      with_constant<kQueryRows>(height, [&, keys = keys](auto size) { AttentionTile<T, size>(cache_, kind_, queries, keys, results).run(following); });
+      for (int r = 0; merges && r < height; r++) merge(merged[row + r], results[r]);
     }
-    with_constant<kQueryRows>(tile.count, [&](auto height) {
-      using Attender = QueryTile<T, height>;
-      Attender(cache, kv_head, keys_of(tile), keys_of(next), scratch.of<float>(Attender::scratch_size(cache))).attend(rows, kind);
-    });
-  });
-}
+    for (int r = 0; merges && r < bundle.size; r++) finish(merged[r], rows[r], kv_head);
+  }
+
+  void merge_waiting(int kv_head, const Bundle& bundle) const {
+    thread_local Scratch memory;
+    Partial& merged = *reinterpret_cast<Partial*>(memory.of<char>(partial_bytes_));
+    for (int r = 0; r < bundle.size; r++) {
+      const Query& query = plan_.queries[bundle.first_query + r];
+      begin(merged, query, kv_head);
+      for (int span = query.first / kKeySpan; span * kKeySpan < query.end; span++) merge(merged, waiting(bundle, kv_head, span)[r]);
+      finish(merged, query, kv_head);
+    }
+  }
+
+  Partials waiting(const Bundle& bundle, int kv_head, int span) const {
+    return waiting_.from(kv_head * plan_.num_partials + bundle.first_partial + (span - bundle.first_span) * bundle.size);
+  }
+
+  // Neighbouring rows that read the same blocks make tiles of nearly equal height.
+  void list_tiles(const Bundle& bundle, int kv_head, int span, std::vector<TileOfSpan>& tiles) const {
+    const Query* rows = &plan_.queries[bundle.first_query];
+    for (int first = 0, end; first < bundle.size; first = end) {
+      end = first + 1;
+      if (!plan_.sees(rows[first], span)) continue;
+      while (end < bundle.size && plan_.sees(rows[end], span) && plan_.share(rows[first], rows[end], span)) end++;
+      for (int count = int(ceil_div(end - first, kQueryRows)), row = first; count > 0; count--) {
+        const int height = (end - row) / count;
+        tiles.push_back({row, height, keys_of(rows + row, height, kv_head, span)});
+        row += height;
+      }
+    }
+  }
+
+  // It lacks the blocks before every row's window. They would add zero, and may have been given away.
+  static Keys keys_of(const Query* rows, int count, int kv_head, int span) {
+    int first = rows[0].first, end = rows[0].end;
+    for (int r = 1; r < count; r++) {
+      first = std::min(first, rows[r].first);
+      end = std::max(end, rows[r].end);
+    }
+    return {rows[0].blocks, kv_head, std::max(first / kBlockSize * kBlockSize, span * kKeySpan), std::min(end, (span + 1) * kKeySpan)};
+  }
+
+  // What the next task will probably read first. It is only prefetched.
+  Keys keys_after(int kv_head, int index) const {
+    const bool is_last = index + 1 == int(plan_.tasks.size());
+    const Task& next = plan_.tasks[is_last ? 0 : index + 1];
+    const Query& query = plan_.queries[plan_.bundles[next.bundle].first_query];
+    return keys_of(&query, 1, (kv_head + is_last) % cache_.kv_heads, std::max(next.first_span, query.first / kKeySpan));
+  }
+
+  // Puts a query in column `row` of `lanes`, and returns its factor. The memory after the lanes is scratch.
+  float prepare_query(const Query& query, int kv_head, uint32_t* lanes, int row) const {
+    const int dim = cache_.padded_dim();
+    auto* padded = reinterpret_cast<float*>(lanes + kBundleRows * dim);
+    pad_head(queries_ + query.token * query_stride_ + (kv_head * group_ + query.head) * cache_.head_dim, cache_.head_dim, dim, padded);
+    float scale = 1;
+    if constexpr (KVCache<T>::kIsScaled) {
+      round_to(reinterpret_cast<int16_t*>(padded + dim), padded, dim, scale = word_scale(padded, dim));
+      padded += dim;
+    }
+    for (int i = 0; i < dim / KVCache<T>::kPerLane; i++) std::memcpy(lanes + i * kBundleRows + row, padded + i, sizeof *lanes);
+    return scale * kind_.scale;
+  }
+
+  void begin(Partial& merged, const Query& query, int kv_head) const {
+    merged.maximum = kind_.sinks ? kind_.sinks[kv_head * group_ + query.head] : -FLT_MAX;
+    merged.totals = Vec{kind_.sinks ? 1.0f : 0.0f};
+    std::fill_n(merged.sums(), cache_.padded_dim(), 0.0f);
+  }
+
+  INLINE void merge(Partial& merged, Partial& next) const {
+    const float maximum = std::max(merged.maximum, next.maximum);
+    const Vec shrinks = exp(Vec{merged.maximum, next.maximum} - maximum);
+    const Vec old = splat(shrinks[0]), added = splat(shrinks[1]), scale = added * next.scale;
+    merged.maximum = maximum;
+    merged.totals = fma(next.totals, added, merged.totals * old);
+    for (int d = 0, dim = cache_.value_dim(); d < dim; d += kLanes)
+      store(merged.sums() + d, fma(load(next.sums() + d), scale, load(merged.sums() + d) * old));
+  }
+
+  void finish(Partial& merged, const Query& query, int kv_head) const {
+    const int dim = cache_.value_dim();
+    float* out = out_ + (int64_t{query.token} * heads_ + kv_head * group_ + query.head) * dim;
+    const float inverse = 1.0f / sum_of(merged.totals);
+    for (int d = 0; d < dim; d += kLanes) store_up_to(out + d, load(merged.sums() + d) * inverse, dim - d);
+  }
+
+  const float* const queries_;
+  const int64_t query_stride_;
+  const int heads_, group_;
+  const KVCache<T>& cache_;
+  const Attention& kind_;
+  float* const out_;
+  const int64_t partial_bytes_;
+  AttentionPlan plan_;
+  Partials waiting_{};
+};
 
 }  // namespace continuo

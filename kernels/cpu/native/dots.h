@@ -118,7 +118,7 @@ struct FloatDot {
   static INLINE Vec total(Vec sums, int32_t) { return sums; }
 };
 
-#if defined(CONTINUO_VNNI)
+#if defined(CONTINUO_EXTENSIONS)
 // Only for a processor with AVX512_BF16. The compiler is not told of it, so it is used nowhere else.
 struct BFloatDot : FloatDot {
   using Value = BFloat;
@@ -170,9 +170,8 @@ INLINE Bits load_words(const int8_t* from) {
 // product of two such vectors can then overflow. `values` is padded with zeros to whole vectors.
 INLINE float word_scale(const float* values, int count) {
   constexpr float kMostLength = 46000, kMostWord = 32640;
-  Vec magnitudes{}, squares{};
-  for (int i = 0; i < count; i += kLanes) magnitudes = larger_magnitude(load(values + i), magnitudes);
-  const float largest = largest_magnitude(magnitudes) + kLeastScale, inverse = 1 / largest;
+  const float largest = largest_magnitude(values, count) + kLeastScale, inverse = 1 / largest;
+  Vec squares{};
   for (int i = 0; i < count; i += kLanes) squares = fma(load(values + i) * inverse, load(values + i) * inverse, squares);
   return largest * std::max(1 / kMostWord, std::sqrt(sum_of(squares)) / kMostLength);
 }

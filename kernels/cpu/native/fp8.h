@@ -19,7 +19,7 @@ struct Fp8 {
 
   static INLINE Bits levels(const Weights& from, int run, int vector) {
     const int8_t* codes = from.codes[run][vector / 2];
-#if defined(CONTINUO_VNNI)
+#if defined(CONTINUO_EXTENSIONS)
     if constexpr (kPerLane == 2) return as_bfloats((Shorts)load_words(codes + vector % 2 * 2 * kLanes));
 #endif
     // Moved into a Half, subnormals and all, a code is 256 times too small.
@@ -48,7 +48,7 @@ struct Fp8 {
     }
   }
 
-#if defined(CONTINUO_VNNI)
+#if defined(CONTINUO_EXTENSIONS)
   static INLINE Bits as_bfloats(Shorts codes) {
     const Shorts subnormals = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
     const Shorts as_normal = (codes << 4 & int16_t(0x7f0)) + int16_t(120 << 7);

@@ -156,9 +156,7 @@ INLINE void round_span(const float* x, int span, typename S::Inputs& to) {
     for (int i = 0; i < S::kSpan; i += kLanes) store_low((int8_t*)values + i, nearest_ints((load(x + i) - least) * inverse) - kShift);
     to.terms[span] = least * inverse + kShift;
   } else {
-    Vec largest{};
-    for (int i = 0; i < S::kSpan; i += kLanes) largest = larger_magnitude(load(x + i), largest);
-    scale = largest_magnitude(largest) / 127 + kLeastScale;
+    scale = largest_magnitude(x, S::kSpan) / 127 + kLeastScale;
     const float inverse = 1 / scale;
     for (int first = 0; first < S::kSpan; first += S::kGroup) {
       Vec total{};

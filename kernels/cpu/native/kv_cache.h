@@ -2,19 +2,24 @@
 #pragma once
 
 #include "batch.h"
+#include "dots.h"
 #include "rows.h"
 #include "simd.h"
+#include "threads.h"
 
 namespace continuo {
 
-// One layer's cache: for each block and head, keys as [dim][token], then values as [token][dim]. A latent cache has
-// only the keys.
+// One layer's cache, of float, int16_t or int8_t. For each block and head it has keys as [dim][token], and then values
+// as [token][dim]. A latent cache has only the keys.
 //
-// Float16 alone would saturate at 65,504. So each key and each value is divided by a power of two that brings its
-// largest element near the top of that range. These scales follow the values: the keys' first, one for each token.
+// Integers are multiplied as words, so two neighbours along the first axis lie together in a lane. Each key and each
+// value has a scale that depends on it alone. These follow the values: the keys' first, one for each token.
 template <class T>
 struct KVCache {
-  static constexpr bool kIsScaled = std::is_same_v<T, Half>;
+  static constexpr bool kIsScaled = std::is_integral_v<T>;
+  static constexpr int kPerLane = kIsScaled ? 2 : 1;
+  static constexpr int kMostValue = sizeof(T) == 1 ? 127 : 8191;  // it leaves the softmax weights 18 bits to add up in
+  using Dot = std::conditional_t<kIsScaled, WordDot, FloatDot>;
 
   T* data;
   int kv_heads, head_dim, latent_dim;
@@ -23,41 +28,56 @@ struct KVCache {
   int value_dim() const { return latent_dim ? latent_dim : head_dim; }
   int vectors_per_head() const { return latent_dim ? kBlockSize : 2 * kBlockSize; }
   T* keys(int block, int head) const {
-    return data + (int64_t{block} * kv_heads + head) * vectors_per_head() * (padded_dim() + kIsScaled);
+    return data + (int64_t{block} * kv_heads + head) * vectors_per_head() * (padded_dim() + kIsScaled * sizeof(BFloat) / sizeof(T));
   }
   T* values(int block, int head) const { return keys(block, head) + kBlockSize * padded_dim(); }
   BFloat* key_scales(const T* keys) const { return (BFloat*)(keys + vectors_per_head() * padded_dim()); }
   BFloat* value_scales(const T* keys) const { return key_scales(keys) + (latent_dim ? 0 : kBlockSize); }
+
+  static INLINE Bits load_lanes(const T* from) {
+    if constexpr (kIsScaled) return load_words(from);
+    else return load_as<Bits>(from);
+  }
 };
 
-// Chooses the scale of a key or a value, and returns its inverse. `rounded_like_the_cache` in reference.py is the same.
-INLINE float choose_scale(const float* vector, int dim, BFloat* scale) {
-  constexpr int kTopExponent = 14;  // of the largest element, once it is scaled
-  uint32_t largest = 0;
-  for (int d = 0; d < dim; d++) largest = std::max(largest, bit_cast<uint32_t>(vector[d]) & 0x7fffffffu);
-  int biased_exponent = largest ? std::max(int(largest >> 23) - kTopExponent, 1) : 127;
-  scale->bits = uint16_t(biased_exponent << 7);
-  return bit_cast<float>(uint32_t(254 - biased_exponent) << 23);
+// Copies a head's values, and pads them with zeros.
+INLINE void pad_head(const float* head, int dim, int padded_dim, float* to) {
+  for (int d = 0; d < padded_dim; d += kLanes) store(to + d, load_up_to(head + d, dim - d));
 }
 
+// Returns a key or a value as the cache holds it, padded. `rounded_to_8_bits` in reference.py is the same for int8_t.
 template <class T>
-INLINE void store_vector(const float* vector, int dim, BFloat* scale, T* to, int stride) {
-  float factor = 1;
-  if constexpr (KVCache<T>::kIsScaled) factor = choose_scale(vector, dim, scale);
-  for (int d = 0; d < dim; d++) narrow(vector[d] * factor, to + d * stride);
+const T* encode_head(const float* head, const KVCache<T>& cache, bool is_key, BFloat* scale) {
+  thread_local Scratch scratch;
+  const int dim = cache.padded_dim();
+  float* padded = scratch.of<float>(2 * dim);
+  pad_head(head, cache.head_dim, dim, padded);
+  if constexpr (!KVCache<T>::kIsScaled) {
+    return padded;
+  } else {
+    const float least = is_key && sizeof(T) == 2 ? word_scale(padded, dim)
+                                                 : largest_magnitude(padded, dim) / KVCache<T>::kMostValue + kLeastScale;
+    narrow(std::isfinite(least) ? bit_cast<float>(bit_cast<uint32_t>(least) + 0xffff) : NAN, scale);  // upwards
+    T* levels = reinterpret_cast<T*>(padded + dim);
+    round_to(levels, padded, dim, widen(*scale));
+    return levels;
+  }
 }
 
 // Stores one token's keys, and then any values.
 template <class T>
 void write_cache_row(const float* kv, const KVCache<T>& cache, const Batch& batch, int token) {
-  int dim = cache.head_dim, position = batch.positions[token];
-  int block = batch.blocks_of(token)[position / kBlockSize], slot = position % kBlockSize;
+  constexpr int kPerLane = KVCache<T>::kPerLane;
+  const int dim = cache.padded_dim(), position = batch.positions[token];
+  const int block = batch.blocks_of(token)[position / kBlockSize], slot = position % kBlockSize;
   for (int head = 0; head < cache.kv_heads; head++) {
     T* keys = cache.keys(block, head);
-    store_vector(kv + head * dim, dim, cache.key_scales(keys) + slot, keys + slot, kBlockSize);
+    const T* key = encode_head(kv + head * cache.head_dim, cache, true, cache.key_scales(keys) + slot);
+    for (int d = 0; d < dim; d += kPerLane) std::memcpy(keys + d * kBlockSize + slot * kPerLane, key + d, kPerLane * sizeof(T));
     if (cache.latent_dim) continue;
-    T* values = cache.values(block, head) + slot * cache.padded_dim();
-    store_vector(kv + (cache.kv_heads + head) * dim, dim, cache.value_scales(keys) + slot, values, 1);
+    const T* value = encode_head(kv + (cache.kv_heads + head) * cache.head_dim, cache, false, cache.value_scales(keys) + slot);
+    T* values = cache.values(block, head) + slot / kPerLane * kPerLane * dim + slot % kPerLane;
+    for (int d = 0; d < dim; d++) values[d * kPerLane] = value[d];
   }
 }
 

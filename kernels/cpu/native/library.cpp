@@ -8,14 +8,11 @@
 #include "experts.h"
 #include "interface.h"
 #include "matmul.h"
+#include "processor.h"
 #include "rows.h"
 #include "sampling.h"
 #include "states.h"
 #include "threads.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -25,6 +22,7 @@ struct Context {
   Context(int threads, Extension extension) : extension(extension), pool(threads) {}
   const Extension extension;
   ThreadPool pool;
+  Scratch scratch;
   Multiplier multiplier{pool};
   GroupedMlpRunner grouped_mlp{pool, multiplier};
 };
@@ -39,7 +37,8 @@ std::vector<Matrix> matrices_of(const MatrixArgs* group, int size) { return std:
 
 template <class Body>
 void with_type(const CacheArgs& c, Body body) {
-  if (c.dtype == kFloat16) body(KVCache<Half>{(Half*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
+  if (c.dtype == kInt16) body(KVCache<int16_t>{(int16_t*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
+  else if (c.dtype == kInt8) body(KVCache<int8_t>{(int8_t*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
   else body(KVCache<float>{(float*)c.data, c.kv_heads, c.head_dim, c.latent_dim});
 }
 
@@ -52,28 +51,15 @@ void append_rowwise(Program* program, int extent, int width, Body body) {
 
 }  // namespace
 
-// The best of INSTRUCTION_SETS in library.py that runs here. Ask the portable build: the others may not even load.
-EXPORT int continuo_processor_level() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw")) return 1;
-  if (!__builtin_cpu_supports("avx512vnni")) return 2;
-  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
-#elif defined(__aarch64__) && defined(__linux__)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  return 1;
-#else
-  return 0;
-#endif
-}
+// Ask the portable build: the others may not even load.
+EXPORT int continuo_processor_level() { return processor_level(); }
 
 EXPORT int continuo_panel_width() { return kPanel; }
 
 EXPORT int continuo_find_format(const Context* context, const FormatName* name) { return find_format(*name, context->extension); }
 
 EXPORT int64_t continuo_packed_bytes(int format, int outputs, int inputs) {
-  const Piece piece({nullptr, nullptr, outputs, inputs, format});
+  const Piece piece({nullptr, nullptr, outputs, inputs, format, 0});
   return piece.num_panels * piece.panel_bytes;
 }
 
@@ -86,6 +72,7 @@ EXPORT Context* continuo_new_context(int threads, int extension) {
   }
 }
 
+EXPORT void continuo_pin_thread(Context* context, int thread, const int32_t* cpus, int count) { context->pool.pin(thread, cpus, count); }
 EXPORT void continuo_free_context(Context* context) { delete context; }
 EXPORT Program* continuo_new_program() { return new Program; }
 EXPORT void continuo_free_program(Program* program) { delete program; }
@@ -226,7 +213,7 @@ EXPORT void continuo_rope_and_cache(Program* program, const RopeAndCacheArgs* ar
 EXPORT void continuo_attention(Program* program, const AttentionArgs* args) {
   with_type(args->cache, [=, a = *args](auto cache) {
     program->push_back([=](Context& context, const Sizes& sizes) {
-      attention(context.pool, a.queries, a.query_stride, a.heads, cache, a.kind, a.batch, sizes.sequences, a.out);
+      AttentionRunner(a.queries, a.query_stride, a.heads, cache, a.kind, a.batch, sizes.sequences, a.out).run(context.pool, context.scratch);
     });
   });
 }

@@ -47,6 +47,7 @@ class Product {
   void place_inputs(char* inputs) { inputs_ = inputs; }
 
   // Every tile is prepared, and then every chunk is multiplied.
+  int node() const { return piece_.node; }
   int tiles() const { return tiles_; }
   int chunks() const { return row_blocks_ * groups_; }
 
@@ -148,6 +149,11 @@ class Multiplier {
     for (const Product& product : products_) bytes += product.input_bytes();
     char* inputs = inputs_.of<char>(bytes);
     for (Product& product : products_) product.place_inputs(std::exchange(inputs, inputs + product.input_bytes()));
+    // Threads own consecutive runs of a job, and those of one node are neighbours. So each meets its own node's weights.
+    in_order_.clear();
+    for (int node = 0; in_order_.size() < products_.size(); node++)
+      for (const Product& product : products_)
+        if (product.node() == node) in_order_.push_back(&product);
     for_each(&Product::tiles, &Product::prepare);
     for_each(&Product::chunks, &Product::multiply_chunk);
     products_.clear();
@@ -156,15 +162,16 @@ class Multiplier {
  private:
   void for_each(int (Product::*count)() const, void (Product::*work)(int) const) {
     starts_.assign(1, 0);
-    for (const Product& product : products_) starts_.push_back(starts_.back() + (product.*count)());
+    for (const Product* product : in_order_) starts_.push_back(starts_.back() + (product->*count)());
     pool_.for_each(starts_.back(), [&](int index) {
       const auto start = std::upper_bound(starts_.begin(), starts_.end(), index) - 1;
-      (products_[start - starts_.begin()].*work)(index - *start);
+      (in_order_[start - starts_.begin()]->*work)(index - *start);
     });
   }
 
   ThreadPool& pool_;
   std::vector<Product> products_;
+  std::vector<const Product*> in_order_;
   std::vector<int> starts_;
   Scratch inputs_;
 };

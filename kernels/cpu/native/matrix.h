@@ -1,4 +1,5 @@
-// A packed matrix. It is made of pieces, since the parts of a fused layer may have different formats.
+// A packed matrix. It is made of pieces, since the parts of a fused layer may differ in format, and each NUMA node holds
+// its own threads' share.
 #pragma once
 
 #include <vector>
@@ -12,6 +13,7 @@ struct PieceArgs {
   void* panels;
   const float* bias;  // padded to whole panels; zeros where the model has none
   int32_t outputs, inputs, format;
+  int32_t node;  // the NUMA node that it lies on, counted in the order of the threads
 };
 
 struct MatrixArgs {

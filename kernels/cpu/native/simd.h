@@ -17,6 +17,14 @@
 #include <arm_neon.h>
 #endif
 
+// Older compilers come with assemblers that know neither bfloat16 dot products nor AMX.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define CONTINUO_KNOWS_EXTENSIONS
+#if defined(CONTINUO_VNNI)
+#define CONTINUO_EXTENSIONS
+#endif
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 // gcc keeps an array of accumulators on the stack unless every loop over it is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
@@ -183,14 +191,28 @@ INLINE Vec larger_magnitude(Vec a, Vec b) {
   return (Vec)(x > y ? x : y);
 }
 INLINE float largest_magnitude(Vec v) { return reduce(v, [](Vec a, Vec b) { return larger_magnitude(a, b); }); }
+INLINE float largest_magnitude(const float* values, int count) {  // of whole vectors
+  Vec largest{};
+  for (int i = 0; i < count; i += kLanes) largest = larger_magnitude(load(values + i), largest);
+  return largest_magnitude(largest);
+}
 
 // e^x for x <= 88; exactly 1 at 0. It is 0 below -64, which keeps slow subnormals out of later sums.
+// A rough one is within 3e-6, which is finer than the words that attention rounds it to.
+template <bool IsRough = false>
 INLINE Vec exp(Vec x) {
-  Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
-  Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
-  Vec series = splat(1.0f / 5040);
-  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, r, splat(term));
+  constexpr float kLog2E = 1.44269504f;
+  Vec shifted = fma(x, splat(kLog2E), splat(kRounder)), n = shifted - kRounder, series;
+  if constexpr (IsRough) {
+    Vec r = fma(x, splat(kLog2E), -n);
+    series = splat(0.00958286f);
+    UNROLL for (float term : {0.05590647f, 0.24024099f, 0.69312419f, 1.0f}) series = fma(series, r, splat(term));  // a minimax fit of 2^r
+  } else {
+    Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
+    series = splat(1.0f / 5040);
+    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+      series = fma(series, r, splat(term));
+  }
   Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
   return x < -64.0f ? Vec{} : series * power_of_two;
 }

@@ -72,6 +72,16 @@ class ThreadPool {
 
   int size() const { return int(runs_.size()); }
 
+  // Keeps a helper to these CPUs. If that fails, it merely runs elsewhere.
+  void pin(int thread, const int32_t* cpus, int count) {
+#if defined(__linux__)
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (int i = 0; i < count; i++) CPU_SET(cpus[i], &set);
+    pthread_setaffinity_np(helpers_[thread - 1].native_handle(), sizeof set, &set);
+#endif
+  }
+
   // The chunks that the caller's thread has run, so that another thread can tell a long op from a hang.
   int64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 

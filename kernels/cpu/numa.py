@@ -1,0 +1,47 @@
+"""Spreads the kernels' threads over a machine's NUMA nodes, and puts memory on a chosen one."""
+
+import itertools
+import mmap
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+_NODES = Path("/sys/devices/system/node")
+
+
+class Node(NamedTuple):
+    cpus: frozenset[int]  # those that this process may use; empty where nothing needs placing
+    threads: range  # which of the pool's threads run there
+
+
+def find_nodes(threads: int) -> list[Node]:
+    """Gives each node a run of the threads, in proportion to its usable CPUs."""
+    allowed = os.sched_getaffinity(0) if _NODES.is_dir() else set()
+    listed = (frozenset(allowed & _read_cpus(folder)) for folder in _NODES.glob("node[0-9]*"))
+    by_node = sorted(filter(None, listed), key=min)
+    total = sum(map(len, by_node))
+    ends = [-(-threads * count // total) for count in itertools.accumulate(map(len, by_node))]
+    nodes = [Node(cpus, range(start, end)) for cpus, start, end in zip(by_node, [0, *ends], ends, strict=False)]
+    used = [node for node in nodes if node.threads]
+    return used if len(used) > 1 else [Node(frozenset(), range(threads))]
+
+
+def touch_from(node: Node, memory: Tensor) -> None:
+    """Puts zeroed, untouched bytes on the node. Linux places a page where it is first written.
+
+    `mbind` would do the same, but containers forbid it by default.
+    """
+    if not node.cpus:
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, node.cpus)
+    try:
+        memory.numpy()[:: mmap.PAGESIZE] = 0  # not with torch, whose threads may run anywhere
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def _read_cpus(node: Path) -> set[int]:
+    return {int(entry.name.removeprefix("cpu")) for entry in node.glob("cpu[0-9]*")}
