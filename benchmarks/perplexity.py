@@ -1,4 +1,6 @@
-"""Measures perplexity with 16-bit, int8 and int4 weights: python benchmarks/perplexity.py TEXT_FILE
+"""Measures perplexity as stored, with int8 and int4 weights, and with the 8-bit cache:
+
+    python benchmarks/perplexity.py TEXT_FILE
 
 The method is llama-perplexity's, so the two can be compared on one file: the text is cut into windows of 512
 tokens, and the second half of each is scored.
@@ -13,6 +15,12 @@ from continuo import Engine
 from continuo.configs.files import read_text
 
 WINDOW = 512
+VARIANTS = {
+    "stored": {},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
+}
 
 
 def perplexity(text, windows, **settings):
@@ -33,13 +41,14 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--windows", type=int, default=24)
     parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     args = parser.parse_args()
     text = read_text(args.text_file)
     base = None
-    for quantization in (None, "int8", "int4"):
-        value = perplexity(text, args.windows, model=args.model, kernels=args.kernels, quantization=quantization)
+    for name in args.variants:
+        value = perplexity(text, args.windows, model=args.model, kernels=args.kernels, **VARIANTS[name])
         base = base or value
-        print(f"{quantization or '16-bit':7}{value:8.3f}{value / base - 1:+9.2%}", flush=True)
+        print(f"{name:11}{value:8.3f}{value / base - 1:+9.2%}", flush=True)
 
 
 if __name__ == "__main__":
