@@ -3,39 +3,69 @@
 import logging.handlers
 import random
 import re
+from functools import partial
 
 import torch
 
-from continuo.kernels.quantize import quantize
+from continuo.kernels.layouts import LAYOUTS
+from continuo.kernels.quantize import as_floats
 from support import model_configs
-from support.triton_checks import CHECKS, assert_near, mixture, new_ops, ragged_decoding
+from support.triton_checks import CHECKS, assert_near, attention, mixture, new_ops, ragged_decoding, random_weight
+
+ATTENTION_IN_8_BITS = [name for name in CHECKS if name.endswith("_in_8_bits")]
 
 
 def kernels(run):
     if not run.is_toy:
         run.report("the machine", f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     # The suite runs every one of them in the interpreter already.
-    for name in ["norm", "padding_writes_nowhere"] if run.is_toy else CHECKS:
+    others = [name for name in CHECKS if name not in (*LAYOUTS, *ATTENTION_IN_8_BITS)]
+    for name in ["norm", "padding_writes_nowhere"] if run.is_toy else others:
         for dtype in run.dtypes:
             run.check(f"{name}, {dtype}", CHECKS[name], run.device, dtype)
     if not run.is_toy:
         lengths = [8000, *random.Random(0).choices(range(1, 2000), k=99)]
         run.check("decoding 100 long sequences", ragged_decoding, run.device, torch.bfloat16, lengths, 8, 128, [132])
-        for bits in (None, 8, 4):
-            run.check(f"large products, {bits or 16} bits", large_products, run.device, torch.bfloat16, bits)
+        run.check("large products, 16 bits", large_products, run.device, torch.bfloat16, None)
         for bits in (None, 8):  # another device may fit 4-bit levels another way than the reference's
             run.check(
                 f"32 experts, {bits or 16} bits", mixture, run.device, torch.bfloat16, bits, 2100, 32, 8, 512, 256, 132
             )
 
 
-def large_products(device, dtype, bits):
+def layouts(run):
+    """Checks every layout of weights. It is a part of its own, since each one is compiled apart."""
+    for name in ["q4_k"] if run.is_toy else LAYOUTS:
+        run.check(name, CHECKS[name], run.device, run.dtypes[0])
+    if not run.is_toy:
+        for name in ("int8", "int5", "int4", "fp8", "mxfp4", "q6_k"):
+            run.check(f"{name}, float16", CHECKS[name], run.device, torch.float16)
+            run.check(f"large products, {name}", large_products, run.device, torch.bfloat16, name)
+
+
+def cache(run):
+    """Checks the 8-bit KV cache."""
+    from support.checkpoints import make_checkpoint
+
+    for name in ["attention_64_in_8_bits"] if run.is_toy else ATTENTION_IN_8_BITS:
+        for dtype in run.dtypes:
+            run.check(f"{name}, {dtype}", CHECKS[name], run.device, dtype)
+    if not run.is_toy:
+        real_heads = partial(attention, heads=32, kv_heads=8, head_dim=128, cache_dtype=torch.int8)
+        run.check("Llama-3.1-8B's heads", real_heads, run.device, torch.bfloat16)
+        folder = make_checkpoint(run.scratch / "llama", "llama", torch.bfloat16, head_dim=64, initializer_range=0.05)
+        run.check("a model, --deterministic", partial(same_bits_in_any_batch, kv_cache_dtype="int8"), run, folder)
+
+
+def large_products(device, dtype, layout):
     """Checks matrix products at sizes that reach every tile. With --deterministic, the tiles must agree to the bit."""
     usual, exact = (new_ops(device, dtype, deterministic, processors=132) for deterministic in (False, True))
     for outputs, inputs in ((1024, 3072), (6144, 1024), (28672, 4096)):
-        weight, x = (torch.randn(rows, inputs, dtype=dtype, device=device) for rows in (outputs, 2100))
-        matrix = usual.pack_matrix([weight], bits=bits)
-        restored = quantize(weight, bits).restored(inputs) if bits else weight.float()
+        weight = random_weight(layout, outputs // 8, inputs, dtype, device)  # repeated, since it is slow to make
+        x = torch.randn(2100, inputs, dtype=dtype, device=device)
+        parts = [weight[torch.randperm(outputs // 8)] for _ in range(8)]
+        matrix = usual.pack_matrix(parts)
+        restored = torch.cat([as_floats(part).to(device).float() for part in parts])
         expected = (x.float() @ restored.T).cpu()
         whole = exact.linear(x, matrix)
         assert_near(whole, expected, dtype)
@@ -98,13 +128,12 @@ def match_transformers(run, folder, dtype, settings):
     return outcome
 
 
-def same_bits_in_any_batch(run, folder):
+def same_bits_in_any_batch(run, folder, **settings):
     from support.engines import answers
 
-    alone = generate(run, folder, deterministic=True, max_num_seqs=1, enforce_eager=True)
-    assert answers(generate(run, folder, deterministic=True, max_num_batched_tokens=57)) == answers(alone), (
-        "they differ"
-    )
+    alone = generate(run, folder, deterministic=True, max_num_seqs=1, enforce_eager=True, **settings)
+    together = generate(run, folder, deterministic=True, max_num_batched_tokens=57, **settings)
+    assert answers(together) == answers(alone), "they differ"
 
 
 def same_bits_at_full_size(run):

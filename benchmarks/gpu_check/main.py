@@ -21,8 +21,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TOTAL_SECONDS = 470
+CHECKING = ("kernels", "layouts", "cache", "models", "families", "features")
 # The parts that run together, and their share of the time. What they leave over goes to those after them.
-STAGES = {("kernels", "models", "families", "features"): 8, ("throughput",): 5, ("latency",): 4, ("transformers",): 2}
+STAGES = {CHECKING: 8, ("throughput",): 5, ("latency",): 4, ("transformers",): 2}
 PARTS = [part for stage in STAGES for part in stage]
 
 

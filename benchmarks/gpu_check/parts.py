@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-MODULES = {"kernels": "correctness", "models": "correctness", "families": "variety", "features": "variety"}
+MODULES = dict.fromkeys(["kernels", "layouts", "cache", "models"], "correctness")
+MODULES |= dict.fromkeys(["families", "features"], "variety")
 
 
 class Run:

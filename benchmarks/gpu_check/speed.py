@@ -8,7 +8,11 @@ import time
 import torch
 
 from continuo import Engine
+from continuo.kernels.cuda.graphs import cuda_capture
+from continuo.kernels.cuda.ops import TritonOps
+from continuo.kernels.layouts import LAYOUTS
 from support import model_configs
+from support.batches import random_levels
 
 TOY = model_configs.sized("qwen3", 256, 32, 32, 1, 2, 1, 16, tie_word_embeddings=True)
 TEMPERATURE = 0.6
@@ -39,8 +43,8 @@ def tokens_per_second(engine, jobs):
 
 
 def throughput(run):
-    def measure(deterministic, config=TOY if run.is_toy else model_configs.QWEN3_0_6B):
-        with dummy_engine(run, config, deterministic=deterministic) as engine:
+    def measure(deterministic, config=TOY if run.is_toy else model_configs.QWEN3_0_6B, **settings):
+        with dummy_engine(run, config, deterministic=deterministic, **settings) as engine:
             tokens_per_second(
                 engine, [(prompt, 2) for prompt, _ in batch_jobs(run, seed=1)]
             )  # other prompts, to warm up
@@ -55,6 +59,9 @@ def throughput(run):
     if not run.is_toy and torch.cuda.get_device_properties(0).total_memory > 75 << 30:
         rate = measure(False, model_configs.QWEN3_30B_A3B)
         run.report("Qwen3-30B-A3B's shape, the same", f"{rate:,.0f} output tokens/s")
+    if not run.is_toy:
+        rate = measure(False, kv_cache_dtype="int8")
+        run.report("Qwen3-0.6B's shape, --kv-cache-dtype int8", f"{rate:,.0f} output tokens/s")
 
 
 def transformers(run):
@@ -93,6 +100,29 @@ def copy_bandwidth(run):
     return statistics.median(rates)
 
 
+def product_seconds(run, layout):
+    """Times one row's product with a matrix that is too large for the L2 cache. Returns its bytes too."""
+    outputs, inputs, copies, repeats = (16, 256, 1, 1) if run.is_toy else (1024, 4096, 64, 50)
+    processors = 1 if run.is_toy else torch.cuda.get_device_properties(0).multi_processor_count
+    ops = TritonOps(torch.device(run.device), run.dtypes[0], processors)
+    matrix = ops.pack_matrix([random_levels(layout, outputs, inputs)] * copies)
+    x = torch.randn(1, inputs, dtype=ops.dtype, device=run.device)
+
+    def multiply():
+        for _ in range(repeats):
+            ops.linear(x, matrix)
+
+    replay = multiply if run.is_toy else cuda_capture()(multiply)
+    times = []
+    for _ in range(5):
+        x[0, 0].item()  # waits for the device
+        began = time.perf_counter()
+        replay()
+        x[0, 0].item()
+        times.append((time.perf_counter() - began) / repeats)
+    return statistics.median(times), copies * outputs * inputs * LAYOUTS[layout].bits_per_weight / 8
+
+
 def latency(run):
     config = TOY if run.is_toy else model_configs.LLAMA_3_1_8B
     model_config = model_configs.described(config)
@@ -113,3 +143,7 @@ def latency(run):
     run.report_speed("toy" if run.is_toy else "Llama-3.1-8B's shape, one request", result, share >= 0.75)
     for quantization in ["int4"] if run.is_toy else ["int8", "int4"]:
         run.report(f"the same, --quantization {quantization}", f"{measure(quantization):.0f} tokens/s")
+    for layout in ["mxfp4"] if run.is_toy else ["int8", "int4", "fp8", "mxfp4", "q4_k"]:
+        seconds, size = product_seconds(run, layout)
+        share = size / seconds / bandwidth
+        run.report(f"one row's product, {layout}", f"{1e6 * seconds:.0f} us, {share:.0%} of the copy bandwidth")

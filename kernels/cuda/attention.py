@@ -1,12 +1,14 @@
 """Paged attention for batches that mix prompt chunks and single tokens.
 
-The cache is [block, keys or values, head, slot, dim]. For one key head, a sequence's query i is that
+kv_cache.py has the cache's layouts. For one key head, a sequence's query i is that
 of token i // GROUP and of head i % GROUP in the group, so a tile reads each key once for all of them.
 Key tiles sit at absolute positions and a masked key adds exactly zero, so with one tile shape
 a query's result does not depend on the batch.
 
 A latent cache has one head, and no values. Its queries are cut into groups that fit a tile, as if each had a key head.
 A key's first DIM dimensions are also its value, and TAIL more follow them.
+
+An 8-bit cache's levels are multiplied as they are. Its scales go on the scores and on the values' weights.
 """
 
 import math
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from continuo.configs.layers import Attention
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cuda.kv_cache import elements_of, load_scales, rounded_addresses, widened
 from continuo.kernels.cuda.launch import Tile, starts_early, wait_for_inputs
 from continuo.kernels.cuda.rows import capped
 from continuo.kernels.ops import AttentionExtras, Batch, KVCache
@@ -45,6 +48,11 @@ def _load_queries(
         tail_dims = tl.arange(0, BLOCK_T)[None, :]
         tails = tl.load(starts + DIM + tail_dims, mask=is_real & (tail_dims < TAIL), other=0.0)
     return q, tails
+
+
+@triton.jit
+def _is_stored(keys: tl.tensor, first_needed: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return (keys < end) & (keys >= first_needed) if WINDOW else keys < end
 
 
 @triton.jit
@@ -77,6 +85,7 @@ def _over_keys(
 
     The keys before `first_needed` are not read: no query sees them, and their blocks may have been given away.
     """
+    is_rounded: tl.constexpr = cache.dtype.element_ty == tl.int8
     dims = tl.arange(0, q.shape[1])
     maxima = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a row with no key yet makes no NaN
     totals = tl.zeros((q.shape[0],), tl.float32)
@@ -91,23 +100,31 @@ def _over_keys(
         keys = start + tl.arange(0, BLOCK_N)
         blocks = coming.to(tl.int64)
         coming = tl.load(block_table + (keys + BLOCK_N) // PAGE, mask=keys + BLOCK_N < end, other=0)
-        stored_heads = blocks if TAIL else blocks * 2 * KV_HEADS + kv_head
-        slots = (cache + (stored_heads * PAGE + keys % PAGE) * (DIM + TAIL))[:, None]
-        is_stored = (keys < end)[:, None]
-        if WINDOW:
-            is_stored &= (keys >= first_needed)[:, None]
-        k = tl.load(slots + dims[None, :], mask=is_stored & (dims < DIM)[None, :], other=0.0)
+        if not is_rounded:
+            stored_heads = blocks if TAIL else blocks * 2 * KV_HEADS + kv_head
+            slots = cache + (stored_heads * PAGE + keys % PAGE) * (DIM + TAIL)
+        elif TAIL:
+            slots, scales = rounded_addresses(cache, blocks, 0, keys % PAGE, 1, 0, DIM + TAIL, PAGE)
+        else:
+            slots, scales = rounded_addresses(cache, blocks, kv_head, keys % PAGE, KV_HEADS, KV_HEADS, DIM, PAGE)
+        slots = slots[:, None]
+        is_stored = _is_stored(keys, first_needed, end, WINDOW)[:, None]
+        k = widened(tl.load(slots + dims[None, :], mask=is_stored & (dims < DIM)[None, :], other=0.0), q.dtype)
         if TAIL:
             v = k
             tail_dims = tl.arange(0, q_tails.shape[1])[None, :]
-            k_tails = tl.load(slots + DIM + tail_dims, mask=is_stored & (tail_dims < TAIL), other=0.0)
+            k_tails = widened(tl.load(slots + DIM + tail_dims, mask=is_stored & (tail_dims < TAIL), other=0.0), q.dtype)
             scores = tl.dot(q_tails, tl.trans(k_tails), input_precision="ieee")
-            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee") * scale_log2
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
         else:
-            v = tl.load(
-                slots + KV_HEADS * PAGE * DIM + dims[None, :], mask=is_stored & (dims < DIM)[None, :], other=0.0
-            )
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+            values = slots + KV_HEADS * PAGE * DIM + dims[None, :]
+            v = widened(tl.load(values, mask=is_stored & (dims < DIM)[None, :], other=0.0), q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if is_rounded:
+            key_scales, value_scales = load_scales(scales, _is_stored(keys, first_needed, end, WINDOW), q.dtype)
+            scores *= key_scales[None, :] * scale_log2
+        else:
+            scores *= scale_log2
         if CAP_LOG2 > 0:
             scores = capped(scores, CAP_LOG2)
         if bias is not None:
@@ -121,6 +138,8 @@ def _over_keys(
         shrink = tl.exp2(maxima - raised)
         weights = tl.exp2(scores - raised[:, None])
         totals = totals * shrink + tl.sum(weights, axis=1)
+        if is_rounded:
+            weights *= (key_scales if TAIL else value_scales)[None, :]
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
         maxima = raised
     totals = tl.maximum(totals, 1e-30)
@@ -414,7 +433,7 @@ def attention(
     block_d = max(16, triton.next_power_of_2(dim))
     out = queries.new_empty(tokens, heads * dim)
     row_bytes = block_d * queries.element_size()
-    tensors = (queries, extras.sinks, cache.data, batch.token_rows, batch.positions, batch.block_tables, out)
+    tensors = (queries, extras.sinks, elements_of(cache), batch.token_rows, batch.positions, batch.block_tables, out)
     operands = (*tensors, batch.block_tables.stride(0), sequences, kind.scale * math.log2(math.e))
     options = {"KV_HEADS": kv_heads, "GROUP": group, "STRIDE": queries.shape[1], "DIM": dim, "TAIL": tail}
     options |= {"PAGE": BLOCK_SIZE, "BLOCK_D": block_d, "BLOCK_T": max(16, triton.next_power_of_2(tail))}

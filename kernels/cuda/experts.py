@@ -22,6 +22,10 @@ class Groups(NamedTuple):
         """Returns the most row tiles that the pairs can need, however they fall among the experts."""
         return min(self.num_pairs, self.num_pairs // rows + len(self.counts))
 
+    def only(self, experts: Tensor) -> "Groups":
+        """Returns the groups of these experts. Their pairs keep their numbers."""
+        return Groups(self.pairs.index_select(0, experts), self.counts.index_select(0, experts), self.num_pairs)
+
 
 def group_arguments(groups: Groups | None, num_rows: int) -> dict[str, object]:
     """Returns the kernel arguments of a product whose input has a row for each pair, or for each token."""

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 class Tile(NamedTuple):
@@ -30,11 +30,11 @@ class Tile(NamedTuple):
 
 @functools.cache
 def starts_early() -> bool:
-    return bool(_COMPILED and cuda_capability_geq(9, 0))
+    return bool(COMPILED and cuda_capability_geq(9, 0))
 
 
 @triton.jit
 def wait_for_inputs() -> None:
-    if _COMPILED and cuda_capability_geq(9, 0):
+    if COMPILED and cuda_capability_geq(9, 0):
         gdc_wait()
         gdc_launch_dependents()

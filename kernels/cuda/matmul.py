@@ -18,6 +18,7 @@ def linear(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_stride: int,
     outputs: int,
     inputs: int,
     pairs: tl.tensor,
@@ -47,16 +48,14 @@ def linear(
         sums = tl.dot(a, b, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + expert * outputs + columns, mask=columns < outputs, other=0.0).to(tl.float32)
-    tl.store(out + rows * outputs + columns, sums.to(out.dtype.element_ty), mask=real & (columns < outputs))
+    tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), mask=real & (columns < outputs))
 
 
-def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int, groups: Groups | None = None) -> Tensor:
-    """Multiplies `x` by the matrix. With `groups`, it holds every expert, and the result has a row for each pair."""
+def invariant_linear(x: Tensor, matrix: PlainMatrix, out: Tensor, processors: int, groups: Groups | None) -> None:
+    """Multiplies `x` by the matrix. With `groups`, it holds every expert, and `out` has a row for each pair."""
     experts = len(groups.counts) if groups else 1
-    rows = groups.num_pairs if groups else len(x)
-    outputs = len(matrix.weight) // experts
+    rows, outputs = out.shape
     inputs = matrix.weight.shape[1]
-    out = x.new_empty(rows, outputs)
     for tile in _TILES:
         grid = (
             groups.num_tiles(tile.rows) if groups else triton.cdiv(rows, tile.rows),
@@ -66,5 +65,4 @@ def invariant_linear(x: Tensor, matrix: PlainMatrix, processors: int, groups: Gr
         if tile.rows <= most_rows and grid[0] * grid[1] >= 0.75 * processors:
             break
     options = group_arguments(groups, len(x)) | tile.options
-    linear[grid](x, *matrix, out, outputs, inputs, BLOCK_K=128 // x.element_size(), **options)
-    return out
+    linear[grid](x, *matrix, out, out.stride(0), outputs, inputs, BLOCK_K=128 // x.element_size(), **options)

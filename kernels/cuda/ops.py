@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from continuo.configs.layers import Activation, Attention, Function, Routing
-from continuo.configs.limits import BLOCK_SIZE
-from continuo.kernels.cuda import experts, matmul, quantized, rope, rows, sampling, states
+from continuo.kernels.cuda import experts, kv_cache, matmul, quantized, rope, rows, sampling, states
 from continuo.kernels.cuda.attention import attention
 from continuo.kernels.cuda.graphs import Capture, record_graphs
 from continuo.kernels.cuda.launch import starts_early
-from continuo.kernels.cuda.quantized import QuantizedMatrix
+from continuo.kernels.cuda.matrices import Matrix, pack_pieces
 from continuo.kernels.ops import (
     NO_EXTRAS,
     AllGather,
@@ -33,10 +32,9 @@ from continuo.kernels.ops import (
     T,
     run_at_once,
 )
-from continuo.kernels.quantize import Weight, as_floats, shape_of
+from continuo.kernels.quantize import Weight
 from continuo.kernels.sampling import SamplingTables
 
-Matrix = PlainMatrix | QuantizedMatrix
 _BLOCK = 1024  # values for a program of an elementwise kernel
 
 
@@ -51,49 +49,42 @@ class TritonOps:
         processors: int,
         deterministic: bool = False,
         capture: Capture | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
+        if cache_dtype not in (None, dtype, torch.int8):
+            raise ValueError(f"the KV cache of a model in {dtype} has that type or torch.int8, not {cache_dtype}")
         self.device = device
         self.dtype = dtype
+        self._cache_dtype = cache_dtype or dtype
         self._deterministic = deterministic
         self._processors = processors
         self._capture = capture
         self._ops_run = 0
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, bits: int | None = None) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        if bits:
-            return quantized.pack(parts, bias, bits, self.device)
-        sizes = [shape_of(part)[0] for part in parts]
-        weight = self._empty(sum(sizes), shape_of(parts[0])[1])
-        for piece, part in zip(torch.split(weight, sizes), parts, strict=True):
-            piece.copy_(as_floats(part))
-        return PlainMatrix(weight, bias)
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        return pack_pieces([parts], None if bias is None else bias[None], self.dtype, self.device)
 
-    def pack_group(
-        self, members: Sequence[Sequence[Weight]], bits: int | None = None, biases: Tensor | None = None
-    ) -> MatrixGroup[Matrix]:
-        bias = None if biases is None else biases.flatten()
-        return MatrixGroup((self.pack_matrix([part for parts in members for part in parts], bias, bits),), len(members))
+    def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[Matrix]:
+        return MatrixGroup((pack_pieces(members, biases, self.dtype, self.device),), len(members))
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, torch.float32, copy=True).contiguous()
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
-        data = self._empty(num_blocks, 1 if latent_dim else 2, num_kv_heads, BLOCK_SIZE, head_dim).zero_()
-        return KVCache(data, num_kv_heads, head_dim, latent_dim)
+        return kv_cache.new_cache(num_blocks, num_kv_heads, head_dim, latent_dim, self._cache_dtype, self.device)
 
     def new_state_cache(self, num_slots: int, size: int) -> StateCache:
         return StateCache(torch.zeros(num_slots, size, dtype=torch.float32, device=self.device))
 
     def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Tensor:
-        tokens = batch.sizes[0]
-        width = table.inputs if isinstance(table, QuantizedMatrix) else table.weight.shape[1]
-        out = torch.empty(tokens, width, dtype=torch.float32, device=self.device)
+        out = torch.empty(batch.sizes[0], table.inputs, dtype=torch.float32, device=self.device)
         inputs = (batch.token_ids, batch.token_rows, batch.positions)
-        if isinstance(table, QuantizedMatrix):
-            quantized.embed(table, inputs, out, scale)
-        else:
-            rows.embed[(tokens,)](table.weight, *inputs, out, batch.token_ids.stride(0), scale, **_whole_row(width))
+        for weights, ids, _ in table.pieces:
+            if isinstance(weights, PlainMatrix):
+                sizes = (batch.token_ids.stride(0), ids.start, len(weights.weight))
+                rows.embed[(len(out),)](weights.weight, *inputs, out, *sizes, scale, **_whole_row(table.inputs))
+            else:
+                quantized.embed(weights, ids.start, inputs, out, scale)
         return out
 
     def gather_rows(self, table: Tensor, indices: Tensor, into: Tensor | None = None) -> Tensor:
@@ -227,11 +218,18 @@ class TritonOps:
         self, x: Tensor, matrix: Matrix, activation: Activation | None, groups: experts.Groups | None
     ) -> Tensor:
         x = self.activate(x, activation) if activation else x
-        if isinstance(matrix, QuantizedMatrix):
-            return quantized.linear(x, matrix, self._processors, self._deterministic, groups)
-        if self._deterministic or groups:
-            return matmul.invariant_linear(x, matrix, self._processors, groups)
-        return functional.linear(x, *matrix)
+        first = matrix.pieces[0].weights
+        if len(matrix.pieces) == 1 and isinstance(first, PlainMatrix) and not (self._deterministic or groups):
+            return functional.linear(x, *first)
+        out = x.new_empty(groups.num_pairs if groups else len(x), matrix.outputs)
+        for weights, outputs, members in matrix.pieces:
+            own_out = out if len(matrix.pieces) == 1 else out[:, outputs]
+            own_groups = groups.only(members) if groups and members is not None else groups
+            if isinstance(weights, PlainMatrix):
+                matmul.invariant_linear(x, weights, own_out, self._processors, own_groups)
+            else:
+                quantized.linear(x, weights, own_out, self._processors, self._deterministic, own_groups)
+        return out
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cuda.kv_cache import elements_of, round_halves, rounded_addresses
 from continuo.kernels.cuda.launch import starts_early, wait_for_inputs
 from continuo.kernels.ops import Batch, HeadNorm, KVCache, Rotation
 
@@ -72,8 +73,17 @@ def rope_and_cache(
     tl.store(source, low, mask=inside & (kind == 0))
     tl.store(source + DIM // 2, high, mask=inside & (kind == 0))
     if cache is not None:
-        stored_head = block.to(tl.int64) * (KEY_HEADS + VALUE_HEADS) + head - HEADS
-        target = cache + (stored_head * PAGE + position % PAGE) * DIM + column
+        if cache.dtype.element_ty == tl.int8:
+            low, high, scales = round_halves(a, b)
+            target, scales_target = rounded_addresses(
+                cache, block.to(tl.int64), head - HEADS, position % PAGE, KEY_HEADS, VALUE_HEADS, DIM, PAGE
+            )
+            target += column
+            is_stored = (kind > 0) & (head < HEADS + KEY_HEADS + VALUE_HEADS)
+            tl.store(scales_target.to(tl.pointer_type(tl.int16)) + kind - 1, scales, mask=is_stored)
+        else:
+            stored_head = block.to(tl.int64) * (KEY_HEADS + VALUE_HEADS) + head - HEADS
+            target = cache + (stored_head * PAGE + position % PAGE) * DIM + column
         tl.store(target, low, mask=inside & (kind > 0))
         tl.store(target + DIM // 2, high, mask=inside & (kind > 0))
 
@@ -90,7 +100,7 @@ def launch(
     heads_at_once = min(_MAX_HEADS_AT_ONCE, _MAX_PAIRS_AT_ONCE // block_half)
     rope_and_cache[len(x), triton.cdiv(all_heads, heads_at_once)](
         *(x, table, batch.positions if table_rows is None else table_rows, query_scales),
-        *(cache.data if cache else None, norm.weights if norm else None),
+        *(elements_of(cache) if cache else None, norm.weights if norm else None),
         *(batch.token_rows, batch.positions, batch.block_tables, batch.block_tables.stride(0)),
         eps=norm.eps if norm else 0.0,
         PAIRS=0 if table is None else table.shape[1] // 2,

@@ -25,15 +25,19 @@ def embed(
     positions: tl.tensor,
     out: tl.tensor,
     token_ids_stride: int,
+    first_id: int,
+    num_ids: int,
     scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Fills the rows of the tokens that the table has."""
     token = tl.program_id(0).to(tl.int64)
-    token_id = token_id_of(token, token_ids, token_rows, positions, token_ids_stride)
+    row = token_id_of(token, token_ids, token_rows, positions, token_ids_stride).to(tl.int64) - first_id
     columns = tl.arange(0, BLOCK)
-    values = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
-    tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, mask=columns < WIDTH)
+    inside = columns < tl.where((row >= 0) & (row < num_ids), WIDTH, 0)
+    values = tl.load(table + row * WIDTH + columns, mask=inside)
+    tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, mask=inside)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,10 +10,14 @@ import triton
 
 from continuo.configs.layers import Activation, Attention, Routing
 from continuo.configs.limits import BLOCK_SIZE
+from continuo.kernels.cuda import packing
 from continuo.kernels.cuda.ops import TritonOps
+from continuo.kernels.layouts import LAYOUTS
 from continuo.kernels.ops import Convolution, KVCache, Norm, Recurrence
-from continuo.kernels.reference import ReferenceOps
+from continuo.kernels.quantize import Unrounded, as_floats
+from continuo.kernels.reference import ReferenceOps, rounded_to_8_bits
 from continuo.kernels.sampling import NO_TOKEN
+from support import layer_checks
 from support.batches import (
     ACTIVATIONS,
     PLAIN,
@@ -22,6 +27,7 @@ from support.batches import (
     make_batch,
     moved,
     on_device,
+    pack_members,
     random_levels,
     random_mixture,
     random_rope,
@@ -31,6 +37,7 @@ from support.batches import (
 from support.layer_checks import ATTENTION_CHECKS, LAYER_CHECKS
 
 REFERENCE = ReferenceOps(torch.float32)
+ROUNDED_HERE = ("int8", "int6", "int5", "int4")
 
 if triton.knobs.runtime.interpret:
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -43,9 +50,9 @@ if triton.knobs.runtime.interpret:
     InterpreterBuilder.create_dot = dot_in_one_order
 
 
-def new_ops(device, dtype, deterministic=False, processors=8):
+def new_ops(device, dtype, deterministic=False, processors=8, cache_dtype=None):
     torch.manual_seed(0)
-    return TritonOps(torch.device(device), dtype, processors, deterministic)
+    return TritonOps(torch.device(device), dtype, processors, deterministic, cache_dtype=cache_dtype)
 
 
 def assert_near(actual, expected, dtype, roundings=1):
@@ -111,11 +118,17 @@ def layer_check(device, dtype, check):
     check(new_ops(device, dtype, processors=2), partial(assert_near, dtype=dtype, roundings=4))
 
 
+def with_an_8_bit_cache(device, dtype, check):
+    ops = new_ops(device, dtype, processors=2, cache_dtype=torch.int8)
+    with mock.patch.object(layer_checks, "REFERENCE", ReferenceOps(torch.int8)):
+        check(ops, partial(assert_near, dtype=dtype, roundings=4))
+
+
 def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, inner=24, processors=1):
     """Checks `grouped_mlp` where one expert has more than a tile of rows, and that a row has the same bits alone."""
     ops = new_ops(device, dtype, deterministic=True, processors=processors)
     x, choices, members = random_mixture(tokens, experts, count, width, inner, dtype)
-    groups, plain = (tuple(backend.pack_group(group, bits) for group in members) for backend in (ops, REFERENCE))
+    groups, plain = (tuple(pack_members(each, group, bits) for group in members) for each in (ops, REFERENCE))
     whole = ops.grouped_mlp(x.to(device), choices.to(device), groups, Activation())
     assert_near(whole, REFERENCE.grouped_mlp(x.float(), choices, plain, Activation()), dtype, roundings=3)
     few = (x[5:7].to(device, copy=True), choices[5:7].to(device, copy=True), groups, Activation())
@@ -124,13 +137,84 @@ def mixture(device, dtype, bits=None, tokens=70, experts=3, count=2, width=40, i
     assert_near(added, (whole[:2].float() + whole[5:7].float()).cpu(), dtype, roundings=3)
 
 
-def given_levels(device, dtype):
+def random_weight(name, outputs, inputs, dtype, device):
+    """Returns a matrix in a layout, or for None in floats. Another device might round it another way."""
+    if name and name not in ROUNDED_HERE:
+        return random_levels(name, outputs, inputs)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    return Unrounded(weight.to(device), LAYOUTS[name].bits) if name else weight
+
+
+def floats_of(parts):
+    return torch.cat([as_floats(part).float().cpu() for part in parts])
+
+
+def looked_up(ops, matrix, ids, scale=1.0):
+    batch = make_batch([(0, 0, len(ids))], shuffled_tables(1, 1), ints(ids)[None])
+    return ops.embed(matrix, moved(batch, ops.device), scale).cpu()
+
+
+def layout(device, dtype, name, inputs=256 + 50):
+    """Checks a look-up and a product, where the last span is short and neighbouring parts share its words."""
+    ops = new_ops(device, dtype, deterministic=True)
+    inputs += -inputs % (LAYOUTS[name].block or 1)
+    parts = [random_weight(name, size, inputs, dtype, device) for size in (7, 38)]
+    bias = torch.randn(45).to(dtype)
+    with mock.patch.object(packing, "_WEIGHTS_AT_ONCE", 30 * inputs):
+        matrix = ops.pack_matrix(parts, bias)
+    weight = floats_of([parts[0], parts[1][:30], parts[1][30:]])  # a GPU may round other chunks another way
+    assert torch.equal(looked_up(ops, matrix, [38], 2.0), 2 * weight[38:39])
+    x = torch.randn(3, inputs).to(dtype)
+    assert_near(ops.linear(x.to(device), matrix), x.float() @ weight.T + bias.float(), dtype)
+
+
+def small_floats(device, dtype):
+    """Checks each e4m3 code as a weight, and the extremes of e4m3 and e8m0 scales, NaN among them."""
     ops = new_ops(device, dtype)
-    parts = [random_levels(size, 288) for size in (3, 2)]
-    batch = moved(make_batch([(0, 0, 5)], shuffled_tables(1, 1), torch.arange(5).int()[None]), device)
-    assert_near(
-        ops.embed(ops.pack_matrix(parts, bits=4), batch, 2.0), 2 * REFERENCE.pack_matrix(parts).weight, torch.float32
-    )
+    every_byte = torch.arange(256).byte()
+    fp8, nvfp4, mxfp4 = (random_levels(name, 1, size) for name, size in (("fp8", 512), ("nvfp4", 256), ("mxfp4", 256)))
+    fp8.codes[0, :254] = every_byte[every_byte & 0x7F != 0x7F]
+    fp8.codes[0, 256:384] = 0x7F
+    nvfp4.scales[0] = every_byte[[0, 1, 7, 8, 9, 55, 56, 100, 125, 126, 127, 128, 129, 200, 254, 255]]
+    mxfp4.scales[0] = every_byte[[0, 1, 2, 100, 127, 200, 254, 255]]
+    for part in (fp8, nvfp4, mxfp4):
+        ours = looked_up(ops, ops.pack_matrix([part]), [0])
+        torch.testing.assert_close(ours, part.restored(), rtol=0, atol=0, equal_nan=True)
+
+
+def mixed_layouts(device, dtype):
+    """Checks a matrix whose parts differ, with its sums split and whole, and that a row has the same bits alone."""
+    kinds = [("fp8", 20), ("fp8", 3), (None, 5), ("int8", 9)]
+    parts = [random_weight(name, size, 300, dtype, device) for name, size in kinds]
+    bias = torch.randn(37).to(dtype)
+    x = torch.randn(19, 300).to(dtype)
+    weight = floats_of(parts)
+    for ops, rows in ((new_ops(device, dtype), 3), (new_ops(device, dtype, deterministic=True), 19)):
+        matrix = ops.pack_matrix(parts, bias)
+        whole = ops.linear(x[:rows].to(device), matrix)
+        assert_near(whole, x[:rows].float() @ weight.T + bias.float(), dtype)
+    assert torch.equal(ops.linear(x[17:18].to(device, copy=True), matrix), whole[17:18])
+    assert ops.linear(x[:0].to(device), matrix).shape == (0, 37)
+    assert torch.equal(looked_up(ops, matrix, [23, 28]), weight[[23, 28]])
+
+
+def mixed_members(device, dtype):
+    """Checks experts whose gate and up differ, where an update has replaced one matrix of each group with floats."""
+    ops = new_ops(device, dtype)
+    x, choices, _ = random_mixture(5, 3, 2, 64, 27, dtype)
+    first = [[("mxfp4", 27, 64), (up, 27, 64)] for up in ("fp8", None, "fp8")]
+    second = [[(down, 64, 27)] for down in (None, "int8", "int8")]
+    members = [
+        [[random_weight(*part, dtype, device) for part in parts] for parts in group] for group in (first, second)
+    ]
+    floats = [[[floats_of(parts)] for parts in group] for group in members]
+    biases = [torch.randn(3, outputs).to(dtype) for outputs in (54, 64)]
+    ours = tuple(map(ops.pack_group, members, biases))
+    plain = tuple(map(REFERENCE.pack_group, floats, biases))
+    out = ops.grouped_mlp(x.to(device), choices.to(device), ours, Activation())
+    assert_near(out, REFERENCE.grouped_mlp(x.float(), choices, plain, Activation()), dtype, roundings=3)
+    heads = torch.randn(2, 3 * 27).to(dtype)
+    assert_near(ops.linear_by_head(heads.to(device), ours[1]), REFERENCE.linear_by_head(heads.float(), plain[1]), dtype)
 
 
 def linear(device, dtype):
@@ -154,38 +238,23 @@ def wide_linear(device, dtype):
     assert_near(ops.linear(x.to(device), ops.pack_matrix(weight)), expected, dtype)
 
 
-def quantized(device, dtype, bits):
-    ops = new_ops(device, dtype)
-    x = torch.randn(70, 200).to(dtype)
-    parts = [(torch.randn(size, 200) / 14).to(dtype) for size in (70, 31)]
-    bias = torch.randn(101).to(dtype)
-    matrix = ops.pack_matrix(parts, bias, bits)
-    batch = make_batch([(0, 0, 101)], shuffled_tables(1, 1), torch.arange(101).int()[None])
-    restored = ops.embed(matrix, moved(batch, device)).cpu()
-    weight = torch.cat(parts).float()
-    # Another device may break the fit's ties another way, so the errors are compared and not the weights.
-    errors = [(rounded - weight).norm() for rounded in (restored, REFERENCE.pack_matrix(parts, bits=bits).weight)]
-    assert abs(errors[0] / errors[1] - 1) < 0.01
-    for rows in (1, 70):
-        assert_near(ops.linear(x[:rows].to(device), matrix), x[:rows].float() @ restored.T + bias.float(), dtype)
-    exact = new_ops(device, dtype, deterministic=True)
-    assert torch.equal(exact.linear(x[5:7].to(device, copy=True), matrix), exact.linear(x.to(device), matrix)[5:7])
-
-
 MIXED = [[(0, 0, 70), (1, 0, 17), (2, 0, 1)], [(2, 1, 2), (0, 70, 147), (1, 17, 18)]]
 DECODING = [[(0, 147, 148), (2, 2, 3), (1, 18, 19)], [(0, 148, 149)]]
 SHORT = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 3), (0, 5, 6)]]
 DRAFTS = [[(0, 0, 14), (1, 0, 2)], [(0, 14, 15), (0, 15, 16), (0, 16, 17), (1, 2, 3)]]
 
 
-def attention(device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, kind=PLAIN):
+def attention(
+    device, dtype, heads, kv_heads, head_dim, normed=False, chunks=MIXED + DECODING, kind=PLAIN, cache_dtype=None
+):
     """Checks prompts, chunks that mix with single tokens, and decode batches whose keys are split."""
-    ops = new_ops(device, dtype, processors=kv_heads)
+    ops = new_ops(device, dtype, processors=kv_heads, cache_dtype=cache_dtype)
+    reference = ReferenceOps(cache_dtype or torch.float32)
     qkv = torch.randn(3, 149, (heads + 2 * kv_heads) * head_dim).to(dtype)
     rope = random_rope(149, head_dim)
     arguments = (rope, kv_heads, chunks, torch.rand(2, head_dim) + 0.5 if normed else None, kind)
     # A rounded query or key moves its score by several roundings, and the softmax passes that on.
-    assert_near(attend(ops, qkv, *arguments), attend(REFERENCE, qkv.float(), *arguments), dtype, roundings=4)
+    assert_near(attend(ops, qkv, *arguments), attend(reference, qkv.float(), *arguments), dtype, roundings=4)
 
 
 def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, head_dim=16, processors=(1, 12)):
@@ -206,12 +275,39 @@ def ragged_decoding(device, dtype, lengths=(3, 1100, 64, 1, 65), kv_heads=1, hea
         assert_near(out, torch.stack(expected).flatten(1).cpu(), dtype)
 
 
-def deterministic_attention(device, dtype):
-    ops = new_ops(device, dtype, deterministic=True)
+def deterministic_attention(device, dtype, cache_dtype=None):
+    ops = new_ops(device, dtype, deterministic=True, cache_dtype=cache_dtype)
     qkv = torch.randn(3, 149, 5 * 64).to(dtype)
     rope = random_rope(149, 64)
     whole = attend(ops, qkv, rope, 1, [[(0, 0, 149), (1, 0, 19), (2, 0, 3)]])
     assert torch.equal(attend(ops, qkv, rope, 1, MIXED + DECODING), whole)
+
+
+def rounding_to_8_bits(device, dtype):
+    """Checks the stored levels and scales to the bit, and that padding writes none."""
+    ops = new_ops(device, dtype, cache_dtype=torch.int8)
+    kv = (torch.randn(7, 4, 24) * torch.tensor([1e-3, 1, 30, 1e4])[:, None]).to(dtype)
+    kv[0, 0] = 0
+    kv[1, 1] = torch.arange(24) - 10.5  # ties, since the next line makes the scale 1
+    kv[1, 1, 0] = 127
+    kv[2, 3, 5] = torch.nan
+    cache = ops.new_kv_cache(1, 2, 24)
+    batch = make_batch([(0, 0, 6), (-1, 9, 10)], shuffled_tables(1, 1))
+    ops.write_cache(kv.flatten(1).to(device), cache, moved(batch, device))
+    levels, scales = cache.data[0].cpu().tensor_split([2 * BLOCK_SIZE * 24])
+    levels = levels.view(torch.int8).view(2, 2, BLOCK_SIZE, 24)
+    stored = (levels * scales.view(2, BLOCK_SIZE, 2).permute(2, 0, 1)[..., None].float()).flatten(0, 1).transpose(0, 1)
+    torch.testing.assert_close(stored[:6], rounded_to_8_bits(kv[:6].float()), rtol=0, atol=0, equal_nan=True)
+    assert not stored[6:].any()
+
+
+def small_values_in_8_bits(device, dtype):
+    """Checks that attention's weights do not vanish when they are multiplied by small scales."""
+    ops = new_ops(device, dtype, cache_dtype=torch.int8)
+    qkv = (torch.randn(1, 60, 3, 16) * torch.tensor([2, 1, 2e-3])[:, None]).flatten(2).to(dtype)
+    arguments = (None, 1, [[(0, 0, 60)]])
+    expected = attend(ReferenceOps(torch.int8), qkv.float(), *arguments, head_dim=16)
+    assert_near(attend(ops, qkv, *arguments, head_dim=16), expected, dtype)
 
 
 def padding_writes_nowhere(device, dtype):
@@ -302,7 +398,11 @@ CHECKS = {
             activations,
             tied_logits,
             mixture,
-            given_levels,
+            small_floats,
+            mixed_layouts,
+            mixed_members,
+            rounding_to_8_bits,
+            small_values_in_8_bits,
             linear,
             wide_linear,
             ragged_decoding,
@@ -324,7 +424,13 @@ CHECKS = {
         attention, heads=2, kv_heads=1, head_dim=16, chunks=MIXED[:1], kind=Attention(0.2, is_causal=False)
     ),
     "int8_mixture": partial(mixture, bits=8, tokens=9),
-    "int8": partial(quantized, bits=8),
-    "int4": partial(quantized, bits=4),
+    **{name: partial(layout, name=name) for name in LAYOUTS},
+    "half_a_last_span": partial(layout, name="q4_0", inputs=100),
+    "a_long_last_span": partial(layout, name="iq4_nl", inputs=130),
+    **{f"{name}_in_8_bits": partial(with_an_8_bit_cache, check=check) for name, check in ATTENTION_CHECKS.items()},
+    "attention_64_in_8_bits": partial(
+        attention, heads=6, kv_heads=2, head_dim=64, chunks=SHORT, cache_dtype=torch.int8
+    ),
+    "deterministic_attention_in_8_bits": partial(deterministic_attention, cache_dtype=torch.int8),
     "attention_256": partial(attention, heads=2, kv_heads=1, head_dim=256),
 }

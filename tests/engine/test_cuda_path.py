@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 
 from continuo.configs.engine_settings import EngineSettings
+from continuo.configs.limits import BLOCK_SIZE
 from continuo.engine.worker import builder
 from continuo.engine.worker.platforms import choice, cpu
 from continuo.engine.worker.platforms import cuda as cuda_platform
@@ -66,10 +67,11 @@ def test_a_model_gives_the_references_tokens_with_padding_and_overlap(qwen3, mon
 
 
 @pytest.mark.slow
-def test_quantised_weights_and_drafts_give_the_references_tokens_too(qwen3):
+def test_quantised_weights_an_8_bit_cache_and_drafts_give_the_references_tokens_too(qwen3):
     prompt = [5, 6] * 4
     params = {"max_tokens": 8, "seed": 1, "logit_bias": {5: 9, 6: 9}}
     options = {"dtype": "float32", "quantization": "int4", "max_num_batched_tokens": 4, "max_num_seqs": 1}
+    options["kv_cache_dtype"] = "int8"
     with inline(qwen3, kernels="reference", **options) as engine:
         expected = engine.generate(prompt, params)[0].token_ids
     drafting = {"speculative_config": {"method": "ngram"}, "async_scheduling": True}
@@ -196,6 +198,14 @@ def test_a_model_that_does_not_fit_gets_the_numbers_and_the_flags(gpu, working_g
         size_pool(gpu, working_gib, **values)
 
 
+@pytest.mark.parametrize(("setting", "bytes_per_head"), [("auto", 2 * 128), ("int8", 128 + 2)])
+def test_the_setting_chooses_the_caches_width(gpu, setting, bytes_per_head):
+    settings = EngineSettings(model="m", kv_cache_dtype=setting)
+    ops = choice.choose_platform(settings, described(LLAMA_3_1_8B), DeviceAssignment()).ops
+    ops.device = torch.device("meta")
+    assert ops.new_kv_cache(3, 8, 128).data[0].nbytes == BLOCK_SIZE * 2 * 8 * bytes_per_head
+
+
 def test_the_profiling_pass_runs_every_row_and_the_whole_budget(tiny, monkeypatch):
     forward = builder.ModelRunner.forward
     budget = cpu.CpuPlatform.kv_cache_budget
@@ -221,5 +231,15 @@ def test_gpu_check_walks_through_at_toy_size():
     command = ["make", "gpu-check", "DEVICE=cpu", f"GPU_PYTHON={sys.executable}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    for part in ("kernels", "models", "families", "features", "throughput", "transformers", "latency"):
+    for part in (
+        "kernels",
+        "layouts",
+        "cache",
+        "models",
+        "families",
+        "features",
+        "throughput",
+        "transformers",
+        "latency",
+    ):
         assert f"| {part} " in done.stdout

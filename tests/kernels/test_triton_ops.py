@@ -12,7 +12,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from support.triton_checks import CHECKS
+from continuo.kernels.cuda.ops import TritonOps
+from continuo.kernels.layouts import LAYOUTS
+from support.batches import random_levels
+from support.triton_checks import CHECKS, new_ops
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may have
 KERNELS = {"activate", "adjust", "attend", "embed", "linear", "merge_pieces", "norm", "pick", "rope_and_cache"}
@@ -20,23 +23,44 @@ KERNELS |= {"add_choices", "gather_rows", "group_pairs", "topk_router", "soft_ca
 KERNELS |= {"add_splits", "attend_in_shares", "quantized_embed", "quantized_linear"}
 KERNELS |= {"add", "causal_conv", "gate", "linear_attention"}
 PRODUCTS = {"attend", "attend_in_shares", "linear", "quantized_linear"}
+LAYOUT_KERNELS = {"quantized_linear", "add_splits", "quantized_embed"}
+LAYOUT_KERNELS |= {"rope_and_cache", "attend", "attend_in_shares", "merge_pieces"}
+# The default suite has these kinds of attention only with the usual cache.
+SLOW = {f"attention_{name}_in_8_bits" for name in ("512", "over_whole_images", "with_a_relative_bias")}
+SLOW |= {f"attention_{name}_in_8_bits" for name in ("with_normed_values", "both_ways_in_a_window")}
+EVERY = ("--every-tile", "--every-family", "--every-layout")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about lanes that the kernels mask
 # The interpreter cannot multiply bfloat16.
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CHECKS])
 def test_a_kernel_matches_the_reference_in_the_interpreter(name, dtype):
     CHECKS[name]("cpu", dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["int4", "q6_k", "mxfp4", "fp8", "small_values_in_8_bits"])
+def test_the_paths_that_only_16_bits_take_match_too(name):
+    CHECKS[name]("cpu", torch.float16)
+
+
+@pytest.mark.parametrize(("name", "inputs"), [*((name, 4096) for name in LAYOUTS), ("mxfp4", 2880), ("fp8_32", 2880)])
+def test_a_matrix_takes_no_more_memory_than_its_layout(name, inputs):
+    (piece,) = new_ops("cpu", torch.float16).pack_matrix([random_levels(name, 8, inputs)]).pieces
+    size = sum(array.nbytes for array in piece.weights.arrays if array is not None)
+    assert 8 * size / (8 * inputs) <= 1.02 * LAYOUTS[name].bits_per_weight
+
+
+def test_a_cache_of_another_type_is_refused():
+    with pytest.raises(ValueError, match=r"not torch\.float32"):
+        TritonOps(torch.device("cpu"), torch.float16, 1, cache_dtype=torch.float32)
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("chips", "flags"),
-    [
-        ([90], []),
-        *(pytest.param([80, 90], [flag], marks=pytest.mark.slow) for flag in ("--every-tile", "--every-family")),
-    ],
+    [([90], []), *(pytest.param([80, 90], [flag], marks=pytest.mark.slow) for flag in EVERY)],
     ids=str,
 )
 def test_every_kernel_compiles_in_bf16_at_real_shapes(chips, flags):
@@ -49,8 +73,10 @@ def test_every_kernel_compiles_in_bf16_at_real_shapes(chips, flags):
 
     with ThreadPoolExecutor() as pool:
         for chip, binaries in zip(chips, pool.map(compile_for, chips), strict=True):
-            assert {binary["name"] for binary in binaries} == KERNELS
+            assert {binary["name"] for binary in binaries} == (LAYOUT_KERNELS if "--every-layout" in flags else KERNELS)
             for binary in binaries:
                 assert binary["cubin_bytes"] > 0
                 assert binary["shared_bytes"] <= SHARED_MEMORY[chip], binary
                 assert binary["tensor_cores"] == (binary["name"] in PRODUCTS), binary
+                if binary["name"] == "quantized_linear":
+                    assert not binary["shares_128_rows"], "the weights are not widened in the tensor cores' registers"

@@ -41,8 +41,9 @@ class CudaPlatform:
         self._allowed = min(self._free_at_start, int(self._total * self._utilization))
         self._weight_bytes = 0
         capture = None if settings.enforce_eager else cuda_capture()
+        cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else None
         self.ops: Ops[Any] = TritonOps(
-            device, self.weight_dtype, properties.multi_processor_count, settings.deterministic, capture
+            device, self.weight_dtype, properties.multi_processor_count, settings.deterministic, capture, cache_dtype
         )
         self.description = f"{properties.name}, {str(self.weight_dtype).removeprefix('torch.')}"
 
