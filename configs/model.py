@@ -1,6 +1,7 @@
 """What the engine needs to know about a checkpoint, with no reference to transformers."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -16,16 +17,18 @@ class WeightScheme(msgspec.Struct, frozen=True):
 
     bits: int
     is_float: bool = False
-    block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, if the config says
+    block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, unless whole rows do
     targets: tuple[str, ...] = ("Linear",)  # as compressed-tensors has them: names, "re:" patterns and classes
+    is_symmetric: bool = True
+    is_reordered: bool = False  # a group's inputs are not neighbours (act-order)
 
 
 class StoredQuantization(msgspec.Struct, frozen=True):
     """How a checkpoint that was published quantised keeps its matrices."""
 
-    method: Literal["awq", "gptq", "gptq_v2", "fp8", "compressed-tensors", "gguf"]
+    method: Literal["awq", "gptq", "gptq_v2", "fp8", "mxfp4", "compressed-tensors", "modelopt", "gguf"]
     schemes: tuple[WeightScheme, ...]
-    ignored: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # in the form of a scheme's targets
     # Says what float weights stored beside a scale mean. In order: an error, yet to be rounded, or final.
     status: Literal["compressed", "uncompressed", "decompressed"] = "compressed"
 
@@ -34,13 +37,22 @@ class StoredQuantization(msgspec.Struct, frozen=True):
         """The bits of the widest levels, or None if the matrices are known to be floats."""
         return None if self.status == "decompressed" else max((scheme.bits for scheme in self.schemes), default=None)
 
-    def scheme_for(self, module: str, class_name: str) -> WeightScheme | None:
+    @property
+    def names(self) -> list[str]:
+        """The values of --quantization that describe the checkpoint: its method, and then its kinds of small float."""
+        names = [self.method.removesuffix("_v2")]
+        for scheme in self.schemes:
+            if scheme.is_float and (scheme.bits == 8 or scheme.block == (1, 32)):
+                names.append("fp8" if scheme.bits == 8 else "mxfp4")
+        return list(dict.fromkeys(names))
+
+    def scheme_for(self, spellings: Sequence[str], class_name: str) -> WeightScheme | None:
         """Returns a module's scheme, as compressed-tensors chooses it: by name, then by pattern, then by class."""
 
         def matches(target: str) -> bool:
             if target.startswith("re:"):
-                return bool(re.match(target.removeprefix("re:"), module))
-            return target in (module, class_name)
+                return any(re.match(target.removeprefix("re:"), module) for module in spellings)
+            return target == class_name or target in spellings
 
         if any(map(matches, self.ignored)):
             return None

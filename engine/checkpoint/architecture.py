@@ -11,7 +11,7 @@ from continuo.configs.model import ModelConfig
 from continuo.configs.vision import ImageOptions
 from continuo.engine.checkpoint.config_check import FamilyConfig, check_config
 from continuo.engine.checkpoint.pooling import has_pooling_files, read_pooling
-from continuo.engine.checkpoint.quantization import stored_quantization
+from continuo.engine.checkpoint.quantization import read_quantization
 from continuo.engine.checkpoint.rope import scaled_positions
 from continuo.engine.checkpoint.slower_path import auto_class, fallback_model_config
 from continuo.engine.checkpoint.vision.read import with_vision
@@ -35,7 +35,7 @@ def read_model_config(folder: Path, config: Any, overrides: ModelOverrides) -> M
     dtype: Any = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     fields: Fields = {
         "stored_dtype": dtype if dtype in ("float32", "float16") else "bfloat16",
-        "stored_quantization": stored_quantization(_quantization_config(config)),
+        "stored_quantization": read_quantization(folder, config),
         "tied_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
     }
     try:
@@ -57,11 +57,6 @@ def _choose_path(config: Any, fields: Fields, model_impl: str) -> ModelConfig:
 
 def _architecture(config: Any) -> str:
     return str((config.architectures or [config.model_type])[0])
-
-
-def _quantization_config(config: Any) -> Any:
-    outer = getattr(config, "quantization_config", None)
-    return outer or getattr(config.get_text_config(), "quantization_config", None)
 
 
 def _fast_path_model_config(config: Any, fields: Fields) -> ModelConfig:

@@ -89,6 +89,11 @@ def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> 
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not. "
             "int8 or int4 rounds it as it loads"
         )
+    stored = model_config.stored_quantization
+    if stored and settings.quantization not in (None, "int8", "int4", *stored.names):
+        raise BadInputError(
+            f"--quantization is {settings.quantization}, but the checkpoint is {stored.names[0]}. Leave the flag out"
+        )
 
 
 def check_ranks(settings: EngineSettings, model_config: ModelConfig) -> None:

@@ -66,11 +66,25 @@ FP8 = {
     **dict.fromkeys(["fmt", "weight_per_tensor", "act_per_tensor", "is_checkpoint_fp8_serialized"], _IN_TENSORS),
     **dict.fromkeys(["activation_scheme", "activation_scale_ub", "kv_cache_scheme"], _NOT_ROUNDED),
     "dequantize": _KERNELS,
-    "expert_dtype": refused(unless=("fp8",)),
+    "expert_dtype": refused(unless=("fp8", "fp4")),
+}
+MXFP4 = {"quant_method": HONOURED, "modules_to_not_convert": _IN_TENSORS, "dequantize": _KERNELS}
+MODELOPT = {  # also for each of its quantized_layers
+    **dict.fromkeys(["quant_method", "quantization", "quant_algo", "quantized_layers", "group_size"], HONOURED),
+    **dict.fromkeys(["exclude_modules", "ignore", "pre_quant_scale"], _IN_TENSORS),
+    **dict.fromkeys(["producer", "quant_library"], _CALIBRATION),
+    **dict.fromkeys(["kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_quantized_layers"], _NOT_ROUNDED),
+    **dict.fromkeys(["kv_cache_schema_version", "kv_cache_deployment_supported"], _NOT_ROUNDED),
+    "config_groups": no_effect("it says again what quant_algo does"),
+    "has_zero_point": refused(unless=(False,)),
 }
 
-_FORMATS = ("dense", "fakequant", "naive-quantized", "int-quantized", "float-quantized", "pack-quantized")
-_SCALE_TYPES = tuple(prefix + name for prefix in ("", "torch.") for name in ("float32", "float16", "bfloat16"))
+_FORMATS = (
+    *("dense", "fakequant", "naive-quantized", "int-quantized", "float-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
+_SCALE_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8")
 COMPRESSED_TENSORS = {
     **dict.fromkeys(["quant_method", "config_groups", "ignore"], HONOURED),
     **dict.fromkeys(["version", "provider", "global_compression_ratio"], _CALIBRATION),
@@ -90,8 +104,11 @@ SCHEME_WEIGHTS = {
     **dict.fromkeys(["type", "num_bits", "block_structure"], HONOURED),
     **dict.fromkeys(["group_size", "symmetric", "actorder", "zp_dtype"], _IN_TENSORS),
     **dict.fromkeys(["observer", "observer_kwargs"], _CALIBRATION),
-    "strategy": refused("it must be tensor, channel, group or block", unless=("tensor", "channel", "group", "block")),
+    "strategy": refused(f"it must be one of {', '.join(_STRATEGIES)}", unless=_STRATEGIES),
     "dynamic": refused("weights must have stored scales", unless=(False,)),
-    "scale_dtype": refused("scales must be floats of 16 or 32 bits", unless=_SCALE_TYPES),
+    "scale_dtype": refused(
+        f"it must be one of {', '.join(_SCALE_TYPES)}",
+        unless=(*_SCALE_TYPES, *(f"torch.{name}" for name in _SCALE_TYPES)),
+    ),
     "sub_block_structure": refused(),
 }

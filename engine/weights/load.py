@@ -23,8 +23,8 @@ from continuo.engine.models.vision.base import VisionTower
 from continuo.engine.models.vision.towers import build_tower
 from continuo.engine.models.widths import bytes_per_weight
 from continuo.engine.threads import IMPORT_LOCK
+from continuo.engine.weights.published.sizes import published_bytes
 from continuo.engine.weights.reader import CheckpointReader, asked_dtype, read_adapter
-from continuo.engine.weights.source import SafetensorsWeights
 from continuo.engine.weights.tensor_fates import check_adapter_unused, check_unused
 from continuo.kernels.ops import Ops
 
@@ -51,29 +51,26 @@ class LoadedModel:
     adapter_numbers: Mapping[int, int] = field(default_factory=dict)  # by the id that a request has
 
 
-def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None, num_floats: int = 0) -> int:
-    """Estimates the memory of a model's loaded weights from its config.
-
-    `num_floats` counts the layers' weights that a quantised checkpoint stores as floats.
-    """
+def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None) -> int:
+    """Estimates the memory of a model's loaded weights from its config."""
 
     def bytes_each(bits: int | None, is_table: bool = False) -> float:
         return bytes_per_weight(bits, model_config, is_table) if bits else dtype.itemsize
 
     stored = model_config.stored_quantization
+    if stored and stored.method != "gguf":
+        return published_bytes(model_config, dtype, bits)
     level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
     num_in_layers = model_config.num_parameters - model_config.num_table_parameters
-    num_floats = min(num_floats, num_in_layers)
     table_bytes = model_config.num_table_parameters * bytes_each(bits, is_table=True)
-    return int(table_bytes + num_floats * bytes_each(bits) + (num_in_layers - num_floats) * bytes_each(level_bits))
+    return int(table_bytes + num_in_layers * bytes_each(level_bits))
 
 
 def expected_bytes(files: ModelFiles, dtype: torch.dtype, bits: int | None) -> int:
     """Estimates the memory of the loaded weights. Only a quantised checkpoint's tensors tell which stay floats."""
     if not files.reads_folder or not files.model_config.stored_quantization:
         return weight_bytes(files.model_config, dtype, bits)
-    with SafetensorsWeights(Path(os.fsdecode(files.folder)), None) as stored:
-        return weight_bytes(files.model_config, dtype, bits, stored.count_layer_floats())
+    return published_bytes(files.model_config, dtype, bits, Path(os.fsdecode(files.folder)))
 
 
 def load_model(

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,18 @@ from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.locate import weight_files
 from continuo.engine.models.loader import Weights
 from continuo.engine.models.parallel import select_rows
-from continuo.engine.weights.names import BUFFERS, layer_of
+from continuo.engine.weights.names import BUFFERS
+from continuo.engine.weights.published.random_levels import random_levels
+from continuo.engine.weights.published.scales import Shape
+from continuo.engine.weights.published.schemes import configured_scheme, layout_of
+from continuo.engine.weights.published.stacks import LazyExperts
+from continuo.kernels.layouts import LAYOUTS, Quantized
+from continuo.kernels.quantize import Stored
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_MAPPED_BYTES = 256 << 20
 _MAPPINGS_AT_LEAST = 32
+_RANDOM_LIMIT = 0.03
 
 
 class SafetensorsWeights(Weights, ExitStack):
@@ -51,12 +58,7 @@ class SafetensorsWeights(Weights, ExitStack):
         return name in self._files
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return self._tensor(name).dtype
-
-    def count_layer_floats(self) -> int:
-        """Counts the weights in the layers that are stored as floats. It reads none."""
-        names = [name for name in self._files if name.endswith(".weight") and layer_of(name) is not None]
-        return sum(tensor.numel() for tensor in map(self._tensor, names) if tensor.dtype in FLOATS)
+        return self.peek(name).dtype
 
     def stored_tensors(self) -> dict[str, Tensor]:
         return {name: self.raw(name) for name in self._files}
@@ -72,14 +74,15 @@ class SafetensorsWeights(Weights, ExitStack):
             self._mappings.close()
             self._mapped.clear()
             self._bytes_since_mapping = 0
-        tensor = self._tensor(name)
+        tensor = self.peek(name)
         self._bytes_since_mapping += tensor.nbytes
         if name in self.unread:
             self.unread.remove(name)
             self.on_first_read(tensor.nbytes)
         return tensor
 
-    def _tensor(self, name: str) -> Tensor:
+    def peek(self, name: str) -> Tensor:
+        """Returns a tensor to learn its shape and type. It does not count as read."""
         path = self._files[name]
         if path not in self._mapped:
             self._mapped[path] = open_weights(path, self._mappings)
@@ -90,7 +93,9 @@ class SafetensorsWeights(Weights, ExitStack):
         return tensor
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
-        tensor = self.raw(name)
+        return self._checked(name, self.raw(name), shape, rows)
+
+    def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...], rows: Tensor | None) -> Tensor:
         if self.transposes_stacks and ".experts." in name and tensor.ndim == 3 and tensor.shape != shape:
             tensor = tensor.transpose(1, 2)
         if tensor.shape != shape:
@@ -138,11 +143,14 @@ def open_weights(path: Path, stack: ExitStack) -> Any:
 
 
 class RandomWeights(Weights):
-    """Random weights that are the same on every start, so that a config alone can be benchmarked."""
+    """Random weights that are the same on every start, so that a config alone can be benchmarked.
+
+    Those that the config says are quantised come in the layout that the checkpoint's would.
+    """
 
     def __init__(self, model_config: ModelConfig, dtype: torch.dtype | None, device: torch.device) -> None:
         self._is_tied = model_config.tied_embeddings
-        self._is_quantized = bool(model_config.stored_quantization and model_config.stored_quantization.bits)
+        self._stored = model_config.stored_quantization
         self._dtype = dtype or getattr(torch, model_config.stored_dtype)
         self._device = device
 
@@ -150,11 +158,33 @@ class RandomWeights(Weights):
         return not (self._is_tied and name.endswith("lm_head.weight"))
 
     def is_compressed(self, module: str) -> bool:
-        return self._is_quantized and layer_of(module) is not None
+        return self._layout_of(module) is not None
 
     def read(self, name: str, *shape: int, rows: Tensor | None = None) -> Tensor:
         weight = torch.empty(shape, dtype=self._dtype, device=self._device)
         if len(shape) == 1 and name.endswith(".weight"):  # a norm's weight
             return weight.fill_(1)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return select_rows(weight.uniform_(-0.03, 0.03, generator=generator), rows)
+        return select_rows(weight.uniform_(-_RANDOM_LIMIT, _RANDOM_LIMIT, generator=self._generator(name)), rows)
+
+    def read_matrix(self, module: str, outputs: int, inputs: int, rows: Tensor | None = None) -> Stored:
+        layout = self._layout_of(module)
+        if layout is None or layout == "int8":  # which the loader makes from floats
+            return super().read_matrix(module, outputs, inputs, rows)
+        whole = self._levels(module, layout, (outputs, inputs))
+        return whole if rows is None else whole[rows]
+
+    def read_quantized_stack(self, name: str, count: int, outputs: int, inputs: int) -> Sequence[Stored] | None:
+        layout = self._layout_of(name)
+        if layout is None or layout == "int8":
+            return None
+        return LazyExperts(count, lambda index: self._levels(f"{name}.{index}", layout, (outputs, inputs)))
+
+    def _layout_of(self, module: str) -> str | None:
+        scheme = configured_scheme(self._stored, module) if self._stored else None
+        return layout_of(scheme) if scheme else None
+
+    def _levels(self, name: str, layout: str, shape: Shape) -> Quantized:
+        return random_levels(LAYOUTS[layout], shape, _RANDOM_LIMIT, self._generator(name))
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))

@@ -17,6 +17,7 @@ from continuo.kernels.ops import Batch, Ops
 from continuo.kernels.quantize import Stored, as_floats
 
 _HEAD_NAMES = ("lm_head", "language_model.lm_head")
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,7 @@ def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
         is_tied = True
     else:
         head_weight = _read_head(loader, head_name, rows)
-        is_tied = model_config.tied_embeddings and torch.equal(as_floats(embedding_weight), as_floats(head_weight))
+        is_tied = model_config.tied_embeddings and _are_equal(embedding_weight, head_weight)
     embedding_matrix = loader.table(embedding_weight)
     head_matrix = embedding_matrix if is_tied else loader.table(head_weight)
 
@@ -81,6 +82,12 @@ def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
     )
     head = loader.context.with_all_gather(replace(head, adapter_heads=adapter_heads), model_config.vocab_size)
     return Embedding(loader.ops, loader.tp, model_config, embedding_matrix, adapter_rows), head
+
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    """Compares some rows at a time, since a whole quantised table would take far more memory as floats."""
+    pieces = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, first.shape[0], _ROWS_AT_ONCE))
+    return all(torch.equal(as_floats(first[rows]), as_floats(second[rows])) for rows in pieces)
 
 
 def _stored_head_name(loader: Loader) -> str | None:

@@ -13,7 +13,7 @@ from continuo.engine.models.layers.rope import head_order
 from continuo.engine.models.loader import Loader, Part
 from continuo.engine.models.model import ForwardPass
 from continuo.engine.models.parallel import rows_of_heads
-from continuo.kernels.quantize import as_floats
+from continuo.kernels.layouts import Quantized
 
 _NORM_EPS = 1e-6  # transformers gives these two norms its default, and not the config's
 
@@ -55,7 +55,9 @@ class LatentAttention:
         module = f"{prefix}.kv_b_proj"
         expanded_dim = spec.nope_dim + spec.value_dim
         rows = rows_of_heads(heads, expanded_dim, expanded_dim)
-        expansion = as_floats(loader.read_matrix(module, spec.num_heads * expanded_dim, spec.latent_dim, rows))
+        expansion = loader.read_matrix(module, spec.num_heads * expanded_dim, spec.latent_dim, rows)
+        if isinstance(expansion, Quantized):  # into the type of the checkpoint's floats, or of --dtype
+            expansion = expansion.restored().to(loader.read(f"{prefix}.kv_a_layernorm.weight", spec.latent_dim).dtype)
         by_head = expansion.view(len(heads), expanded_dim, -1)
         # They stay floats: each is small, and a stored matrix's groups do not survive its transposition.
         self._key_matrices = loader.ops.pack_group([[matrix[: spec.nope_dim].T] for matrix in by_head])

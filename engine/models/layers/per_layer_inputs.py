@@ -1,5 +1,8 @@
 """Gemma 4's per-layer inputs: each layer ends by mixing in an embedding of the token that is its alone."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,8 @@ from continuo.configs.layers import Activation, MLPSpec, MoESpec
 from continuo.configs.vision import Gemma4Design
 from continuo.engine.models.loader import Loader, Part
 from continuo.engine.models.model import ForwardPass
+from continuo.kernels.layouts import Quantized
+from continuo.kernels.quantize import Stored, as_floats
 
 _COPY = Activation("identity", is_gated=False)  # in the type that a matrix product takes
 
@@ -18,8 +23,9 @@ class PerLayerInputs:
         model_config = loader.model_config
         self._ops = loader.ops
         size = model_config.per_layer_input_size
-        table = loader.read("embed_tokens_per_layer.weight", model_config.vocab_size, len(model_config.layers) * size)
-        self._layers = [_LayerInput(loader, index, part) for index, part in enumerate(torch.split(table, size, dim=1))]
+        count = len(model_config.layers)
+        table = loader.read_matrix("embed_tokens_per_layer", model_config.vocab_size, count * size)
+        self._layers = [_LayerInput(loader, index, part) for index, part in enumerate(_split_columns(table, count))]
 
     def keep(self, embeddings: Tensor) -> Tensor:
         """Returns the copy of the model's input that `update` needs."""
@@ -30,8 +36,22 @@ class PerLayerInputs:
         return self._layers[layer_index](embeddings, forward)
 
 
+def _split_columns(table: Stored, count: int) -> Sequence[Stored]:
+    """Cuts a table into equal runs of columns. They keep their levels if no group or block is cut."""
+    size = table.shape[1] // count
+    if not isinstance(table, Quantized) or size % (table.layout.block or table.layout.group):
+        return torch.split(as_floats(table), size, dim=1)
+
+    def part(index: int) -> Quantized:
+        # An array of one column has a scale for the whole row.
+        cut = table.map(lambda array: array if array.shape[1] == 1 else array.chunk(count, dim=1)[index])
+        return replace(cut, inputs=size)
+
+    return [part(index) for index in range(count)]
+
+
 class _LayerInput:
-    def __init__(self, loader: Loader, layer_index: int, table: Tensor) -> None:
+    def __init__(self, loader: Loader, layer_index: int, table: Stored) -> None:
         model_config = loader.model_config
         prefix = loader.layer(layer_index)
         hidden = model_config.hidden_size
@@ -42,8 +62,9 @@ class _LayerInput:
         self._function = (ffn.expert if isinstance(ffn, MoESpec) else ffn).activation.function
         vision = model_config.vision
         if vision and isinstance(vision.design, Gemma4Design):
-            table = table.clone()
-            table[vision.token_id] = table[vision.design.pad_token_id]
+            tokens = torch.arange(model_config.vocab_size)
+            tokens[vision.token_id] = vision.design.pad_token_id
+            table = table[tokens]
         self._table = loader.table(table)
         rows = layer_index * size + torch.arange(size)
         self._input_proj = loader.linear(

@@ -14,8 +14,12 @@ from continuo.engine.models.layers.lora import Table
 from continuo.engine.models.layers.lora_tables import AdapterEmbeddings, AdapterHeads, take_tables
 from continuo.engine.models.loader import LoadContext
 from continuo.engine.models.parallel import select_rows
+from continuo.kernels.layouts import Quantized
 from continuo.kernels.ops import Batch
-from continuo.kernels.quantize import Unrounded
+from continuo.kernels.quantize import Stored, Unrounded, Weight, as_floats
+
+# An attribute of an `nn.Linear` whose weight only stands in for a quantised matrix: a function that reads rows of that.
+READ_STORED = "continuo_read_stored"
 
 
 class AdapterChoices(NamedTuple):
@@ -53,12 +57,16 @@ class PackedModel:
         """`exercise` calls a model in every way that it will be called, to show which modules are used, and how."""
         self.model = model
         self.adapters: AdapterChoices | None = None
-        self.computes_in_float32 = context.ops.dtype == torch.float32 and not context.bits
+        has_levels = any(hasattr(module, READ_STORED) for module in model.modules())
+        self.computes_in_float32 = context.ops.dtype == torch.float32 and not context.bits and not has_levels
         self._context = context
         adapter_heads = self._adapt_tables()
         called = _called_modules(model, exercise)
         self._drop_unused_models(called)
         to_pack = _packable_linears(model, called, exercise)
+        for name, module in model.named_modules():
+            if hasattr(module, READ_STORED) and name not in to_pack:
+                module.weight.data = as_floats(vars(module).pop(READ_STORED)(None))
         # transformers keeps its tensors mapped from the checkpoint, which may be saved over, so all are copied. The
         # matrices go last, so that nothing else keeps a mapping and its pages once they are packed.
         in_matrices = {id(weight) for name in to_pack for weight in model.get_submodule(name).parameters()}
@@ -91,16 +99,22 @@ class PackedModel:
         is_head = module is self.model.get_output_embeddings()
         rows = context.tp.rows(module.out_features)
         bias = module.bias if rows is None or module.bias is None else module.bias[rows]
-        weight = select_rows(module.weight, rows)
-        # Which matrices are sensitive is not known here, so int4 gives them all a bit more.
-        bits = 8 if is_head or context.bits == 8 else 5
-        matrix = context.ops.pack_matrix([Unrounded(weight, bits) if context.bits else weight], bias)
+        read_stored = vars(module).pop(READ_STORED, None)
+        weight = read_stored(rows) if read_stored else select_rows(module.weight, rows)
+        matrix = context.ops.pack_matrix([self._as_asked(weight, is_head)], bias)
         linear = context.linear_with_lora(matrix, [([name], module.out_features)], module.in_features, rows)
         linear = context.with_all_gather(linear, module.out_features)
         if is_head:
             linear = dataclasses.replace(linear, adapter_heads=adapter_heads)
             return _PackedLinear(linear, module, lambda: self.adapters.by_sample if self.adapters else None)
         return _PackedLinear(linear, module, lambda: self.adapters.by_token if self.adapters else None)
+
+    def _as_asked(self, weight: Stored, is_head: bool) -> Weight:
+        asked = self._context.bits
+        if not asked or (isinstance(weight, Quantized) and (asked == 8 or weight.layout.bits < 8)):
+            return weight
+        # Which matrices are sensitive is not known here, so int4 gives them all a bit more.
+        return Unrounded(as_floats(weight), 8 if is_head or asked == 8 else 5)
 
     def _adapt_tables(self) -> AdapterHeads | None:
         """Hooks the adapters' own embeddings into the model, and returns their own heads."""
