@@ -1,8 +1,11 @@
 """Checkpoints that compressed-tensors saves with each of its options, and the keys of every quantisation config."""
 
+import json
+
 import pytest
 import torch
 from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.config import CompressionFormat
 from compressed_tensors.quantization import (
     ActivationOrdering,
@@ -16,8 +19,15 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
-from compressed_tensors.quantization.utils import calculate_qparams
-from transformers import AwqConfig, CompressedTensorsConfig, FbgemmFp8Config, FineGrainedFP8Config, GPTQConfig
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers import (
+    AwqConfig,
+    CompressedTensorsConfig,
+    FbgemmFp8Config,
+    FineGrainedFP8Config,
+    GPTQConfig,
+    Mxfp4Config,
+)
 
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.model_files import ModelFiles
@@ -25,6 +35,7 @@ from continuo.engine.checkpoint import quantization_keys as keys
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.quantization import stored_quantization
 from continuo.engine.weights.load import expected_bytes
+from continuo.engine.weights.quantized import QuantizedWeights
 from support.checkpoints import edit_json
 from support.engines import answers, load_oracle
 from support.options import (
@@ -37,6 +48,7 @@ from support.options import (
     small_engine,
     small_model,
 )
+from support.published import layouts_in, watch_packing
 
 ATTENTION = "re:.*self_attn.*_proj"
 MLP = "re:.*mlp.*_proj"
@@ -47,20 +59,36 @@ SCHEMES = {
     "int4": {ATTENTION: GROUPS | {"actorder": "weight"}, MLP: GROUPS | {"symmetric": False}},
     "int8": {"Linear": {"strategy": "channel"}, MLP: {"strategy": "tensor", "symmetric": False}},
     "fp8": {ATTENTION: BLOCKS, MLP: {"type": "float", "strategy": "tensor"}, "Embedding": {"strategy": "channel"}},
+    "fp8 by group": {
+        ATTENTION: {"type": "float", "strategy": "channel"},
+        MLP: GROUPS | {"type": "float", "num_bits": 8},
+    },
+    "fp4": {ATTENTION: PRESET_SCHEMES["MXFP4"]["weights"], MLP: PRESET_SCHEMES["NVFP4"]["weights"]},
+    "mixed": {
+        ATTENTION: PRESET_SCHEMES["MXFP8"]["weights"],
+        MLP: PRESET_SCHEMES["NVFP4"]["weights"],
+        "Embedding": BLOCKS,
+    },
 }
+EXACT = 1e-4
 PRESETS = {"W4A16", "W4A16_ASYM", "W8A16", "W8A8", "INT8", "W4A8", "W4A4", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"}
+PRESETS |= {"NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP8", "MXFP8A16"}
 
 
 def calibrate(module):
     args = module.quantization_scheme.weights
     outputs, inputs = module.weight.shape
-    sizes = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, args.group_size)}
-    tile = sizes.get(args.strategy) or args.block_structure
+    sizes = {"tensor": (outputs, inputs), "channel": (1, inputs), "block": args.block_structure}
+    tile = sizes.get(args.strategy, (1, args.group_size))
     most, least = (
         sign * torch.nn.functional.max_pool2d(sign * module.weight.data[None], tile, ceil_mode=True)[0]
         for sign in (1, -1)
     )
-    for name, values in zip(("weight_scale", "weight_zero_point"), calculate_qparams(least, most, args), strict=True):
+    whole = None
+    if args.strategy == "tensor_group":
+        whole = module.weight_global_scale.data.copy_(generate_gparam(least.min(), most.max()))
+    parameters = calculate_qparams(least, most, args, whole)
+    for name, values in zip(("weight_scale", "weight_zero_point"), parameters, strict=True):
         if hasattr(module, name):
             getattr(module, name).data.copy_(values.reshape(getattr(module, name).shape))
 
@@ -99,6 +127,7 @@ def test_every_key_has_a_fate():
         (parameter_names(AwqConfig.__init__) | parameter_names(GPTQConfig.__init__), keys.AWQ),
         (parameter_names(GPTQConfig.__init__), keys.GPTQ),
         (parameter_names(FineGrainedFP8Config.__init__) | parameter_names(FbgemmFp8Config.__init__), keys.FP8),
+        (parameter_names(Mxfp4Config.__init__), keys.MXFP4),
     ]
     assert [names - set(fates) for names, fates in tables] == [set()] * len(tables)
     assert {order.value for order in ActivationOrdering} <= {"weight", "static", "group", "dynamic"}
@@ -121,7 +150,7 @@ def compressed_config(weights=None, **changes):
 
 def test_every_other_option_is_refused_by_name():
     formats = {form.value for form in CompressionFormat} - {"dense", "mixed-precision"}
-    formats -= {f"{kind}-quantized" for kind in ("naive", "int", "float", "pack")}
+    formats -= {f"{kind}-quantized" for kind in ("naive", "int", "float", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")}
     strategies = {strategy.value for strategy in QuantizationStrategy} - {"tensor", "channel", "group", "block"}
     cases = [
         *((compressed_config(format=form), "format") for form in formats),
@@ -143,7 +172,8 @@ def test_every_other_option_is_refused_by_name():
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8}}}, "dynamic"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        (compressed_config(GROUPS | {"type": "float", "group_size": 16}), "FP4 of strategy 'group' and group_size 16"),
+        (compressed_config(ignore=["re:("]), "wrong type or form"),
     ]
     for config, name in cases:
         with pytest.raises(ValueError, match=name):
@@ -158,6 +188,7 @@ def test_every_other_option_is_refused_by_name():
         ("fp8", "frozen", "dense"),
         ("fp8", "initialized", "float-quantized"),
         ("int4", "decompressed", None),
+        ("fp4", "frozen", "dense"),
     ],
 )
 def test_a_checkpoint_that_was_saved_uncompressed(tmp_path, name, status, form):
@@ -165,11 +196,40 @@ def test_a_checkpoint_that_was_saved_uncompressed(tmp_path, name, status, form):
     assert error_against(load_oracle(tmp_path) if status == "frozen" else model, tmp_path) < 1e-3
 
 
-@pytest.mark.parametrize(("name", "form"), [("int4", None), ("int8", None), ("int8", "naive-quantized"), ("fp8", None)])
-def test_a_compressed_checkpoint(tmp_path, name, form):
-    """4-bit levels are kept, and any others are rounded again to 8 bits."""
-    model = save(tmp_path, schemes_of(name), "compressed", form)
-    assert error_against(model, tmp_path, kernels="reference") < (0.01 if name == "int4" else 0.05)
+@pytest.mark.parametrize(
+    ("name", "form", "layouts", "most"),
+    [
+        ("int4", None, {"q4_0", "q4_1"}, 0.01),  # the library's scales are float32 here, and these layouts' float16
+        ("int8", None, {"q8_0", "int8"}, 0.05),  # levels with zero points are rounded again
+        ("int8", "naive-quantized", {"q8_0", "int8"}, 0.05),
+        ("fp8", None, {"fp8", "fp8_32", "q8_0"}, 0.002),
+        ("fp8 by group", None, {"fp8", "fp8_32"}, EXACT),
+        ("fp4", None, {"mxfp4", "nvfp4"}, EXACT),
+        ("mixed", None, {"fp8_32", "nvfp4"}, EXACT),
+    ],
+)
+def test_a_compressed_checkpoint(tmp_path, monkeypatch, name, form, layouts, most):
+    save(tmp_path, schemes_of(name), "compressed", form)
+    oracle = save(tmp_path / "frozen", schemes_of(name), "frozen")
+    assert error_against(oracle, tmp_path, kernels="reference") < most
+    packed = watch_packing(monkeypatch)
+    assert error_against(oracle, tmp_path, quantization="compressed-tensors") < 0.05
+    assert layouts_in(packed) == layouts
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4"])
+def test_a_matrix_is_what_the_library_decompresses(tmp_path, preset):
+    sizes = {"hidden_size": 256, "intermediate_size": 192, "num_hidden_layers": 1}
+    scheme = preset_name_to_scheme(preset, ["re:.*up_proj"])
+    module = "model.layers.0.mlp.up_proj"
+    linear = save(tmp_path, [scheme], "compressed", sizes=sizes).get_submodule(module)
+    compressor = BaseCompressor.get_value_from_registry(linear.quantization_scheme.format.value)
+    wanted = compressor.decompress(linear.state_dict(), scheme)["weight"]
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    with QuantizedWeights(tmp_path, None, stored_quantization(config), None) as weights:
+        restored = weights.read_matrix(module, 192, 256).restored()
+    # The library gives bfloat16 for FP4 and MXFP8, and rounds NVFP4's weights on the way there.
+    assert torch.equal(restored.to(wanted.dtype), wanted)
 
 
 def assert_preset_runs(folder, preset, **config):
@@ -179,7 +239,8 @@ def assert_preset_runs(folder, preset, **config):
     save(folder / "whole", [scheme], "compressed", sizes=sizes, **config)
     weights = QuantizationScheme(targets=["Linear"], weights=scheme.weights)
     oracle = save(folder / "weights", [weights], "frozen", sizes=sizes)
-    assert error_against(oracle, folder / "whole", kernels="reference") < 0.05
+    most = EXACT if scheme.weights.type == "float" else 0.01
+    assert error_against(oracle, folder / "whole", kernels="reference") < most
 
 
 def test_scales_for_activations_and_the_cache_are_no_obstacle(tmp_path):

@@ -7,8 +7,13 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
 
+from continuo.engine.weights.published.integers import integer_matrix
+from continuo.engine.weights.published.scales import Grid
+from continuo.kernels.layouts import Quantized
+from continuo.kernels.quantize import as_floats
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import inline, largest_logprob_error, load_oracle, random_prompt
+from support.published import layouts_in, watch_packing
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "initializer_range": 0.06}
@@ -20,13 +25,14 @@ FAMILIES = {
 }
 
 
-def rounded(weight, bits, size, shuffles=False):
+def rounded(weight, bits, size, shuffles=False, is_symmetric=False):
     """Levels, zeros, scales, each input's group, and the weights that they make."""
     groups = (torch.randperm if shuffles else torch.arange)(weight.shape[1]) // (size or weight.shape[1])
     count = int(groups.max()) + 1
     most = 2**bits - 1
     scales = torch.stack([weight[:, groups == i].abs().amax(1) for i in range(count)], 1).mul(2.2 / most).half()
     zeros = torch.randint(most // 2 - 1, most // 2 + 3, scales.shape)
+    zeros = torch.full_like(zeros, 2 ** (bits - 1)) if is_symmetric else zeros
     levels = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, most).long()
     return levels, zeros, scales, groups, (levels - zeros[:, groups]) * scales[:, groups].float()
 
@@ -43,8 +49,8 @@ def awq(weight):
     return {"qweight": words(levels.T, 4, order), "qzeros": words(zeros.T, 4, order), "scales": scales.T}, meant
 
 
-def gptq(weight, bits=4, size=32, shuffles=False, less=1):
-    levels, zeros, scales, groups, meant = rounded(weight, bits, size, shuffles)
+def gptq(weight, bits=4, size=32, shuffles=False, less=1, is_symmetric=False):
+    levels, zeros, scales, groups, meant = rounded(weight, bits, size, shuffles, is_symmetric)
     packed = {"qweight": words(levels, bits).T, "qzeros": words(zeros.T - less, bits)}
     return packed | {"scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(weight)).half()}, meant
 
@@ -75,20 +81,30 @@ def scheme(form, **weights):
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4}
-# The config, how a matrix is stored, and whether its levels can be kept as they are.
+EXACT = 1e-4
+# The most error in a logprob, by layout. q4_1 holds its offsets in float16, and int8 is a second rounding.
+ERRORS = {"fp8": EXACT, "q4_0": EXACT, "q8_0": EXACT, "q4_1": 0.01, "int8": 0.1}
+# The config, how a matrix is stored, and the layout that it is held in.
 FORMATS = {
-    "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq, True),
-    "gptq": (GPTQ, gptq, True),
-    "gptq v2, one group": (GPTQ | {"checkpoint_format": "gptq_v2"}, lambda weight: gptq(weight, size=0, less=0), True),
-    "gptq in activation order": (GPTQ | {"desc_act": True}, lambda weight: gptq(weight, shuffles=True), False),
-    "gptq, 8 bits": (GPTQ | {"bits": 8}, lambda weight: gptq(weight, bits=8), False),
-    "packed": (scheme("pack-quantized", type="int", num_bits=4), compressed, True),
-    "fp8": ({"quant_method": "fp8"}, lambda weight: fp8(weight, 0, 0), False),
-    "fp8 by output": (scheme("float-quantized", type="float", num_bits=8), lambda weight: fp8(weight, 1, 0), False),
+    "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq, "q4_1"),
+    "gptq": (GPTQ, gptq, "q4_1"),
+    "gptq, symmetric": (GPTQ, lambda weight: gptq(weight, is_symmetric=True), "q4_0"),
+    "gptq, groups that do not divide": (GPTQ | {"group_size": 128}, lambda weight: gptq(weight, size=128), "q4_1"),
+    "gptq v2, one group": (
+        GPTQ | {"checkpoint_format": "gptq_v2"},
+        lambda weight: gptq(weight, size=0, less=0),
+        "q4_1",
+    ),
+    "gptq in activation order": (GPTQ | {"desc_act": True}, lambda weight: gptq(weight, shuffles=True), "int8"),
+    "gptq, 8 bits": (GPTQ | {"bits": 8}, lambda weight: gptq(weight, bits=8), "int8"),
+    "gptq, 8 bits, symmetric": (GPTQ | {"bits": 8}, lambda weight: gptq(weight, bits=8, is_symmetric=True), "q8_0"),
+    "packed": (scheme("pack-quantized", type="int", num_bits=4), compressed, "q4_1"),
+    "fp8": ({"quant_method": "fp8"}, lambda weight: fp8(weight, 0, 0), "fp8"),
+    "fp8 by output": (scheme("float-quantized", type="float", num_bits=8), lambda weight: fp8(weight, 1, 0), "fp8"),
     "fp8 by block": (
         {"quant_method": "fp8", "weight_block_size": [48, 128]},
         lambda weight: fp8(weight, 48, 128, "weight_scale_inv"),
-        False,
+        "fp8",
     ),
 }
 
@@ -116,14 +132,34 @@ def publish(tmp_path, form, family="llama"):
 @pytest.mark.parametrize(
     ("form", "family"), [*((form, "llama") for form in FORMATS), ("awq", "mixtral"), ("gptq", "phi3")]
 )
-def test_a_published_format(tmp_path, caplog, form, family):
+def test_a_published_format(tmp_path, caplog, monkeypatch, form, family):
     """The reference shows what loading loses. The native kernels also round their activations to 8 bits."""
     published, plain = publish(tmp_path, form, family)
-    for kernels, most in (("reference", 0.01 if FORMATS[form][2] else 0.1), ("auto", 0.15)):
+    layout = FORMATS[form][2]
+    packed = watch_packing(monkeypatch)
+    for kernels, most in (("reference", ERRORS[layout]), ("auto", 0.15)):
         with inline(published, kernels=kernels, dtype="float32") as engine:
             (result,) = engine.generate(random_prompt(50), GREEDY)
         assert largest_logprob_error(load_oracle(plain), result) < most
+    assert layouts_in(packed) == {layout}
     assert "no use for" not in caplog.text
+
+
+def test_the_slower_path_needs_no_library_for_a_format(tmp_path):
+    published, plain = publish(tmp_path, "gptq, symmetric")
+    with inline(published, kernels="reference", dtype="float32", model_impl="transformers") as engine:
+        (result,) = engine.generate(random_prompt(50), GREEDY)
+    assert largest_logprob_error(load_oracle(plain), result) < EXACT
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(1e-3, True), (1e-7, False), (1e6, False)])
+def test_integers_are_kept_only_if_float16_holds_their_scales(size, is_kept):
+    levels = torch.randint(256, (4, 40), dtype=torch.uint8)
+    scales = size * (1 + torch.rand(4, 1))
+    scales[0] *= 1e-3  # as for an output that training left unused
+    matrix = integer_matrix(levels, Grid(scales, torch.zeros(40, dtype=torch.long)), None, 8)
+    assert isinstance(matrix, Quantized) == is_kept
+    torch.testing.assert_close(as_floats(matrix), (levels - 128.0) * scales, rtol=2**-11, atol=0.01 * size)
 
 
 def test_what_does_not_fit_is_explained(tmp_path, tiny):

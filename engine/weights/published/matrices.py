@@ -170,11 +170,11 @@ class MatrixReader:
                 levels = levels[:, :inputs]  # without the last word's padding
         check_shape(stored.name, levels.shape, shape)
         zeros_name = f"{name}_zero_point"
+        zeros = None
         if zeros_name in self._files and self._files.stored_dtype(zeros_name) == torch.int32:
             zeros = unpack(self._files.raw(zeros_name).T, bits).T[:outputs]
-        else:
-            signed = self._zeros(name, stored, shape)
-            zeros = signed.values + 2 ** (bits - 1) if signed else None
+        elif signed := self._zeros(name, stored, shape):
+            zeros = signed.values + 2 ** (bits - 1)
         return integer_matrix(levels, self._in_stored_order(stored.grid(shape), f"{name}_g_idx"), zeros, bits)
 
     def _awq_or_gptq(self, module: str, shape: Shape) -> Stored:

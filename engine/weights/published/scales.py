@@ -85,11 +85,9 @@ def padded(codes: Tensor, group: int) -> Tensor:
 
 def nibbles(packed: Tensor) -> Tensor:
     """Splits bytes along the last axis, with the low half of each first."""
-    stored = packed.contiguous().view(torch.uint8)
-    halves = torch.empty(*stored.shape, 2, dtype=torch.uint8)
-    torch.bitwise_and(stored, 15, out=halves[..., 0])
-    torch.bitwise_right_shift(stored, 4, out=halves[..., 1])
-    return halves.flatten(-2)
+    pairs = packed.contiguous().view(torch.uint8).short()  # a word for each, which is several times as fast as striding
+    pairs |= pairs << 4
+    return pairs.bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def check_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
