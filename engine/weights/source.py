@@ -15,6 +15,7 @@ from torch import Tensor
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.heap import trim_heap
 from continuo.engine.models.loader import Weights
 from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import BUFFERS
@@ -73,6 +74,7 @@ class SafetensorsWeights(Weights, ExitStack):
         if self._bytes_since_mapping > min(self.num_bytes // _MAPPINGS_AT_LEAST, _MOST_MAPPED_BYTES):
             self._mappings.close()
             self._mapped.clear()
+            trim_heap()  # or the freed codes of experts pile up, between the small things that stay
             self._bytes_since_mapping = 0
         tensor = self.peek(name)
         self._bytes_since_mapping += tensor.nbytes
