@@ -49,7 +49,7 @@ _SYNONYMS: dict[str, dict[str, str | None]] = {
     "quantization": {
         "awq_marlin": "awq",
         "gptq_marlin": "gptq",
-        **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt"),
+        **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
     },
     "distributed_executor_backend": {"uni": "mp"},
     "log_level": {

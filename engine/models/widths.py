@@ -20,7 +20,7 @@ def bits_for(role: Role, asked: int, model_config: ModelConfig) -> int:
     if asked == 8:
         return 8
     least = 5 if model_config.hidden_size < _SMALL_HIDDEN_SIZE else 4
-    return {"other": least, "down": 5, "values": least + 1, "table": 6}[role]
+    return {"other": least, "down": least, "values": 6, "table": 6}[role]
 
 
 def bytes_per_weight(asked: int, model_config: ModelConfig, is_table: bool = False) -> float:

@@ -14,7 +14,9 @@ def _struct(name: str, **fields: Any) -> type[ctypes.Structure]:
 
 
 FormatName = _struct("FormatName", text=c_char * 16)
-PieceArgs = _struct("PieceArgs", panels=c_void_p, bias=c_void_p, outputs=c_int32, inputs=c_int32, format=c_int32, node=c_int32)
+PieceArgs = _struct(
+    "PieceArgs", panels=c_void_p, bias=c_void_p, outputs=c_int32, inputs=c_int32, format=c_int32, node=c_int32
+)
 MatrixArgs = _struct("MatrixArgs", pieces=c_void_p, num_pieces=c_int32, outputs=c_int32, inputs=c_int32)
 Source = _struct(
     "Source",

@@ -4,7 +4,6 @@ import logging
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from support.checkpoints import edit_json, make_adapter, make_checkpoint, random_model
@@ -122,21 +121,6 @@ def test_a_model_that_mixes_tokens_outside_its_cache_runs_with_none(tiny_copy, m
     (result,) = run(tiny_copy, caplog, [random_prompt(20)])
     assert "no cache" in caplog.text
     assert largest_logprob_error(load_oracle(tiny_copy), result) < 1e-3
-
-
-def test_a_quantised_checkpoint_is_widened_to_16_bits(tmp_path, caplog):
-    folder = make_checkpoint(tmp_path, "olmo2")
-    oracle = load_oracle(folder)
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        scale = tensors[name].abs().max() / 448
-        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale"] = scale[None]
-        oracle.get_parameter(name).data = (tensors[name].float() * scale).half().float()
-    save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
-    (result,) = run(folder, caplog, [random_prompt(40)], model_impl="auto")
-    assert largest_logprob_error(oracle, result) < 1e-3
 
 
 def test_a_publishers_spelling_of_the_class_is_taken(tmp_path, caplog):

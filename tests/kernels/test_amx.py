@@ -1,4 +1,4 @@
-"""The AMX kernels, with that unit's instructions emulated. A processor that has it runs the other kernel tests on it."""
+"""The AMX kernels, with their instructions emulated. A processor that has AMX runs the other kernel tests on it."""
 
 import ctypes
 import subprocess

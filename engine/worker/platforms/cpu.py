@@ -10,9 +10,10 @@ import torch
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model import ModelConfig
+from continuo.engine.heap import trim_heap
 from continuo.engine.weights.reader import asked_dtype
 from continuo.engine.worker.platforms.capacity import MemoryBudget, gib
-from continuo.engine.worker.platforms.resources import compute_threads, free_memory, trim_heap
+from continuo.engine.worker.platforms.resources import compute_threads, free_memory
 from continuo.kernels.cpu.ops import CpuOps
 from continuo.kernels.ops import Ops
 from continuo.kernels.reference import ReferenceOps

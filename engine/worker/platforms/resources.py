@@ -1,7 +1,6 @@
 """How many cores and how much memory this process may use, a container's limits included."""
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +16,6 @@ _ROOT = Path("/")
 def compute_threads(settings: EngineSettings, assignment: DeviceAssignment) -> int:
     """Returns a worker's thread count: the user's, a cluster's, or else its share of this machine's cores."""
     return settings.threads or assignment.threads or max(1, usable_cores() // assignment.local_world_size)
-
-
-def trim_heap() -> None:
-    """Returns to the system the freed memory that glibc keeps for later. Other C libraries have no such call."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
