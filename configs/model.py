@@ -100,6 +100,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     why_no_images: str | None = None  # if the checkpoint has a vision tower that does not run
     pooling: Pooling | None = None  # if the model embeds or scores, and does not generate
     other_parameters: int = 0  # that the sizes above do not account for
+    gguf_size: tuple[int, int] | None = None  # the bytes of the weights that stay quantised, and the number of floats
     stored_dtype: Literal["float32", "float16", "bfloat16"] = "bfloat16"  # as the config has it
     stored_quantization: StoredQuantization | None = None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-_WEIGHT_SUFFIXES = (".safetensors", ".onnx")
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx")
 
 
 class Stamp(NamedTuple):

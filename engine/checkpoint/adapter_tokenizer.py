@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from continuo.configs.adapters import AdapterFiles
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
-from continuo.configs.model import ModelDescription
+from continuo.configs.model import ModelConfig, ModelDescription
 from continuo.configs.tokenizer import TokenizerSpec
 from continuo.engine.checkpoint.chat_templates import choose_templates, tokenizer_templates
 from continuo.engine.checkpoint.description import cached
@@ -44,7 +44,7 @@ def adapter_tokenizers(
     specs = {}
     for adapter in adapters:
         try:
-            spec = _read_spec(Path(os.fsdecode(adapter.folder)), base, bool(model.model_config.vision), settings)
+            spec = _read_spec(Path(os.fsdecode(adapter.folder)), base, model.model_config, settings)
         except ValueError as error:
             raise BadInputError(f"the adapter {adapter.name!r} cannot be used: {error}") from None
         if model.model_config.pooling and model.model_config.pooling.reading.lowercases:
@@ -54,14 +54,14 @@ def adapter_tokenizers(
     return specs
 
 
-def _read_spec(folder: Path, base: TokenizerSpec, takes_images: bool, settings: EngineSettings) -> TokenizerSpec:
+def _read_spec(folder: Path, base: TokenizerSpec, model_config: ModelConfig, settings: EngineSettings) -> TokenizerSpec:
     if not any(next(folder.glob(name), None) for name in TOKENIZER_FILES):
         return base
     config = read_optional_json(folder / "tokenizer_config.json")
     if has_vocabulary(folder):
         base_digest = hashlib.sha256(msgspec.msgpack.encode(base)).hexdigest()
-        options = ("adapter", settings.trust_remote_code, base_digest)
-        spec = cached(folder, options, TokenizerSpec, lambda: _load_spec(folder, base, settings.trust_remote_code))
+        flags = (settings.trust_remote_code, bool(model_config.gguf_size))
+        spec = cached(folder, ("adapter", *flags, base_digest), TokenizerSpec, lambda: _load_spec(folder, base, *flags))
         if spec.serialized == base.serialized:
             spec = replace(spec, serialized=base.serialized)  # one copy, however many adapters there are
     else:
@@ -69,6 +69,7 @@ def _read_spec(folder: Path, base: TokenizerSpec, takes_images: bool, settings: 
     spec = replace(spec, chat_template=base.chat_template, tool_template=base.tool_template)
     if settings.chat_template:
         return spec
+    takes_images = bool(model_config.vision)
     spec = with_templates(spec, choose_templates(folder, tokenizer_templates(folder, config), takes_images))
     for source in {spec.chat_template, spec.tool_template} - {base.chat_template, base.tool_template}:
         compile_template(source or "")  # so that an error names the adapter
@@ -81,17 +82,18 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
 
 
-def _load_spec(folder: Path, base: TokenizerSpec, trust_remote_code: bool) -> TokenizerSpec:
+def _load_spec(folder: Path, base: TokenizerSpec, trust_remote_code: bool, is_gguf: bool) -> TokenizerSpec:
     spec = tokenizer_spec(load_tokenizer(folder, trust_remote_code), folder)
     if spec.serialized != base.serialized:
-        _check_same_tokens(spec, base)
+        _check_same_tokens(spec, base, is_gguf)
     return spec
 
 
-def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec) -> None:
+def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec, is_gguf: bool) -> None:
     """Refuses an adapter's vocabulary that differs from the base model's, with which replies are decoded.
 
-    A new pad token is allowed, since it is never in a reply.
+    A new pad token is allowed, since it is never in a reply. GGUF's converter respells the spaces in added tokens, and
+    makes more of them special, so those differences are allowed too.
     """
     tokenizer = build_tokenizer(spec)
     base_tokenizer = build_tokenizer(base)
@@ -99,7 +101,8 @@ def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec) -> None:
     for text, token_id in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
         base_text = base_tokenizer.id_to_token(token_id)
         is_new_pad = base_text is None and text == spec.special_tokens.get("pad_token")
-        if text != base_text and not is_new_pad:
+        is_respelt = is_gguf and text.replace("\u2581", " ") == base_text
+        if text != base_text and not is_new_pad and not is_respelt:
             shown = "none" if base_text is None else repr(base_text)
             raise BadInputError(
                 f"its tokenizer has {text!r} as token {token_id}, and the model's has {shown}; {advice}"
@@ -109,7 +112,7 @@ def _check_same_tokens(spec: TokenizerSpec, base: TokenizerSpec) -> None:
     named = {*spec.special_tokens.values(), *base.special_tokens.values()}
     for token_id in sorted(vocabulary.special_ids ^ base_vocabulary.special_ids):
         text = vocabulary.name(token_id)
-        if text and text not in named:
+        if text and text not in named and not is_gguf:
             raise BadInputError(f"{text!r} is a special token in only one of its tokenizer and the model's; {advice}")
     if any(vocabulary[token_id] != base_vocabulary[token_id] for token_id in base_tokenizer.encode(_SAMPLE).ids):
         raise BadInputError(f"its tokenizer's decoder is not the model's; {advice}")

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from continuo.configs.errors import BadInputError
 from continuo.configs.layers import StateSpec
-from continuo.configs.model import ModelConfig
+from continuo.configs.model import ModelConfig, StoredQuantization, WeightScheme
 from continuo.configs.vision import ImageOptions
 from continuo.engine.checkpoint.config_check import FamilyConfig, check_config
+from continuo.engine.checkpoint.gguf.index import Index, read_index
 from continuo.engine.checkpoint.pooling import has_pooling_files, read_pooling
 from continuo.engine.checkpoint.quantization import stored_quantization
 from continuo.engine.checkpoint.rope import scaled_positions
@@ -38,8 +39,12 @@ def read_model_config(folder: Path, config: Any, overrides: ModelOverrides) -> M
         "stored_quantization": stored_quantization(_quantization_config(config)),
         "tied_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
     }
+    index = read_index(folder)
     try:
-        model_config = _choose_path(config, fields, overrides.model_impl)
+        if index:
+            model_config = _gguf_model_config(config, fields, overrides.model_impl, index)
+        else:
+            model_config = _choose_path(config, fields, overrides.model_impl)
         model_config = _with_task(folder, config, model_config, overrides.runner)
     except Exception as error:  # a config can lack or mistype anything, and transformers raises many types
         raise BadInputError(f"the architecture {_architecture(config)} is not supported: {error}") from None
@@ -53,6 +58,15 @@ def _choose_path(config: Any, fields: Fields, model_impl: str) -> ModelConfig:
         return _fast_path_model_config(config, fields)
     except NoFastPathError as error:
         return _transformers_model_config(config, fields, str(error))
+
+
+def _gguf_model_config(config: Any, fields: Fields, model_impl: str, index: Index) -> ModelConfig:
+    if model_impl == "transformers":
+        raise BadInputError("a GGUF model runs only on the fast path, and --model-impl is transformers")
+    kept_bytes, num_floats = index.loaded_size()
+    schemes = (WeightScheme(8),) if kept_bytes else ()  # for --load-format dummy, which has no other layouts
+    stored = {"stored_quantization": StoredQuantization("gguf", schemes), "gguf_size": (kept_bytes, num_floats)}
+    return _fast_path_model_config(config, fields | stored)
 
 
 def _architecture(config: Any) -> str:

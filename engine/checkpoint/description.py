@@ -20,7 +20,7 @@ from continuo.configs.server_paths import hide_from_clients
 from continuo.engine.threads import IMPORT_LOCK
 
 # Part of each entry's key. Raise it when `resolve` or `ModelDescription` changes, and old entries are never read.
-CACHE_FORMAT_VERSION = 10
+CACHE_FORMAT_VERSION = 11
 _READ_BY_TRANSFORMERS = (
     "*.json",
     "*.jinja",
@@ -70,7 +70,7 @@ def describe(
 
 
 def cached(
-    folder: Path, options: tuple[object, ...], kind: type[Described], compute: Callable[[], Described]
+    folder: Path | None, options: tuple[object, ...], kind: type[Described], compute: Callable[[], Described]
 ) -> Described:
     """Returns `compute()`, from the cache if the folder's small files and `options` have been seen before."""
     key = _fingerprint(folder, options)
@@ -88,9 +88,11 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("CONTINUO_CACHE") or platformdirs.user_cache_dir("continuo"), "descriptions")
 
 
-def _fingerprint(folder: Path, options: tuple[object, ...]) -> str:
+def _fingerprint(folder: Path | None, options: tuple[object, ...]) -> str:
     versions = (CACHE_FORMAT_VERSION, metadata.version("transformers"), metadata.version("tokenizers"))
     digest = hashlib.sha256(repr((versions, options)).encode())
+    if not folder:
+        return digest.hexdigest()
     paths = [path for pattern in _READ_BY_TRANSFORMERS for path in folder.glob(pattern) if path.is_file()]
     for path in sorted(paths):
         with path.open("rb") as file:

@@ -21,6 +21,7 @@ from continuo.configs.pins import PinnedFile, PinnedFolder
 from continuo.engine.checkpoint.adapters import default_adapters, describe_adapter
 from continuo.engine.checkpoint.description import describe
 from continuo.engine.checkpoint.generation import with_checked_defaults, with_overridden_defaults
+from continuo.engine.checkpoint.gguf.index import read_index
 from continuo.engine.checkpoint.selection import ADAPTER_FILES
 from continuo.engine.checkpoint.sources import Source, Sources
 from continuo.engine.checkpoint.tokenizer import VOCABULARY_FILES
@@ -66,7 +67,12 @@ def _folder_adapters(model: PinnedFolder, scratch: Path | None) -> _Adapters:
 
 
 def _describe_model(settings: EngineSettings, sources: Sources, folder: Path) -> ModelDescription:
-    model = with_checked_defaults(describe(folder, settings, sources.template), settings.generation_config)
+    try:
+        model = with_checked_defaults(describe(folder, settings, sources.template), settings.generation_config)
+    except BadInputError as error:
+        if index := read_index(folder):  # the message may name only files that were made from the model's
+            raise BadInputError(f"{index.path_in(folder)} cannot be used: {error}") from None
+        raise
     model = with_overridden_defaults(model, settings.override_generation_config)
     _check_quantization(settings, model.model_config)
     check_ranks(settings, model.model_config)
@@ -84,6 +90,8 @@ def _check_vision(settings: EngineSettings, model_config: ModelConfig) -> None:
 
 
 def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> None:
+    if model_config.gguf_size and settings.quantization not in (None, "gguf", "int8", "int4"):
+        raise BadInputError(f"--quantization is {settings.quantization}, and this model is GGUF")
     if settings.quantization not in (None, "int8", "int4") and not model_config.stored_quantization:
         raise BadInputError(
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not. "
@@ -119,7 +127,7 @@ def _check_routes(settings: EngineSettings, model_config: ModelConfig) -> None:
 def _check_complete(source: Source, model_config: ModelConfig) -> None:
     """Refuses a copy that another program cached, if it may lack a file that changes the answers."""
     name = "modules.json" if model_config.pooling else "generation_config.json"
-    if source.listing.may_lack(name):
+    if source.listing.may_lack(name) and not model_config.gguf_size:
         raise BadInputError(
             f"{source.listing.title} has no {name}, and the Hub cannot be asked whether the model has one. "
             f"Start it once with the Hub in reach, or name its folder, {os.fsdecode(source.pinned.origin)}"

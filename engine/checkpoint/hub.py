@@ -20,6 +20,10 @@ _TIMEOUT_WITH_CACHE_S = 10  # if there is a complete cached commit to fall back 
 _DOWNLOADS_AT_ONCE = 8
 
 
+class UnansweredError(BadInputError):
+    """The Hub did not give the start of a file."""
+
+
 class _HubError(Exception):
     """Any failure of the Hub's client."""
 
@@ -60,6 +64,29 @@ def download_file(repo: str, commit: str, name: str) -> Path:
         raise BadInputError(f"{name} of {repo} could not be fetched from the Hub: {error}") from error
 
 
+def read_start(repo: str, commit: str, name: str, num_bytes: int) -> tuple[bytes, int]:
+    """Returns up to so many of a file's first bytes, and its size. Nothing is cached."""
+    client = _client()
+    url = client.hf_hub_url(repo, name, revision=commit)
+    headers = client.utils.build_hf_headers() | {"Range": f"bytes=0-{num_bytes - 1}", "Accept-Encoding": "identity"}
+    timeout_s = min(client.constants.HF_HUB_ETAG_TIMEOUT, _TIMEOUT_WITH_CACHE_S)
+    start = bytearray()
+    try:
+        with (
+            _as_hub_errors(),
+            client.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout_s) as reply,
+        ):
+            reply.raise_for_status()
+            size = int(reply.headers.get("Content-Range", "").partition("/")[2] or reply.headers["Content-Length"])
+            for chunk in reply.iter_bytes():
+                start += chunk
+                if len(start) >= num_bytes:  # a mirror may send the whole file
+                    break
+    except _HubError as error:
+        raise UnansweredError(f"{name} of {repo} could not be fetched from the Hub: {error}") from error
+    return bytes(start[:num_bytes]), size
+
+
 class _Download:
     """Downloads the missing files of the commit that a revision points to."""
 
@@ -77,13 +104,14 @@ class _Download:
         listing = NamesListing(cache.repo, self._files, self._fetch)
         description = selection.description(listing)
         self._fetch_all(description)
+        small_files = Found(self._folder, description, listing, cache.repo)
         try:
             weights = selection.weights(listing)
         except ValueError:
-            check(self._folder)  # a reason to refuse the model matters more than missing weights
+            check(small_files)  # a reason to refuse the model matters more than missing weights
             raise
         if not all((self._folder / name).is_file() for name in weights):
-            check(self._folder)
+            check(small_files)
             self._check_disk(weights)
             self._fetch_all(weights)
         cache.set_ref(self._revision, self._commit)

@@ -76,7 +76,7 @@ class NamesListing(Listing):
 
 
 Selector = Callable[[Listing], list[str]]
-Check = Callable[[Path], object]  # gets a folder with a model's small files, and raises to refuse the model
+Check = Callable[["Found"], object]  # gets a model's small files, and raises to refuse the model
 
 
 class Selection(NamedTuple):

@@ -11,7 +11,7 @@ from continuo.engine.checkpoint.listing import Check, FolderListing, Found, Sele
 from continuo.engine.checkpoint.selection import model_selection, weight_names
 
 
-def accept_any(folder: Path) -> None:
+def accept_any(model: object) -> None:
     """Accepts any model. This is the default `Check`."""
 
 
@@ -30,7 +30,7 @@ def locate(
     try:
         return Found(folder, description + selection.weights(listing), listing)
     except ValueError:
-        check(folder)
+        check(Found(folder, description, listing))
         raise
 
 

@@ -69,7 +69,8 @@ def read_rope(config: Any, family: Family, head_dim: int, layer_type: str) -> Ro
     if kind == "longrope":
         length = parameters["original_max_position_embeddings"]
         long_frequencies, _ = _frequencies(config, parameters, head_dim, {"seq_len": length + 1})
-        fields |= {"long_frequencies": long_frequencies, "short_length": length}
+        if long_frequencies != frequencies:
+            fields |= {"long_frequencies": long_frequencies, "short_length": length}
     if "llama_4_scaling_beta" in own_keys:
         fields["query_scaling"] = (parameters["llama_4_scaling_beta"], parameters["original_max_position_embeddings"])
     if "mrope_section" in own_keys:

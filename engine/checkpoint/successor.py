@@ -15,6 +15,7 @@ from continuo.configs.files import read_json
 from continuo.configs.layers import AttentionSpec, Rope
 from continuo.configs.model import ModelConfig
 from continuo.engine.checkpoint.description import describe
+from continuo.engine.checkpoint.gguf.naming import parse_name
 from continuo.engine.checkpoint.locate import locate_description, locate_weights
 from continuo.engine.checkpoint.overrides import CONFIG, overridden_config
 
@@ -24,8 +25,17 @@ _DEFAULTS = (None, False, "default")
 _NOT_COMPARED = ("stored_dtype", "pooling", "vision", "why_no_images")
 
 
+def check_takes_updates(model_config: ModelConfig) -> None:
+    if model_config.gguf_size:
+        raise BadInputError("a GGUF model's weights cannot be updated; serve its safetensors source to update them")
+
+
 def locate_successor(model: str, config: dict[str, Any], model_config: ModelConfig, settings: EngineSettings) -> Path:
     """Returns the folder of the new weights. `config` and `model_config` are the running model's."""
+    check_takes_updates(model_config)
+    name = parse_name(model)
+    if name.file_name or name.tag:
+        raise BadInputError(f"{model} names a GGUF model, and weights are updated only from safetensors")
     folder = locate_description(model, None, with_code=False, cache_dir=settings.download_dir)
     with _as_overridden(folder, settings.hf_overrides) as described:
         _check_same_model(model, described, config, model_config, settings)

@@ -13,7 +13,7 @@ from continuo.configs.tokenizer import TokenizerSpec
 from continuo.engine.checkpoint.chat_templates import choose_templates
 from continuo.engine.checkpoint.listing import read_optional_json
 from continuo.engine.checkpoint.sentencepiece_model import as_sentencepiece, lacks_first_space
-from continuo.engine.checkpoint.tokenizer_keys import CONFIG_KEYS, MODEL_KEYS
+from continuo.engine.checkpoint.tokenizer_keys import CONFIG_KEYS, FROM_GGUF, MODEL_KEYS
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -34,7 +34,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
     if not has_vocabulary(folder):  # transformers would make up an empty one
         raise BadInputError(
@@ -42,8 +42,11 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
             "With --skip-tokenizer-init it takes token ids alone."
         )
     config = folder / "tokenizer_config.json"
-    check_keys(read_optional_json(config), CONFIG_KEYS, config.name, unlisted=HONOURED)
+    values = read_optional_json(config)
+    check_keys(values, CONFIG_KEYS, config.name, unlisted=HONOURED)
     try:
+        if values.get(FROM_GGUF):  # the model's own class would replace parts of it
+            return TokenizersBackend.from_pretrained(folder)
         # If mistral-common is installed, transformers would otherwise hand a tekken.json to that library.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
     except Exception as error:

@@ -6,6 +6,8 @@ So a key that is not listed, such as BERT's `do_lower_case`, is honoured there, 
 
 from continuo.configs.fates import HONOURED, Fates, no_effect, refused
 
+FROM_GGUF = "converted_from_gguf"  # a key of the tokenizer_config.json that gguf/vocabulary.py writes
+
 _NEVER_PADDED = no_effect("no prompt is padded")
 _ONLY_ON_REQUEST = no_effect("transformers, too, cuts a text only as each call asks")
 _BOOKKEEPING = no_effect("it records where the tokenizer came from")

@@ -60,6 +60,9 @@ def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None
     def bytes_each(bits: int | None, is_table: bool = False) -> float:
         return bytes_per_weight(bits, model_config, is_table) if bits else dtype.itemsize
 
+    if model_config.gguf_size:
+        kept_bytes, num_floats = model_config.gguf_size
+        return int(kept_bytes + num_floats * bytes_each(bits))
     stored = model_config.stored_quantization
     level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
     num_in_layers = model_config.num_parameters - model_config.num_table_parameters
@@ -70,7 +73,7 @@ def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None
 
 def expected_bytes(files: ModelFiles, dtype: torch.dtype, bits: int | None) -> int:
     """Estimates the memory of the loaded weights. Only a quantised checkpoint's tensors tell which stay floats."""
-    if not files.reads_folder or not files.model_config.stored_quantization:
+    if not files.reads_folder or not files.model_config.stored_quantization or files.model_config.gguf_size:
         return weight_bytes(files.model_config, dtype, bits)
     with SafetensorsWeights(Path(os.fsdecode(files.folder)), None) as stored:
         return weight_bytes(files.model_config, dtype, bits, stored.count_layer_floats())

@@ -14,9 +14,11 @@ from continuo.configs.adapters import AdapterFiles
 from continuo.configs.engine_settings import EngineSettings
 from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
+from continuo.engine.checkpoint.gguf.index import read_index
 from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.layers.lora import LoRAAdapter
 from continuo.engine.models.loader import Weights
+from continuo.engine.weights.gguf_source import GGUFWeights
 from continuo.engine.weights.quantized import QuantizedWeights
 from continuo.engine.weights.source import RandomWeights, SafetensorsWeights
 from continuo.engine.weights.updated import UpdatedWeights
@@ -39,7 +41,7 @@ class CheckpointReader(contextlib.ExitStack):
         self._files = files
         self._dtype = dtype
         self._device = torch.device("cpu") if files.reads_folder else device
-        self._opened: dict[str, SafetensorsWeights] = {}  # by subfolder
+        self._opened: dict[str, SafetensorsWeights | GGUFWeights] = {}  # by subfolder
 
     @property
     def unread(self) -> set[str]:
@@ -63,7 +65,7 @@ class CheckpointReader(contextlib.ExitStack):
     def show_progress(self) -> None:
         """Shows a bar for the reading of the base checkpoint, once that has taken a while."""
         weights = self.stored()
-        if not isinstance(weights, SafetensorsWeights):
+        if not isinstance(weights, SafetensorsWeights | GGUFWeights):
             return
         bar = tqdm(
             desc="Loading weights",
@@ -82,7 +84,11 @@ class CheckpointReader(contextlib.ExitStack):
             UpdatedWeights(self.stored(), updates, len(updates) - num_new, self._dtype, self._device)
         )
 
-    def _open(self, folder: Path) -> SafetensorsWeights:
+    def _open(self, folder: Path) -> SafetensorsWeights | GGUFWeights:
+        if index := read_index(folder):
+            if index.repeats_key_heads:
+                _check_no_state_adapters(self._files.adapters)
+            return GGUFWeights(folder, index, self._dtype)
         model_config = self._files.model_config
         weights: SafetensorsWeights
         if quantization := model_config.stored_quantization:
@@ -92,6 +98,15 @@ class CheckpointReader(contextlib.ExitStack):
         if model_config.family:
             weights.transposes_stacks = FAMILIES[model_config.family].weight_names.experts.may_be_transposed
         return weights
+
+
+def _check_no_state_adapters(adapters: tuple[AdapterFiles, ...]) -> None:
+    for adapter in map(read_adapter, adapters):
+        if any(".linear_attn." in name for name in adapter.unused):
+            raise BadInputError(
+                f"{adapter.title} changes linear_attn, whose heads this GGUF file keeps in another order. "
+                "Use a file whose ssm_out tensors are in Q8_0, or in another type with blocks of 32"
+            )
 
 
 def read_adapter(files: AdapterFiles) -> LoRAAdapter:

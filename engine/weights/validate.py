@@ -12,6 +12,7 @@ from torch import Tensor
 from continuo.configs.errors import BadInputError
 from continuo.configs.model_files import ModelFiles
 from continuo.engine.checkpoint.locate import weight_files
+from continuo.engine.checkpoint.successor import check_takes_updates
 from continuo.engine.models.loader import LoadContext
 from continuo.engine.models.vision.towers import build_tower
 from continuo.engine.weights.load import build_family, build_pooler
@@ -39,6 +40,7 @@ def check_update(files: ModelFiles, num_new: int, dtype: torch.dtype | None) -> 
     """
     ops = _DryOps(torch.float32)
     model_config = files.model_config
+    check_takes_updates(model_config)
     with CheckpointReader(files, None, ops.device) as reader:
         if num_new:
             new_paths = [Path(os.fsdecode(path)) for path in files.updates[-num_new:]]

@@ -1,0 +1,1 @@
+"""Presents a GGUF model as an ordinary checkpoint: a config, a tokenizer, and an index of its tensors."""
