@@ -107,12 +107,12 @@ def _scales_of_k(blocks: Bytes) -> Arrays:
     scales, offsets, lows = (_column(blocks, start, 4) for start in (4, 8, 12))
 
     def all_eight(first: Bytes, low: Bytes) -> Bytes:
-        halves = [first & 63, _joined(low, first >> 6, 4)]
+        halves = [first & 63, _joined(low, first >> np.uint8(6), 4)]
         return np.concatenate([half.view(np.uint32) for half in halves], axis=1).view(np.uint8)
 
     return {
-        "scales": all_eight(scales, lows & 15),
-        "offsets": all_eight(offsets, lows >> 4),
+        "scales": all_eight(scales, lows & np.uint8(15)),
+        "offsets": all_eight(offsets, lows >> np.uint8(4)),
         "block_scales": _half(blocks, 0),
         "block_offsets": -_half(blocks, 2),
     }

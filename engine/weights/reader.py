@@ -59,7 +59,8 @@ class CheckpointReader(contextlib.ExitStack):
             # Once updates have replaced every tensor, these only answer which names exist. None is read.
             return RandomWeights(self._files.model_config, self._dtype, self._device)
         if subfolder not in self._opened:
-            self._opened[subfolder] = self.enter_context(self._open(self.folder / subfolder))
+            self._opened[subfolder] = self._open(self.folder / subfolder)
+            self.enter_context(self._opened[subfolder])
         return self._opened[subfolder]
 
     def show_progress(self) -> None:

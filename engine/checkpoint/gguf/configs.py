@@ -53,6 +53,7 @@ def qwen3(model: GGUFModel) -> Json:
     model.skip("rope.dimension_sections", "n_deepstack_layers")  # Qwen3-VL's, which only images are affected by
     if not model.has("ffn_gate_inp.weight"):
         return _decoder(model, "qwen3") | _biases(model)
+    model.expect("expert_shared_feed_forward_length", 0)
     dense_layers = [index for index, is_dense in enumerate(model.layers_with("ffn_down.weight")) if is_dense]
     options = {"norm_topk_prob": True, "mlp_only_layers": dense_layers}
     return _decoder(model, "qwen3_moe") | _biases(model) | _experts(model, "num_experts") | options
@@ -63,7 +64,7 @@ def qwen35(model: GGUFModel) -> Json:
     model.skip("rope.dimension_sections")  # a text's positions are the same on every axis
     model.skip("attention.recurrent_layers", "full_attention_interval")  # each layer's tensors show what it is
     state = _state_sizes(model)
-    config = _decoder(model, "qwen3_5_text") | {
+    config: Json = _decoder(model, "qwen3_5_text") | {
         "layer_types": [LINEAR if is_linear else FULL for is_linear in model.layers_with("ssm_a")],
         "attention_bias": model.has("attn_output.bias"),
         "linear_conv_kernel_dim": state["conv_size"],
@@ -181,7 +182,7 @@ def granite(model: GGUFModel) -> Json:
         "model_type": "granitemoehybrid",
         "position_embedding_type": "rope" if has_rope else "nope",
         "layer_types": [LINEAR if is_linear else FULL for is_linear in model.layers_with("ssm_a")],
-        "shared_intermediate_size": shared_size if has_experts else shared_size or config["intermediate_size"],
+        "shared_intermediate_size": shared_size or config["intermediate_size"],
         "num_local_experts": config.get("num_local_experts", 0),
         "mamba_n_heads": 1,
     }
@@ -206,7 +207,7 @@ def nemotron_h(model: GGUFModel) -> Json:
     signs = {LINEAR: "ssm_a", FULL: "attn_output.weight", "moe": "ffn_gate_inp.weight"}
     layers = {kind: model.layers_with(name) for kind, name in signs.items()}
     types = [next((kind for kind in signs if layers[kind][index]), "mlp") for index in range(model.num_layers)]
-    model.skip("feed_forward_length")  # it is the experts' in a model that has them
+    model.skip("feed_forward_length")  # it does not tell an MLP's width from the experts'
     widths = [model.tensor(f"blk.{i}.ffn_up.weight").shape[0] for i, kind in enumerate(types) if kind == "mlp"]
     state = _state_sizes(model)
     config = _sizes(model, "nemotron_h") | {
@@ -270,12 +271,17 @@ def _sizes(model: GGUFModel, model_type: str) -> Json:
     if embedding.shape[1:] != (hidden_size,):
         raise BadInputError(f"its token_embd.weight has shape {list(embedding.shape)}, for a width of {hidden_size}")
     model.skip("vocab_size")  # the embedding's rows decide
-    model.skip("attention.layer_norm_epsilon")  # some converters write it beside the RMS norms' own
+    model.skip("tensor_data_layout")  # early converters named the only layout that there is
+    eps_key = "attention.layer_norm_rms_epsilon"
+    if eps_key not in model.values and "attention.layer_norm_epsilon" in model.values:  # as Nemotron may have it
+        eps_key = "attention.layer_norm_epsilon"
+    model.skip("attention.layer_norm_epsilon")
     model.expect("attention.causal", True)
     model.expect("embedding_length_out", hidden_size)
     if not model.has("ffn_gate_inp.weight"):
-        model.expect("expert_count", 0)
-        model.skip("expert_used_count", "expert_feed_forward_length")
+        model.skip_all("expert_", "moe_")
+    if not model.has("ssm_a"):
+        model.skip_all("ssm.")
     return {
         "model_type": model_type,
         "vocab_size": embedding.shape[0],
@@ -283,7 +289,7 @@ def _sizes(model: GGUFModel, model_type: str) -> Json:
         "num_hidden_layers": model.num_layers,
         "num_attention_heads": _in_every_layer(model, "attention.head_count"),
         "max_position_embeddings": model.get("context_length", Size),
-        "rms_norm_eps": model.get("attention.layer_norm_rms_epsilon", Positive),
+        "rms_norm_eps": model.get(eps_key, Positive),
         "tie_word_embeddings": "output.weight" not in model.tensors,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),  # or the class's defaults would count
     }
@@ -298,7 +304,7 @@ def _decoder(model: GGUFModel, model_type: str, truncates: bool = True) -> Json:
         "head_dim": head_dim,
         "rope_parameters": rope_parameters(model, head_dim, truncates),
     }
-    if "feed_forward_length" in model.values or not model.has("ffn_gate_inp.weight"):
+    if model.get("feed_forward_length", Any, 0) or not model.has("ffn_gate_inp.weight"):
         config["intermediate_size"] = _in_every_layer(model, "feed_forward_length")
     return config
 
@@ -350,11 +356,11 @@ def _grouped_experts(model: GGUFModel) -> Json:
 
 
 def _expert_sizes(model: GGUFModel, count_key: str) -> Json:
-    has_own_width = "expert_feed_forward_length" in model.values
+    width_key = "expert_feed_forward_length" if "expert_feed_forward_length" in model.values else "feed_forward_length"
     return {
         count_key: model.size("expert_count"),
         "num_experts_per_tok": _in_every_layer(model, "expert_used_count"),
-        "moe_intermediate_size": _in_every_layer(model, f"{'expert_' * has_own_width}feed_forward_length"),
+        "moe_intermediate_size": _in_every_layer(model, width_key),
     }
 
 

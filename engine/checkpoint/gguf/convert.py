@@ -38,7 +38,7 @@ class Wanted(NamedTuple):
     sampling_defaults: bool = False
 
 
-class Converted(NamedTuple):
+class Converted(msgspec.Struct, frozen=True):
     files: tuple[PinnedFile, ...]
     index: Index
 

@@ -54,6 +54,10 @@ class Keys:
         """Accepts keys that change no answer."""
         self._unread.difference_update(names)
 
+    def skip_all(self, *prefixes: str) -> None:
+        """Accepts the keys of a part that the model lacks."""
+        self.skip(*(name for name in self.values if name.startswith(prefixes)))
+
     def check_all_read(self, advice: str = "") -> None:
         if self._unread:
             raise self.unsupported(min(self._unread), advice)
@@ -75,9 +79,8 @@ class GGUFModel(Keys):
     @functools.cached_property
     def num_layers(self) -> int:
         """The number of layers, less those that only draft tokens."""
-        count: int = self.get("block_count", Size)
         stored = {int(found[1]) for name in self.tensors if (found := _LAYER.match(name))}
-        count -= self.get("nextn_predict_layers", Count, 0)
+        count: int = self.get("block_count", Size) - self.get("nextn_predict_layers", Count, 0)
         if not 0 < count <= len(stored) or not stored.issuperset(range(count)):
             raise BadInputError(f"its block_count gives it {count} layers, and it has tensors for {len(stored)}")
         return count

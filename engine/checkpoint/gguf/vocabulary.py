@@ -2,8 +2,9 @@
 
 import functools
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
 from gguf import TokenType
 
 from continuo.configs.errors import BadInputError
@@ -11,6 +12,8 @@ from continuo.engine.checkpoint.gguf.header import shown
 from continuo.engine.checkpoint.gguf.metadata import GGUFModel, Json, Keys
 from continuo.engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from continuo.engine.checkpoint.tokenizer_keys import FROM_GGUF
+
+_Score = Annotated[float, msgspec.Meta(le=1e38)]  # which NaN is not
 
 _ADVICE = "; --tokenizer takes the source model's in its place"
 _SPACE = "\u2581"
@@ -32,6 +35,10 @@ class Vocabulary:
         self._model = model
         self._keys = Keys(model.all_values, "tokenizer.")
         self._kind = self._keys.get("ggml.model", str, "none")
+        stored: list[str] = self._keys.get("ggml.tokens", list[str], [])
+        self._stored_count = len(stored)
+        self._types: list[int] = self._for_each_token("ggml.token_type", int, [TokenType.NORMAL] * len(stored))
+        self._tokens = self._without_padding(stored)
 
     def stop_ids(self) -> list[int]:
         """Returns the ids of the tokens that end a reply."""
@@ -64,12 +71,8 @@ class Vocabulary:
         named = {"tokenizer.json": tokenizer, "tokenizer_config.json": config}
         return {name: json.dumps(values, ensure_ascii=False).encode() for name, values in named.items()}
 
-    @functools.cached_property
-    def _tokens(self) -> list[str]:
-        """The tokens, less those that only pad the vocabulary to the embedding's size."""
-        tokens: list[str] = self._keys.get("ggml.tokens", list[str], [])
-        self._stored_count = len(tokens)
-        self._types: list[int] = self._for_each_token("ggml.token_type", int, [TokenType.NORMAL] * len(tokens))
+    def _without_padding(self, tokens: list[str]) -> list[str]:
+        """Returns the tokens, less those that only pad the vocabulary to the embedding's size."""
         while tokens and self._types[len(tokens) - 1] == TokenType.UNUSED and tokens[-1].startswith("[PAD"):
             tokens.pop()
         return [token or f"[EMPTY_{index}]" for index, token in enumerate(tokens)]
@@ -108,7 +111,7 @@ class Vocabulary:
         if name not in PRE_TOKENIZERS:
             raise BadInputError(f"its pre-tokenizer {shown(name)}, in tokenizer.ggml.pre, is not supported{_ADVICE}")
         pre = PRE_TOKENIZERS[name]
-        keys.expect("ggml.add_space_prefix", False, advice=_ADVICE)
+        keys.skip("ggml.add_space_prefix")  # the converter chose the name by what the source really does
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in pre.patterns
@@ -169,7 +172,7 @@ class Vocabulary:
         """SentencePiece joins the neighbours that make the piece of the highest score, and of those the leftmost."""
         ids = self._ids
         pieces = sorted(self._ids_of_types({TokenType.NORMAL}))
-        scores = self._for_each_token("ggml.scores", float, [0.0] * self._stored_count)
+        scores = self._for_each_token("ggml.scores", _Score, [0.0] * self._stored_count)
         if len({scores[index] for index in pieces}) == 1:
             # A converter that had only tokenizer.json. Pieces are in the order of their scores, but for runs of spaces.
             scores = [-index if token.strip(_SPACE) else -len(ids) for index, token in enumerate(self._tokens)]
