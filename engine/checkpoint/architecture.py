@@ -64,7 +64,7 @@ def _gguf_model_config(config: Any, fields: Fields, model_impl: str, index: Inde
     if model_impl == "transformers":
         raise BadInputError("a GGUF model runs only on the fast path, and --model-impl is transformers")
     kept_bytes, num_floats = index.loaded_size()
-    schemes = (WeightScheme(8),) if kept_bytes else ()  # for --load-format dummy, which has no other layouts
+    schemes = (WeightScheme(8),) if kept_bytes else ()  # which only --load-format dummy reads
     stored = {"stored_quantization": StoredQuantization("gguf", schemes), "gguf_size": (kept_bytes, num_floats)}
     return _fast_path_model_config(config, fields | stored)
 

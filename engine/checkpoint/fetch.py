@@ -90,8 +90,6 @@ def _check_vision(settings: EngineSettings, model_config: ModelConfig) -> None:
 
 
 def _check_quantization(settings: EngineSettings, model_config: ModelConfig) -> None:
-    if model_config.gguf_size and settings.quantization not in (None, "gguf", "int8", "int4"):
-        raise BadInputError(f"--quantization is {settings.quantization}, and this model is GGUF")
     if settings.quantization not in (None, "int8", "int4") and not model_config.stored_quantization:
         raise BadInputError(
             f"--quantization {settings.quantization} is for a checkpoint that was published so, and this one was not. "

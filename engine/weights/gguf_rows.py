@@ -91,8 +91,7 @@ class RowReader(ExitStack):
         }
         if tensor.type == "NVFP4":
             arrays["block_scales"] = scale.repeat(len(data), 1)
-        matrix = Quantized(LAYOUTS[tensor.type.lower()], tensor.row_size, **arrays)
-        return self._widened(matrix.restored()) if tensor.is_widened else matrix
+        return Quantized(LAYOUTS[tensor.type.lower()], tensor.row_size, **arrays)
 
     def _widened(self, values: Tensor) -> Tensor:
         widened = values.to(self._widened_dtype)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from continuo.configs.errors import BadInputError
 from continuo.engine.checkpoint.gguf.index import ANY_EXPERT, Index, Recipe
+from continuo.engine.heap import trim_heap
 from continuo.engine.models.loader import Weights
 from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.gguf_rows import Numbers, RowReader, swapped
+from continuo.engine.weights.published.stacks import LazyExperts
 from continuo.kernels.layouts import Quantized, joined
 from continuo.kernels.quantize import Stored, as_floats
 
@@ -59,7 +61,7 @@ class GGUFWeights(Weights, ExitStack):
     def read_quantized_stack(self, name: str, count: int, outputs: int, inputs: int) -> Sequence[Stored]:
         """Serves floats too, since a GGUF file has every stack as [experts, outputs, inputs]."""
         recipe, _ = self._take(name, (count, outputs, inputs))
-        return _Stack(count, lambda member: self._as_asked(self._gather(recipe, member, None)))
+        return LazyExperts(count, lambda member: self._as_asked(self._gather(recipe, member, None)))
 
     def _as_asked(self, matrix: Stored) -> Stored:
         return matrix.to(self._dtype) if self._dtype and isinstance(matrix, Tensor) else matrix
@@ -84,6 +86,8 @@ class GGUFWeights(Weights, ExitStack):
         if key in self.unread:
             self.unread.remove(key)
             self.on_first_read(self._bytes_of(recipe))
+            if self._index.tensors[recipe.parts[0].tensor].is_stack:
+                trim_heap()  # or the freed codes of the last stack's experts stay in this process
         return recipe, count
 
     def _gather(self, recipe: Recipe, member: int, rows: Tensor | None) -> Stored:
@@ -107,20 +111,6 @@ class GGUFWeights(Weights, ExitStack):
     def _bytes_of(self, recipe: Recipe) -> int:
         tensors = self._index.tensors
         return sum(tensors[part.tensor].count * len(part) * tensors[part.tensor].row_bytes for part in recipe.parts)
-
-
-class _Stack(Sequence[Stored]):
-    """Reads each expert as it is asked for, so that the loader's copies are the only ones."""
-
-    def __init__(self, count: int, read: Callable[[int], Stored]) -> None:
-        self._members = range(count)
-        self._read = read
-
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def __getitem__(self, index: int) -> Stored:  # type: ignore[override]
-        return self._read(self._members[index])
 
 
 def _one_matrix(pieces: list[Stored]) -> Stored:

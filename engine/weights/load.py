@@ -60,13 +60,11 @@ def weight_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | None
     if model_config.gguf_size:
         kept_bytes, num_floats = model_config.gguf_size
         return int(kept_bytes + num_floats * bytes_each(bits))
-    stored = model_config.stored_quantization
-    if stored and stored.method != "gguf":
+    if model_config.stored_quantization:
         return published_bytes(model_config, dtype, bits)
-    level_bits = min(bits or 8, stored.bits) if stored and stored.bits else bits
     num_in_layers = model_config.num_parameters - model_config.num_table_parameters
     table_bytes = model_config.num_table_parameters * bytes_each(bits, is_table=True)
-    return int(table_bytes + num_in_layers * bytes_each(level_bits))
+    return int(table_bytes + num_in_layers * bytes_each(bits))
 
 
 def expected_bytes(files: ModelFiles, dtype: torch.dtype, bits: int | None) -> int:

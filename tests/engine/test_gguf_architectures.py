@@ -85,6 +85,15 @@ def test_overrides_give_mistral_the_window_that_its_file_leaves_out(tmp_path):
     assert answers(generated(path, hf_overrides=overrides)) == answers(generated(folder))
 
 
+def test_gemma4s_table_for_each_layer_keeps_its_values(tmp_path):
+    folder = make_checkpoint(tmp_path, "gemma4_text", **CONFIGS["gemma4_text"] | {"hidden_size_per_layer_input": 256})
+    contents = converted(folder, "gemma4", **GEMMA4_KEYS).with_random_blocks({"per_layer_token_embd": Type.Q5_K})
+    path = contents.write(tmp_path / "a.gguf")
+    expected = generated(contents.dequantized().write(tmp_path / "b.gguf"), kernels="reference", dtype="auto")
+    assert answers(generated(path, kernels="reference", dtype="auto")) == answers(expected)
+    assert generated(path)[0].token_ids == expected[0].token_ids
+
+
 def test_every_architecture_is_tested_or_shares_its_row():
     tested = {ARCHITECTURES[case.values[0]] for case in CASES}
     assert set(ARCHITECTURES.values()) == tested

@@ -132,7 +132,7 @@ def test_the_flags_must_agree_with_the_format(tiny, tiny_copy, path):
         (tiny, {"load_format": "gguf"}, "has no GGUF model, which --load-format gguf asks for"),
         (tiny, {"quantization": "gguf"}, "has no GGUF model, which --quantization gguf asks for"),
         (path, {"load_format": "safetensors"}, "--load-format is safetensors"),
-        (path, {"quantization": "awq"}, "--quantization is awq, and this model is GGUF"),
+        (path, {"quantization": "awq"}, "--quantization is awq, but the checkpoint is gguf"),
         (path, {"model_impl": "transformers"}, "runs only on the fast path"),
         (path.with_name("typo.gguf"), {}, r"there is no file .*typo\.gguf"),
         (shutil.copy(path, path.with_name("blob")), {}, r"a name that ends in \.gguf"),

@@ -17,7 +17,6 @@ from continuo.engine.models.families import FAMILIES
 
 _Parts = dict[str, tuple[Rows, ...]]  # by the name, within its layer, that a file with nothing fused would have
 
-_PER_LAYER_TABLE = "per_layer_token_embd.weight"  # which Gemma 4's layers read as floats
 _LEAVES = (".weight", ".bias")
 _NO_EFFECT = (".input_scale", ".k_scale", ".v_scale")  # activations and the cache are not rounded to these
 _IN_LAYER = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.*)", re.DOTALL | re.ASCII)
@@ -94,7 +93,7 @@ def _as_read(name: str, model: GGUFModel) -> StoredTensor:
         return tensor
     if not _can_widen(tensor.type) or tensor.row_size % tensor.block_size:
         raise BadInputError(f"its tensor {shown(name)} cannot be read in the type {tensor.type}")
-    return replace(tensor, is_widened=tensor.type not in KEPT_TYPES or name == _PER_LAYER_TABLE)
+    return replace(tensor, is_widened=tensor.type not in KEPT_TYPES)
 
 
 @functools.cache
