@@ -54,8 +54,9 @@ def test_a_16_bit_weight_changes_only_if_it_is_tiny_beside_its_neighbours(ops, i
     matrix = ops.pack_matrix([weight])
     errors = (unpacked(ops, matrix) - weight).abs()
     assert (packed_bytes(matrix) < 0.77 * weight.nbytes) == (isa.startswith("avx512") or isa == "amx")
-    assert (errors < 2**-12 * magnitudes).all()
-    assert not errors[weight.abs() > magnitudes / 8].any()
+    largest = weight.float().abs().view(96, -1, 64).amax(2).repeat_interleave(64, 1)
+    assert (errors < 2**-12 * largest).all()
+    assert not errors[weight.abs() > largest / 16].any()
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "int8", "int4"])

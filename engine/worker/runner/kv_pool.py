@@ -15,7 +15,7 @@ from continuo.engine.worker.runner.routed_experts import new_route_table
 
 # The blocks that are used first are touched at start-up, so that the first requests do not wait for fresh pages.
 _WARM_TOKENS = 8192
-_WARM_BYTES = 128 << 20
+_LEAST_WARM_BYTES = 128 << 20  # or a byte for each parameter, since a larger model takes longer to start anyway
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class KVPool:
 def new_kv_pool(model: Model, blocks_by_group: Sequence[int], records_routes: bool = False) -> KVPool:
     caches = allocate_caches(model.ops, model.cache_specs, blocks_by_group)
     tensors_by_group = _by_group(model, caches)
+    warm_bytes = max(_LEAST_WARM_BYTES, model.model_config.num_parameters)
     for tensors in filter(None, tensors_by_group):
-        warm_blocks = min(blocks_for(_WARM_TOKENS), _WARM_BYTES // sum(tensor[0].nbytes for tensor in tensors))
+        warm_blocks = min(blocks_for(_WARM_TOKENS), warm_bytes // sum(tensor[0].nbytes for tensor in tensors))
         for tensor in tensors:
             tensor[:warm_blocks].zero_()
     if not records_routes:

@@ -141,7 +141,7 @@ constexpr Format on_amx(Format format) {
   using S = typename Codec::Shape;
   format.needs = kAmx;
   format.unpacked = kernels_of<AmxGroupedTiles<std::conditional_t<Unpacks, Plain<S>, Codec>>, kMostTileRows>();
-  if (sizeof(typename S::Value) > 1) format.packed.most_rows = 0;
+  format.least_unpacked_rows = sizeof(typename S::Value) == 1 ? 8 : 0;
   return format;
 }
 
@@ -156,7 +156,7 @@ struct AmxCompact {
   static constexpr Format format(const char* name) {
     Format format = Grouped<Compact>::format(name, kAmx);
     format.input_bytes = sizeof(Inputs);
-    format.packed.most_rows = 0;
+    format.least_unpacked_rows = 0;
     format.unpacked = kernels_of<AmxCompact, kMostTileRows>();
     format.unpack = unpack;
     format.prepare = prepare;

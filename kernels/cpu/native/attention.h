@@ -133,7 +133,7 @@ class AttentionRunner {
       const Partials results = merges ? merged.from(kBundleRows) : waiting(bundle, kv_head, keys.begin / kKeySpan).from(row);
       const TileQueries queries{rows + row, lanes + row, factors + row, kv_head * group_};
       const Keys following = i + 1 < tiles.size() ? tiles[i + 1].keys : keys_after(kv_head, index);
-      with_constant<kQueryRows>(height, [&, keys = keys](auto size) { AttentionTile<T, size>(cache_, kind_, queries, keys, results).run(following); });
+      AttentionTile<T>(cache_, kind_, queries, keys, results).run(height, following);
       for (int r = 0; merges && r < height; r++) merge(merged[row + r], results[r]);
     }
     for (int r = 0; merges && r < bundle.size; r++) finish(merged[r], rows[r], kv_head);

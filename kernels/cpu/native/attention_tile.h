@@ -68,7 +68,7 @@ struct TileQueries {
   int first_head;
 };
 
-template <class T, int Rows>
+template <class T>
 class AttentionTile {
  public:
   AttentionTile(const KVCache<T>& cache, const Attention& kind, const TileQueries& queries, Keys keys, Partials results)
@@ -76,22 +76,27 @@ class AttentionTile {
         padded_dim_(cache.padded_dim()) {}
 
   // `following` is what will be read next.
-  void run(Keys following) {
+  void run(int rows, Keys following) {
     plan_reads(following);
-    for (int key = 0; key < count_; key += kWide * kLanes) score(key);
+    with_constant<kQueryRows>(rows, [&](auto height) {
+      for (int key = 0; key < count_; key += kWideFor<height> * kLanes) score<height>(key);
+    });
     // Each pass ends in a sum across lanes, whose wait the next row's work hides.
-    for (int r = 0; r < Rows; r++) find_maximum(r);
+    for (int r = 0; r < rows; r++) find_maximum(r);
     if (kIsScaled) widen_value_scales();
-    for (int r = 0; r < Rows; r++) weigh(r);
-    int d = 0;
-    if (cache_.latent_dim) {
-      for (; d < cache_.latent_dim; d += kWide) add_latents(d);
-      return;
-    }
-    if constexpr (kIsScaled)
-      for (int r = 0; r < Rows; r++) round_to(words_[r], scores_[r], int(round_up(count_, kLanes)), results_[r].scale);
-    for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<kWide>(d);
-    for (; d < padded_dim_; d += kLanes) add_values<1>(d);
+    for (int r = 0; r < rows; r++) weigh(r);
+    for (int r = 0; kIsScaled && !cache_.latent_dim && r < rows; r++)
+      round_to(words_[r], scores_[r], int(round_up(count_, kLanes)), results_[r].scale);
+    with_constant<kQueryRows>(rows, [&](auto height) {
+      constexpr int kWide = kWideFor<height>;
+      int d = 0;
+      if (cache_.latent_dim) {
+        for (; d < cache_.latent_dim; d += kWide) add_latents<height>(d);
+      } else {
+        for (; d + kWide * kLanes <= padded_dim_; d += kWide * kLanes) add_values<height, kWide>(d);
+        for (; d < padded_dim_; d += kLanes) add_values<height, 1>(d);
+      }
+    });
   }
 
  private:
@@ -99,7 +104,8 @@ class AttentionTile {
   using Dot = typename Cache::Dot;
   static constexpr bool kIsScaled = Cache::kIsScaled;
   static constexpr int kPerLane = Cache::kPerLane;
-  static constexpr int kWide = Rows * 4 + 5 <= kRegisters ? 4 : 2;  // vectors of sums for each row
+  template <int Rows>
+  static constexpr int kWideFor = Rows * 4 + 5 <= kRegisters ? 4 : 2;  // vectors of sums for each row
   static constexpr int kAhead = 4;  // how many reads early a block is prefetched
 
   // Lists the span's blocks of keys, then those of its values, then the keys that come after it.
@@ -114,30 +120,31 @@ class AttentionTile {
       reads_[2 * blocks + i] = cache_.keys(next.blocks[std::min(key, next.end - 1) / kBlockSize], next.kv_head);
   }
 
+  template <int Rows, int Wide = kWideFor<Rows>>
   __attribute__((noinline)) void score(int first_key) {
-    const T *keys[kWide], *ahead[kWide];
-    const BFloat* scales[kWide];
-    UNROLL for (int c = 0; c < kWide; c++) {
+    const T *keys[Wide], *ahead[Wide];
+    const BFloat* scales[Wide];
+    UNROLL for (int c = 0; c < Wide; c++) {
       const int key = std::min(first_key + c * kLanes, (count_ - 1) / kLanes * kLanes);  // stay inside the span
       keys[c] = reads_[key / kBlockSize] + key % kBlockSize * kPerLane;
       ahead[c] = reads_[key / kBlockSize + kAhead];
       scales[c] = cache_.key_scales(reads_[key / kBlockSize]) + key % kBlockSize;
     }
-    typename Dot::Sums sums[Rows][kWide] = {};
+    typename Dot::Sums sums[Rows][Wide] = {};
     const uint32_t* lanes = queries_.lanes;
     for (int at = 0, end = cache_.head_dim * kBlockSize; at < end; at += kPerLane * kBlockSize, lanes += kBundleRows) {
-      Bits key[kWide];
-      UNROLL for (int c = 0; c < kWide; c++) {
+      Bits key[Wide];
+      UNROLL for (int c = 0; c < Wide; c++) {
         key[c] = Cache::load_lanes(keys[c] + at);
         if (c * kLanes % kBlockSize == 0) prefetch(ahead[c] + at);
       }
       UNROLL for (int r = 0; r < Rows; r++) {
         const Bits query = splat_bytes(lanes + r);
-        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = Dot::add(sums[r][c], key[c], query);
+        UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = Dot::add(sums[r][c], key[c], query);
       }
     }
     const float* factors = queries_.factors;
-    UNROLL for (int c = 0; c < kWide; c++) {
+    UNROLL for (int c = 0; c < Wide; c++) {
       const Vec scale = kIsScaled ? load(scales[c]) : splat(1);
       UNROLL for (int r = 0; r < Rows; r++) store(scores_[r] + first_key + c * kLanes, Dot::total(sums[r][c], 0) * scale * factors[r]);
     }
@@ -192,7 +199,7 @@ class AttentionTile {
       result.scale = std::max(sum_of(scaled_totals) * (1 / kMostTotal), max_of(largest) * (1.0f / 32700)) + FLT_MIN;
   }
 
-  template <int Wide>
+  template <int Rows, int Wide>
   __attribute__((noinline)) void add_values(int d) {
     typename Dot::Sums sums[Rows][Wide] = {};
     const T* const* read = reads_ + ceil_div(count_, kBlockSize);
@@ -217,18 +224,19 @@ class AttentionTile {
   }
 
   // Values that are part of the keys lie as [dim][token], so each lane sums the keys at its own positions.
+  template <int Rows, int Wide = kWideFor<Rows>>
   __attribute__((noinline)) void add_latents(int d) {
-    Vec sums[Rows][kWide] = {};
+    Vec sums[Rows][Wide] = {};
     auto add = [&](int key, auto keep) __attribute__((always_inline)) {
       const T* latents = reads_[key / kBlockSize] + d * kBlockSize + key % kBlockSize * kPerLane;
-      Vec value[kWide];
-      UNROLL for (int c = 0; c < kWide; c++) {
+      Vec value[Wide];
+      UNROLL for (int c = 0; c < Wide; c++) {
         const Bits lanes = Cache::load_lanes(latents + c / kPerLane * kPerLane * kBlockSize);
         value[c] = kIsScaled ? to_floats((Ints)(c % 2 ? lanes : lanes << 16) >> 16) : keep((Vec)lanes);
       }
       UNROLL for (int r = 0; r < Rows; r++) {
         const Vec weights = load(scores_[r] + key);
-        UNROLL for (int c = 0; c < kWide; c++) sums[r][c] = fma(weights, value[c], sums[r][c]);
+        UNROLL for (int c = 0; c < Wide; c++) sums[r][c] = fma(weights, value[c], sums[r][c]);
       }
     };
     int key = 0;
@@ -236,7 +244,7 @@ class AttentionTile {
     // The slots past the sequence's end may hold anything.
     if (key < count_) add(key, [is_stored = lane_indices() < count_ - key](Vec v) { return is_stored ? v : Vec{}; });
     UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int c = 0; c < kWide; c++) results_[r].sums()[d + c] = sum_of(sums[r][c]);
+      UNROLL for (int c = 0; c < Wide; c++) results_[r].sums()[d + c] = sum_of(sums[r][c]);
   }
 
   const Cache cache_;
@@ -246,8 +254,8 @@ class AttentionTile {
   const Partials results_;
   const int count_, padded_dim_;
   const T* reads_[2 * kKeySpan / kBlockSize + kAhead];
-  alignas(kCacheLine) float scores_[Rows][kKeySpan], value_scales_[kKeySpan];
-  alignas(kCacheLine) int16_t words_[Rows][kKeySpan];
+  alignas(kCacheLine) float scores_[kQueryRows][kKeySpan], value_scales_[kKeySpan];
+  alignas(kCacheLine) int16_t words_[kQueryRows][kKeySpan];
 };
 
 }  // namespace continuo

@@ -16,7 +16,7 @@ struct Dense {
 
   static constexpr Format format(const char* name) {
     constexpr Kernels kernels = kernels_of<Dense, kRegisters == 32 ? 12 : 5>();
-    return {name, kNoExtension, kStep, 0, sizeof(Inputs), kernels, kernels, pack, read, nullptr, prepare};
+    return {name, kNoExtension, kStep, 0, sizeof(Inputs), kernels, kernels, 0, pack, read, nullptr, prepare};
   }
 
   template <int Rows>

@@ -77,6 +77,8 @@ struct IntegerDot {
 };
 
 struct WordDot : IntegerDot<int16_t> {
+  static constexpr float kMostWeight = 12287, kMostInput = 20479;  // winograd.h adds the two, in 16 bits
+
   static INLINE Ints add(Ints sums, Bits weights, Bits x) { return word_dot(sums, weights, x); }
 };
 
@@ -168,12 +170,12 @@ INLINE Bits load_words(const int8_t* from) {
 
 // The least scale at which `count` values round to words whose length, as a vector, is below the root of 2^31. No dot
 // product of two such vectors can then overflow. `values` is padded with zeros to whole vectors.
-INLINE float word_scale(const float* values, int count) {
-  constexpr float kMostLength = 46000, kMostWord = 32640;
+INLINE float word_scale(const float* values, int count, float most_word = 32700) {
+  constexpr float kMostLength = 46000;
   const float largest = largest_magnitude(values, count) + kLeastScale, inverse = 1 / largest;
   Vec squares{};
   for (int i = 0; i < count; i += kLanes) squares = fma(load(values + i) * inverse, load(values + i) * inverse, squares);
-  return largest * std::max(1 / kMostWord, std::sqrt(sum_of(squares)) / kMostLength);
+  return largest * std::max(1 / most_word, std::sqrt(sum_of(squares)) / kMostLength);
 }
 
 template <class T>

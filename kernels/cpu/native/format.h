@@ -74,7 +74,7 @@ struct PanelSource : Source {
   int columns, inputs;
 
   // Reads `count` floats from input `k` on. Past the matrix's edges they are zeros.
-  INLINE void read(int column, int k, int count, float* to) const {
+  __attribute__((noinline)) void read(int column, int k, int count, float* to) const {
     const int stored = column < columns ? std::clamp(inputs - k, 0, count) : 0;
     auto widen_all = [&](auto* row) {
       int i = 0;
@@ -91,7 +91,7 @@ struct PanelSource : Source {
 
   // An entry of an array that has one for every `span` inputs, or zero past the matrix's edges.
   template <class T>
-  INLINE T entry(const void* array, int span, int column, int index) const {
+  __attribute__((noinline)) T entry(const void* array, int span, int column, int index) const {
     const int count = int(ceil_div(inputs, span));
     return column < columns && index < count ? static_cast<const T*>(array)[(first_output + column) * count + index] : T{};
   }
@@ -110,7 +110,8 @@ struct Format {
   int step;
   int header_bytes, input_bytes;  // of a panel, and of one step of a row of activations
   Kernels packed;                 // these read the stored weights
-  Kernels unpacked;               // taller tiles share what `unpack` makes of them, if there is an `unpack`
+  Kernels unpacked;               // these read what `unpack` makes of them, or the same if it is null
+  int least_unpacked_rows;        // a product with fewer rows is bound by memory, and uses `packed`
 
   void (*pack)(const PanelSource& source, void* panel);  // into zeros
   void (*read)(const void* header, const void* weights, int column, float* to);  // one step of one output

@@ -142,7 +142,7 @@ INLINE void round_span(const float* x, int span, typename S::Inputs& to) {
   } else if constexpr (std::is_same_v<Value, BFloat>) {
     for (int i = 0; i < S::kSpan; i += kLanes) store_low((int16_t*)values + i, (Ints)nearest_bfloats(load(x + i)) >> 16);
   } else if constexpr (std::is_same_v<Value, int16_t>) {
-    round_to(values, x, S::kSpan, scale = word_scale(x, S::kSpan));
+    round_to(values, x, S::kSpan, scale = word_scale(x, S::kSpan, WordDot::kMostInput));
   } else if constexpr (std::is_same_v<Value, uint8_t>) {
     // The span's own range, from 0 to 255. The weights' offsets are their sums, and multiply where that range begins.
     static_assert(S::kSpan == S::kGroup && S::kHasOffsets);
@@ -177,21 +177,24 @@ struct Grouped {
   using S = typename Codec::Shape;
   using Weights = typename Codec::Weights;
   using Unpacked = typename Plain<S>::Weights;
-  static constexpr int kTallRows = kRegisters == 16 ? 5 : sizeof(typename S::Value) == 1 ? 6 : 12;
-  static constexpr int kLowRows = kRegisters == 16 ? 2 : 4;
+  static constexpr int kTallRows = kRegisters == 16 ? 5 : sizeof(typename S::Value) == 1 || kLanes == 4 ? 6 : 12;
 
+  // Packed tiles of every height take long to compile. They are for a format that is common, and cheap to unpack.
+  template <bool HasEveryPackedTile = true>
   static constexpr Format format(const char* name, Extension needs = kNoExtension) {
-    return {name, needs, S::kStep, Codec::kHeaderBytes, sizeof(typename S::Inputs), kernels_of<GroupedTiles<Codec>, kLowRows>(),
-            kernels_of<GroupedTiles<Plain<S>>, kTallRows>(), Codec::pack, read, unpack, prepare};
+    constexpr int kPackedRows = HasEveryPackedTile && kLanes > 4 ? kTallRows : 2;
+    constexpr int kLeastUnpackedRows = kPackedRows == kTallRows ? 25 : kPackedRows + 1;
+    return {name, needs, S::kStep, Codec::kHeaderBytes, sizeof(typename S::Inputs), kernels_of<GroupedTiles<Codec>, kPackedRows>(),
+            kernels_of<GroupedTiles<Plain<S>>, kTallRows>(), kLeastUnpackedRows, Codec::pack, read, unpack, prepare};
   }
 
   // For a codec whose levels need no unpacking.
   static constexpr Format direct_format(const char* name) {
     constexpr Kernels kernels = kernels_of<GroupedTiles<Codec>, kTallRows>();
-    return {name, kNoExtension, S::kStep, Codec::kHeaderBytes, sizeof(typename S::Inputs), kernels, kernels, Codec::pack, read, nullptr, prepare};
+    return {name, kNoExtension, S::kStep, Codec::kHeaderBytes, sizeof(typename S::Inputs), kernels, kernels, 0, Codec::pack, read, nullptr, prepare};
   }
 
-  static void unpack(const void* header, const void* weights, int steps, void* to) {
+  __attribute__((noinline)) static void unpack(const void* header, const void* weights, int steps, void* to) {
     for (int step = 0; step < steps; step++) {
       const Weights& from = static_cast<const Weights*>(weights)[step];
       Unpacked& plain = static_cast<Unpacked*>(to)[step];
@@ -209,6 +212,7 @@ struct Grouped {
     Unpacked plain;
     unpack(header, weights, 1, &plain);
     const int half = column / kLanes, lane = column % kLanes;
+#pragma GCC unroll 1
     for (int k = 0; k < S::kStep; k++) {
       const int pair = k / S::kPerLane, group = k / S::kGroup;
       const Bits& levels = plain.levels[pair / S::kRunLength][pair % S::kRunLength * 2 + half];
@@ -219,6 +223,7 @@ struct Grouped {
 
   static void prepare(const float* x, int steps, void* to, int stride) {
     for (int step = 0; step < steps; step++)
+#pragma GCC unroll 1
       for (int span = 0; span < S::kStep / S::kSpan; span++, x += S::kSpan)
         round_span<S, Codec::kZero>(x, span, static_cast<typename S::Inputs*>(to)[step * stride]);
   }

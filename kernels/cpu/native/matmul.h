@@ -10,13 +10,10 @@
 
 namespace continuo {
 
-static int tune(const char* name, int value) { const char* set = getenv(name); return set ? atoi(set) : value; }
-static int kBlockRows = tune("ROWS", 132);  // with kBlockRowBytes, keeps a block of activations in the L2 cache
-static int kBlockRowBytes = tune("ROWBYTES", 3072);
-static int kBlockWeightBytes = tune("WBYTES", 1 << 20);
-static int kFewWeightBytes = tune("FEWBYTES", 16384);
-static int kPrefetchBytes = tune("PREFETCH", 4096);
-static int kMostGroup = tune("GROUP", 8);
+// A block of activations stays in the L2 cache while it meets several panels.
+constexpr int kBlockRows = 132, kBlockRowBytes = 4400, kMostPanelsPerChunk = 8;
+constexpr int kBlockWeightBytes = 128 << 10;  // of one panel, as its tiles read it
+constexpr int kPrefetchBytes = 4096;
 
 // A product's activations: row r begins at x + stride * (r, or picks[r]). The activation is applied as they are read.
 struct Activations {
@@ -30,16 +27,14 @@ struct Activations {
 class Product {
  public:
   Product(const Piece& piece, const Activations& x, int rows, float* out, int64_t out_stride, int threads)
-      : piece_(piece), format_(piece.format), kernels_(rows <= format_.packed.most_rows ? format_.packed : format_.unpacked),
+      : piece_(piece), format_(piece.format), kernels_(rows < format_.least_unpacked_rows ? format_.packed : format_.unpacked),
         x_(x), out_(out), out_stride_(out_stride), rows_(rows), tiles_(int(ceil_div(rows, kernels_.most_rows))),
-        row_blocks_(int(ceil_div(rows, kBlockRows))), unpacks_(format_.unpack && &kernels_ == &format_.unpacked) {
-    int most_steps = piece.steps;
-    if (rows > 24) most_steps = std::min(kBlockRowBytes / format_.input_bytes, kBlockWeightBytes / kernels_.step_bytes);
-    else if (unpacks_ || tiles_ > 1) most_steps = kFewWeightBytes / kernels_.step_bytes;
-    block_steps_ = int(ceil_div(piece.steps, ceil_div(piece.steps, std::max(most_steps, 1))));
+        least_height_(rows / tiles_), taller_tiles_(rows % tiles_), row_blocks_(int(ceil_div(rows, kBlockRows))), unpacks_(format_.unpack && &kernels_ == &format_.unpacked) {
+    const int most_steps = std::min(kBlockRowBytes / format_.input_bytes, kBlockWeightBytes / kernels_.step_bytes);
+    block_steps_ = tiles_ == 1 && !unpacks_ ? piece.steps : int(ceil_div(piece.steps, ceil_div(piece.steps, most_steps)));
     // Deep products reload their activations for every chunk, which more panels then pay for.
-    const bool is_deep = rows > 24 && piece.steps > block_steps_;
-    group_ = is_deep ? std::clamp(piece.num_panels * row_blocks_ / (8 * threads), 1, kMostGroup) : 1;
+    const bool is_deep = rows > 2 * kMostTileRows && piece.steps > block_steps_;
+    group_ = is_deep ? std::clamp(piece.num_panels * row_blocks_ / (8 * threads), 1, kMostPanelsPerChunk) : 1;
     groups_ = int(ceil_div(piece.num_panels, group_));
   }
 
@@ -71,6 +66,10 @@ class Product {
     const int block = chunk / groups_, first_panel = chunk % groups_ * group_;
     const int first_tile = tiles_ * block / row_blocks_, end_tile = tiles_ * (block + 1) / row_blocks_;
     const int end_panel = std::min(piece_.num_panels, first_panel + group_);
+    const int block_rows = first_row(end_tile) - first_row(first_tile);
+    thread_local Scratch sums_memory, unpacked_memory;
+    float* const sums = sums_memory.of<float>(group_ * block_rows * kPanel);
+    char* const unpacked = unpacks_ ? unpacked_memory.of<char>(int64_t{block_steps_} * kernels_.step_bytes) : nullptr;
     for (int step = 0; step < piece_.steps; step += block_steps_) {
       const int steps = std::min(block_steps_, piece_.steps - step);
       for (int panel = first_panel; panel < end_panel; panel++) {
@@ -81,45 +80,41 @@ class Product {
                                                          : piece_.header(end_panel);
         const int64_t share = ceil_div(int64_t{steps} * format_.packed.step_bytes, end_tile - first_tile);
         Lookahead ahead{tiles_ == 1 && !unpacks_ ? weights + kPrefetchBytes : next, ceil_div(share, steps * kernels_.fetches_per_step)};
-        if (unpacks_) {
-          thread_local Scratch scratch;
-          char* unpacked = scratch.of<char>(int64_t{steps} * kernels_.step_bytes);
-          format_.unpack(piece_.header(panel), weights, steps, unpacked);
-          weights = unpacked;
+        if (unpacks_) format_.unpack(piece_.header(panel), weights, steps, unpacked);
+        for (int tile = first_tile; tile < end_tile; tile++, ahead.at += share) {
+          float* own_sums = sums + ((panel - first_panel) * block_rows + first_row(tile) - first_row(first_tile)) * kPanel;
+          multiply(unpacks_ ? unpacked : weights, tile, panel, step, steps, own_sums, ahead);
         }
-        for (int tile = first_tile; tile < end_tile; tile++, ahead.at += share) multiply(weights, tile, panel, step, steps, ahead);
       }
     }
   }
 
  private:
   // Tiles are of nearly equal height: 16 rows run as 8 and 8, not as 12 and a slow 4.
-  int first_row(int tile) const { return int(int64_t{rows_} * tile / tiles_); }
+  int first_row(int tile) const { return tile * least_height_ + std::min(tile, taller_tiles_); }
 
   char* inputs_at(int tile, int step) const {
     const int64_t first = first_row(tile), height = first_row(tile + 1) - first;
     return inputs_ + (first * piece_.steps + step * height) * format_.input_bytes;
   }
 
-  void multiply(const char* weights, int tile_index, int panel, int step, int steps, Lookahead ahead) const {
+  // Between blocks of steps the sums wait in `sums`. Rows of the output often lie a power of two apart, in one set of a cache.
+  void multiply(const char* weights, int tile_index, int panel, int step, int steps, float* sums, Lookahead ahead) const {
     const int row = first_row(tile_index), rows = first_row(tile_index + 1) - row, columns = piece_.columns(panel);
+    const bool is_last = step + steps == piece_.steps;
     float* out = out_ + row * out_stride_ + panel * kPanel;
-    Tile tile{piece_.header(panel), weights, inputs_at(tile_index, step), steps, out, out_stride_, out, out_stride_, ahead};
-
-    float ragged[kMostTileRows][kPanel];  // the last panel may be wider than what is left of the output
-    if (columns < kPanel) {
-      std::memset(ragged, 0, sizeof ragged);
-      for (int r = 0; r < rows; r++) std::copy_n(out + r * out_stride_, columns, ragged[r]);
-      tile.initial = tile.out = ragged[0];
-      tile.initial_stride = tile.out_stride = kPanel;
-    }
+    Tile tile{piece_.header(panel), weights, inputs_at(tile_index, step), steps, sums, kPanel, sums, kPanel, ahead};
     if (step == 0) {
       tile.initial = piece_.bias + panel * kPanel;
       tile.initial_stride = 0;
     }
+    if (is_last && columns == kPanel) {
+      tile.out = out;
+      tile.out_stride = out_stride_;
+    }
     kernels_.multiply[rows - 1](tile);
-    if (columns < kPanel)
-      for (int r = 0; r < rows; r++) std::copy_n(ragged[r], columns, out + r * out_stride_);
+    if (is_last && columns < kPanel)  // the last panel may be wider than what is left of the output
+      for (int r = 0; r < rows; r++) std::copy_n(sums + r * kPanel, columns, out + r * out_stride_);
   }
 
   const Piece& piece_;
@@ -128,7 +123,7 @@ class Product {
   const Activations x_;
   float* const out_;
   const int64_t out_stride_;
-  const int rows_, tiles_, row_blocks_;
+  const int rows_, tiles_, least_height_, taller_tiles_, row_blocks_;
   const bool unpacks_;
   int block_steps_, group_, groups_;
   char* inputs_ = nullptr;

@@ -76,6 +76,7 @@ struct Quantized {
     for (int step = 0, k = 0; k < stride; step++, to++) {
       to->scales.pack(source, step);
       for (int run = 0; run < Shape::kRuns && k < stride; run++)
+#pragma GCC unroll 1
         for (int i = 0; i < Shape::kRunLength; i++, k += 4) {
           uint32_t quads[kPanel] = {};
           for (int column = 0; column < source.columns; column++) quads[column] = load_as<uint32_t>(codes + column * stride + k);

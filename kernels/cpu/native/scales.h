@@ -110,8 +110,10 @@ struct SmallScales {
 
   template <class Number>
   void pack(const PanelSource& source, const void* by_group, const void* by_block, int step, int kind) {
+#pragma GCC unroll 1
     for (int i = 0; i < 2 * kGroups; i++) {
       Bits values;
+#pragma GCC unroll 1
       for (int lane = 0; lane < kLanes; lane++)
         values[lane] = uint8_t(source.entry<uint8_t>(by_group, Group, i % 2 * kLanes + lane, step * kGroups + i / 2) + Number::kBias);
       const int index = 2 * kind * kGroups + i;

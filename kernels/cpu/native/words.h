@@ -33,7 +33,7 @@ struct Words {
       float values[Shape::kStep];
       int16_t words[Shape::kStep];
       source.read(column, step * Shape::kStep, Shape::kStep, values);
-      const float least = word_scale(values, Shape::kStep);
+      const float least = word_scale(values, Shape::kStep, WordDot::kMostWeight);
       const float scale = std::isfinite(least) ? bit_cast<float>((bit_cast<uint32_t>(least) + 0x7fffff) & 0x7f800000) : NAN;
       narrow(scale, to.scales + column);
       round_to(words, values, Shape::kStep, scale);
