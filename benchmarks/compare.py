@@ -1,8 +1,8 @@
-"""Compares the throughput of two OpenAI-compatible servers on the same requests, with `continuo bench`'s client.
+"""Compares the throughput of OpenAI-compatible servers on the same requests, with `continuo bench`'s client.
 
-    python benchmarks/compare.py --race NAME 'continuo serve MODEL --port {port}' 'llama-server ... --port {port}'
+    python benchmarks/compare.py 'continuo serve MODEL --port {port}' 'llama-server ... --port {port}'
 
-The servers take turns, each with the whole machine, so drift in its speed falls on both.
+The servers take turns, each with the whole machine, so drift in its speed falls on all.
 docs/performance.md has the method and the figures.
 """
 
@@ -19,65 +19,41 @@ WORKLOADS = {  # the clients, the requests, and the tokens that count
     "batch": (16, Workload(32, (32, 192), (32, 128)), "output"),
     "agents": (16, Workload(32, (16, 48), (32, 64), prefix_length=768), "output"),
     "prefill": (1, Workload(4, (1024, 1024), (1, 1)), "input"),
+    "long": (1, Workload(1, (7168, 7168), (1, 1)), "input"),
+    "deep": (1, Workload(3, (4, 4), (128, 128), prefix_length=7168), "output"),
 }
 
 
-def tokens_per_second(server, name, turn):
+def tokens_per_second(server, name, turn, is_short):
     clients, workload, counted = WORKLOADS[name]
     seed = turn * len(WORKLOADS) + list(WORKLOADS).index(name)
     # A running service has seen its system prompt before, in every slot that it has.
     warm_ups, jobs = workload.jobs(TOKEN_IDS, seed, warm_ups=clients if workload.prefix_length else 0)
     checked(run_load(server.send, warm_ups, clients))
-    return summarize(checked(run_load(server.send, jobs, clients)))[f"{counted}_throughput"]
-
-
-def race(commands, workloads, rounds):
-    """Returns, for each workload, our median rate, the peer's, and the median of the rounds' ratios."""
-    rates = {name: ([], []) for name in workloads}
-    for turn in range(rounds):
-        for side, command in enumerate(commands):
-            with launched(command) as server:
-                for name in workloads:
-                    rates[name][side].append(tokens_per_second(server, name, turn))
-    return {
-        name: [statistics.median(values) for values in (ours, peer, [a / b for a, b in zip(ours, peer, strict=True)])]
-        for name, (ours, peer) in rates.items()
-    }
-
-
-def draw(results, peer_name, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
-    workloads = list(next(iter(results.values())))
-    for axes, name in zip(figure.subplots(1, len(workloads), squeeze=False)[0], workloads, strict=True):
-        ours, peer, ratios = zip(*(figures[name] for figures in results.values()), strict=True)
-        bars = axes.bar([i - 0.2 for i in range(len(ours))], ours, 0.4, color="#1f6feb", label="Continuo")
-        axes.bar([i + 0.2 for i in range(len(peer))], peer, 0.4, color="#adb5bd", label=peer_name)
-        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=2)
-        axes.set(title=name, xticks=range(len(results)), xticklabels=list(results), ymargin=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supylabel("tokens a second", fontsize="medium")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    timings = run_load(server.send, jobs[:clients] if is_short else jobs, clients)
+    return summarize(checked(timings))[f"{counted}_throughput"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--race", nargs=3, action="append", required=True, metavar=("NAME", "OURS", "PEER"))
+    parser.add_argument("ours")
+    parser.add_argument("peers", nargs="+")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--chart", metavar="FILE.svg")
-    parser.add_argument("--peer-name", default="llama.cpp", help="for the chart")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:4])
+    parser.add_argument("--short", action="store_true", help="one request for each client, for larger models")
     args = parser.parse_args()
-    results = {}
-    print("| Race | Workload | Ours, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|---|")
-    for label, *commands in args.race:
-        results[label] = race(commands, args.workloads, args.rounds)
-        for name, (ours, peer, ratio) in results[label].items():
-            print(f"| {label} | {name} | {ours:,.0f} | {peer:,.0f} | {ratio:.2f} |", flush=True)
-    if args.chart:
-        draw(results, args.peer_name, args.chart)
+    commands = [args.ours, *args.peers]
+    rates = {name: [[] for _ in commands] for name in args.workloads}
+    for turn in range(args.rounds):
+        for side, command in enumerate(commands):
+            with launched(command) as server:
+                for name in args.workloads:
+                    rates[name][side].append(tokens_per_second(server, name, turn, args.short))
+    print("| Workload | Tokens/s: ours, and each peer's | Ours over the best peer's |\n|---|---|---|")
+    for name, by_side in rates.items():
+        medians = ", ".join(f"{statistics.median(values):.1f}" for values in by_side)
+        ratio = statistics.median(ours / max(peers) for ours, *peers in zip(*by_side, strict=True))
+        print(f"| {name} | {medians} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

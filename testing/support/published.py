@@ -218,8 +218,8 @@ def watch_packing(monkeypatch):
     seen = []
     usual = MatrixPacker._pack_piece
 
-    def pack(packer, arena, parts):
-        piece = usual(packer, arena, parts)
+    def pack(packer, parts, node):
+        piece = usual(packer, parts, node)
         kind = parts[0].dtype if isinstance(parts[0], torch.Tensor) else parts[0].layout.name
         seen.append(Packed(kind, piece.outputs * piece.inputs, piece.panels.nbytes))
         return piece
