@@ -1,7 +1,7 @@
 """Holds one request's speed against the machine's ceilings: python benchmarks/ceiling.py MODEL
 
-Output tokens are bound by reading the weights, and prompts by arithmetic. A shared machine's speed drifts, so each round
-measures the ceilings just before and just after the engine, and the shares are the medians of the rounds'.
+Output tokens are bound by reading the weights, and prompts by arithmetic. A shared machine's speed drifts, so a round
+measures the ceilings just before and just after the engine, and each share is the median of the rounds'.
 """
 
 import argparse
@@ -66,7 +66,8 @@ def measure(args, probe, matrices, quantization):
             rounds.append((bandwidth, outputs * size / bandwidth, arithmetic, prompts * operations / arithmetic))
     bandwidth, read_share, arithmetic, arithmetic_share = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"{quantization or '16-bit':7}{size / 1e6:6.0f} MB: outputs reach {read_share:.0%} of {bandwidth / 1e9:.0f} GB/s, "
+        f"{quantization or '16-bit':7}{size / 1e6:6.0f} MB: "
+        f"outputs reach {read_share:.0%} of {bandwidth / 1e9:.0f} GB/s, "
         f"and prompts {arithmetic_share:.0%} of {arithmetic / 1e9:.0f} GFLOP/s",
         flush=True,
     )

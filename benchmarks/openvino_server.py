@@ -2,7 +2,7 @@
 
     python benchmarks/openvino_server.py EXPORTED_FOLDER PORT
 
-Run it in an environment that has openvino-genai. It makes no text and sends one event for each request, which favours it.
+It needs openvino-genai. It makes no text and sends one event for each request, which favours it.
 """
 
 import json

@@ -207,7 +207,7 @@ class AttentionRunner {
     std::fill_n(merged.sums(), cache_.padded_dim(), 0.0f);
   }
 
-  INLINE void merge(Partial& merged, Partial& next) const {
+  void merge(Partial& merged, Partial& next) const {
     const float maximum = std::max(merged.maximum, next.maximum);
     const Vec shrinks = exp(Vec{merged.maximum, next.maximum} - maximum);
     const Vec old = splat(shrinks[0]), added = splat(shrinks[1]), scale = added * next.scale;

@@ -151,7 +151,7 @@ class AttentionTile {
   }
 
   // Also applies any cap, bias and mask to the row's scores.
-  INLINE void find_maximum(int r) {
+  void find_maximum(int r) {
     const Query& query = queries_.rows[r];
     float* scores = scores_[r];
     const int start = keys_.begin, end = int(round_up(count_, kLanes));
@@ -177,14 +177,16 @@ class AttentionTile {
   }
 
   // Turns a row's scores into softmax weights times the values' scales, and finds the scale at which those are words.
-  INLINE void weigh(int r) {
+  void weigh(int r) {
     constexpr float kMostTotal = 0x1p31f / Cache::kMostValue - 2 * kKeySpan;
     Partial& result = results_[r];
     float* scores = scores_[r];
     const Vec maximum = splat(result.maximum);
     Vec totals{}, scaled_totals{}, largest{};
-    for (int key = 0, count = count_; key < count; key += kLanes) {
-      Vec weights = exp<kIsScaled>(load(scores + key) - maximum);
+    const int count = count_;
+#pragma GCC unroll 4
+    for (int key = 0; key < count; key += kLanes) {
+      Vec weights = kIsScaled ? rough_exp(load(scores + key) - maximum) : exp(load(scores + key) - maximum);
       totals += weights;
       if (kIsScaled) {
         weights *= load(value_scales_ + key);

@@ -181,7 +181,15 @@ INLINE float word_scale(const float* values, int count, float most_word = 32700)
 template <class T>
 INLINE void round_to(T* to, const float* values, int count, float scale) {
   const float inverse = 1 / scale;
-  for (int i = 0; i < count; i += kLanes) store_low(to + i, nearest_ints(load(values + i) * inverse));
+  int i = 0;
+#if defined(CONTINUO_AVX512)
+  // One shuffle takes the low halves of two vectors, where narrowing each would take four.
+  const auto low_halves = (__m512i)(lane_indices() * 0x40004 + 0x20000);
+  auto rounded = [&](int at) { return (__m512i)(load(values + at) * inverse + kRounder); };
+  for (; sizeof(T) == 2 && i + 2 * kLanes <= count; i += 2 * kLanes)
+    store_as(to + i, _mm512_permutex2var_epi16(rounded(i), low_halves, rounded(i + kLanes)));
+#endif
+  for (; i < count; i += kLanes) store_low(to + i, nearest_ints(load(values + i) * inverse));
 }
 
 }  // namespace continuo

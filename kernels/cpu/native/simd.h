@@ -197,24 +197,31 @@ INLINE float largest_magnitude(const float* values, int count) {  // of whole ve
   return largest_magnitude(largest);
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+// 2^n, where `shifted` is n + kRounder.
+INLINE Vec power_of_two(Vec shifted) { return (Vec)(((Bits)shifted + 127) << 23); }
+
 // e^x for x <= 88; exactly 1 at 0. It is 0 below -64, which keeps slow subnormals out of later sums.
-// A rough one is within 3e-6, which is finer than the words that attention rounds it to.
-template <bool IsRough = false>
 INLINE Vec exp(Vec x) {
-  constexpr float kLog2E = 1.44269504f;
-  Vec shifted = fma(x, splat(kLog2E), splat(kRounder)), n = shifted - kRounder, series;
-  if constexpr (IsRough) {
-    Vec r = fma(x, splat(kLog2E), -n);
-    series = splat(0.00958286f);
-    UNROLL for (float term : {0.05590647f, 0.24024099f, 0.69312419f, 1.0f}) series = fma(series, r, splat(term));  // a minimax fit of 2^r
-  } else {
-    Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
-    series = splat(1.0f / 5040);
-    UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-      series = fma(series, r, splat(term));
-  }
-  Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -64.0f ? Vec{} : series * power_of_two;
+  Vec shifted = fma(x, splat(kLog2E), splat(kRounder)), n = shifted - kRounder;
+  Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
+  Vec series = splat(1.0f / 5040);
+  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(term));
+  return x < -64.0f ? Vec{} : series * power_of_two(shifted);
+}
+
+// The same within 4e-6, which is finer than the words that attention rounds it to.
+INLINE Vec rough_exp(Vec x) {
+  const Vec exponent = x * kLog2E, shifted = exponent + kRounder, n = shifted - kRounder;
+  Vec series = splat(0.00958286f);
+  UNROLL for (float term : {0.05590647f, 0.24024099f, 0.69312419f, 1.0f}) series = fma(series, exponent - n, splat(term));  // a minimax fit of 2^r
+#if defined(CONTINUO_AVX512)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-64.0f), _CMP_NLT_UQ), series, n);
+#else
+  return x < -64.0f ? Vec{} : series * power_of_two(shifted);
+#endif
 }
 
 // Calls `body` with `count` as a compile-time constant, for 1 <= count <= Most.
