@@ -26,8 +26,8 @@ def record_matrices():
     matrices = []
     pack = CpuOps.pack_matrix
 
-    def pack_and_record(*arguments):
-        matrices.append(pack(*arguments))
+    def pack_and_record(*arguments, **options):
+        matrices.append(pack(*arguments, **options))
         return matrices[-1]
 
     CpuOps.pack_matrix = pack_and_record

@@ -50,7 +50,7 @@ def memory():
     settings = load_settings(given_settings(parse_arguments(["serve", MODEL, *FLAGS])[1]))
     model_config = fetch(settings)[1].model_config
     bits = int(settings.quantization.removeprefix("int")) if settings.quantization else None
-    is_compact = not bits and supported_instruction_sets()[-1].startswith("avx512")
+    is_compact = not bits and supported_instruction_sets()[-1].startswith(("avx512", "amx"))
     weights = weight_bytes(model_config, torch.bfloat16, bits) * (12.25 / 16 if is_compact else 1)
     jobs = Workload(32, (32, 192), (32, 128)).jobs(TOKEN_IDS, seed=0, warm_ups=0)[1]
     blocks = sum(blocks_for(len(job.prompt) + job.max_tokens) for job in jobs)  # the prefix cache keeps them all

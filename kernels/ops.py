@@ -179,8 +179,11 @@ class Ops(Protocol[Matrix]):
     name: str
     replays_in_place: bool  # every replay fills the very tensors that the recorded pass made
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
-        """Joins [outputs, inputs] weights into one matrix. Each part keeps its own width and layout."""
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, is_exact: bool = False) -> Matrix:
+        """Joins [outputs, inputs] weights into one matrix. Each part keeps its own width and layout.
+
+        With `is_exact`, a back end whose activations are float32 rounds neither them nor 16-bit weights.
+        """
 
     def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[Matrix]:
         """Packs each member as `pack_matrix` does, with its row of any `biases`."""

@@ -64,7 +64,7 @@ class ReferenceOps:
         self._cache_dtype = cache_dtype
         self._ops_run = 0
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> PlainMatrix:
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, is_exact: bool = False) -> PlainMatrix:
         weight = torch.cat([as_floats(part).float() for part in parts])
         return PlainMatrix(weight, None if bias is None else self.pack_vector(bias))
 

@@ -24,7 +24,7 @@ def install():
     class IdleOps(ReferenceOps):
         name = "idle"
 
-        def pack_matrix(self, parts, bias=None):
+        def pack_matrix(self, parts, bias=None, is_exact=False):
             return None
 
         def record(self, forward, capacity):

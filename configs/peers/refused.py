@@ -23,9 +23,9 @@ REFUSED = {
         logits_processors+= model_class_overrides= reasoning_parser_plugin= scheduler_cls= sidecar= sidecar_args+=
         tool_parser_plugin= tool_server= worker_cls=auto worker_extension_cls=
     """,
-    "use --kv-cache-dtype, whose cache needs no calibrated scales": """
+    "use --kv-cache-dtype, which covers every attention layer and needs no calibrated scales": """
         calculate_kv_scales enable_int8_mamba_checkpoint indexer_kv_cache_dtype= int8_mamba_ckpt_size=
-        quantization_param_path=
+        kv_cache_dtype_skip_layers+= quantization_param_path=
     """,
     "size the KV pool with --kv-cache-tokens or --gpu-memory-utilization": """
         kv_cache_memory_bytes= num_gpu_blocks_override=

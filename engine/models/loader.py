@@ -189,7 +189,7 @@ class Loader:
             weights.append(
                 as_floats(stored) if is_exact else self.as_asked(stored, part.module, part.role, part.importance)
             )
-        matrix = self.ops.pack_matrix(weights, bias)
+        matrix = self.ops.pack_matrix(weights, bias, is_exact)
         modules = [(self.full_names(part.module), part.outputs) for part in parts]
         return self.context.linear_with_lora(matrix, modules, inputs, _rows_among_all(parts))
 
@@ -199,23 +199,22 @@ class Loader:
         outputs: int,
         inputs: int,
         has_bias: bool = False,
-        role: Role = "other",
         importance: Tensor | None = None,
     ) -> Linear:
         """Loads this rank's shard of a layer that all-gathers its outputs."""
-        shard = self.linear([Part(module, outputs, self.tp.rows(outputs), role, importance)], inputs, has_bias)
+        shard = self.linear([Part(module, outputs, self.tp.rows(outputs), importance=importance)], inputs, has_bias)
         return self.context.with_all_gather(shard, outputs)
 
     def router(self, module: str, num_experts: int, has_bias: bool, aliases: Sequence[str]) -> Linear:
         """Loads a MoE router. It is never quantised, since a small error there picks another expert."""
         hidden = self.model_config.hidden_size
         bias = self.read(f"{module}.bias", num_experts) if has_bias else None
-        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden)).float()], bias)
+        matrix = self.ops.pack_matrix([as_floats(self.read_matrix(module, num_experts, hidden))], bias, is_exact=True)
         return self.context.linear_with_lora(matrix, [(self.full_names(*aliases), num_experts)], hidden)
 
     def table(self, weight: Stored) -> Any:
-        """Packs an embedding or the head."""
-        return self.ops.pack_matrix([self.as_asked(weight, None, "table")])
+        """Packs an embedding or the head. Logits can be large and nearly equal, so a 16-bit one is exact."""
+        return self.ops.pack_matrix([self.as_asked(weight, None, "table")], is_exact=True)
 
     @property
     def uses_importance(self) -> bool:

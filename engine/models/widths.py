@@ -8,19 +8,20 @@ from torch import Tensor
 from continuo.configs.model import ModelConfig
 from continuo.kernels.layouts import LAYOUTS
 
-# "values" makes attention's values, "down" ends a feed-forward network, and a "table" is an embedding or the head.
-Role = Literal["other", "values", "down", "table"]
+# "values" makes attention's values, and a "table" is an embedding or the head.
+Role = Literal["other", "values", "table"]
 
 _SMALL_HIDDEN_SIZE = 1024  # a narrower model loses several times as much at 4 bits
-_MOST_DOWN_SHARE = 1 / 3  # of a layer's weights
+_VALUES_SHARE = 1 / 16  # of a layer's weights, where every head has values of its own
 _ROWS_AT_ONCE = 256
 
 
 def bits_for(role: Role, asked: int, model_config: ModelConfig) -> int:
     if asked == 8:
         return 8
-    least = 5 if model_config.hidden_size < _SMALL_HIDDEN_SIZE else 4
-    return {"other": least, "down": least, "values": 6, "table": 6}[role]
+    if role != "other":
+        return 6
+    return 5 if model_config.hidden_size < _SMALL_HIDDEN_SIZE else 4
 
 
 def bytes_per_weight(asked: int, model_config: ModelConfig, is_table: bool = False) -> float:
@@ -29,7 +30,7 @@ def bytes_per_weight(asked: int, model_config: ModelConfig, is_table: bool = Fal
     def size(role: Role) -> float:
         return LAYOUTS[f"int{bits_for(role, asked, model_config)}"].bits_per_weight / 8
 
-    return size("table") if is_table else _MOST_DOWN_SHARE * size("down") + (1 - _MOST_DOWN_SHARE) * size("other")
+    return size("table") if is_table else _VALUES_SHARE * size("values") + (1 - _VALUES_SHARE) * size("other")
 
 
 def hidden_importance(first_matrices: list[Tensor], hidden_size: int) -> Tensor:

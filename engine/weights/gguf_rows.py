@@ -55,6 +55,8 @@ class RowReader(ExitStack):
         try:
             for start in range(0, len(rows), step):
                 data = self._bytes_of(tensor, member * tensor.num_rows + rows[start : start + step])
+                if name.endswith("norm.weight") and not data.any():
+                    raise BadInputError("is all zeros, as an unfinished download leaves it")
                 chunk = self._decoded(tensor, swapped(data, column_swap), scale)
                 if len(rows) <= step:
                     return chunk

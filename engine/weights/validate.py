@@ -26,7 +26,7 @@ from continuo.managers.control_messages import CommandResult
 
 
 class _DryOps(ReferenceOps):
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Any:
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, is_exact: bool = False) -> Any:
         return None
 
 

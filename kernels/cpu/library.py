@@ -33,7 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "run": (None, c_void_p, c_void_p, c_int, c_int, c_int),
     "run_beside": (None, c_void_p, c_void_p, c_int, c_int, c_int, SideCall),
     "progress": (c_int64, c_void_p),
-    "pack": (None, c_void_p, POINTER(PieceArgs), POINTER(Source)),
+    "pack": (c_int, c_void_p, POINTER(PieceArgs), POINTER(Source)),
     "sample": (None, c_void_p, POINTER(SampleArgs)),
     **{op: (None, c_void_p, POINTER(arguments)) for op, arguments in OP_ARGUMENTS.items()},
 }

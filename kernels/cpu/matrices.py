@@ -21,6 +21,7 @@ _FLOAT_FORMATS = {
     torch.float16: ("words", "float16"),
     torch.bfloat16: ("compact", "words", "bfloat16"),
 }
+_EXACT_FORMATS = {torch.float32: ("float32",), torch.float16: ("float16",), torch.bfloat16: ("lossless", "bfloat16")}
 
 
 class MatrixPacker:
@@ -34,7 +35,7 @@ class MatrixPacker:
     def close_arenas(self) -> None:
         self._arenas = [Arena() for _ in self._nodes]
 
-    def pack(self, parts: Sequence[Weight], bias: Tensor | None) -> PanelMatrix:
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None, is_exact: bool) -> PanelMatrix:
         """Each NUMA node gets its threads' share of the outputs. There, neighbours of one format make a piece."""
         outputs = sum(part.shape[0] for part in parts)
         num_panels = -(-outputs // self._panel_width)
@@ -44,41 +45,46 @@ class MatrixPacker:
         for node_index, node in enumerate(self._nodes):
             end = min(num_panels * node.threads.stop // num_threads * self._panel_width, outputs)
             for _, run in itertools.groupby(_outputs_between(parts, start, end), _kind_of):
-                piece = self._pack_piece(list(run), node_index)
+                piece = self._pack_piece(list(run), node_index, is_exact)
                 if bias is not None:
                     piece.bias[: piece.outputs] = bias[start : start + piece.outputs]
                 start += piece.outputs
                 pieces.append(piece)
         return PanelMatrix(tuple(pieces), struct_array(pieces), outputs, parts[0].shape[1])
 
-    def _pack_piece(self, parts: list[Any], node: int) -> Piece:
+    def _pack_piece(self, parts: list[Any], node: int, is_exact: bool) -> Piece:
         first = parts[0]
         outputs = sum(part.shape[0] for part in parts)
         inputs = first.shape[1]
-        names = _FLOAT_FORMATS[first.dtype] if isinstance(first, Tensor) else (first.layout.name,)
-        found = (
-            self._library.continuo_find_format(self._context, interface.FormatName(name.encode())) for name in names
-        )
-        format_index = next(index for index in found if index >= 0)
-        size = self._library.continuo_packed_bytes(format_index, outputs, inputs)
-        panels = self._arenas[node].zeros(size, dtype=torch.uint8)
-        touch_from(self._nodes[node], panels)
-        bias = self._arenas[node].zeros(outputs + -outputs % self._panel_width, dtype=torch.float32)
-        piece = Piece(panels, bias, outputs, inputs, format_index, node)
-
         if isinstance(first, Quantized):
-            self._fill(piece, **joined(parts).map(Tensor.contiguous).arrays)
-            return piece
-        # Each row's address is listed, so that the parts need not be copied into one.
-        floats = [(part if isinstance(part, Tensor) else part.weight).contiguous() for part in parts]
-        rows = torch.cat([argument(part) + torch.arange(len(part)) * inputs * part.itemsize for part in floats])
-        importance = first.importance if isinstance(first, Unrounded) else None
-        self._fill(piece, rows=rows, dtype=DTYPE_CODES[floats[0].dtype], importance=importance)
+            operands: dict[str, Any] = joined(parts).map(Tensor.contiguous).arrays
+        else:
+            # Each row's address is listed, so that the parts need not be copied into one.
+            floats = [(part if isinstance(part, Tensor) else part.weight).contiguous() for part in parts]
+            rows = torch.cat([argument(part) + torch.arange(len(part)) * inputs * part.itemsize for part in floats])
+            importance = first.importance if isinstance(first, Unrounded) else None
+            operands = {"rows": rows, "dtype": DTYPE_CODES[floats[0].dtype], "importance": importance}
+        source = interface.Source(**{name: argument(operand) for name, operand in operands.items()})
+
+        arena = self._arenas[node]
+        bias = arena.zeros(outputs + -outputs % self._panel_width, dtype=torch.float32)
+        for index in self._formats_for(first, is_exact):
+            panels = arena.zeros(self._library.continuo_packed_bytes(index, outputs, inputs), dtype=torch.uint8)
+            touch_from(self._nodes[node], panels)
+            piece = Piece(panels, bias, outputs, inputs, index, node)
+            if self._library.continuo_pack(self._context, argument(piece), source):
+                break
+            arena.take_back_last()
         return piece
 
-    def _fill(self, piece: Piece, **operands: Any) -> None:
-        source = interface.Source(**{name: argument(operand) for name, operand in operands.items()})
-        self._library.continuo_pack(self._context, argument(piece), source)
+    def _formats_for(self, part: Weight, is_exact: bool) -> list[int]:
+        """Returns the formats that this library has for the part, best first. The last holds any weights."""
+        by_dtype = _EXACT_FORMATS if is_exact else _FLOAT_FORMATS
+        names = by_dtype[part.dtype] if isinstance(part, Tensor) else (part.layout.name,)
+        found = [
+            self._library.continuo_find_format(self._context, interface.FormatName(name.encode())) for name in names
+        ]
+        return [index for index in found if index >= 0]
 
 
 def _outputs_between(parts: Sequence[Weight], start: int, end: int) -> list[Weight]:

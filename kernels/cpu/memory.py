@@ -26,13 +26,18 @@ class Arena:
     """Lays tensors end to end, so that small ones share huge pages too."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest = self._before_last = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         taken = size + -size % _ALIGNMENT
         if taken > len(self._rest):
             self._rest = map_bytes(max(taken, _SLAB))
+        self._before_last = self._rest
         piece = self._rest[:size]
         self._rest = self._rest[taken:]
         return piece.view(dtype).view(shape)
+
+    def take_back_last(self) -> None:
+        self._before_last[: len(self._before_last) - len(self._rest)] = 0
+        self._rest = self._before_last

@@ -68,8 +68,8 @@ class CpuOps:
         self._recording: Program | None = None
         self._side_task = SideTask()
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> PanelMatrix:
-        return self._packer.pack(parts, bias)
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, is_exact: bool = False) -> PanelMatrix:
+        return self._packer.pack(parts, bias, is_exact)
 
     def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[PanelMatrix]:
         matrices = (self.pack_matrix(parts, bias_of(biases, index)) for index, parts in enumerate(members))

@@ -61,7 +61,7 @@ class TritonOps:
         self._capture = capture
         self._ops_run = 0
 
-    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+    def pack_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, is_exact: bool = False) -> Matrix:
         return pack_pieces([parts], None if bias is None else bias[None], self.dtype, self.device)
 
     def pack_group(self, members: Sequence[Sequence[Weight]], biases: Tensor | None = None) -> MatrixGroup[Matrix]:

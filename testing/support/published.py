@@ -218,8 +218,8 @@ def watch_packing(monkeypatch):
     seen = []
     usual = MatrixPacker._pack_piece
 
-    def pack(packer, parts, node):
-        piece = usual(packer, parts, node)
+    def pack(packer, parts, *rest):
+        piece = usual(packer, parts, *rest)
         kind = parts[0].dtype if isinstance(parts[0], torch.Tensor) else parts[0].layout.name
         seen.append(Packed(kind, piece.outputs * piece.inputs, piece.panels.nbytes))
         return piece

@@ -221,6 +221,21 @@ def test_a_big_endian_file_and_a_weight_that_is_not_finite_are_refused(contents,
         chat(path)
 
 
+def test_a_file_whose_end_was_never_written_is_refused(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(ValueError, match=rf"{path.name} is corrupt: .* all zeros"):
+        chat(path)
+
+
+def test_names_may_have_spaces(contents, tmp_path):
+    folder = tmp_path / "My Models"
+    folder.mkdir()
+    for name in ("Tiny F32", "Tiny again"):
+        contents.write(folder / f"{name}.gguf")
+    assert chat(f"{folder}:f32") == chat(f"{folder}:Tiny again")
+
+
 def test_no_damage_to_a_header_gives_a_traceback_or_a_control_character(path):
     data = path.read_bytes()
     vocabulary = range(data.index(b"ggml.tokens") + 40, data.index(b"tokenizer.ggml.bos"))

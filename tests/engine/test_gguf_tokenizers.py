@@ -127,6 +127,20 @@ def test_a_reply_ends_at_the_stated_ids_and_at_the_known_control_tokens(describe
     assert describe(keys).eos_token_ids == (EOS, start + 1, start + 2)
 
 
+@pytest.mark.parametrize("kind", [TokenType.USER_DEFINED, TokenType.NORMAL])
+def test_an_end_token_of_the_wrong_type_is_still_special_and_ends_a_reply(describe, contents, kind):
+    keys, start = with_added(contents, {"<end_of_turn>": kind})
+    description = describe(keys)
+    assert description.eos_token_ids == (EOS, start)
+    assert tokenizer_of(description).encode("<end_of_turn>", add_special_tokens=False).ids == [start]
+    assert tokenizer_of(description).decode([start]) == ""
+
+
+def test_gemma4_has_a_bos_whatever_its_file_says(describe):
+    keys = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.bos_token_id": 1}
+    assert tokenizer_of(describe(keys)).encode("a").ids[0] == 1
+
+
 def test_named_templates_and_the_flag(describe):
     keys = {"tokenizer.chat_template.tool_use": "{{ tools }}\r\n", "tokenizer.chat_templates": ["tool_use"]}
     spec = describe(keys).tokenizer

@@ -54,7 +54,7 @@ def test_a_rollouts_logprobs_are_those_of_scoring_it_afterwards():
         assert scored.prompt_logprobs[len(turn.prompt_token_ids) :][:20] == turn.logprobs
 
 
-@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.01), ("int4", 0.3)])
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.01), ("int4", 0.1)])
 def test_quantised_weights_stay_near_transformers(oracle, quantization, most):
     """By the divergence, in nats a token, that the model's own samples estimate."""
     with inline(SMOL, quantization=quantization) as engine:

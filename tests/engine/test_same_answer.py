@@ -31,7 +31,7 @@ def run_alone(tiny, **settings):
     params=[
         {"dtype": "float32"},
         {"quantization": "int8"},
-        {"quantization": "int4"},
+        {"quantization": "int4", "kv_cache_dtype": "int8"},
         *({"dtype": "bfloat16", "kernels": isa} for isa in supported_instruction_sets()),
     ],
     ids=str,

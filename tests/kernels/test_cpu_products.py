@@ -59,6 +59,36 @@ def test_a_16_bit_weight_changes_only_if_it_is_tiny_beside_its_neighbours(ops, i
     assert not errors[weight.abs() > largest / 16].any()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("zeros", [0, 0.001, 0.5])
+def test_an_exact_matrix_loses_no_bit_and_is_smaller_where_it_can_be(ops, isa, dtype, zeros):
+    is_bf16 = dtype == torch.bfloat16
+    weight = torch.randn(96, 1024) * (torch.logspace(-30, 30, 16).repeat_interleave(64) if is_bf16 else 1)
+    weight[torch.rand_like(weight) < zeros] = 0
+    weight[0, :4] = torch.tensor([-0.0, 1e-39, -1e-38, 0])
+    weight[-1, -1] = -1e-3
+    weight = weight.to(dtype)
+    x = torch.randn(40, 1024)
+    matrix = ops.pack_matrix([weight], is_exact=True)
+    wide = ops.pack_matrix([weight.float()])
+    can_be_smaller = is_bf16 and isa.startswith(("avx512", "amx")) and zeros < 0.5
+    assert (packed_bytes(matrix) < 0.77 * weight.nbytes) == can_be_smaller
+    assert torch.equal(unpacked(ops, matrix).view(torch.int32), weight.float().view(torch.int32))
+    for rows in (1, 7, 16, 40):
+        assert torch.equal(ops.linear(x[:rows], matrix), ops.linear(x[:rows], wide))
+
+
+def test_an_input_a_hundred_times_its_neighbours_costs_less_than_bfloat16_activations_would(ops):
+    weight = torch.randn(256, 768)
+    x = torch.randn(32, 768)
+    weight[:, 5] /= 100
+    x[:, 5] *= 100
+    weight = weight.bfloat16()
+    exact = x @ weight.float().T
+    in_bfloat16 = x.bfloat16().float() @ weight.float().T
+    assert (ops.linear(x, ops.pack_matrix([weight])) - exact).norm() < (in_bfloat16 - exact).norm() / 2
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "int8", "int4"])
 def test_the_largest_integer_sums_do_not_overflow(ops, name):
     weight = torch.tensor([[1.0], [-1.0], [1.4], [0.7]]) * torch.ones(4, 128)
@@ -117,8 +147,8 @@ def test_the_search_is_as_close_as_the_references_and_beats_plain_rounding(ops, 
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_embed_reads_the_packed_table(ops, dtype):
-    table = ((1 + torch.rand(77, 21)) * torch.logspace(-4, 2, 77)[:, None]).to(dtype)
+def test_embed_reads_the_packed_table_exactly(ops, dtype):
+    table = (torch.randn(77, 21) * torch.logspace(-8, 2, 21)).to(dtype)
     ids = torch.randperm(77).int().view(7, 11)
     batch = make_batch([(row, 0, 11) for row in range(7)], shuffled_tables(1, 1), ids)
-    assert torch.equal(ops.embed(ops.pack_matrix([table]), batch), table[ids.flatten()].float())
+    assert torch.equal(ops.embed(ops.pack_matrix([table], is_exact=True), batch), table[ids.flatten()].float())

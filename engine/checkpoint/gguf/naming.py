@@ -13,10 +13,10 @@ from continuo.engine.checkpoint.listing import FolderListing, Listing, Selection
 SUFFIX = ".gguf"
 MAGIC = b"GGUF"
 _HUB_DEFAULT = "Q4_K_M"  # as in llama.cpp
-_WITH_TAG = re.compile(r"(.+):(\w[\w./-]*)")
+_WITH_TAG = re.compile(r"(.+):(\w[\w ./-]*)")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[-._])imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
-_TYPE = re.compile(r"(?<![^-._])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*))$", re.IGNORECASE)
+_TYPE = re.compile(r"(?<![^-._ ])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*))$", re.IGNORECASE)
 
 
 class ModelName(NamedTuple):
@@ -133,7 +133,7 @@ def _matching(models: dict[str, str], tag: str) -> list[str]:
     """Returns the models that best fit a tag: by their whole name, by their type, or by any word of their name."""
     shard = _SHARD.fullmatch(tag)
     wanted = (shard[1] if shard else tag.removesuffix(SUFFIX)).lower()
-    as_a_word = re.compile(rf"(?<![^-._/]){re.escape(wanted)}(?![^-./])")
+    as_a_word = re.compile(rf"(?<![^-._/ ]){re.escape(wanted)}(?![^-./ ])")
     for matches in (
         [stem for stem in models if stem.lower() == wanted],
         [stem for stem in models if (found := _TYPE.search(stem)) and found[1].lower() == wanted],

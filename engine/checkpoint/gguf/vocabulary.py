@@ -27,6 +27,8 @@ _END_TOKENS = frozenset({
     "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<EOT>",
     "<｜end\u2581of\u2581sentence｜>", "[e~[",
 })  # fmt: skip
+# Older converters gave some of those the wrong type, so the text decides. These two are also ordinary text.
+_ENDS_ONLY_AS_CONTROL = frozenset({"</s>", "<eos>"})
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 
 
@@ -89,7 +91,8 @@ class Vocabulary:
     def _special_ids(self) -> set[int]:
         # Gemma 4's converter stores some control tokens as user-defined, so that llama.cpp prints them.
         kinds = {TokenType.CONTROL, TokenType.UNKNOWN, *([TokenType.USER_DEFINED] if self._kind == "gemma4" else [])}
-        return self._ids_of_types(kinds)
+        ends = _END_TOKENS - _ENDS_ONLY_AS_CONTROL
+        return self._ids_of_types(kinds) | {index for index, token in enumerate(self._tokens) if token in ends}
 
     def _ids_of_types(self, kinds: set[TokenType]) -> set[int]:
         return {index for index in range(len(self._tokens)) if self._types[index] in kinds}
@@ -191,6 +194,7 @@ class Vocabulary:
         for name, default in (("bos", adds_bos), ("eos", False)):
             token_id = self._id_of(name)
             is_added = self._keys.get(f"ggml.add_{name}_token", bool, default and token_id is not None)
+            is_added |= name == "bos" and self._kind == "gemma4"  # published files say no, and llama.cpp overrules them
             if is_added and token_id is None:
                 raise BadInputError(f"it has add_{name}_token, and no valid tokenizer.ggml.{name}_token_id{_ADVICE}")
             ends[name] = [token_id] if is_added and token_id is not None else []

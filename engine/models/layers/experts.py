@@ -6,7 +6,6 @@ import torch
 
 from continuo.configs.layers import MoESpec
 from continuo.engine.models.loader import Loader
-from continuo.engine.models.widths import Role
 from continuo.kernels.ops import MatrixGroup
 from continuo.kernels.quantize import Weight
 
@@ -41,13 +40,13 @@ def _load_stacked(loader: Loader, spec: MoESpec, first: str, second: str) -> Exp
     width, inner = _sizes(loader, spec)
     groups = 2 if spec.expert.activation.is_gated else 1
 
-    def load(name: str, outputs: int, inputs: int, rows: torch.Tensor | None, role: Role) -> MatrixGroup[Any]:
+    def load(name: str, outputs: int, inputs: int, rows: torch.Tensor | None) -> MatrixGroup[Any]:
         stack = loader.read_stack(name, (spec.num_experts, outputs, inputs), rows)
-        return loader.ops.pack_group([[loader.as_asked(matrix, name, role)] for matrix in stack])
+        return loader.ops.pack_group([[loader.as_asked(matrix, name)] for matrix in stack])
 
     return (
-        load(first, groups * inner, width, loader.tp.rows(inner, groups), "other"),
-        load(second, width, inner, loader.tp.rows(width), "down"),
+        load(first, groups * inner, width, loader.tp.rows(inner, groups)),
+        load(second, width, inner, loader.tp.rows(width)),
     )
 
 
@@ -57,21 +56,15 @@ def _load_interleaved(loader: Loader, spec: MoESpec, moe: str) -> ExpertMatrices
     gates_first = torch.arange(2 * inner).view(inner, 2).T.flatten()
     shard = loader.tp.rows(inner, 2)
 
-    def load(name: str, outputs: int, inputs: int, rows: torch.Tensor | None, role: Role) -> MatrixGroup[Any]:
+    def load(name: str, outputs: int, inputs: int, rows: torch.Tensor | None) -> MatrixGroup[Any]:
         stack = loader.read_stack(name, (spec.num_experts, outputs, inputs), rows, is_transposed=True)
         biases = loader.read(f"{name}_bias", spec.num_experts, outputs)
-        members = [[loader.as_asked(matrix, name, role)] for matrix in stack]
+        members = [[loader.as_asked(matrix, name)] for matrix in stack]
         return loader.ops.pack_group(members, biases if rows is None else biases[:, rows])
 
     return (
-        load(
-            f"{moe}.experts.gate_up_proj",
-            2 * inner,
-            width,
-            gates_first if shard is None else gates_first[shard],
-            "other",
-        ),
-        load(f"{moe}.experts.down_proj", width, inner, loader.tp.rows(width), "down"),
+        load(f"{moe}.experts.gate_up_proj", 2 * inner, width, gates_first if shard is None else gates_first[shard]),
+        load(f"{moe}.experts.down_proj", width, inner, loader.tp.rows(width)),
     )
 
 
@@ -81,14 +74,14 @@ def _load_separate(loader: Loader, spec: MoESpec, moe: str) -> ExpertMatrices:
     spellings = _GATED_NAMES if spec.expert.activation.is_gated else _UNGATED_NAMES
     *firsts, second = next((names for names in spellings if f"{moe}.experts.0.{names[0]}" in loader), spellings[0])
 
-    def load(names: list[str], outputs: int, inputs: int, role: Role) -> MatrixGroup[Any]:
+    def load(names: list[str], outputs: int, inputs: int) -> MatrixGroup[Any]:
         rows = loader.tp.rows(outputs)
 
         def read(module: str) -> Weight:
-            return loader.as_asked(loader.read_matrix(module, outputs, inputs, rows), module, role)
+            return loader.as_asked(loader.read_matrix(module, outputs, inputs, rows), module)
 
         return loader.ops.pack_group(
             [[read(f"{moe}.experts.{index}.{name}") for name in names] for index in range(spec.num_experts)]
         )
 
-    return load(firsts, inner, width, "other"), load([second], width, inner, "down")
+    return load(firsts, inner, width), load([second], width, inner)

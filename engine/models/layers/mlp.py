@@ -27,9 +27,7 @@ class MLP:
         if loader.uses_importance:  # from whole matrices, so that every rank rounds as a lone one would
             wholes = [as_floats(loader.read_matrix(part.module, part.outputs, hidden)) for part in parts]
             importance = hidden_importance(wholes, inner)
-        self._down_proj = loader.gathered_linear(
-            f"{prefix}.{names.output}", hidden, inner, spec.has_bias, "down", importance
-        )
+        self._down_proj = loader.gathered_linear(f"{prefix}.{names.output}", hidden, inner, spec.has_bias, importance)
 
     def __call__(self, x: Tensor, forward: ForwardPass) -> Tensor:
         adapters = forward.adapters

@@ -101,7 +101,7 @@ class PackedModel:
         bias = module.bias if rows is None or module.bias is None else module.bias[rows]
         read_stored = vars(module).pop(READ_STORED, None)
         weight = read_stored(rows) if read_stored else select_rows(module.weight, rows)
-        matrix = context.ops.pack_matrix([self._as_asked(weight, is_head)], bias)
+        matrix = context.ops.pack_matrix([self._as_asked(weight, is_head)], bias, is_exact=is_head)
         linear = context.linear_with_lora(matrix, [([name], module.out_features)], module.in_features, rows)
         linear = context.with_all_gather(linear, module.out_features)
         if is_head:

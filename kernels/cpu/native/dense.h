@@ -6,9 +6,9 @@
 
 namespace continuo {
 
-template <class W>
+template <class W, int Step = 16>
 struct Dense {
-  static constexpr int kStep = 16, kFetchesPerInput = ceil_div(kPanel * sizeof(W), kCacheLine);
+  static constexpr int kStep = Step, kFetchesPerInput = ceil_div(kPanel * sizeof(W), kCacheLine);
   static constexpr int kFetches = kStep * kFetchesPerInput;
 
   struct alignas(kCacheLine) Weights { W values[kStep][kPanel]; };
@@ -31,25 +31,31 @@ struct Dense {
         ahead.fetch<Rows>(kFetchesPerInput);
         Vec low, high;
         load_row(weights, low, high);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          Vec value = splat(x[r].values[k]);
-          sums[r][0] = fma(value, low, sums[r][0]);
-          sums[r][1] = fma(value, high, sums[r][1]);
-        }
+        add_row(sums, low, high, x, k);
       }
     }
     tile.end(sums);
   }
 
- private:
+  template <int Rows>
+  static INLINE void add_row(Vec (&sums)[Rows][2], Vec low, Vec high, const Inputs* x, int k) {
+    UNROLL for (int r = 0; r < Rows; r++) {
+      Vec value = splat(x[r].values[k]);
+      sums[r][0] = fma(value, low, sums[r][0]);
+      sums[r][1] = fma(value, high, sums[r][1]);
+    }
+  }
+
   static void pack(const PanelSource& source, void* panel) {
-    auto* to = static_cast<Weights*>(panel);
-    for (int first = 0; first < source.inputs; first += kStep, to++)
-      for (int column = 0; column < source.columns; column++) {
-        float values[kStep];
-        source.read(column, first, kStep, values);
-        for (int k = 0; k < kStep; k++) narrow(values[k], &to->values[k][place(column)]);
-      }
+    for (int step = 0; step * kStep < source.inputs; step++) pack_step(source, step, static_cast<Weights*>(panel)[step]);
+  }
+
+  static void pack_step(const PanelSource& source, int step, Weights& to) {
+    for (int column = 0; column < kPanel; column++) {
+      float values[kStep];
+      source.read(column, step * kStep, kStep, values);
+      for (int k = 0; k < kStep; k++) narrow(values[k], &to.values[k][place(column)]);
+    }
   }
 
   static void read(const void*, const void* weights, int column, float* to) {
@@ -60,6 +66,7 @@ struct Dense {
     for (int step = 0; step < steps; step++) std::memcpy(static_cast<Inputs*>(to) + step * stride, x + step * kStep, sizeof(Inputs));
   }
 
+ private:
   // In bf16 the two halves of a panel alternate, so one shift and one mask widen them.
   static constexpr int place(int column) {
     return std::is_same_v<W, BFloat> ? column % kLanes * 2 + column / kLanes : column;

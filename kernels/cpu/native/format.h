@@ -5,6 +5,8 @@
 // however rows are tiled, blocked or shared between threads.
 #pragma once
 
+#include <atomic>
+
 #include "simd.h"
 
 namespace continuo {
@@ -72,6 +74,7 @@ struct Source {
 struct PanelSource : Source {
   int64_t first_output;
   int columns, inputs;
+  std::atomic<bool>* fits;  // cleared by a format that cannot hold these weights
 
   // Reads `count` floats from input `k` on. Past the matrix's edges they are zeros.
   __attribute__((noinline)) void read(int column, int k, int count, float* to) const {

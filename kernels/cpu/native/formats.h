@@ -7,6 +7,7 @@
 #include "dense.h"
 #include "format.h"
 #include "fp8.h"
+#include "lossless.h"
 #include "quantized.h"
 #include "rounding.h"
 #include "winograd.h"
@@ -35,15 +36,13 @@ void add_grouped(std::vector<Format>& formats, const char* name, Extension needs
 
 // Of several formats with one name, the last that the processor can run is used.
 inline const std::vector<Format> kFormats = [] {
-  std::vector<Format> all{Dense<float>::format("float32")};
+  std::vector<Format> all{Dense<float>::format("float32"), Dense<Half>::format("float16"), Dense<BFloat>::format("bfloat16")};
 #if defined(CONTINUO_AVX512)
+  all.push_back(Lossless::format("lossless"));
   all.push_back(Grouped<Compact>::format("compact"));
 #endif
 #if defined(CONTINUO_AVX512) || defined(CONTINUO_AVX2)
   all.push_back(Grouped<Words>::direct_format("words"));
-#else
-  all.push_back(Dense<Half>::format("float16"));
-  all.push_back(Dense<BFloat>::format("bfloat16"));
 #endif
 #if defined(CONTINUO_VNNI)
   __builtin_cpu_init();

@@ -88,7 +88,7 @@ EXPORT void continuo_run_beside(Context* context, const Program* program, int to
 
 EXPORT int64_t continuo_progress(const Context* context) { return context->pool.progress(); }
 
-EXPORT void continuo_pack(Context* context, const PieceArgs* piece, const Source* source) { Piece(*piece).pack(context->pool, *source); }
+EXPORT int continuo_pack(Context* context, const PieceArgs* piece, const Source* source) { return Piece(*piece).pack(context->pool, *source); }
 
 EXPORT void continuo_embed(Program* program, const EmbedArgs* args) {
   append_rowwise(program, kTokens, args->table.inputs, [table = Matrix(args->table), a = *args](int64_t token) {

@@ -34,8 +34,11 @@ struct Piece : PieceArgs {
   char* weights(int panel, int step) const { return header(panel) + format.header_bytes + int64_t{step} * format.packed.step_bytes; }
   int columns(int panel) const { return std::min(kPanel, outputs - panel * kPanel); }
 
-  void pack(ThreadPool& pool, const Source& source) const {
-    pool.for_each(num_panels, [&](int panel) { format.pack({source, int64_t{panel} * kPanel, columns(panel), inputs}, header(panel)); });
+  // False if the format cannot hold the weights.
+  bool pack(ThreadPool& pool, const Source& source) const {
+    std::atomic<bool> fits{true};
+    pool.for_each(num_panels, [&](int panel) { format.pack({source, int64_t{panel} * kPanel, columns(panel), inputs, &fits}, header(panel)); });
+    return fits;
   }
 
   void read_row(int output, float* out) const {

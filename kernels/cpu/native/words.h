@@ -1,7 +1,7 @@
 // 16-bit weights, multiplied as 16-bit integers. x86 does twice as many of those as of float32 products.
 //
-// 64 weights share a power-of-two scale, and so a weight changes only if it is tiny beside its neighbours. Activations
-// keep about 14 bits, which is more than float16 has. bfloat16 dot products are no faster, and would keep 8.
+// 64 weights share a power-of-two scale, and so a weight changes only if it is tiny beside its neighbours. 64 activations
+// keep 14 bits of their largest, which in real models is finer than float16. bfloat16 dot products are no faster.
 #pragma once
 
 #include "grouped.h"
