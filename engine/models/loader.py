@@ -14,7 +14,7 @@ from continuo.engine.models.families.names import WeightNames
 from continuo.engine.models.layers.linear import Linear
 from continuo.engine.models.layers.lora import LoRAAdapter, fuse_pairs
 from continuo.engine.models.parallel import NO_TP, TensorParallel, select_rows
-from continuo.engine.models.widths import Role, bits_for
+from continuo.engine.models.widths import Role, bits_for, is_rounded_again
 from continuo.kernels.layouts import Quantized
 from continuo.kernels.ops import Norm, Ops
 from continuo.kernels.quantize import Stored, Unrounded, Weight, as_floats
@@ -232,7 +232,7 @@ class Loader:
         asked = self.context.bits
         if isinstance(weight, Quantized):
             stored = self.model_config.stored_quantization
-            if asked != 4 or weight.layout.bits < 8 or (stored and stored.method == "gguf"):
+            if not is_rounded_again(weight.layout, asked) or (stored and stored.method == "gguf"):
                 return weight
         elif not asked and module and self._weights.is_compressed(self.root + module):
             asked = 8

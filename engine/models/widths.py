@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from continuo.configs.model import ModelConfig
-from continuo.kernels.layouts import LAYOUTS
+from continuo.kernels.layouts import LAYOUTS, Layout
 
 # "values" makes attention's values, and a "table" is an embedding or the head.
 Role = Literal["other", "values", "table"]
@@ -22,6 +22,11 @@ def bits_for(role: Role, asked: int, model_config: ModelConfig) -> int:
     if role != "other":
         return 6
     return 5 if model_config.hidden_size < _SMALL_HIDDEN_SIZE else 4
+
+
+def is_rounded_again(layout: Layout, asked: int | None) -> bool:
+    """Tells whether --quantization replaces a safetensors checkpoint's own levels. Only int4 does, those of 8 bits."""
+    return asked == 4 and layout.bits == 8
 
 
 def bytes_per_weight(asked: int, model_config: ModelConfig, is_table: bool = False) -> float:

@@ -20,7 +20,7 @@ from continuo.engine.models.loader import Weights
 from continuo.engine.models.parallel import select_rows
 from continuo.engine.weights.names import BUFFERS
 from continuo.engine.weights.published.random_levels import random_levels
-from continuo.engine.weights.published.scales import Shape
+from continuo.engine.weights.published.scales import Shape, check_shape
 from continuo.engine.weights.published.schemes import configured_scheme, layout_of
 from continuo.engine.weights.published.stacks import LazyExperts
 from continuo.kernels.layouts import LAYOUTS, Quantized
@@ -100,10 +100,7 @@ class SafetensorsWeights(Weights, ExitStack):
     def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...], rows: Tensor | None) -> Tensor:
         if self.transposes_stacks and ".experts." in name and tensor.ndim == 3 and tensor.shape != shape:
             tensor = tensor.transpose(1, 2)
-        if tensor.shape != shape:
-            raise BadInputError(
-                f"the weight {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
-            )
+        check_shape(name, tensor.shape, shape)
         if tensor.dtype not in FLOATS:
             raise BadInputError(f"the weight {name} is stored as {tensor.dtype}, which is not supported")
         return select_rows(tensor, rows).to(self._dtype or tensor.dtype)

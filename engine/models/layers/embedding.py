@@ -71,7 +71,7 @@ def load_embedding_and_head(loader: Loader) -> tuple[Embedding, Linear | None]:
         head_weight = embedding_weight
         is_tied = True
     else:
-        head_weight = _read_head(loader, head_name, rows)
+        head_weight = _read_table(loader, head_name, rows)
         is_tied = model_config.tied_embeddings and _are_equal(embedding_weight, head_weight)
     embedding_matrix = loader.table(embedding_weight)
     head_matrix = embedding_matrix if is_tied else loader.table(head_weight)
@@ -98,12 +98,11 @@ def _read_embedding(loader: Loader, rows: Tensor | None) -> Stored:
     model_config = loader.model_config
     stored_head_name = _stored_head_name(loader)
     if model_config.tied_embeddings and stored_head_name and loader.names.embedding not in loader:
-        return _read_head(loader, stored_head_name, rows)
-    module = loader.root + loader.names.embedding
-    return loader.context.weights.read_matrix(module, model_config.vocab_size, model_config.hidden_size, rows)
+        return _read_table(loader, stored_head_name, rows)
+    return _read_table(loader, loader.root + loader.names.embedding, rows)
 
 
-def _read_head(loader: Loader, name: str, rows: Tensor | None) -> Stored:
+def _read_table(loader: Loader, name: str, rows: Tensor | None) -> Stored:
     model_config = loader.model_config
     return loader.context.weights.read_matrix(name, model_config.vocab_size, model_config.hidden_size, rows)
 
@@ -118,5 +117,5 @@ def _load_adapter_tables(
     embedding = Table(embedding_names, as_floats(_read_embedding(loader, None)))
     head = None
     if head_name:
-        head = Table(_HEAD_NAMES, embedding.weight if is_tied else as_floats(_read_head(loader, head_name, None)))
+        head = Table(_HEAD_NAMES, embedding.weight if is_tied else as_floats(_read_table(loader, head_name, None)))
     return take_tables(loader.ops, adapters, embedding, head, is_tied, loader.tp.rows(loader.model_config.vocab_size))

@@ -14,6 +14,7 @@ from continuo.engine.models.layers.lora import Table
 from continuo.engine.models.layers.lora_tables import AdapterEmbeddings, AdapterHeads, take_tables
 from continuo.engine.models.loader import LoadContext
 from continuo.engine.models.parallel import select_rows
+from continuo.engine.models.widths import is_rounded_again
 from continuo.kernels.layouts import Quantized
 from continuo.kernels.ops import Batch
 from continuo.kernels.quantize import Stored, Unrounded, Weight, as_floats
@@ -111,7 +112,7 @@ class PackedModel:
 
     def _as_asked(self, weight: Stored, is_head: bool) -> Weight:
         asked = self._context.bits
-        if not asked or (isinstance(weight, Quantized) and (asked == 8 or weight.layout.bits < 8)):
+        if not asked or (isinstance(weight, Quantized) and not is_rounded_again(weight.layout, asked)):
             return weight
         # Which matrices are sensitive is not known here, so int4 gives them all a bit more.
         return Unrounded(as_floats(weight), 8 if is_head or asked == 8 else 5)

@@ -10,7 +10,7 @@ from continuo.configs.layers import MLPSpec, MoESpec, StateSpec
 from continuo.configs.model import ModelConfig, StoredQuantization, WeightScheme
 from continuo.engine.models.families import FAMILIES
 from continuo.engine.models.families.names import MLPNames, WeightNames
-from continuo.engine.models.widths import bytes_per_weight
+from continuo.engine.models.widths import bytes_per_weight, is_rounded_again
 from continuo.engine.weights.names import layer_of
 from continuo.engine.weights.published.schemes import configured_scheme, is_table, layout_of
 from continuo.engine.weights.quantized import QuantizedWeights
@@ -36,7 +36,7 @@ def published_bytes(model_config: ModelConfig, dtype: torch.dtype, bits: int | N
         as_floats = bytes_per_weight(bits, model_config, for_tables) if bits else dtype.itemsize
         for levels in found:
             name = layout_of(levels.scheme)
-            if levels.is_table != for_tables or not name or (bits == 4 and LAYOUTS[name].bits == 8):
+            if levels.is_table != for_tables or not name or is_rounded_again(LAYOUTS[name], bits):
                 continue
             total += levels.num_weights * LAYOUTS[name].bits_per_weight / 8
             remaining -= levels.num_weights

@@ -146,8 +146,6 @@ INLINE Vec load(const BFloat* from) {
 // Rounds to bfloat16, with ties to even. The result is the upper half of each lane.
 INLINE Bits nearest_bfloats(Vec v) { return v == v ? (Bits)v + 0x7fff + ((Bits)v >> 16 & 1) : (Bits)v | 0x400000; }
 
-INLINE bool any_nan(Vec v) { return lanes_at_least(v, v) != (1u << kLanes) - 1; }
-
 INLINE float widen(float x) { return x; }
 INLINE float widen(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 INLINE float widen(Half x) {
